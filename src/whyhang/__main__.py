@@ -1,0 +1,3 @@
+from whyhang.cli.main import main
+
+main()

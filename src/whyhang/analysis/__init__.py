@@ -1,0 +1,1 @@
+"""Evidence to diagnosis, with no I/O and no clock."""

@@ -1,0 +1,1 @@
+"""Rules that name what the wait graph found."""

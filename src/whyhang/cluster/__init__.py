@@ -1,0 +1,1 @@
+"""Exchanging evidence between nodes."""

@@ -1,0 +1,1 @@
+"""Observing live processes. Every source has a deadline, and a failure becomes a gap."""

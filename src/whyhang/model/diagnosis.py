@@ -1,0 +1,69 @@
+"""What the analysis concludes."""
+
+from typing import Literal
+
+from whyhang.model.code import Frame
+from whyhang.model.evidence import Gap, Recovery
+from whyhang.model.record import Record
+
+Verdict = Literal["healthy", "slow", "hung", "failed", "unknown"]
+Confidence = Literal["proven", "likely", "possible"]
+CONFIDENCES: tuple[Confidence, ...] = ("proven", "likely", "possible")
+Cause = Literal[
+    "collective_mismatch", "uneven_work", "swallowed_exception", "rank_died", "rank_stopped", "rendezvous",
+    "group_cycle", "lock_deadlock", "dataloader", "blocked_io", "busy_loop", "exit_hang", "transport", "gpu_fault",
+    "rank_stuck", "unknown",
+]  # fmt: skip
+
+
+def weakest(*confidences: Confidence) -> Confidence:
+    return max(confidences, key=CONFIDENCES.index)
+
+
+class Divergence(Record, frozen=True):
+    """The first collective at which the members of a group differ."""
+
+    group: str
+    seq: int
+
+
+class Finding(Record, frozen=True):
+    cause: Cause
+    confidence: Confidence
+    summary: str
+    culprit_ranks: tuple[int, ...] = ()
+    waiting_ranks: tuple[int, ...] = ()
+    went_wrong_at: Frame | None = None
+    stuck_at: Frame | None = None
+    evidence: tuple[str, ...] = ()
+    next_steps: tuple[str, ...] = ()
+    source: tuple[tuple[int, str], ...] = ()
+    """Numbered lines around `went_wrong_at`, or else `stuck_at`."""
+    divergence: Divergence | None = None
+
+
+class Party(Record, frozen=True):
+    """Ranks, or threads and processes without one, that are in the same state: one box in a picture."""
+
+    label: str
+    doing: str
+    ranks: tuple[int, ...] = ()
+    at: Frame | None = None
+    at_bottom: bool = False
+    waits_for: tuple[int, ...] = ()
+    """Places in `Diagnosis.parties`."""
+
+
+class Diagnosis(Record, frozen=True):
+    verdict: Verdict
+    findings: tuple[Finding, ...] = ()
+    """The best comes first."""
+    gaps: tuple[Gap, ...] = ()
+    step: int | None = None
+    quiet_for_s: float | None = None
+    idle_for_s: float | None = None
+    """For how long nothing at the bottom of the wait graph has worked."""
+    recoveries: tuple[Recovery, ...] = ()
+    parties: tuple[Party, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Worth knowing, though no cause: how the ranks' settings differ, what earlier runs did."""

@@ -1,0 +1,5 @@
+"""Errors that reach the user as one sentence."""
+
+
+class InputError(Exception):
+    """Bad usage or input. The message names the cause and, where there is one, the remedy."""

@@ -1,0 +1,106 @@
+"""Everything observed of a job. Live jobs, saved runs, logs and dumps all become this."""
+
+from typing import Literal
+
+from whyhang.model.code import Snippet
+from whyhang.model.history import Quote
+from whyhang.model.process import Process
+from whyhang.model.record import Record
+
+
+class Gap(Record, frozen=True, omit_defaults=False):
+    """Something that could not be seen."""
+
+    what: str
+    why: str
+    remedy: str = ""
+
+
+class Gpu(Record, frozen=True):
+    index: int
+    """Physical, as nvidia-smi counts."""
+    name: str | None = None
+    uuid: str | None = None
+    bus_id: str | None = None
+    utilisation_percent: int | None = None
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    memory_used_mb: int | None = None
+    memory_total_mb: int | None = None
+    pids: tuple[int, ...] = ()
+
+
+class Check(Record, frozen=True, omit_defaults=False):
+    """The result of one of `whyhang doctor`'s checks."""
+
+    id: str
+    status: Literal["ok", "warning", "problem", "unknown", "skipped"]
+    finding: str
+    remedy: str = ""
+
+
+class Machine(Record, frozen=True):
+    host: str | None = None
+    facts: dict[str, str] = {}
+    """Kernel, driver and the like, by name."""
+    gpus: tuple[Gpu, ...] = ()
+    checks: tuple[Check, ...] = ()
+    silent_for_s: float | None = None
+    """Set for a node that reported once and then fell silent."""
+
+
+class Event(Record, frozen=True):
+    """Something that a log, the kernel or a driver said, and that is no property of one process."""
+
+    kind: str
+    text: str
+    rank: int | None = None
+    host: str | None = None
+    values: dict[str, str] = {}
+    quote: Quote | None = None
+
+
+class Stall(Record, frozen=True):
+    """A spell without progress, and the limits that the user set on it."""
+
+    quiet_for_s: float
+    samples: int
+    patience_s: float
+    max_quiet_s: float | None = None
+
+
+class Recovery(Record, frozen=True, omit_defaults=False):
+    """A stall that was reported and then ended."""
+
+    quiet_for_s: float
+    reported_as: str
+    summary: str
+    step: int | None = None
+
+
+class Ending(Record, frozen=True):
+    status: int
+    """The command's; negative for a signal."""
+    signal: int | None = None
+    """The signal from outside that asked the job to end."""
+    stopped_by_whyhang: bool = False
+
+
+class Evidence(Record, frozen=True):
+    source: Literal["run", "attach", "dumps", "logs"]
+    processes: tuple[Process, ...] = ()
+    machines: tuple[Machine, ...] = ()
+    command: tuple[str, ...] = ()
+    directory: str | None = None
+    taken_at: float | None = None
+    stall: Stall | None = None
+    """None while the job advances, and for logs and dumps."""
+    ending: Ending | None = None
+    recoveries: tuple[Recovery, ...] = ()
+    events: tuple[Event, ...] = ()
+    snippets: tuple[Snippet, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+
+    @property
+    def live(self) -> bool:
+        return self.source in ("run", "attach")

@@ -1,0 +1,96 @@
+"""What a rank has issued and completed, in a form compact enough for thousands of ranks."""
+
+from array import array
+from collections.abc import Iterable
+from typing import Literal
+
+from whyhang.model.code import Stack
+from whyhang.model.record import Record
+
+DEFAULT_GROUP = "0"
+SYNCHRONOUS_BACKENDS = frozenset({"gloo", "mpi"})
+
+
+class Quote(Record, frozen=True):
+    """The line of a log that an observation was read from."""
+
+    file: str
+    line: int
+    text: str
+
+
+class Call(Record, frozen=True):
+    """One kind of call: an operation on a tensor of some shape, from some place."""
+
+    op: str
+    """As in `torch.distributed`: all_reduce, all_gather, reduce_scatter, broadcast, barrier, send, recv, ..."""
+    shape: tuple[int, ...] | None = None
+    """Of the input; several tensors count as one flat one."""
+    dtype: str | None = None
+    """As in `torch`: float32, bfloat16, ..."""
+    stack: Stack = ()
+    in_backward: bool = False
+    """Issued by an autograd thread, which has no Python frames of its own."""
+
+
+class Pending(Record, frozen=True):
+    """An operation that was issued and has not been seen to finish."""
+
+    group: str
+    call: Call
+    seq: int | None = None
+    """The collective's number in its group. None for send and recv, and where the source does not say."""
+    peer: int | None = None
+    """For send and recv, the other side's global rank."""
+    thread: int | None = None
+    """The `Thread.ident` that issued it."""
+    age_s: float | None = None
+    timeout_s: float | None = None
+    timed_out: bool = False
+    quote: Quote | None = None
+
+
+class GroupLog(Record, frozen=True):
+    """One rank's view of one process group."""
+
+    name: str
+    """The same on every member, unlike torch's `pg_id`."""
+    description: str | None = None
+    ranks: str | None = None
+    """The members' global ranks, as `format_ranks` writes them."""
+    backend: str | None = None
+    issued: int | None = None
+    """The number of the last collective issued; 0 before the first. Send and recv are not counted."""
+    completed: int | None = None
+    """Every collective up to this number has finished."""
+    recent: bytes = b""
+    """The last collectives, ending at `issued`, as `pack_calls` writes their places in `History.calls`."""
+    threads: tuple[int, ...] = ()
+    """The `Thread.ident`s that have issued operations here."""
+    quote: Quote | None = None
+
+
+class History(Record, frozen=True):
+    """With no groups, it is an empty dump: the rank was asked and recorded nothing."""
+
+    source: Literal["flight_recorder", "probe", "log"]
+    calls: tuple[Call, ...] = ()
+    groups: tuple[GroupLog, ...] = ()
+    pending: tuple[Pending, ...] = ()
+    """In the order of issue, over all groups."""
+    completion_known: bool = True
+    """False where a device may still be working on operations that `pending` does not list."""
+
+    def group(self, name: str) -> GroupLog | None:
+        return next((log for log in self.groups if log.name == name), None)
+
+
+MAX_CALLS = 1 << 16
+
+
+def pack_calls(indexes: Iterable[int]) -> bytes:
+    return array("H", indexes).tobytes()
+
+
+def unpack_calls(recent: bytes) -> "array[int]":
+    return array("H", recent)

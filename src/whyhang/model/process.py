@@ -1,0 +1,172 @@
+"""What was observed of one process and its threads."""
+
+from typing import Literal
+
+from whyhang.model.code import Frame, Stack
+from whyhang.model.history import History, Quote
+from whyhang.model.record import Record
+
+
+class Activity(Record, frozen=True):
+    """What a thread did between the last two samples, and how long it has done nothing new."""
+
+    window_s: float
+    cpu: float = 0.0
+    """The share of the window in which it ran or waited for a core."""
+    wakeups: int = 0
+    data_bytes: int = 0
+    """Moved through files, pipes and sockets, without log output."""
+    still_for_s: float = 0.0
+    """Since it was last found asleep in a place where it had not been before."""
+    computed_ago_s: float | None = None
+    moved_data_ago_s: float | None = None
+    """These two are None if it never did during this stall."""
+    same_function_for_s: float = 0.0
+    """For how long every sample has found it under the same innermost user function."""
+
+
+class Syscall(Record, frozen=True):
+    """The system call that a thread sleeps in."""
+
+    kind: Literal["read", "write", "poll", "futex", "sleep", "child", "file_lock", "open", "accept", "connect",
+                  "disk", "other"]  # fmt: skip
+    timed: bool = False
+    files: tuple[str, ...] = ()
+    """What it waits on, as procfs names it: `pipe:[12]`, `socket:[34]` or a path."""
+    pid: int | None = None
+    """The child waited for, or the holder of the file lock."""
+    owner: int | None = None
+    """For a native mutex, the `Thread.tid` that holds it."""
+
+
+class Lock(Record, frozen=True):
+    """A lock that a thread holds or wants."""
+
+    key: str
+    """Equal for the same lock within a process."""
+    name: str
+    """As the source spells it."""
+    frame: Frame
+    exact: bool = False
+    """The probe saw the object. Otherwise it was matched by its name in the source."""
+    reentrant: bool | None = None
+    shared: bool = False
+    """Other processes can release it."""
+    owner: int | None = None
+    """The `Thread.ident` that an RLock records."""
+
+
+class Thread(Record, frozen=True):
+    stack: Stack = ()
+    name: str | None = None
+    tid: int | None = None
+    ident: int | None = None
+    main: bool = False
+    daemon: bool | None = None
+    holds_gil: bool = False
+    activity: Activity | None = None
+    syscall: Syscall | None = None
+    wants: Lock | None = None
+    holds: tuple[Lock, ...] = ()
+    joins: int | None = None
+    """The `ident` of the thread it joins."""
+    peer: int | None = None
+    """The global rank that its send or recv is with."""
+    awaits_transfer: bool = False
+    """The probe saw it enter the wait of a send or recv."""
+    quote: Quote | None = None
+
+
+class Error(Record, frozen=True):
+    type: str
+    message: str
+    fate: Literal["caught", "parked", "ended_thread", "fatal"]
+    """A parked error is stored, to be raised later by whoever collects it."""
+    stack: Stack = ()
+    """From where it was raised out to the start of the thread."""
+    caught_at: Frame | None = None
+    thread: str | None = None
+    ident: int | None = None
+    time: float | None = None
+    """Of the last occurrence."""
+    count: int = 1
+    step: int | None = None
+    issued: dict[str, int] = {}
+    """The last collective that each group had issued by then."""
+    quote: Quote | None = None
+
+
+class OpenFile(Record, frozen=True):
+    """A pipe, socket or terminal that a process has open."""
+
+    name: str
+    fd: int
+    reads: bool = False
+    writes: bool = False
+    peer: str | None = None
+    """For a socket, the other end's `socket:[inode]` if it is on this host."""
+    address: str | None = None
+    """For a socket, the other end's address."""
+
+
+class Exit(Record, frozen=True):
+    status: int | None = None
+    """Negative for a signal; None where nobody told us."""
+    time: float | None = None
+    quote: Quote | None = None
+
+
+class Rendezvous(Record, frozen=True):
+    """How far a rank has come in making groups."""
+
+    address: str | None = None
+    local: bool | None = None
+    """Every member must be on this host: loopback, or a file on a local disk."""
+    joined: bool = False
+    groups: tuple[str, ...] = ()
+    """The members given to each `new_group` call so far, as `format_ranks` writes them."""
+
+
+class Process(Record, frozen=True):
+    """A rank is an optional label: many hangs are inside one process, and logs may name no process at all."""
+
+    rank: int | None = None
+    world_size: int | None = None
+    host: str | None = None
+    pid: int | None = None
+    parent: int | None = None
+    command: tuple[str, ...] = ()
+    state: Literal["alive", "stopped", "exited", "unknown"] = "unknown"
+    exit: Exit | None = None
+    python: bool = True
+    probed: bool = False
+    forked: bool = False
+    """It began as a copy of its parent, locks included."""
+    replaceable: bool = False
+    """An elastic launcher will start it again if it fails."""
+    uses_gpu: bool = False
+    devices: tuple[int, ...] = ()
+    """The physical GPUs that it has memory on."""
+    out_of_memory_count: int | None = None
+    """From torch's CUDA allocator."""
+    step: int | None = None
+    batches: int | None = None
+    rendezvous: Rendezvous | None = None
+    threads: tuple[Thread, ...] = ()
+    history: History | None = None
+    errors: tuple[Error, ...] = ()
+    files: tuple[OpenFile, ...] = ()
+    environment: dict[str, str] = {}
+    """Only variables on the allow-list."""
+    versions: dict[str, str] = {}
+    """Of Python and of the packages that it has imported."""
+
+    @property
+    def main_thread(self) -> Thread | None:
+        return next((thread for thread in self.threads if thread.main), None)
+
+    @property
+    def label(self) -> str:
+        if self.rank is not None:
+            return f"rank {self.rank}"
+        return "the process" if self.pid is None else f"process {self.pid}"

@@ -1,0 +1,1 @@
+"""Bytes to model. Nothing that is read is trusted."""

@@ -1,0 +1,1 @@
+"""Diagnosis to text. Whatever came from the job stays text."""

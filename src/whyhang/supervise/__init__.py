@@ -1,0 +1,1 @@
+"""Starting a job, watching it, and acting on the verdict."""
