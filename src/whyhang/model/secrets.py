@@ -1,5 +1,6 @@
 """Keeping tokens and passwords out of evidence and reports."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 
@@ -56,7 +57,7 @@ def known_secrets(environment: Mapping[str, str], arguments: Iterable[str] = ())
     """The values of variables and options that are named like credentials, longest first."""
     arguments = tuple(arguments)
     values = [value for name, value in environment.items() if name != "PWD" and _SECRET_NAME.search(name)]
-    values += [value for flag, value in zip(arguments, arguments[1:], strict=False) if _is_secret_flag(flag)]
+    values += [value for flag, value in itertools.pairwise(arguments) if _is_secret_flag(flag)]
     values += [value for name, _, value in (a.partition("=") for a in arguments) if _SECRET_NAME.search(name)]
     return tuple(sorted({value for value in values if len(value) >= 6}, key=len, reverse=True))
 
