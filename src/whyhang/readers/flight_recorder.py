@@ -1,0 +1,259 @@
+"""One Flight Recorder dump, from NCCL or gloo, as a `History`.
+
+What the fields mean is taken from torch's FlightRecorderDetail.hpp and ProcessGroupNCCL.cpp.
+"""
+
+import contextlib
+import functools
+import io
+import itertools
+import operator
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import msgspec
+
+from whyhang.model.errors import InputError
+from whyhang.model.history import SYNCHRONOUS_BACKENDS, GroupLog, History, Pending, pack_calls
+from whyhang.model.ranks import MAX_RANKS, format_ranks
+from whyhang.readers.recorded_calls import CallTable, Entry, number, read_title, text
+
+Dump = dict[str, Any]
+
+_SEQ = operator.itemgetter("collective_seq_id")
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+
+
+class DamagedDump(InputError):
+    """Empty, cut short or garbled, as when a rank is killed while it writes. The other ranks' dumps still count."""
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise InputError(ascii(f"{module[:60]}.{name[:60]}"))
+
+
+def load_dump(data: bytes, name: str) -> Dump:
+    """Runs no code, but a crafted pickle can still use up memory or time: `read_dumps` guards against that."""
+    if not data:
+        raise DamagedDump(f"{name} is empty.")
+    try:
+        is_json = data[:64].lstrip().startswith(b"{")
+        # The unpickler reads ahead only from a stream that it can peek into.
+        dump = msgspec.json.decode(data) if is_json else _PlainUnpickler(io.BufferedReader(io.BytesIO(data))).load()
+    except InputError as error:
+        raise InputError(
+            f"Refused {name}: the pickle names {error}, which could run code, and no Flight Recorder dump does."
+        ) from None
+    except (pickle.UnpicklingError, msgspec.DecodeError, EOFError, MemoryError, *_MALFORMED):
+        raise DamagedDump(f"{name} is cut short or damaged.") from None
+    if not isinstance(dump, dict) or not dump.keys() & {"entries", "pg_config", "pg_status"}:
+        raise DamagedDump(f"{name} is not a Flight Recorder dump.")
+    return dump
+
+
+def read_history(
+    dump: Dump, rank: int | None, members: Mapping[str, Sequence[int]] = {}, *, now: float | None = None
+) -> History:
+    """`members` gives groups' global ranks in group order, which gloo's dumps lack. `now` is a wall time."""
+    with _well_formed():
+        entries = _entries(dump)
+        if not entries:
+            return History("flight_recorder")
+        by_group: dict[Any, list[Entry]] = {}
+        for entry in entries:
+            by_group.setdefault(entry["process_group"][0], []).append(entry)
+        configured = read_members(dump)
+        ranks_of = {**configured, **{name: tuple(ranks) for name, ranks in members.items()}}
+        table, logs, unfinished = CallTable(), [], {}
+        for name, own in by_group.items():
+            group = _Group(text(name), own, ranks_of.get(name), _status(dump, own[-1]))
+            logs.append(group.log(table))
+            unfinished.update({id(entry): group.pending(entry, table, now) for entry in group.unfinished})
+        # A group gets its status with its first entry, and keeps it when the ring wraps.
+        status = dump.get("pg_status")
+        unused = 0 if status and len(status) == len(by_group) else None
+        for name, ranks in ranks_of.items():
+            if name not in by_group and (rank is None or rank in ranks):
+                description = text(dump["pg_config"][name].get("desc", "")) if name in configured else ""
+                backend = logs[0].backend if name in configured else None
+                logs.append(GroupLog(name, _described(description), _written(ranks), backend, unused, unused))
+        pending = tuple(unfinished[key] for key in map(id, entries) if key in unfinished) if unfinished else ()
+        return History("flight_recorder", tuple(table.calls), tuple(logs), pending)
+
+
+def issued_by(dump: Dump, time_s: float) -> dict[str, int]:
+    """The last collective that each group had created by a wall time, where the ring reaches back that far."""
+    issued: dict[str, int] = {}
+    with _well_formed():
+        for entry in _entries(dump):
+            name, seq = entry["process_group"][0], number(_SEQ(entry))
+            if entry["time_created_ns"] <= time_s * 1e9:
+                issued[name] = seq
+            elif seq == 1 and not entry.get("is_p2p"):
+                issued.setdefault(name, 0)
+    return issued
+
+
+def read_members(dump: Dump) -> dict[str, tuple[int, ...]]:
+    """Each group's global ranks, in group order. Gloo files every group under one empty name, which is left out."""
+    with _well_formed():
+        configs = dump.get("pg_config") or {}
+        members = {text(name): _parsed(config["ranks"]) for name, config in configs.items() if name}
+        return {name: ranks for name, ranks in members.items() if ranks}
+
+
+class _Group:
+    """One group's entries, sorted into collectives and what has not finished."""
+
+    def __init__(self, name: str, entries: list[Entry], ranks: tuple[int, ...] | None, last_completed: int) -> None:
+        self.name, self.entries, self.ranks = name, entries, ranks
+        self.backend = read_title(entries[-1]["profiling_name"])[0]
+        self.numbered = True
+        collectives = [entry for entry in entries if not entry.get("is_p2p")]
+        transfers = self._unfinished_transfers(last_completed) if len(collectives) < len(entries) else []
+        if not self.numbered:
+            collectives = [entry for entry in collectives if not _ends_batch(entry)]
+        self.collectives, batched = _consecutive_tail(collectives)
+        if self.backend in SYNCHRONOUS_BACKENDS:
+            # Gloo's worker threads may finish out of order.
+            self.open = [entry for entry in self.collectives if not entry["retired"]]
+        else:
+            # A communicator runs its collectives in order, so one that finished vouches for all before it.
+            tail = itertools.takewhile(
+                lambda entry: not (self._finished(entry) or (id(entry) in batched and not _ends_batch(entry))),
+                reversed(self.collectives),
+            )
+            self.open = list(tail)[::-1]
+        self.unfinished = self.open + transfers
+
+    def _finished(self, entry: Entry) -> bool:
+        # NCCL also retires what timed out. Backends without device events never leave the state "scheduled".
+        return entry.get("state") == "completed" or (self.backend != "nccl" and bool(entry["retired"]))
+
+    def _unfinished_transfers(self, last_completed: int) -> list[Entry]:
+        """The members of a batch stay "scheduled" for ever: only the "coalesced" entry after them has their state."""
+        single: list[Entry] = []
+        batched: list[Entry] = []
+        run: list[Entry] = []
+        uses_batches = False
+        for entry in [*self.entries, None]:
+            if entry and _ends_batch(entry) and (run or entry.get("is_p2p")):
+                uses_batches = True
+                # Before torch 2.6 a batch takes a collective's number, so the ranks' numbers drift apart.
+                self.numbered &= bool(entry.get("is_p2p"))
+                batched += [] if self._finished(entry) else run
+                run = []
+                continue
+            if run and not (entry and entry.get("is_p2p") and entry["p2p_seq_id"] == run[0]["p2p_seq_id"]):
+                # Several without an end are a finished batch, whose end an only-active dump left out.
+                uses_batches |= len(run) > 1
+                single += run if len(run) == 1 else []
+                run = []
+            if entry and entry.get("is_p2p") and not self._finished(entry):
+                run.append(entry)
+        if uses_batches and not any(map(self._finished, self.entries)):
+            single = [entry for entry in single if entry["p2p_seq_id"] > last_completed]
+        return single + batched
+
+    def log(self, table: CallTable) -> GroupLog:
+        # A send or recv carries the number of the last collective before it.
+        issued = number(_SEQ(self.entries[-1])) if self.numbered else None
+        ends_at_issued = bool(self.collectives) and _SEQ(self.collectives[-1]) == issued
+        recent = self.collectives[max(len(self.collectives) - table.room, 0) :] if ends_at_issued else []
+        idents = {entry.get("thread_id") for entry in self.entries}
+        return GroupLog(
+            self.name,
+            _described(text(self.entries[-1]["process_group"][1])),
+            _written(self.ranks) if self.ranks else None,
+            self.backend or None,
+            issued,
+            number(_SEQ(self.open[0])) - 1 if self.open and self.numbered else issued,
+            pack_calls(table.places(recent)),
+            tuple(sorted(ident for ident in map(_ident, idents) if ident is not None)),
+        )
+
+    def pending(self, entry: Entry, table: CallTable, now: float | None) -> Pending:
+        peer = read_title(entry["profiling_name"])[2]
+        if peer is not None and self.ranks:
+            peer = self.ranks[peer] if peer < len(self.ranks) else None
+        elif entry["process_group"][1] != "default_pg" or (peer or 0) >= MAX_RANKS:
+            peer = None
+        timeout_ms = entry.get("timeout_ms")
+        return Pending(
+            self.name,
+            table.calls[table.places([entry])[0]] if table.room else table.read(entry),
+            seq=number(_SEQ(entry)) if self.numbered and not entry.get("is_p2p") else None,
+            peer=peer,
+            thread=_ident(entry.get("thread_id")),
+            age_s=None if now is None else max(now - number(entry["time_created_ns"]) / 1e9, 0.0),
+            timeout_s=number(timeout_ms) / 1000 if timeout_ms else None,
+            timed_out=bool(entry["retired"]),
+        )
+
+
+def _consecutive_tail(collectives: list[Entry]) -> tuple[list[Entry], set[int]]:
+    """One entry a number, back to the last break in the numbers; and the ids of those that had company."""
+    seqs = list(map(_SEQ, collectives))
+    if not seqs or seqs == list(range(seqs[0], seqs[0] + len(seqs))):
+        return collectives, set()
+    tail, batched = [collectives[-1]], set()
+    for entry in reversed(collectives[:-1]):
+        step = _SEQ(tail[-1]) - _SEQ(entry)
+        if step == 0:
+            batched.add(id(tail[-1]))
+        elif step == 1:
+            tail.append(entry)
+        else:
+            break
+    return tail[::-1], batched
+
+
+def _entries(dump: Dump) -> list[Entry]:
+    entries = list(dump.get("entries") or ())
+    if entries and "collective_seq_id" not in entries[0]:
+        # Torch 2.2 and 2.3 have one counter, and 2.2 knows a group only by its local number.
+        return [
+            {"process_group": (str(number(e["pg_id"])), ""), "retired": False, **e, "collective_seq_id": e["seq_id"]}
+            for e in entries
+        ]
+    return entries
+
+
+def _status(dump: Dump, entry: Entry) -> int:
+    status = (dump.get("pg_status") or {}).get(str(number(entry.get("pg_id", -1))), {})
+    return int(status.get("last_completed_collective", -1))  # Text in JSON dumps.
+
+
+def _ends_batch(entry: Entry) -> bool:
+    return read_title(entry["profiling_name"])[1] == "coalesced"
+
+
+def _ident(thread_id: object) -> int | None:
+    return int(thread_id) if isinstance(thread_id, str) and thread_id.isdecimal() and len(thread_id) < 19 else None
+
+
+def _described(description: str) -> str | None:
+    return None if description in ("", "undefined") else description
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(ranks: str) -> tuple[int, ...]:
+    parsed = msgspec.json.decode(ranks, type=tuple[int, ...])
+    if parsed and not 0 <= min(parsed) <= max(parsed) < MAX_RANKS:
+        raise ValueError("a rank is out of range")
+    return parsed
+
+
+@functools.lru_cache(maxsize=256)
+def _written(ranks: tuple[int, ...]) -> str:
+    return format_ranks(ranks)
+
+
+@contextlib.contextmanager
+def _well_formed() -> Iterator[None]:
+    try:
+        yield
+    except (msgspec.DecodeError, *_MALFORMED):
+        raise DamagedDump("The dump's entries are not as torch's Flight Recorder writes them.") from None
