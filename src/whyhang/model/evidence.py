@@ -28,6 +28,8 @@ class Gpu(Record, frozen=True):
     memory_used_mb: int | None = None
     memory_total_mb: int | None = None
     pids: tuple[int, ...] = ()
+    memory_busy_percent: int | None = None
+    """The share of the time in which its memory was read or written."""
 
 
 class Check(Record, frozen=True, omit_defaults=False):
