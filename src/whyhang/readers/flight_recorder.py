@@ -104,6 +104,13 @@ def read_members(dump: Dump) -> dict[str, tuple[int, ...]]:
         return {name: ranks for name, ranks in members.items() if ranks}
 
 
+def least_world_size(dump: Dump) -> int:
+    """Exact if the default group has communicated. Gloo's nameless group counts too."""
+    with _well_formed():
+        configs = (dump.get("pg_config") or {}).values()
+        return max((max(_parsed(config["ranks"]), default=-1) + 1 for config in configs), default=0)
+
+
 class _Group:
     """One group's entries, sorted into collectives and what has not finished."""
 
@@ -139,7 +146,7 @@ class _Group:
         run: list[Entry] = []
         uses_batches = False
         for entry in [*self.entries, None]:
-            if entry and _ends_batch(entry) and (run or entry.get("is_p2p")):
+            if entry and _ends_batch(entry) and (entry.get("is_p2p") or (run and _SEQ(run[0]) == _SEQ(entry))):
                 uses_batches = True
                 # Before torch 2.6 a batch takes a collective's number, so the ranks' numbers drift apart.
                 self.numbered &= bool(entry.get("is_p2p"))
