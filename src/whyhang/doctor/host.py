@@ -1,0 +1,79 @@
+"""What the checks look at: one machine, as one job would find it."""
+
+import os
+import re
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from whyhang.model.evidence import Event, Gap, Gpu
+
+
+def read_addresses() -> dict[str, str]:
+    """One address for each interface that has any, with the prefix length if it is IPv4."""
+    addresses = {}
+    for name, entries in psutil.net_if_addrs().items():
+        v4 = [f"{e.address}/{e.netmask or 32}" for e in entries if e.family == socket.AF_INET]
+        v6 = [e.address.partition("%")[0] for e in entries if e.family == socket.AF_INET6]
+        if v4 or v6:
+            addresses[name] = (v4 or v6)[0]
+    return addresses
+
+
+def version_numbers(version: str) -> tuple[int, ...]:
+    """`2.4.0+cu121` gives (2, 4, 0)."""
+    leading = re.match(r"\d{1,9}(?:\.\d{1,9})*", version)
+    return tuple(map(int, leading[0].split("."))) if leading else ()
+
+
+@dataclass(frozen=True)
+class Host:
+    environment: Mapping[str, str] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)
+    gpus: Sequence[Gpu] = ()
+    events: Sequence[Event] = ()
+    facts: Mapping[str, str] = field(default_factory=dict)
+    gpu_gap: Gap | None = None
+    """Why the driver, though installed, did not tell us everything."""
+    addresses: Mapping[str, str] = field(default_factory=read_addresses)
+    root: Path = Path("/")
+
+    def read(self, path: str | Path) -> str | None:
+        try:
+            return (self.root / path).read_text(errors="replace").strip()
+        except OSError:
+            return None
+
+    def names_in(self, path: str | Path) -> list[str]:
+        try:
+            return sorted(os.listdir(self.root / path))
+        except OSError:
+            return []
+
+    def setting(self, name: str) -> str | None:
+        """The environment's value, or else the one that NCCL would take from its files."""
+        if name in self.environment or not name.startswith("NCCL_"):
+            return self.environment.get(name)
+        own = self.environment.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
+        for path in (os.path.abspath(own).lstrip("/"), "etc/nccl.conf"):
+            if line := re.search(rf"^{name}=(.*)$", self.read(path) or "", re.M):
+                return line[1]
+        return None
+
+    def version(self, name: str) -> tuple[int, ...]:
+        return version_numbers(self.versions.get(name, ""))
+
+    @property
+    def virtual(self) -> bool:
+        return bool(re.search(r"^flags\s*:.*\bhypervisor\b", self.read("proc/cpuinfo") or "", re.M))
+
+    @property
+    def visible_gpus(self) -> list[Gpu]:
+        chosen = self.environment.get("CUDA_VISIBLE_DEVICES")
+        if chosen is None or "MIG-" in chosen:
+            return list(self.gpus)
+        names = [name.strip() for name in chosen.split(",") if name.strip()]
+        return [g for g in self.gpus if any(n == str(g.index) or (g.uuid or "").startswith(n) for n in names)]

@@ -1,0 +1,46 @@
+"""Checks of what the operating system allows a job."""
+
+import os
+import re
+
+from whyhang.doctor.host import Host
+from whyhang.model.evidence import Check
+
+_MIB = 1 << 20
+_ENOUGH_SHM = 1024 * _MIB
+_ENOUGH_MEMLOCK = 1024 * _MIB
+
+
+def _size(count: int) -> str:
+    return f"{count / (1 << 30):.1f} GiB" if count >= 1 << 30 else f"{count / _MIB:.3g} MiB"
+
+
+def shm(host: Host) -> Check:
+    enlarge = "Start the container with --shm-size=8g or --ipc=host; in Kubernetes, mount a Memory emptyDir there."
+    try:
+        space = os.statvfs(host.root / "dev/shm")
+    except OSError as error:
+        return Check("shm", "problem", f"/dev/shm cannot be used: {error.strerror}.", enlarge)
+    free, total = space.f_bavail * space.f_frsize, space.f_blocks * space.f_frsize
+    if not total:
+        return Check("shm", "ok", "/dev/shm has no size limit.")
+    if free >= _ENOUGH_SHM:
+        return Check("shm", "ok", f"/dev/shm has {_size(free)} free.")
+    finding = f"/dev/shm has {_size(free)} free of {_size(total)}; NCCL and DataLoader workers can need 1 GiB."
+    remedy = enlarge if total < _ENOUGH_SHM else "Remove what ended jobs left there: ls -lS /dev/shm"
+    return Check("shm", "problem" if free < _MIB else "warning", finding, remedy)
+
+
+def memlock(host: Host) -> Check:
+    limit = re.search(r"^Max locked memory\s+(unlimited|\d+)", host.read("proc/self/limits") or "", re.M)
+    if not limit:
+        return Check("memlock", "unknown", "The limit on locked memory cannot be read.", "ulimit -l")
+    if limit[1] == "unlimited":
+        return Check("memlock", "ok", "Locked memory is unlimited.")
+    finding = f"Locked memory is limited to {_size(int(limit[1]))}"
+    if int(limit[1]) >= _ENOUGH_MEMLOCK:
+        return Check("memlock", "ok", f"{finding}.")
+    if not host.names_in("sys/class/infiniband") or host.setting("NCCL_IB_DISABLE") == "1":
+        return Check("memlock", "ok", f"{finding}, which matters only with InfiniBand.")
+    remedy = "Run `ulimit -l unlimited` before the job, or start the container with --ulimit memlock=-1."
+    return Check("memlock", "warning", f"{finding}, too little for InfiniBand to register NCCL's buffers.", remedy)

@@ -1,0 +1,87 @@
+"""Checks of the network interfaces and InfiniBand ports, and of the settings that choose among them."""
+
+import re
+from collections.abc import Iterable
+
+from whyhang.doctor.host import Host
+from whyhang.model.evidence import Check
+
+IFNAME = {"gloo": "GLOO_SOCKET_IFNAME", "nccl": "NCCL_SOCKET_IFNAME"}
+_OF_CONTAINERS = re.compile(r"docker|br-|virbr|cni|cali|flannel|lxc|podman")
+
+
+def nccl_selects(setting: str, names: Iterable[str]) -> list[str]:
+    """NCCL's lists hold prefixes. A leading `^` excludes them, and `=` asks for whole names."""
+    excludes, exact = setting.startswith("^"), setting.removeprefix("^").startswith("=")
+    wanted = [entry.partition(":")[0] for entry in setting.lstrip("^=").split(",") if entry]
+    return [name for name in names if excludes != any(name == w if exact else name.startswith(w) for w in wanted)]
+
+
+def usable_interfaces(host: Host) -> list[str]:
+    """Those that could lead to another node, the bridges of containers last."""
+    names = [name for name in host.addresses if name != "lo" and _is_up(host, name)]
+    routable = [name for name in names if not host.addresses[name].startswith("fe80:")]
+    return sorted(routable, key=lambda name: (bool(_OF_CONTAINERS.match(name)), name))
+
+
+def _is_up(host: Host, name: str) -> bool:
+    return host.read(f"sys/class/net/{name}/operstate") not in ("down", "lowerlayerdown")
+
+
+def _fault(host: Host, variable: str, value: str) -> str | None:
+    if variable == IFNAME["nccl"]:
+        names = nccl_selects(value, host.addresses)
+        if not names:
+            return "matches no interface that has an address"
+        return None if any(_is_up(host, name) for name in names) else "matches only interfaces that are down"
+    for name in value.split(","):
+        if name not in host.addresses:
+            exists = name in host.names_in("sys/class/net")
+            return f"names {name}, which {'has no address' if exists else 'is not an interface of this machine'}"
+        if not _is_up(host, name):
+            return f"names {name}, which is down"
+    return None
+
+
+def interfaces(host: Host) -> Check:
+    usable = usable_interfaces(host)
+    listed = ", ".join(f"{name} ({host.addresses[name].partition('/')[0]})" for name in usable[:6])
+    choice = f"Up: {listed}{', ...' * (len(usable) > 6)}." if usable else "Only loopback is up."
+    settings = {variable: value for variable in IFNAME.values() if (value := host.setting(variable))}
+    faults = {variable: fault for variable, value in settings.items() if (fault := _fault(host, variable, value))}
+    if faults:
+        finding = " ".join(f"{variable}={settings[variable]} {fault}." for variable, fault in faults.items())
+        remedy = f"Unset {' and '.join(faults)}, or name an interface that is up."
+        return Check("interfaces", "problem", f"{finding} {choice}", remedy)
+    return Check("interfaces", "ok", " ".join([choice, *(f"{name}={value}." for name, value in settings.items())]))
+
+
+def infiniband(host: Host) -> Check:
+    devices = host.names_in("sys/class/infiniband")
+    if not devices:
+        return Check("infiniband", "skipped", "No InfiniBand or RoCE device.")
+    if host.setting("NCCL_IB_DISABLE") == "1":
+        return Check("infiniband", "skipped", "Switched off by NCCL_IB_DISABLE=1.")
+    setting = host.setting("NCCL_IB_HCA")
+    chosen = nccl_selects(setting, devices) if setting else devices
+    if not chosen:
+        finding = f"NCCL_IB_HCA={setting} matches none of {', '.join(devices)}."
+        return Check("infiniband", "problem", finding, "Unset NCCL_IB_HCA, or name some of these devices.")
+    states = {
+        f"{device}:{port}": host.read(f"sys/class/infiniband/{device}/ports/{port}/state")
+        for device in chosen
+        for port in host.names_in(f"sys/class/infiniband/{device}/ports")
+    }
+    if not states or None in states.values():
+        return Check("infiniband", "unknown", "The state of the ports cannot be read.", "ibstat")
+    down = {
+        port: state.partition(": ")[2] or state for port, state in states.items() if state and "ACTIVE" not in state
+    }
+    if not down:
+        return Check("infiniband", "ok", f"Every port is active: {', '.join(states)}.")
+    finding = f"Not active: {', '.join(f'{port} ({state})' for port, state in down.items())}."
+    remedy = "If they should be in use, have the cables and the subnet manager looked at (ibstat)."
+    # Many machines have ports that were never cabled, and NCCL passes over them.
+    if len(down) < len(states):
+        return Check("infiniband", "warning", f"{finding} NCCL will use the other {len(states) - len(down)}.", remedy)
+    return Check("infiniband", "problem" if setting else "warning", f"{finding} NCCL is left with TCP.", remedy)
