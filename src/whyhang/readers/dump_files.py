@@ -26,7 +26,7 @@ def looks_like_dump(path: Path) -> bool:
         return True
     # A rank that died while writing leaves nothing to recognise but a name like its neighbours'.
     name = _NUMBERED.fullmatch(_stem(path))
-    if not name or not (head[:1] in (b"", b"\0") or (head.startswith(b"{") and len(head) < 40)):
+    if not name or not (head == b"\x80" or head[:1] in (b"", b"\0") or (head.startswith(b"{") and len(head) < 40)):
         return False
     near = {0, 1, int(name[2]) + 1, max(int(name[2]) - 1, 0)}
     extension = path.name[name.end() :]
