@@ -1,0 +1,211 @@
+"""What a report to share says, in whichever format. Every string in it has been cleaned."""
+
+import importlib.metadata
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from whyhang.model.diagnosis import Diagnosis, Finding, Party
+from whyhang.model.evidence import Check, Evidence, Gap, Gpu
+from whyhang.model.ranks import name_ranks
+from whyhang.model.record import Record
+from whyhang.model.secrets import allowed_environment
+from whyhang.report.folding import Fold, Folder
+from whyhang.report.privacy import clean_all, make_cleaner
+from whyhang.report.timeline import Timeline, build_timeline
+
+_MAX_FINDINGS = 5
+_MAX_PARTIES = 10
+_MAX_ITEMS = 20
+_MAX_ROWS = 80
+_OF_THE_LAUNCH = re.compile(
+    r"\w*RANK|\w*WORLD_SIZE|MASTER_\w+|(?:SLURM|TORCHELASTIC|PET|PMI)_\w+|\w+_(?:FILE|RAS_ADDR)"
+)
+_TITLES = {
+    "gpu_fault": "GPU fault",
+    "unknown": "Cause unknown",
+    "dataloader": "DataLoader",
+    "blocked_io": "Blocked I/O",
+}
+_SOURCES = {"run": "whyhang run", "attach": "whyhang attach", "dumps": "Flight Recorder dumps", "logs": "logs"}
+
+
+class Place(Record, frozen=True):
+    title: str
+    where: str
+    line: int
+    source: tuple[tuple[int, str], ...]
+
+
+class Account(Record, frozen=True):
+    """A finding, in words."""
+
+    title: str
+    confidence: str
+    summary: str
+    ranks: str
+    places: tuple[Place, ...]
+    evidence: tuple[str, ...]
+    next_steps: tuple[str, ...]
+
+
+class Contents(Record, frozen=True):
+    verdict: str
+    headline: str
+    findings: tuple[Account, ...]
+    parties: tuple[Party, ...]
+    more_parties: int
+    timeline: Timeline | None
+    stacks: Sequence[Fold]
+    more_stacks: int
+    errors: Sequence[Fold]
+    more_errors: int
+    notes: Sequence[str]
+    gaps: Sequence[Gap]
+    checks: Sequence[Check]
+    environment: Sequence[tuple[str, str]]
+
+
+def gather(evidence: Evidence, diagnosis: Diagnosis) -> Contents:
+    best = diagnosis.findings[0] if diagnosis.findings else None
+    culprits = best.culprit_ranks if best else ()
+    folder = Folder(evidence, culprits)
+    parties = _chief_parties(diagnosis.parties)
+    recoveries = [f"Recovered after {_duration(r.quiet_for_s)}: {r.summary}" for r in diagnosis.recoveries[-5:]]
+    contents = Contents(
+        diagnosis.verdict,
+        _headline(diagnosis),
+        tuple(map(_account, diagnosis.findings[:_MAX_FINDINGS])),
+        parties,
+        len(diagnosis.parties) - len(parties),
+        build_timeline(evidence, best.divergence if best else None, culprits),
+        *folder.stacks(),
+        *folder.errors(),
+        _capped([*diagnosis.notes, *recoveries], 2 * _MAX_ITEMS),
+        diagnosis.gaps[:_MAX_ITEMS],
+        list(_checks(evidence))[:_MAX_ITEMS],
+        list(_environment(evidence))[:_MAX_ROWS],
+    )
+    return replace(clean_all(contents, make_cleaner(evidence)), verdict=diagnosis.verdict)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _headline(diagnosis: Diagnosis) -> str:
+    headline = "Cannot tell" if diagnosis.verdict == "unknown" else diagnosis.verdict.capitalize()
+    if diagnosis.verdict != "healthy" and diagnosis.step:
+        headline += f" at step {diagnosis.step:,}"
+    if diagnosis.verdict != "healthy" and diagnosis.quiet_for_s:
+        headline += f", quiet for {_duration(diagnosis.quiet_for_s)}"
+    return headline
+
+
+def _capped(items: Sequence[str], most: int = _MAX_ITEMS) -> tuple[str, ...]:
+    return tuple(items) if len(items) <= most else (*items[:most], f"And {len(items) - most:,} more.")
+
+
+def _account(finding: Finding) -> Account:
+    frames = {"Went wrong at": finding.went_wrong_at}
+    if finding.stuck_at != finding.went_wrong_at:
+        frames["Stuck at"] = finding.stuck_at
+    places: list[Place] = []
+    for title, frame in frames.items():
+        if frame:
+            source = () if places else finding.source[:_MAX_ITEMS]
+            places.append(Place(title, f"{frame.place}, in {frame.function}", frame.line, source))
+    ranks = {"Held up by": finding.culprit_ranks, "Waiting:": finding.waiting_ranks}
+    return Account(
+        _TITLES.get(finding.cause, finding.cause.replace("_", " ").capitalize()),
+        finding.confidence,
+        finding.summary,
+        " ".join(f"{label} {name_ranks(who)}." for label, who in ranks.items() if who),
+        tuple(places),
+        _capped(finding.evidence),
+        _capped(finding.next_steps),
+    )
+
+
+def _chief_parties(parties: Sequence[Party]) -> tuple[Party, ...]:
+    """The bottom of the graph and the largest of the rest, with every waiter before what it waits for."""
+    by_weight = sorted(range(len(parties)), key=lambda n: (not parties[n].at_bottom, -len(parties[n].ranks)))
+    kept, order = sorted(by_weight[:_MAX_PARTIES]), []
+    seen = set()
+
+    def visit(place: int) -> None:
+        if place not in seen:
+            seen.add(place)
+            for other in parties[place].waits_for:
+                if other in kept:
+                    visit(other)
+            order.append(place)
+
+    for place in sorted(kept, key=lambda n: not parties[n].at_bottom):
+        visit(place)
+    order.reverse()
+    return tuple(
+        replace(parties[n], ranks=(), waits_for=tuple(order.index(m) for m in parties[n].waits_for if m in kept))
+        for n in order
+    )
+
+
+def _checks(evidence: Evidence) -> Iterator[Check]:
+    hosts = defaultdict(list)
+    for machine in evidence.machines:
+        for check in machine.checks:
+            hosts[check].append(machine.host or "a node")
+    for check in sorted(hosts, key=lambda check: (check.status != "problem", check.status == "ok", -len(hosts[check]))):
+        everywhere = len(hosts[check]) == len(evidence.machines)
+        yield check if everywhere else replace(check, finding=f"On {_some(hosts[check])}: {check.finding}")
+
+
+def _some(values: Iterable[str], separator: str = ", ") -> str:
+    unique = list(dict.fromkeys(values))
+    return separator.join(unique[:3]) + (f" and {len(unique) - 3:,} more" if len(unique) > 3 else "")
+
+
+def _merged(tables: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Each name with its values. Who has which is in the diagnosis's notes, where it matters."""
+    values = defaultdict(list)
+    for name, value in sorted({item for table in tables for item in table.items()}):
+        values[name].append(value)
+    return {name: _some(found, " / ") for name, found in values.items()}
+
+
+def _gpu_load(gpus: Sequence[Gpu]) -> str:
+    readings = {
+        "% utilised": [gpu.utilisation_percent for gpu in gpus if gpu.utilisation_percent is not None],
+        " W": [round(gpu.power_w) for gpu in gpus if gpu.power_w is not None],
+    }
+    spans = {unit: dict.fromkeys([min(found), max(found)]) for unit, found in readings.items() if found}
+    return "".join(f", {'-'.join(map(str, span))}{unit}" for unit, span in spans.items())
+
+
+def _environment(evidence: Evidence) -> Iterator[tuple[str, str]]:
+    processes, machines = evidence.processes, evidence.machines
+    if evidence.command:
+        yield "Command", " ".join(word if word == "<hidden>" else shlex.quote(word) for word in evidence.command)
+    if ranks := {process.rank for process in processes if process.rank is not None}:
+        size = max(process.world_size or 0 for process in processes)
+        nodes = len({process.host for process in processes if process.host})
+        seen = f"{len(ranks):,}" + (f" seen of {size:,}" if size > len(ranks) else "")
+        yield "Ranks", seen + (f" on {nodes:,} nodes" if nodes > 1 else "")
+    backends = {log.backend for p in processes if p.history for log in p.history.groups if log.backend}
+    if backends:
+        yield "Backend", _some(sorted(backends))
+    if gpus := [gpu for machine in machines for gpu in machine.gpus]:
+        yield "GPUs", f"{len(gpus):,} x {_some(gpu.name or 'unnamed' for gpu in gpus)}{_gpu_load(gpus)}"
+    versions = _merged(process.versions for process in processes)
+    yield from ((name, versions.pop(name)) for name in ("python", "torch", "cuda", "nccl") if name in versions)
+    if versions:
+        yield "Other packages", ", ".join(f"{name} {version}" for name, version in versions.items())
+    yield from _merged(machine.facts for machine in machines).items()
+    yield "Report", f"whyhang {importlib.metadata.version('whyhang')}, from {_SOURCES[evidence.source]}"
+    settings = allowed_environment(_merged(process.environment for process in processes))
+    yield from (item for item in settings.items() if not _OF_THE_LAUNCH.fullmatch(item[0]))
