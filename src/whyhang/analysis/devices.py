@@ -33,6 +33,11 @@ def is_computing(evidence: Evidence, process: Process) -> bool | None:
     return None if not gpus or "unclear" in states.values() else False
 
 
+def is_spinning(evidence: Evidence, process: Process) -> bool:
+    """Whether a GPU of the process runs a kernel that only waits."""
+    return any(_state(gpu) == "waiting" for gpu in _gpus(_machine(evidence, process.host), process))
+
+
 def describe_gpus(evidence: Evidence, processes: Iterable[Process]) -> tuple[str, ...]:
     """One sentence for each state that the processes' GPUs are in."""
     machines = {machine.host: machine for machine in evidence.machines}

@@ -20,9 +20,8 @@ class Activity(Record, frozen=True):
     """Since it was last found asleep in a place where it had not been before."""
     computed_ago_s: float | None = None
     moved_data_ago_s: float | None = None
-    """These two are None if it never did during this stall."""
-    same_function_for_s: float = 0.0
-    """For how long every sample has found it under the same innermost user function."""
+    advanced_ago_s: float | None = None
+    """Since it was seen to get through a backward pass or a collective. These three are None if it never did."""
 
 
 class Syscall(Record, frozen=True):
@@ -31,6 +30,8 @@ class Syscall(Record, frozen=True):
     kind: Literal["read", "write", "poll", "futex", "sleep", "child", "file_lock", "open", "accept", "connect",
                   "disk", "other"]  # fmt: skip
     timed: bool = False
+    private: bool = False
+    """A futex that no other process can wake."""
     files: tuple[str, ...] = ()
     """What it waits on, as procfs names it: `pipe:[12]`, `socket:[34]` or a path."""
     pid: int | None = None
@@ -62,6 +63,10 @@ class Thread(Record, frozen=True):
     tid: int | None = None
     ident: int | None = None
     main: bool = False
+    trains: bool = False
+    """It makes the optimizer steps. Where none is marked, the main thread stands in."""
+    native: bool = False
+    """It runs no Python. Such threads are listed only if they work, or if the process has no others."""
     daemon: bool | None = None
     holds_gil: bool = False
     activity: Activity | None = None
@@ -140,6 +145,8 @@ class Process(Record, frozen=True):
     exit: Exit | None = None
     python: bool = True
     probed: bool = False
+    finished: bool = False
+    """Its program has returned, though the process may live on."""
     forked: bool = False
     """It began as a copy of its parent, locks included."""
     replaceable: bool = False
