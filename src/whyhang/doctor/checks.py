@@ -6,6 +6,8 @@ from whyhang.doctor import bus_checks, gpu_checks, limit_checks, network_checks,
 from whyhang.doctor.host import Host
 from whyhang.model.evidence import Check, Event, Gpu
 
+GRAVITY = ("problem", "warning", "unknown", "ok", "skipped")
+
 _OF_ANY_TIME = (
     gpu_checks.versions,
     gpu_checks.driver,
@@ -35,4 +37,4 @@ def checks_for_hang(
     """What bears on a `transport` or `gpu_fault` diagnosis of a job on this machine, the gravest first."""
     host = Host(environment, versions, gpus, events, facts)
     found = [result for check in _OF_ANY_TIME if (result := check(host)).status != "skipped"]
-    return tuple(sorted(found, key=lambda check: ("problem", "warning", "unknown", "ok").index(check.status)))
+    return tuple(sorted(found, key=lambda check: GRAVITY.index(check.status)))

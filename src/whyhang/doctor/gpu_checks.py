@@ -9,7 +9,7 @@ from whyhang.model.evidence import Check, Event, Gpu
 
 _FLOORS = {11: "450.80.02", 12: "525.60.13", 13: "580.65.06"}
 """From CUDA 11, any driver of the same major version will do."""
-_PAIRED = {
+_PAIRED: dict[tuple[int, ...], str] = {
     (9, 0): "384.81", (9, 2): "396.26", (10, 0): "410.48", (10, 1): "418.39", (10, 2): "440.33",
     (11, 0): "450.51.05", (11, 1): "455.23", (11, 2): "460.27.03", (11, 3): "465.19.01", (11, 4): "470.42.01",
     (11, 5): "495.29.05", (11, 6): "510.39.01", (11, 7): "515.43.04", (11, 8): "520.61.05",
@@ -33,6 +33,11 @@ _NO_GPU = "No NVIDIA GPU."
 def name_gpus(gpus: Iterable[Gpu]) -> str:
     indexes = sorted({gpu.index for gpu in gpus})
     return f"GPU{'s' * (len(indexes) > 1)} {','.join(map(str, indexes))}"
+
+
+def in_use(gpu: Gpu) -> bool:
+    """An idle GPU shows up to about 1 GiB in use, for the driver's own needs and a desktop."""
+    return (gpu.memory_used_mb or 0) > 2048
 
 
 def driver(host: Host) -> Check:
@@ -139,8 +144,7 @@ def holders(host: Host) -> Check:
     held = [gpu for gpu in host.visible_gpus if gpu.pids]
     pids = sorted({pid for gpu in held for pid in gpu.pids})
     if not pids:
-        # An idle GPU shows up to about 1 GiB in use, for the driver's own needs and a desktop.
-        if full := [gpu for gpu in host.visible_gpus if (gpu.memory_used_mb or 0) > 2048]:
+        if full := [gpu for gpu in host.visible_gpus if in_use(gpu)]:
             finding = f"Memory is in use on {name_gpus(full)}, by no process that can be seen from here."
             return Check("gpu_holders", "warning", finding, "Run nvidia-smi outside the container to see whose it is.")
         return Check("gpu_holders", "ok", "No process holds a GPU.")

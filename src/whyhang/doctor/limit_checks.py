@@ -4,7 +4,7 @@ import os
 import re
 
 from whyhang.doctor.host import Host
-from whyhang.model.evidence import Check
+from whyhang.model.evidence import Check, Gap
 
 _MIB = 1 << 20
 _ENOUGH_SHM = 1024 * _MIB
@@ -12,7 +12,9 @@ _ENOUGH_MEMLOCK = 1024 * _MIB
 
 
 def _size(count: int) -> str:
-    return f"{count / (1 << 30):.1f} GiB" if count >= 1 << 30 else f"{count / _MIB:.3g} MiB"
+    if count >= 1 << 30:
+        return f"{count / (1 << 30):.1f} GiB"
+    return f"{count >> 20} MiB" if count >= _MIB else f"{count >> 10} KiB"
 
 
 def shm(host: Host) -> Check:
@@ -44,3 +46,9 @@ def memlock(host: Host) -> Check:
         return Check("memlock", "ok", f"{finding}, which matters only with InfiniBand.")
     remedy = "Run `ulimit -l unlimited` before the job, or start the container with --ulimit memlock=-1."
     return Check("memlock", "warning", f"{finding}, too little for InfiniBand to register NCCL's buffers.", remedy)
+
+
+def tracing(gap: Gap | None) -> Check:
+    if gap is None:
+        return Check("tracing", "ok", "whyhang may read the stacks of your processes.")
+    return Check("tracing", "warning", f"Stacks cannot be read from outside: {gap.why}.", gap.remedy)
