@@ -70,7 +70,7 @@ def carry_out(order: Order, python: str, host: Host, address: tuple[str, int] | 
 def _outcome(child: Child) -> Outcome:
     if child.error:
         return Outcome("failed", child.error)
-    stage = child.said.get("stage", "starting up")
+    stage = child.said.get("stage", "while setting up")
     return Outcome("passed") if stage == "done" else Outcome("hung", stage)
 
 

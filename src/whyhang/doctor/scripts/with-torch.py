@@ -101,7 +101,7 @@ def all_reduce(task: Any) -> None:
         wait_until(lambda: bool(store.add(name, 0) >= size))
 
     meet("imported")
-    say(stage="starting up")
+    say(stage="while setting up")
     device = torch.device("cpu")
     if task["trial"] == "nccl":
         device = torch.device("cuda", task["devices"][0])
@@ -121,7 +121,7 @@ def all_reduce(task: Any) -> None:
 def replicate(task: Any) -> None:
     import torch
 
-    say(stage="starting up")
+    say(stage="while setting up")
     devices = task["devices"]
     model = torch.nn.Linear(2048, 2048).cuda(devices[0])
     say(stage="in the broadcast")
