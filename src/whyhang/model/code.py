@@ -38,6 +38,8 @@ class Block(Record, frozen=True):
     line: int
     end: int
     text: str
+    breaks: bool = False
+    """For a bypass: it leaves the loop, rather than one turn of it."""
 
 
 class Snippet(Record, frozen=True):

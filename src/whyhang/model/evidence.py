@@ -69,6 +69,8 @@ class Stall(Record, frozen=True):
     samples: int
     patience_s: float
     max_quiet_s: float | None = None
+    watched_for_s: float = 0.0
+    """From the first sample to the last."""
 
 
 class Recovery(Record, frozen=True, omit_defaults=False):

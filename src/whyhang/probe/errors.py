@@ -1,0 +1,154 @@
+"""Errors that the job caught, parked or died of. Only text and places are kept: an exception holds tensors."""
+
+import concurrent.futures
+import functools
+import logging
+import os
+import sys
+import threading
+import time
+from types import CodeType, FrameType
+from typing import Any, List, Optional
+
+from .patching import Function, harmless, is_compiling, replace
+from .state import STATE, Place, frames_from, is_ours, place_of
+
+MAX_ERRORS = 32
+_CONTROL_FLOW = (StopIteration, StopAsyncIteration, ImportError, Warning)
+_ROUTINE_MODULES = ("torch._dynamo", "torch._inductor", "torch._subclasses", "queue", "_queue")
+_STDLIB = os.path.dirname(os.__file__)
+
+
+@functools.lru_cache(maxsize=8192)
+def _is_users(file: str) -> bool:
+    return not (file.startswith((_STDLIB, "<")) or "-packages/" in file or is_ours(file))
+
+
+@harmless
+def record_errors(error: Optional[BaseException], fate: str, catcher: Optional[FrameType] = None) -> None:
+    if not isinstance(error, Exception):
+        return
+    if fate != "fatal" and (isinstance(error, _CONTROL_FLOW) or type(error).__module__.startswith(_ROUTINE_MODULES)):
+        return
+    stack = _stack_of(error, catcher)
+    thread = threading.get_ident()
+    key = (type(error).__name__, next((place for place in stack if _is_users(place[0])), None))
+    known = STATE.errors.pop(key, None)
+    # The same exception comes by once for each hook or frame on its way out.
+    same = known is not None and known["id"] == id(error) and time.time() - known["time"] < 0.1
+    entry = known or {"type": key[0], "count": 0, "fate": None}
+    is_news = entry["fate"] != fate and not (same and fate == "caught")
+    if is_news:
+        entry.update(fate=fate, message=str(error)[:1000], stack=stack)
+    entry.update(count=entry["count"] + (not same), id=id(error), time=time.time(), step=STATE.steps, ident=thread)
+    entry["thread"] = getattr(threading._active.get(thread), "name", None)  # type: ignore[attr-defined]
+    if catcher is not None:
+        entry["caught_at"] = place_of(catcher)
+    if len(STATE.errors) >= MAX_ERRORS:
+        STATE.errors.pop(next(iter(STATE.errors)), None)
+    STATE.errors[key] = entry
+    STATE.unsaved = True
+    if is_news and (fate != "caught" or not STATE.reporting or "memory" in entry["message"]):
+        STATE.save()
+
+
+def _stack_of(error: BaseException, catcher: Optional[FrameType]) -> List[Place]:
+    inner: List[Place] = []
+    entry = error.__traceback__
+    if entry is None:
+        return [place_of(frame) for frame in frames_from(catcher or sys._getframe())]
+    outer = [place_of(frame) for frame in frames_from(entry.tb_frame.f_back)]
+    while entry is not None:
+        if not is_ours(entry.tb_frame.f_code.co_filename):
+            inner.append(place_of(entry.tb_frame, entry.tb_lineno))
+        entry = entry.tb_next
+    return inner[:-101:-1] + outer
+
+
+def watched(original: Function) -> Function:
+    """See what `original` raises. This runs for every module's forward, so nothing else may be added to it."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            if not is_compiling():
+                record_errors(error, "caught")
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+
+    return call
+
+
+def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
+    # Libraries raise and catch thousands of errors among themselves. Of those, only a lack of memory matters.
+    if _is_users(code.co_filename) or (isinstance(error, (RuntimeError, MemoryError)) and _is_memory(error)):
+        record_errors(error, "caught", sys._getframe(2))
+
+
+def _is_memory(error: BaseException) -> bool:
+    text = error.args[0] if error.args else ""
+    return "Memory" in type(error).__name__ or (isinstance(text, str) and "memory" in text)
+
+
+@harmless
+def watch_caught_errors(torch: Any) -> None:
+    monitoring = getattr(sys, "monitoring", None)
+    free = [tool for tool in (4, 3) if monitoring and monitoring.get_tool(tool) is None]
+    if monitoring and free:
+        monitoring.use_tool_id(free[0], "whyhang")
+        monitoring.register_callback(free[0], monitoring.events.RAISE, harmless(_on_raise))
+        monitoring.set_events(free[0], monitoring.events.RAISE)
+        return
+    replace(torch.nn.Module, "__call__", watched)
+    replace(logging.Logger, "isEnabledFor", _seeing_logged_errors)
+    replace(getattr(torch.cuda, "OutOfMemoryError", None), "__init__", _seeing_its_creation)
+
+
+def _seeing_logged_errors(original: Function) -> Function:
+    """A handler often logs what it caught, and often to a logger that is muted on every rank but the first."""
+
+    def is_enabled_for(self: Any, level: int) -> Any:
+        if level >= logging.INFO and not is_compiling():
+            _, error, entry = sys.exc_info()
+            if entry is not None and _is_users(entry.tb_frame.f_code.co_filename):
+                record_errors(error, "caught", entry.tb_frame)
+        return original(self, level)
+
+    return is_enabled_for
+
+
+def _seeing_its_creation(original: Function) -> Function:
+    def init(self: Any, *args: Any) -> None:
+        original(self, *args)
+        record_errors(self, "caught")
+
+    return init
+
+
+@harmless
+def watch_parked_errors(torch: Any) -> None:
+    def wrapping(original: Function) -> Function:
+        def init(self: Any, *args: Any, **kwargs: Any) -> None:
+            record_errors(sys.exc_info()[1], "parked")
+            original(self, *args, **kwargs)
+
+        return init
+
+    def setting(original: Function) -> Function:
+        def set_exception(self: Any, exception: Any) -> Any:
+            record_errors(exception, "parked")
+            return original(self, exception)
+
+        return set_exception
+
+    def printing(original: Function) -> Function:
+        def hook(*args: Any) -> Any:
+            record_errors(sys.exc_info()[1], "ended_thread")
+            return original(*args)
+
+        return hook
+
+    replace(getattr(torch._utils, "ExceptionWrapper", None), "__init__", wrapping)
+    replace(concurrent.futures.Future, "set_exception", setting)
+    replace(threading, "excepthook" if hasattr(threading, "excepthook") else "_format_exc", printing)

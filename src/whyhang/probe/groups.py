@@ -1,0 +1,106 @@
+"""Who this process is, and which groups it makes."""
+
+import inspect
+import os
+import sys
+import threading
+from typing import Any, Optional, Tuple
+
+from . import flight, recorder
+from .patching import Function, harmless, replace
+from .reporter import start_reporting
+from .state import STATE, Json
+
+
+def _arguments(function: Function, args: Any, kwargs: Json) -> Json:
+    try:
+        return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
+    except TypeError:  # The call itself is about to say so.
+        return {}
+
+
+def _number(given: Any, variable: str) -> Optional[int]:
+    text = str(given) if isinstance(given, int) and given >= 0 else os.environ.get(variable, "")
+    return int(text) if text.isdigit() else None
+
+
+@harmless
+def _note_rendezvous(function: Function, args: Any, kwargs: Json) -> None:
+    given = _arguments(function, args, kwargs)
+    STATE.rank = _number(given.get("rank"), "RANK")
+    STATE.world_size = _number(given.get("world_size"), "WORLD_SIZE")
+    STATE.trainer, STATE.joined = threading.get_ident(), False
+    STATE.new_groups, STATE.members = [], {}
+    recorder.RECORDER.reset()
+    address, store = given.get("init_method") or "env://", given.get("store")
+    if store is not None:
+        path, host = getattr(store, "path", None), getattr(store, "host", None)
+        address = f"file://{path}" if path else f"tcp://{host}:{store.port}" if host else None
+    elif address.startswith("env://"):
+        address = "tcp://{}:{}".format(os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"))
+    STATE.address = address and address.partition("?")[0]
+    if not flight.records(str(given.get("backend") or "").lower()):
+        recorder.keep_collectives(sys.modules["torch"])
+    STATE.save()
+    start_reporting()
+
+
+@harmless
+def _note_arrival(c10d: Any) -> None:
+    STATE.rank, STATE.world_size, STATE.joined = c10d.get_rank(), c10d.get_world_size(), True
+    STATE.members.setdefault("0", list(range(STATE.world_size or 0)))
+    STATE.save()
+
+
+@harmless
+def _note_new_group(function: Function, args: Any, kwargs: Json) -> Tuple[str, str]:
+    given = _arguments(function, args, kwargs)
+    size, _, listed, backend = list(given.values())[:4]
+    ranks = [int(rank) for rank in listed or range(size)]
+    if STATE.joined:
+        STATE.new_groups.append(ranks)
+    name = str(given.get("group_name") or len(STATE.new_groups))
+    if STATE.rank is None or STATE.rank in ranks:
+        STATE.members[name] = ranks
+    STATE.unsaved = True
+    return name, str(backend).lower()
+
+
+@harmless
+def _note_members(made: Any, known_as: Optional[Tuple[str, str]]) -> None:
+    group = made[0] if isinstance(made, tuple) else made
+    if known_as and hasattr(group, "allreduce"):
+        recorder.watch_group(group, *known_as)
+
+
+@harmless
+def watch_groups(torch: Any) -> None:
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    if c10d is None:
+        return
+
+    def joining(original: Function) -> Function:
+        def init_process_group(*args: Any, **kwargs: Any) -> Any:
+            if not c10d.is_initialized():
+                _note_rendezvous(original, args, kwargs)
+            result = original(*args, **kwargs)
+            _note_arrival(c10d)
+            return result
+
+        return init_process_group
+
+    def making(original: Function) -> Function:
+        def helper(*args: Any, **kwargs: Any) -> Any:
+            known_as = _note_new_group(original, args, kwargs)
+            made = original(*args, **kwargs)
+            _note_members(made, known_as)
+            return made
+
+        return helper
+
+    plain = c10d.init_process_group
+    replace(c10d, "init_process_group", joining)
+    replace(c10d, "_new_process_group_helper", making)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.distributed") and getattr(module, "__dict__", {}).get("init_process_group") is plain:
+            vars(module)["init_process_group"] = c10d.init_process_group

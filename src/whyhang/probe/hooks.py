@@ -1,0 +1,174 @@
+"""Where the probe takes hold of a process that has just imported torch."""
+
+import atexit
+import ctypes
+import multiprocessing.popen_fork
+import multiprocessing.process
+import os
+import re
+import subprocess
+import sys
+import threading
+from typing import Any, Optional
+
+from . import flight
+from .errors import record_errors, watch_caught_errors, watch_parked_errors, watched
+from .groups import watch_groups
+from .patching import Function, harmless, is_compiling, replace
+from .recorder import RECORDER, run_backward
+from .reporter import finish_reporting, note_return, start_reporting
+from .state import STATE
+
+_PR_SET_PTRACER = 0x59616D61
+_MAX_CHILD_EXITS = 256
+
+
+def install() -> None:
+    torch = sys.modules["torch"]
+    _allow_tracing()
+    _configure_the_flight_recorder(torch)
+    for watch in (_count_steps, _count_batches, _count_backwards, watch_groups, watch_parked_errors):
+        watch(torch)
+    watch_caught_errors(torch)
+    _watch_processes()
+    atexit.register(finish_reporting)
+    STATE.save()
+
+
+@harmless
+def _allow_tracing() -> None:
+    """Yama lets only ancestors read a process, and py-spy is a child of the supervisor. This lets it in."""
+    if os.path.exists("/proc/sys/kernel/yama") and "WHYHANG_PROBE_SUPERVISOR" in os.environ:
+        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(int(os.environ["WHYHANG_PROBE_SUPERVISOR"])), 0, 0, 0)
+
+
+@harmless
+def _configure_the_flight_recorder(torch: Any) -> None:
+    flight.switch_on(tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2])))
+
+
+@harmless
+def _note_step() -> None:
+    STATE.steps += 1
+    STATE.trainer = threading.get_ident()
+    if not STATE.reporting:
+        start_reporting()
+
+
+@harmless
+def _count_steps(torch: Any) -> None:
+    def after_step(*_: Any) -> None:
+        if not is_compiling():
+            _note_step()
+
+    def stepping(original: Function) -> Function:
+        def step(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            after_step()
+            return result
+
+        return step
+
+    def constructing(original: Function) -> Function:
+        def init(self: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            replace(type(self), "step", stepping)
+
+        return init
+
+    register = getattr(sys.modules["torch.optim.optimizer"], "register_optimizer_step_post_hook", None)
+    if register:
+        register(after_step)
+    else:
+        replace(torch.optim.Optimizer, "__init__", constructing)
+
+
+@harmless
+def _count_batches(torch: Any) -> None:
+    def fetching(original: Function) -> Function:
+        fetch = watched(original)
+
+        def next_batch(self: Any) -> Any:
+            if not STATE.reporting:
+                start_reporting()
+            batch = fetch(self)
+            STATE.batches += 1
+            return batch
+
+        return next_batch
+
+    module = sys.modules["torch.utils.data.dataloader"]
+    for name, kind in list(vars(module).items()):
+        if name.endswith("DataLoaderIter") and "__next__" in vars(kind):
+            replace(kind, "__next__", fetching)
+
+
+@harmless
+def _count_backwards(torch: Any) -> None:
+    def running(original: Function) -> Function:
+        run = watched(original)
+
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return original(*args, **kwargs)
+            if not STATE.reporting:
+                start_reporting()
+            result = run_backward(run, list(args), kwargs) if RECORDER.keeps_collectives else run(*args, **kwargs)
+            STATE.backwards += 1
+            return result
+
+        return backward
+
+    name = "_engine_run_backward" if hasattr(torch.autograd, "_engine_run_backward") else "backward"
+    replace(torch.autograd, name, running)
+
+
+@harmless
+def _start_afresh() -> None:
+    if STATE.pid != os.getpid():
+        STATE.reset()
+        RECORDER.reset()
+        _allow_tracing()
+
+
+@harmless
+def _note_child_exits(pid: int, status: Optional[int]) -> None:
+    """A launcher reaps its ranks, so only it knows how one ended."""
+    if status and str(pid) not in STATE.child_exits:
+        if len(STATE.child_exits) >= _MAX_CHILD_EXITS:
+            del STATE.child_exits[next(iter(STATE.child_exits))]
+        STATE.child_exits[str(pid)] = status
+        STATE.save()
+
+
+@harmless
+def _watch_processes() -> None:
+    def running(original: Function) -> Function:
+        def run(self: Any) -> Any:
+            _start_afresh()  # Python 3.6 has no fork hooks.
+            try:
+                return original(self)
+            except BaseException as error:
+                # mp.spawn stores a rank's error for the parent, and then exits.
+                cause = error.__context__ if isinstance(error, SystemExit) and error.code else error
+                record_errors(cause, "fatal")
+                raise
+            finally:
+                note_return()
+
+        return run
+
+    def reaping(original: Function) -> Function:
+        def reap(self: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(self, *args, **kwargs)
+            if self.returncode:
+                _note_child_exits(self.pid, self.returncode)
+            return result
+
+        return reap
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_start_afresh)
+    replace(multiprocessing.process.BaseProcess, "run", running)
+    replace(multiprocessing.popen_fork.Popen, "poll", reaping)
+    replace(subprocess.Popen, "_handle_exitstatus", reaping)

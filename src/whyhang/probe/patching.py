@@ -1,0 +1,73 @@
+"""Changing other people's functions so that neither they nor torch.compile notice."""
+
+import functools
+import sys
+from typing import Any, Callable, TypeVar, cast
+
+from .state import STATE
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+
+def replace(owner: Any, name: str, make: Callable[[Function], Function]) -> None:
+    """Put `make(original)` in the place of a function or method, if there is one and it is not ours already."""
+    original = getattr(owner, name, None)
+    if original is None or getattr(original, "_whyhang", False):
+        return
+    wrapper: Any = functools.wraps(original)(make(original))
+    wrapper._whyhang = True
+    _hide_from_dynamo(wrapper, with_callees=False)
+    setattr(owner, name, wrapper)
+
+
+def harmless(function: F) -> F:
+    """For what the probe does on the job's threads: a failure switches that part off and becomes a gap."""
+    part = function.__name__.strip("_").replace("_", " ")
+
+    def guarded(*args: Any) -> Any:
+        if part in STATE.failures:
+            return None
+        try:
+            return function(*args)
+        except (RecursionError, MemoryError):
+            return None
+        except Exception as error:
+            if _from_a_signal_handler(error):
+                raise
+            STATE.fail(part, error)
+            return None
+
+    _hide_from_dynamo(guarded, with_callees=True)
+    return cast(F, guarded)
+
+
+def _from_a_signal_handler(error: Exception) -> bool:
+    """A handler runs on top of whatever the main thread executes, and what it raises is meant for the job."""
+    import signal
+
+    handlers = (signal.getsignal(number) for number in range(1, 32))
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    entry = error.__traceback__
+    while entry is not None and entry.tb_frame.f_code not in codes:
+        entry = entry.tb_next
+    return entry is not None
+
+
+def _hide_from_dynamo(function: Function, with_callees: bool) -> None:
+    frames = getattr(getattr(sys.modules["torch"]._C, "_dynamo", None), "eval_frame", None)
+    if frames is None:
+        return
+    if hasattr(frames, "set_code_exec_strategy"):
+        action = frames._FrameAction
+        strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if with_callees else action.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    elif hasattr(frames, "skip_code"):
+        frames.skip_code(function.__code__)
+
+
+def _never() -> bool:
+    return False
+
+
+is_compiling: Callable[[], bool] = getattr(getattr(sys.modules.get("torch"), "compiler", None), "is_compiling", _never)

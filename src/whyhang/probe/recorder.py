@@ -1,0 +1,186 @@
+"""The probe's own history: sends and receives always, and collectives where torch has no Flight Recorder.
+
+It wraps the methods of `ProcessGroup`. Wrapping `torch.distributed`'s functions would break torch.compile.
+"""
+
+import collections
+import sys
+import threading
+import time
+from typing import Any, Deque, Dict, List, Optional, Tuple
+
+from .patching import Function, harmless, replace
+from .state import STATE, Json, frames_from, place_of
+
+RING = 2000
+_TRANSFERS = {"send": ("send", 0), "recv": ("recv", 0), "recv_anysource": ("recv", 0)}
+# The operation's name, and which argument is its input.
+_COLLECTIVES = {
+    "allreduce": ("all_reduce", 0), "allreduce_coalesced": ("all_reduce", 0), "broadcast": ("broadcast", 0),
+    "reduce": ("reduce", 0), "barrier": ("barrier", 0), "allgather": ("all_gather", 1), "gather": ("gather", 1),
+    "_allgather_base": ("all_gather", 1), "all_gather_single": ("all_gather", 1), "scatter": ("scatter", 0),
+    "reduce_scatter": ("reduce_scatter", 1), "_reduce_scatter_base": ("reduce_scatter", 1),
+    "reduce_scatter_single": ("reduce_scatter", 1), "alltoall": ("all_to_all", 1), "alltoall_base": ("all_to_all", 1),
+    "all_to_all_single": ("all_to_all", 1),
+}  # fmt: skip
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.keeps_collectives = False
+        self.reset()
+
+    def reset(self) -> None:
+        self.groups: Dict[int, Tuple[str, str]] = {}
+        self.recent: Dict[str, Deque[Any]] = {}
+        self.issued: Dict[str, int] = {}
+        self.on_device = False
+        self._calls: Dict[Any, Any] = {}
+        self._works: Dict[int, Json] = {}
+        self._waits: Dict[int, Json] = {}
+        self._reducers: Dict[int, int] = {}
+        self._armed: Optional[int] = None
+
+    def issue(self, group_id: int, op: str, data: Any, peer: Any = None) -> Optional[Json]:
+        if group_id not in self.groups:
+            return None
+        name, thread = self.groups[group_id][0], threading.get_ident()
+        STATE.transfers += thread == STATE.trainer
+        entry = {"group": name, "op": op, "thread": thread, "time": time.time()}
+        if op in ("send", "recv"):
+            members = STATE.members.get(name, [])
+            entry["peer"] = members[peer] if isinstance(peer, int) and 0 <= peer < len(members) else None
+            return entry
+        shape, dtype = self._describe(None if op == "barrier" else data)
+        call = (op, shape, dtype, tuple(map(place_of, frames_from(sys._getframe()))))
+        if len(self._calls) > RING:
+            self._calls.clear()
+        entry["call"] = self._calls.setdefault(call, call)
+        entry["seq"] = self.issued[name] = self.issued.get(name, 0) + 1
+        self.recent.setdefault(name, collections.deque(maxlen=RING)).append(entry["call"])
+        return entry
+
+    def _describe(self, data: Any) -> Tuple[Optional[Tuple[int, ...]], Optional[str]]:
+        while isinstance(data, (list, tuple)) and len(data) == 1:
+            data = data[0]
+        if not hasattr(data, "dtype"):
+            return None, None
+        self.on_device |= data.is_cuda
+        return tuple(data.shape), str(data.dtype).rpartition(".")[2]
+
+    def started(self, work: Any, entry: Json) -> None:
+        """By `id`, since keeping the work would keep its tensors."""
+        if len(self._works) > RING:
+            self._works.clear()
+        self._works[id(work)] = entry
+        replace(next(kind for kind in type(work).__mro__ if "wait" in vars(kind)), "wait", _waiting)
+
+    def during(self, entry: Optional[Json], function: Function, *args: Any, **kwargs: Any) -> Any:
+        if entry is None:
+            return function(*args, **kwargs)
+        thread = threading.get_ident()
+        self._waits[thread] = entry
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._waits.pop(thread, None)
+
+    def snapshot(self) -> Json:
+        places: Dict[Any, int] = {}
+        groups = [
+            {
+                "name": name,
+                "backend": backend,
+                "issued": self.issued.get(name, 0),
+                "recent": [places.setdefault(call, len(places)) for call in list(self.recent.get(name, ()))],
+            }
+            for name, backend in list(self.groups.values())
+        ]
+        waits = [{**entry, "thread": thread} for thread, entry in list(self._waits.items())]
+        return {
+            "complete": self.keeps_collectives,
+            "on_device": self.on_device,
+            "groups": groups,
+            "calls": list(places),
+            "waits": waits,
+        }
+
+
+RECORDER = Recorder()
+
+
+@harmless
+def _record_collectives(group_id: int, op: str, data: Any, peer: Any = None) -> Optional[Json]:
+    return RECORDER.issue(group_id, op, data, peer)
+
+
+@harmless
+def _record_waits(work: Any, entry: Optional[Json]) -> None:
+    if entry is not None and work is not None:
+        RECORDER.started(work, entry)
+
+
+def _issuing(op: str, place: int) -> Function:
+    def make(original: Function) -> Function:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            data, peer = args[place] if len(args) > place else None, args[1] if len(args) > 2 else None
+            entry = _record_collectives(id(self), op, data, peer)
+            work = original(self, *args, **kwargs)
+            _record_waits(work, entry)
+            return work
+
+        return method
+
+    return make
+
+
+def _waiting(original: Function) -> Function:
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return RECORDER.during(RECORDER._works.pop(id(self), None), original, self, *args, **kwargs)
+
+    return wait
+
+
+def watch_group(group: Any, name: str, backend: str) -> None:
+    RECORDER.groups[id(group)] = name, backend
+    methods = {**_TRANSFERS, **_COLLECTIVES} if RECORDER.keeps_collectives else _TRANSFERS
+    for method, (op, place) in methods.items():
+        owner = next((kind for kind in type(group).__mro__ if method in vars(kind)), None)
+        replace(owner, method, _issuing(op, place))
+
+
+def keep_collectives(torch: Any) -> None:
+    """DDP communicates from C++, out of sight, so each of its steps is recorded as one all_reduce."""
+
+    def constructing(original: Function) -> Function:
+        def init(self: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            RECORDER._reducers[id(getattr(self, "reducer", None))] = id(getattr(self, "process_group", None))
+
+        return init
+
+    def preparing(original: Function) -> Function:
+        def prepare_for_backward(self: Any, *args: Any) -> Any:
+            RECORDER._armed = RECORDER._reducers.get(id(self))
+            return original(self, *args)
+
+        return prepare_for_backward
+
+    def broadcasting(original: Function) -> Function:
+        def broadcast(*args: Any, **kwargs: Any) -> Any:
+            entry = _record_collectives(id(args[0]), "broadcast", None) if args else None
+            return RECORDER.during(entry, original, *args, **kwargs)
+
+        return broadcast
+
+    RECORDER.keeps_collectives = True
+    replace(torch.nn.parallel.DistributedDataParallel, "__init__", constructing)
+    replace(getattr(torch.distributed, "Reducer", None), "prepare_for_backward", preparing)
+    for name in ("_broadcast_coalesced", "_dist_broadcast_coalesced"):
+        replace(torch.distributed, name, broadcasting)
+
+
+def run_backward(original: Function, args: List[Any], kwargs: Json) -> Any:
+    group_id, RECORDER._armed = RECORDER._armed, None
+    entry = None if group_id is None else _record_collectives(group_id, "all_reduce", None)
+    return RECORDER.during(entry, original, *args, **kwargs)

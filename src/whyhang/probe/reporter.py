@@ -1,0 +1,165 @@
+"""The probe's thread: it writes the counters, and a snapshot when the supervisor asks for one."""
+
+import _thread
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Any, Callable, Optional
+
+from . import flight
+from .errors import record_errors
+from .patching import harmless
+from .recorder import RECORDER
+from .state import FOLDER, STATE, Json, write
+from .threads import describe_threads
+
+TICK_S = 0.5
+STATUS_BYTES = 256
+
+
+class _Reporter:
+    def __init__(self) -> None:
+        self.busy = _thread.allocate_lock()
+        self.closed = False
+        self._written: Optional[Json] = None
+        self._answered = 0.0
+        self._collectives = 0
+        self._ticks_without_step = 0
+        self._fatal_seen = False
+
+    def run(self) -> None:
+        while os.path.isdir(FOLDER):
+            with self.busy:
+                if self.closed:
+                    return
+                _attempt("progress counters", self.write_status)
+                _attempt("snapshots", self._answer)
+            time.sleep(TICK_S)
+
+    def write_status(self) -> None:
+        # Backward passes count for a loop that updates its weights by hand.
+        turns = STATE.batches + STATE.transfers + (STATE.steps or STATE.backwards)
+        self._ticks_without_step = self._ticks_without_step + 1 if turns == (self._written or {}).get("turns") else 0
+        if STATE.joined and not RECORDER.keeps_collectives:
+            doubt = self._ticks_without_step >= 2
+            self._collectives = _attempt("the Flight Recorder", lambda: flight.completed(doubt)) or 0
+        status = {
+            "steps": STATE.steps,
+            "batches": STATE.batches,
+            "turns": turns,
+            "collectives": self._collectives,
+        }
+        if status != self._written:
+            self._write_in_place(json.dumps(status).ljust(STATUS_BYTES).encode())
+            self._written = status
+        if not self._fatal_seen and getattr(sys, "last_value", None) is not None:
+            self._fatal_seen = True
+            record_errors(sys.last_value, "fatal")
+        if STATE.unsaved:
+            STATE.save()
+
+    def _write_in_place(self, data: bytes) -> None:
+        """No descriptor is kept, because programs close and reuse descriptors that they do not know."""
+        try:
+            descriptor = os.open(os.path.join(FOLDER, f"{STATE.pid}.status"), os.O_WRONLY | os.O_CREAT, 0o600)
+            try:
+                os.pwrite(descriptor, data, 0)
+            finally:
+                os.close(descriptor)
+        except OSError:
+            pass
+
+    def _answer(self) -> None:
+        try:
+            asked = os.stat(os.path.join(FOLDER, "request")).st_mtime
+        except OSError:
+            return
+        if asked != self._answered and asked > time.time() - 60:
+            self._answered = asked
+            self.write_snapshot(asked)
+
+    def write_snapshot(self, asked: Optional[float]) -> None:
+        if STATE.joined and not RECORDER.keeps_collectives:
+            _attempt("the Flight Recorder", flight.save)
+        snapshot = {
+            "asked": asked,
+            "time": time.time(),
+            "trainer": STATE.trainer,
+            "reporter": threading.get_ident(),
+            "threads": (asked and _attempt("stacks", describe_threads)) or [],
+            "recorder": RECORDER.snapshot(),
+            "out_of_memory": asked and _attempt("the CUDA allocator's counts", _out_of_memory_count),
+        }
+        STATE.save()
+        write("snapshot", json.dumps(snapshot).encode())
+
+
+def _attempt(part: str, function: Callable[[], Any]) -> Any:
+    if part not in STATE.failures:
+        try:
+            return function()
+        except MemoryError:
+            pass
+        except Exception as error:
+            STATE.fail(part, error)
+    return None
+
+
+def _out_of_memory_count() -> Optional[int]:
+    """Asks only an allocator that is already in use, so that CUDA is never started by us."""
+    cuda: Any = sys.modules.get("torch.cuda")
+    if not getattr(cuda, "_initialized", False):
+        return None
+    if not hasattr(cuda, "memory_stats"):
+        return 0
+    return sum(int(cuda.memory_stats(device).get("num_ooms", 0)) for device in range(cuda.device_count()))
+
+
+_reporter = _Reporter()
+
+
+@harmless
+def start_reporting() -> None:
+    """Called at the first sign of training, so launchers and loader workers never get a thread."""
+    global _reporter
+    if STATE.reporting:
+        return
+    STATE.reporting = True
+    _reporter = _Reporter()
+    # A bare thread is not in `threading.enumerate()`. With every signal blocked, it takes none from the job.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, range(1, 32))
+    try:
+        _thread.start_new_thread(_reporter.run, ())
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@harmless
+def finish_reporting() -> None:
+    """A thread that is inside torch while the interpreter ends would abort the process."""
+    if STATE.pid != os.getpid():
+        return
+    record_errors(getattr(sys, "last_value", None), "fatal")
+    if STATE.reporting and _reporter.busy.acquire(timeout=5):
+        try:
+            _reporter.closed = True
+            STATE.finished_at = STATE.finished_at or time.time()
+            _reporter.write_status()
+            _reporter.write_snapshot(None)
+        finally:
+            _reporter.busy.release()
+
+
+@harmless
+def note_return() -> None:
+    """A multiprocessing child runs no exit handlers if it was forked, and may yet hang on its threads."""
+    if STATE.reporting and _reporter.busy.acquire(timeout=5):
+        try:
+            STATE.finished_at = time.time()
+            _reporter.write_status()
+            _reporter.write_snapshot(None)
+        finally:
+            _reporter.busy.release()

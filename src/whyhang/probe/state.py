@@ -1,0 +1,115 @@
+"""What the probe knows of its process, and the files that it tells the supervisor through."""
+
+import json
+import os
+import sys
+import threading
+from types import FrameType
+from typing import Any, Dict, List, Optional, Tuple
+
+Json = Dict[str, Any]
+Place = Tuple[str, int, str]
+
+FOLDER = os.environ.get("WHYHANG_PROBE_DIR", "")
+MAX_FRAMES = 120
+_HERE = os.path.dirname(__file__)
+_PACKAGES = (
+    "torch", "torchvision", "numpy", "lightning", "pytorch_lightning", "accelerate", "transformers", "datasets",
+    "deepspeed", "apex", "ray", "grpc", "triton", "flash_attn", "wandb", "cv2",
+)  # fmt: skip
+
+
+class State:
+    def __init__(self) -> None:
+        self.failures: Dict[str, str] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        """A forked child starts afresh: it is not its parent's rank, and has none of its threads."""
+        self.pid = os.getpid()
+        self.reporting = False
+        self.trainer = threading.get_ident()
+        self.steps = self.batches = self.backwards = self.transfers = 0
+        self.rank: Optional[int] = None
+        self.world_size: Optional[int] = None
+        self.address: Optional[str] = None
+        self.joined = False
+        self.new_groups: List[List[int]] = []
+        self.members: Dict[str, List[int]] = {}
+        self.errors: Dict[Any, Json] = {}
+        self.child_exits: Dict[str, int] = {}
+        self.finished_at: Optional[float] = None
+        self.unsaved = False
+
+    def fail(self, part: str, error: BaseException) -> None:
+        if part not in self.failures:
+            self.failures[part] = f"{type(error).__name__}: {error}"[:200]
+            self.unsaved = True
+
+    def save(self) -> None:
+        """Rare events are written at once, because the process may not live to its next tick."""
+        self.unsaved = False
+        names = ("rank", "world_size", "address", "joined", "finished_at")
+        facts = {name: getattr(self, name) for name in names}
+        facts.update(
+            new_groups=list(self.new_groups),
+            members=dict(self.members),
+            errors=[dict(error) for error in list(self.errors.values())],
+            child_exits=dict(self.child_exits),
+            failures=dict(self.failures),
+            versions=_versions(),
+            environment=_settings(),
+        )
+        write("facts", json.dumps(facts).encode())
+
+
+STATE = State()
+
+
+def write(kind: str, data: bytes) -> bool:
+    """Atomically. A full disk loses evidence and nothing else."""
+    path = os.path.join(FOLDER, f"{os.getpid()}.{kind}")
+    temporary = f"{path}.{threading.get_ident()}"
+    try:
+        with open(temporary, "wb") as stream:
+            stream.write(data)
+        os.replace(temporary, path)
+    except OSError:
+        return False
+    return True
+
+
+def place_of(frame: FrameType, line: Optional[int] = None) -> Place:
+    return frame.f_code.co_filename, line or frame.f_lineno or 0, frame.f_code.co_name
+
+
+def frames_from(frame: Optional[FrameType]) -> List[FrameType]:
+    """Innermost first, without the probe's own."""
+    frames: List[FrameType] = []
+    while frame is not None and len(frames) < MAX_FRAMES:
+        if not is_ours(frame.f_code.co_filename):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_HERE)
+
+
+def _versions() -> Dict[str, str]:
+    versions = {"python": "{}.{}.{}".format(*sys.version_info)}
+    for name in _PACKAGES:
+        version = getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
+        if isinstance(version, str):
+            versions[name] = str.__str__(version)
+    cuda = getattr(sys.modules.get("torch.version"), "cuda", None)
+    if cuda:
+        versions["cuda"] = str(cuda)
+    return versions
+
+
+def _settings() -> Dict[str, str]:
+    """Programs set these after they start, where procfs cannot see it. The supervisor applies the allow-list."""
+    prefixes = ("NCCL_", "TORCH_", "PYTORCH_", "GLOO_", "CUDA_", "OMP_", "MASTER_", "TORCHELASTIC_")
+    return {name: value for name, value in os.environ.copy().items() if name.startswith(prefixes)}

@@ -1,0 +1,102 @@
+"""Each thread's stack, and which objects the locks in its source are."""
+
+import inspect
+import re
+import sys
+import threading
+import types
+from typing import Any, Dict, List, Optional
+
+from .state import Json, frames_from, place_of
+
+_LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
+_MAX_DEPTH, _MAX_VISITS = 3, 400
+_last_seen: Dict[int, Any] = {}
+
+
+def describe_threads() -> List[Json]:
+    known = {thread.ident: thread for thread in threading.enumerate()}
+    described, seen = [], {}
+    for ident, top in sys._current_frames().items():
+        frames = frames_from(top)
+        if ident == threading.get_ident() or not frames:
+            continue
+        thread = known.get(ident)
+        seen[ident] = (id(top), top.f_lasti)
+        entry: Json = {
+            "ident": ident,
+            "tid": getattr(thread, "native_id", None),
+            "name": getattr(thread, "name", None),
+            "daemon": getattr(thread, "daemon", True),
+            "main": thread is threading.main_thread(),
+            "stack": [place_of(frame) for frame in frames],
+        }
+        # Locals are read only from a thread that stands still and is not being traced.
+        if _last_seen.get(ident) == seen[ident] and not any(frame.f_trace for frame in frames):
+            entry["locks"] = [_locks_in(frame) for frame in frames]
+            entry["joins"] = _joined(frames)
+        described.append(entry)
+    _last_seen.clear()
+    _last_seen.update(seen)
+    return described
+
+
+def _variables(frame: types.FrameType) -> Dict[str, Any]:
+    code = frame.f_code
+    if {"locals", "vars", "exec", "eval"} & set(code.co_names):
+        return {}
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    if isinstance(snapshot, dict) and code.co_flags & inspect.CO_OPTIMIZED:
+        snapshot.clear()  # Before Python 3.13 the frame keeps this copy, and so would keep its tensors.
+    return variables
+
+
+def _joined(frames: List[types.FrameType]) -> Optional[int]:
+    for frame in frames[:3]:
+        if frame.f_code.co_name == "join" and frame.f_code.co_filename == threading.__file__:
+            return getattr(_variables(frame).get("self"), "ident", None)
+    return None
+
+
+def _locks_in(frame: types.FrameType) -> Dict[str, Json]:
+    """Follows the names that the function uses through plain dictionaries, so none of the job's code runs."""
+    code, found = frame.f_code, {}
+    if "/torch/" in code.co_filename or code.co_filename == threading.__file__:
+        return {}
+    variables = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
+    variables.update(_variables(frame))
+    indexes = {name: value for name, value in variables.items() if type(value) in (int, str)}
+    indexes.update({repr(value): value for value in code.co_consts if type(value) in (int, str)})
+    queue = [(name, value, 0) for name, value in variables.items()]
+    for visits, (name, value, depth) in enumerate(queue):
+        lock = _describe_lock(value)
+        if lock:
+            found[name] = lock
+        elif depth < _MAX_DEPTH and visits < _MAX_VISITS:
+            queue.extend((name + step, part, depth + 1) for step, part in _parts(value, code.co_names, indexes))
+    return found
+
+
+def _parts(value: Any, names: Any, indexes: Dict[str, Any]) -> List[Any]:
+    if type(value) in (list, tuple):
+        return [(f"[{text}]", value[i]) for text, i in indexes.items() if type(i) is int and 0 <= i < len(value)]
+    if issubclass(type(value), dict):
+        return [(f"[{text}]", dict.get(value, key)) for text, key in indexes.items()]
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return []
+    spaces = (attributes, vars(type(value)))
+    return [("." + name, space[name]) for space in spaces[::-1] for name in names if name in space]
+
+
+def _describe_lock(value: Any) -> Optional[Json]:
+    if type(value) is threading.Condition:
+        value = vars(value).get("_lock")
+    if type(value) is _LOCK:
+        return {"id": id(value), "reentrant": False}
+    if type(value) is _RLOCK:
+        owner = re.search(r"owner=(\d+)", repr(value))
+        return {"id": id(value), "reentrant": True, "owner": (owner and int(owner.group(1))) or None}
+    return None
