@@ -1,0 +1,155 @@
+"""Telling work from waiting and polling, by comparing one sample of a process with the last."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import stat
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from whyhang.analysis.stacks import in_training, operation_in
+from whyhang.collect import procfs
+from whyhang.collect.sockets import Socket
+from whyhang.model.code import Stack
+from whyhang.model.process import Activity, Thread
+
+_LOG_NAME = re.compile(r"\.(log|out|err)$|(^|[/_.-])(logs?|stdout|stderr|heartbeat|tfevents)([_.-][^/]*)?$", re.I)
+_MAX_FILES = 256
+_MAX_PLACES = 256
+
+
+class Counters(NamedTuple):
+    running_s: float
+    runnable_s: float
+    wakeups: int
+    io_bytes: int
+    io_calls: int
+    major_faults: int
+
+
+def read_counters(pid: int, task: procfs.Stat, tid: int) -> Counters:
+    folder = f"/proc/{pid}/task/{tid}"
+    running, runnable = (int(word) / 1e9 for word in (procfs.read(f"{folder}/schedstat") + " 0 0").split()[:2])
+    if not running:  # Some kernels and sandboxes keep no scheduler statistics.
+        ticks = procfs.read(f"{folder}/stat").rpartition(")")[2].split()[11:13]
+        running = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+    io, status = procfs.fields(f"{folder}/io"), procfs.fields(f"{folder}/status")
+    io_bytes, io_calls = (int(io.get(a, 0)) + int(io.get(b, 0)) for a, b in (("rchar", "wchar"), ("syscr", "syscw")))
+    wakeups = int(status.get("voluntary_ctxt_switches", 0))
+    return Counters(running, runnable, wakeups, io_bytes, io_calls, task.major_faults)
+
+
+def read_positions(pid: int, files: Mapping[int, str], writing: Sequence[str]) -> dict[str, int]:
+    """How far each open file has been read or written. One long write moves only the file's size."""
+    positions = {}
+    for fd, name in list(files.items())[:_MAX_FILES]:
+        if name.startswith("/") and not name.startswith(("/dev/", "/proc/", "/sys/")):
+            positions[name] = int(procfs.fields(f"/proc/{pid}/fdinfo/{fd}").get("pos", 0))
+            if name in writing:
+                with contextlib.suppress(OSError):
+                    found = os.stat(f"/proc/{pid}/fd/{fd}")
+                    positions[name] += found.st_size * stat.S_ISREG(found.st_mode)
+    return positions
+
+
+@dataclasses.dataclass
+class _Track:
+    counters: Counters
+    still_since: float
+    stack: Stack
+    places: set[Stack]
+    computed_at: float | None = None
+    moved_at: float | None = None
+    advanced_at: float | None = None
+
+
+class Meter:
+    """Follows one process through one stall."""
+
+    def __init__(self) -> None:
+        self._tracks: dict[int, _Track] = {}
+        self._positions: dict[str, int] = {}
+        self._sockets: dict[str, int] = {}
+        self._time: float | None = None
+
+    def measure(
+        self,
+        now: float,
+        threads: Sequence[Thread],
+        counters: Mapping[int, Counters],
+        files: Mapping[int, str],
+        positions: dict[str, int],
+        sockets: Mapping[str, Socket],
+        spins: bool,
+    ) -> list[Thread]:
+        """`spins` says that the process waits by spinning, so that running shows nothing."""
+        window = max(now - self._time, 1e-3) if self._time is not None else 0.0
+        logs = {name for fd, name in files.items() if fd in (1, 2) or _LOG_NAME.search(name)}
+        grown = {name: abs(at - self._positions[name]) for name, at in positions.items() if name in self._positions}
+        totals = {name: sockets[name].moved for name in files.values() if name in sockets}
+        flows = {name: total - self._sockets.get(name, 0) for name, total in totals.items()} if window else {}
+        logged = sum(size for name, size in grown.items() if name in logs)
+        filed = sum(size for name, size in grown.items() if name not in logs)
+        measured = []
+        for thread in threads:
+            if thread.tid is None or thread.tid not in counters:
+                measured.append(replace(thread, activity=Activity(window)))
+                continue
+            current = counters[thread.tid]
+            track = self._tracks.setdefault(thread.tid, _Track(current, now, thread.stack, {thread.stack}))
+            change = Counters(*(new - old for new, old in zip(current, track.counters, strict=True)))
+            moved = _data_moved(thread, change, window, logged, filed, flows) if window else 0
+            _update(track, thread, change, window, moved, now, spins)
+            track.counters = current
+            ago = (None if at is None else now - at for at in (track.computed_at, track.moved_at, track.advanced_at))
+            cpu = (change.running_s + change.runnable_s) / window if window else 0.0
+            activity = Activity(window, round(cpu, 3), change.wakeups, moved, now - track.still_since, *ago)
+            measured.append(replace(thread, activity=activity))
+        self._tracks = {tid: track for tid, track in self._tracks.items() if tid in counters}
+        self._positions, self._sockets, self._time = positions, totals, now
+        return measured
+
+
+def _update(track: _Track, thread: Thread, change: Counters, window: float, moved: int, now: float, spins: bool) -> None:
+    if window and _computed(change, window):
+        track.computed_at = now
+    if moved:
+        track.moved_at = now
+    if thread.stack not in track.places and (thread.syscall or spins) and len(track.places) < _MAX_PLACES:
+        track.places.add(thread.stack)
+        track.still_since = now
+    call = thread.syscall
+    sleeps_in_collective = operation_in(thread.stack) and call is not None and call.kind == "futex" and not call.timed
+    moved_on = thread.stack != track.stack and bool(thread.stack and track.stack) and change.running_s > 0
+    was_training = in_training(track.stack) and operation_in(track.stack) not in ("init_process_group", "new_group")
+    if was_training and (moved_on or (sleeps_in_collective and change.wakeups and not spins)):
+        track.advanced_at = now
+    track.stack = thread.stack
+
+
+def _computed(change: Counters, window: float) -> bool:
+    """A poller also runs, and on a crowded machine waits for a core, but only in very short bursts."""
+    share, burst_s = change.running_s / window, change.running_s / max(change.wakeups, 1)
+    return share >= 0.3 or (share >= 0.015 and burst_s >= 0.004) or (share >= 0.1 and burst_s >= 0.0005)
+
+
+def _data_moved(thread: Thread, change: Counters, window: float, logged: int, filed: int, flows: dict[str, int]) -> int:
+    """Bytes that count as work. Log lines, heartbeats and polled status files are small and do not."""
+    call = thread.syscall
+    awaited = call.files if call else ()
+    own = max(change.io_bytes - logged, 0)
+    ran = change.wakeups > 0 or change.running_s > 0
+    is_bulk = (own >= 1024 and own >= 256 * change.io_calls) or own >= 64_000 * window
+    is_fed = call is not None and call.kind in ("read", "write", "disk") and bool(awaited)
+    on_its_socket = sum(flows.get(name, 0) for name in awaited)
+    on_any_socket = sum(flows.values())
+    return max(
+        own if is_bulk or is_fed else 0,
+        filed if ran and (own >= 128 * max(change.io_calls, 1) or (is_fed and not own)) else 0,
+        on_its_socket if not thread.native or on_its_socket >= 16_000 * window else 0,
+        on_any_socket if ran and not thread.native and on_any_socket >= 2048 * max(window, 1) else 0,
+        change.major_faults * 4096,
+    )

@@ -1,0 +1,46 @@
+"""Which locks a thread holds and wants: the source gives their names, and the probe the objects behind them."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from whyhang.analysis.stacks import own_stack
+from whyhang.collect.source import read_locks
+from whyhang.model.code import Frame
+from whyhang.model.process import Lock, Thread
+
+
+class SeenLock(msgspec.Struct):
+    id: int
+    reentrant: bool
+    owner: int | None = None
+
+
+def with_locks(thread: Thread, directory: str, seen: Sequence[Mapping[str, SeenLock]] | None) -> Thread:
+    """`seen` has the probe's findings for each frame, if it made any."""
+    if thread.syscall is not None and thread.syscall.kind != "futex" and seen is None:
+        return thread
+    holds: list[Lock] = []
+    wants = None
+    for depth, frame in enumerate(own_stack(thread.stack)):
+        if frame.package == "torch" or (frame.package == "stdlib" and depth > 0 and "logging" not in frame.file):
+            continue
+        objects = seen[depth] if seen and depth < len(seen) else None
+        names = read_locks(os.path.join(directory, frame.file), frame.line)
+        for name, line in names.held:
+            holds += _lock(name, Frame(frame.file, line, frame.function), objects)
+        if depth == 0 and not frame.file.endswith("/threading.py"):
+            wanted = [lock for name in names.wanted for lock in _lock(name, frame, objects)]
+            # In `with a, b:` there is no telling which of them it has reached.
+            wants = wanted[0] if len(wanted) == 1 else wanted and replace(wanted[-1], exact=False)
+            holds += [replace(lock, exact=False) for lock in wanted[:-1]]
+    return replace(thread, wants=wants or None, holds=tuple(holds))
+
+
+def _lock(name: str, frame: Frame, objects: Mapping[str, SeenLock] | None) -> list[Lock]:
+    if objects is None or (name not in objects and "[" in name):
+        return [Lock(name.rpartition(".")[2], name, frame)]
+    found = objects.get(name)
+    return [Lock(str(found.id), name, frame, True, found.reentrant, owner=found.owner)] if found else []

@@ -1,0 +1,120 @@
+"""One process, seen from outside and through its probe."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from whyhang.collect import procfs
+from whyhang.collect.activity import Counters, Meter, read_counters, read_positions
+from whyhang.collect.locks import with_locks
+from whyhang.collect.probe_files import Snapshot
+from whyhang.collect.sockets import Socket
+from whyhang.collect.stacks import Dump, dump_stacks, find_tid
+from whyhang.collect.syscalls import read_syscall
+from whyhang.model.process import Exit, OpenFile, Process, Thread
+
+_COMMUNICATORS = ("gloo", "nccl", "NCCL", "pt_tcpstore")
+
+
+@dataclasses.dataclass
+class Observation:
+    process: Process
+    stat: procfs.Stat
+    environment: dict[str, str] = dataclasses.field(default_factory=dict)
+    """All of it, secrets included: it is never saved."""
+    directory: str = ""
+    dump: Dump = dataclasses.field(default_factory=Dump)
+    has_torch: bool = False
+    communicates: bool = False
+
+
+def observe(
+    entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets: Mapping[str, Socket]
+) -> Observation:
+    pid = entry.pid
+    if entry.ended:
+        # The status reads as 0 to anyone who may not trace the process.
+        status = os.waitstatus_to_exitcode(entry.wait_status) if entry.wait_status else None
+        return Observation(Process(pid=pid, parent=entry.parent, state="exited", exit=Exit(status), forked=entry.forked), entry)
+    tasks = {tid: task for tid in procfs.listing(f"/proc/{pid}/task") if (task := procfs.stat(pid, tid))}
+    files, loaded = procfs.descriptors(pid), procfs.libraries(pid)
+    directory = procfs.link(f"/proc/{pid}/cwd")
+    uses_gpu = any(name.startswith("/dev/nvidia-uvm") for name in files.values()) and any(
+        task.name.startswith("cuda") for task in tasks.values()
+    )
+    if snapshot is not None and snapshot.threads:
+        dump = Dump(_probe_threads(pid, snapshot, tasks))
+        tasks.pop(find_tid(pid, snapshot.reporter, tasks) or 0, None)
+    else:
+        dump = dump_stacks(pid, tasks) if loaded.python else Dump()
+    known = {thread.tid for thread in dump.threads}
+    is_python = loaded.python and not dump.threads
+    others = [
+        Thread(name=task.name, tid=tid, main=tid == pid, native=not (is_python and tid == pid))
+        for tid, task in tasks.items()
+        if tid not in known and not (uses_gpu and tid != pid)
+    ]
+    threads = [
+        replace(t, syscall=read_syscall(pid, t.tid, tasks[t.tid].state, files)) if t.tid in tasks else t
+        for t in (*dump.threads, *others)
+    ]
+    counters: dict[int, Counters] = {tid: read_counters(pid, task, tid) for tid, task in tasks.items()}
+    writing = [name for t in threads if t.syscall and t.syscall.kind in ("write", "disk") for name in t.syscall.files]
+    positions = read_positions(pid, files, writing)
+    threads = meter.measure(time.monotonic(), threads, counters, files, positions, sockets, uses_gpu)
+    seen = {thread.ident: thread.locks for thread in snapshot.threads} if snapshot else {}
+    threads = [
+        with_locks(thread, directory, seen.get(thread.ident or 0))
+        for thread in threads
+        if not thread.native or thread.main or not loaded.python or _has_worked(thread)
+    ]
+    process = Process(
+        pid=pid,
+        parent=entry.parent,
+        command=procfs.command(pid),
+        state="stopped" if entry.state in "Tt" else "alive",
+        python=loaded.python,
+        forked=entry.forked,
+        uses_gpu=uses_gpu,
+        threads=tuple(threads),
+        files=_open_files(pid, files, sockets),
+    )
+    communicates = any(mark in task.name for task in tasks.values() for mark in _COMMUNICATORS)
+    return Observation(process, entry, procfs.environment(pid), directory, dump, loaded.torch, communicates)
+
+
+def _probe_threads(pid: int, snapshot: Snapshot, tasks: Mapping[int, procfs.Stat]) -> tuple[Thread, ...]:
+    transferring = {wait.thread for wait in snapshot.recorder.waits if wait.op in ("send", "recv")}
+    return tuple(
+        Thread(
+            seen.stack,
+            seen.name,
+            pid if seen.main else seen.tid if seen.tid in tasks else find_tid(pid, seen.ident, tasks),
+            seen.ident,
+            seen.main,
+            trains=seen.ident == snapshot.trainer,
+            daemon=seen.daemon,
+            joins=seen.joins,
+            awaits_transfer=seen.ident in transferring,
+        )
+        for seen in snapshot.threads
+    )
+
+
+def _has_worked(thread: Thread) -> bool:
+    activity = thread.activity
+    return activity is not None and (activity.computed_ago_s is not None or activity.moved_data_ago_s is not None)
+
+
+def _open_files(pid: int, files: Mapping[int, str], sockets: Mapping[str, Socket]) -> tuple[OpenFile, ...]:
+    found = []
+    for fd, name in files.items():
+        if name.startswith("pipe:"):
+            mode = int(procfs.fields(f"/proc/{pid}/fdinfo/{fd}").get("flags", "2"), 8) & os.O_ACCMODE
+            found.append(OpenFile(name, fd, mode != os.O_WRONLY, mode != os.O_RDONLY))
+        elif name in sockets:
+            found.append(OpenFile(name, fd, True, True, sockets[name].peer, sockets[name].address))
+    return tuple(found)

@@ -1,0 +1,147 @@
+"""The supervisor's side of the files that `whyhang.probe` writes."""
+
+import contextlib
+import os
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from whyhang.collect.locks import SeenLock
+from whyhang.model.code import Frame, Stack
+from whyhang.model.process import Error
+
+T = TypeVar("T")
+
+RawCall = tuple[str, tuple[int, ...] | None, str | None, Stack]
+
+
+class Status(msgspec.Struct, frozen=True):
+    steps: int
+    batches: int
+    turns: int
+    collectives: int
+
+
+class Facts(msgspec.Struct):
+    rank: int | None
+    world_size: int | None
+    address: str | None
+    joined: bool
+    finished_at: float | None
+    new_groups: list[list[int]]
+    members: dict[str, list[int]]
+    errors: list[Error]
+    child_exits: dict[int, int]
+    failures: dict[str, str]
+    versions: dict[str, str]
+    environment: dict[str, str]
+
+
+class SeenThread(msgspec.Struct):
+    ident: int
+    tid: int | None
+    name: str | None
+    daemon: bool
+    main: bool
+    stack: tuple[Frame, ...]
+    locks: list[dict[str, SeenLock]] | None = None
+    joins: int | None = None
+
+
+class OwnGroup(msgspec.Struct):
+    name: str
+    backend: str
+    issued: int
+    recent: list[int]
+
+
+class OwnWait(msgspec.Struct):
+    group: str
+    op: str
+    thread: int
+    time: float
+    peer: int | None = None
+    seq: int | None = None
+    call: RawCall | None = None
+
+
+class OwnHistory(msgspec.Struct):
+    complete: bool
+    """It has the collectives too, because there is no Flight Recorder."""
+    on_device: bool
+    groups: list[OwnGroup]
+    calls: list[RawCall]
+    waits: list[OwnWait]
+
+
+class Snapshot(msgspec.Struct):
+    asked: float | None
+    """None for the one written at exit."""
+    time: float
+    trainer: int
+    reporter: int
+    threads: list[SeenThread]
+    recorder: OwnHistory
+    out_of_memory: int | None
+
+
+class ProbeFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def pids(self, kind: str) -> list[int]:
+        try:
+            names = [name.partition(".") for name in os.listdir(self.path)]
+        except OSError:
+            return []
+        return [int(pid) for pid, _, rest in names if rest == kind and pid.isdigit()]
+
+    def read(self, name: str) -> bytes:
+        try:
+            return (self.path / name).read_bytes()
+        except OSError:
+            return b""
+
+    def _decode(self, name: str, kind: type[T]) -> T | None:
+        data = self.read(name)
+        try:
+            # A file name or message may hold half a surrogate pair, which Python writes and JSON forbids.
+            return msgspec.json.decode(data.replace(b"\\udc", b"\\u00"), type=kind) if data else None
+        except msgspec.MsgspecError:
+            return None
+
+    def status(self, pid: int) -> Status | None:
+        return self._decode(f"{pid}.status", Status)
+
+    def facts(self, pid: int) -> Facts | None:
+        return self._decode(f"{pid}.facts", Facts)
+
+    def snapshot(self, pid: int) -> Snapshot | None:
+        return self._decode(f"{pid}.snapshot", Snapshot)
+
+    def ask(self, pids: Collection[int], deadline_s: float) -> dict[int, Snapshot]:
+        """Fresh snapshots. A process that is stopped, or whose GIL is held, gives none."""
+        request = self.path / "request"
+        try:
+            request.touch()
+            asked = request.stat().st_mtime
+        except OSError:
+            return {}
+        answers: dict[int, Snapshot] = {}
+        deadline = time.monotonic() + deadline_s
+        while len(answers) < len(pids) and time.monotonic() < deadline:
+            time.sleep(0.03)
+            for pid in set(pids) - answers.keys():
+                with contextlib.suppress(OSError):
+                    is_new = (self.path / f"{pid}.snapshot").stat().st_mtime >= asked
+                    if is_new and (snapshot := self.snapshot(pid)) and (snapshot.asked or asked) >= asked:
+                        answers[pid] = snapshot
+        return answers
+
+    def forget(self, pid: int) -> None:
+        for kind in ("status", "facts", "snapshot", "gloo", "nccl"):
+            with contextlib.suppress(OSError):
+                (self.path / f"{pid}.{kind}").unlink()

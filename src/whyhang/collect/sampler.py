@@ -1,0 +1,193 @@
+"""One sample of a live job on this machine, as `Evidence`."""
+
+import contextlib
+import os
+import platform
+import socket
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+from msgspec.structs import replace
+
+from whyhang.analysis.stacks import own_code
+from whyhang.collect import procfs
+from whyhang.collect.activity import Meter
+from whyhang.collect.deadline import Task, within
+from whyhang.collect.gaps import find_gaps
+from whyhang.collect.gpu import read_gpus
+from whyhang.collect.histories import live_history, timeout_history
+from whyhang.collect.observe import Observation, observe
+from whyhang.collect.probe_files import Facts, ProbeFolder, Snapshot
+from whyhang.collect.ranks import all_on_this_node, is_local, label_ranks, vanished_ranks
+from whyhang.collect.scrubbing import scrub_process, scrub_snippet
+from whyhang.collect.sockets import read_sockets
+from whyhang.collect.source import read_snippet
+from whyhang.model.code import Snippet, Stack
+from whyhang.model.evidence import Event, Evidence, Gap, Gpu, Machine
+from whyhang.model.process import Exit, Process, Rendezvous
+from whyhang.model.ranks import format_ranks
+from whyhang.model.secrets import known_secrets
+
+_GpuReading = tuple[tuple[Gpu, ...], tuple[Event, ...], dict[str, str], tuple[Gap, ...]]
+
+PROBE_DEADLINE_S = 1.5
+PROCESS_DEADLINE_S = 12.0
+GPU_DEADLINE_S = 5.0
+_PARALLEL = max(4, min(16, os.cpu_count() or 1))
+
+
+class Sampler:
+    """Activity is measured from one sample to the next, so use a new one for each stall."""
+
+    def __init__(self, probes: ProbeFolder | None, source: Literal["run", "attach"]) -> None:
+        self._probes, self._source = probes, source
+        self._meters: dict[tuple[int, int], Meter] = {}
+        self._late: dict[int, Task[Observation]] = {}
+        self._secrets: set[str] = set(known_secrets(os.environ))
+        self._directory = ""
+        self.unprobed = False
+        """Some process uses torch without the probe, so the counters may miss progress."""
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return tuple(sorted(self._secrets, key=len, reverse=True))
+
+    def sample(self, tree: Sequence[procfs.Stat], exits: Mapping[int, Exit] = {}) -> Evidence:
+        """`tree` has the job's processes, parents first; `exits` what is known of those that are gone."""
+        gpus = Task(lambda: read_gpus(GPU_DEADLINE_S))
+        facts, snapshots = self._ask_probes(tree)
+        seen, gaps = self._observe(tree, snapshots)
+        for one in seen:
+            self._secrets.update(known_secrets(one.environment, one.process.command))
+            own = facts.get(one.stat.pid)
+            one.process = replace(one.process, environment=one.environment, probed=one.stat.forked and bool(facts))
+            if own is not None:
+                one.process = self._with_probe(one.process, own, snapshots.get(one.stat.pid))
+        gone = self._gone(facts, {one.stat.pid for one in seen}, exits)
+        label_ranks(seen)
+        self.unprobed = any(one.has_torch and not one.process.probed and not one.stat.forked for one in seen)
+        living = {one.process.rank for one in seen if one.process.state != "exited"}
+        processes = [one.process for one in seen if one.process.state != "exited" or one.process.rank is not None]
+        processes += [process for process in gone if process.rank is None or process.rank not in living]
+        if self._source == "attach" or self.unprobed:
+            known = {process.rank for process in processes}
+            processes += [process for process in vanished_ranks(seen) if process.rank not in known]
+        gaps += find_gaps(seen, facts, self._probes is not None)
+        self._directory = next((one.directory for one in seen[::-1] if one.has_torch), self._directory)
+        return self._assemble(processes, gpus, gaps)
+
+    def _ask_probes(self, tree: Sequence[procfs.Stat]) -> tuple[dict[int, Facts], dict[int, Snapshot]]:
+        probes = self._probes
+        if probes is None:
+            return {}, {}
+        awake = {entry.pid for entry in tree if entry.state not in "ZXTt"}
+        snapshots = probes.ask(awake.intersection(probes.pids("status")), PROBE_DEADLINE_S)
+        return {pid: found for pid in probes.pids("facts") if (found := probes.facts(pid))}, snapshots
+
+    def _observe(
+        self, tree: Sequence[procfs.Stat], snapshots: Mapping[int, Snapshot]
+    ) -> tuple[list[Observation], list[Gap]]:
+        sockets = read_sockets()
+        self._meters = {key: self._meters.get(key) or Meter() for key in ((e.pid, e.started) for e in tree)}
+        self._late = {pid: task for pid, task in self._late.items() if not task.done}
+        deadline = time.monotonic() + PROCESS_DEADLINE_S
+        tasks: dict[procfs.Stat, Task[Observation]] = {}
+
+        def start(entry: procfs.Stat) -> Task[Observation]:
+            meter = self._meters[entry.pid, entry.started]
+            return Task(lambda: observe(entry, snapshots.get(entry.pid), meter, sockets))
+
+        for entry in tree:
+            while sum(not task.done for task in tasks.values()) >= _PARALLEL and time.monotonic() < deadline - 6:
+                time.sleep(0.002)
+            tasks[entry] = self._late.get(entry.pid) or start(entry)
+        seen = []
+        for entry, task in tasks.items():
+            try:
+                seen.append(task.result(0 if entry.pid in self._late else max(deadline - time.monotonic(), 0)))
+            except TimeoutError:
+                self._late[entry.pid] = task
+                seen.append(Observation(Process(pid=entry.pid, parent=entry.parent, state="alive"), entry))
+        late = ", ".join(map(str, list(self._late)[:8]))
+        return seen, [Gap(f"process {late}", "reading it blocks, as on a mount that does not answer")] * bool(late)
+
+    def _with_probe(self, process: Process, facts: Facts, snapshot: Snapshot | None) -> Process:
+        assert self._probes and process.pid
+        status = self._probes.status(process.pid)
+        if snapshot is None and facts.finished_at:  # It wrote one as it finished.
+            snapshot = self._probes.snapshot(process.pid)
+        history = None
+        if facts.joined:
+            history = live_history(self._probes, process.pid, facts, snapshot) if snapshot else None
+            history = history or timeout_history(self._probes, facts)
+        environment = process.environment | facts.environment
+        local = (is_local(facts.address) if facts.address else False) or all_on_this_node(environment)
+        meeting = Rendezvous(facts.address, local, facts.joined, tuple(map(format_ranks, facts.new_groups)))
+        restarts = (environment.get(f"TORCHELASTIC_{name}", "0") for name in ("MAX_RESTARTS", "RESTART_COUNT"))
+        return replace(
+            process,
+            rank=facts.rank,
+            world_size=facts.world_size,
+            probed=True,
+            finished=facts.finished_at is not None,
+            replaceable=len(set(restarts)) > 1,
+            uses_gpu=process.uses_gpu or (snapshot is not None and snapshot.recorder.on_device),
+            out_of_memory_count=snapshot.out_of_memory if snapshot else None,
+            step=status.steps if status else None,
+            batches=status.batches or None if status else None,
+            rendezvous=meeting if facts.rank is not None else None,
+            history=history,
+            errors=tuple(facts.errors),
+            environment=environment,
+            versions=facts.versions,
+        )
+
+    def _gone(self, facts: Mapping[int, Facts], present: set[int], exits: Mapping[int, Exit]) -> list[Process]:
+        statuses = {pid: (parent, status) for parent, own in facts.items() for pid, status in own.child_exits.items()}
+        gone = []
+        for pid, own in facts.items():
+            if pid not in present and (own.rank is not None or any(error.fate == "fatal" for error in own.errors)):
+                parent, status = statuses.get(pid, (None, None))
+                known = exits.get(pid, Exit())
+                exit_ = Exit(known.status if status is None else status, own.finished_at or known.time)
+                gone.append(self._with_probe(Process(pid=pid, parent=parent, state="exited", exit=exit_), own, None))
+        return sorted(gone, key=lambda process: (process.exit and process.exit.time) or 0)
+
+    def _assemble(self, processes: list[Process], gpus: Task[_GpuReading], gaps: list[Gap]) -> Evidence:
+        host, secrets = socket.gethostname(), self.secrets
+        try:
+            found, events, facts, gpu_gaps = gpus.result(GPU_DEADLINE_S + 1)
+        except TimeoutError:
+            found, events, facts, gpu_gaps = (), (), {}, (Gap("GPU state", "the driver did not answer"),)
+        processes = [
+            scrub_process(replace(p, host=host, devices=tuple(g.index for g in found if p.pid in g.pids)), secrets)
+            for p in processes
+        ]
+        snippets: tuple[Snippet, ...] = ()
+        with contextlib.suppress(TimeoutError):
+            snippets = within(3, lambda: self._snippets(processes, secrets))
+        machine = Machine(host, {"kernel": platform.release(), **facts}, found)
+        return Evidence(
+            self._source,
+            tuple(processes),
+            (machine,),
+            taken_at=time.time(),
+            events=tuple(replace(event, host=host) for event in events),
+            snippets=snippets,
+            gaps=(*gaps, *gpu_gaps),
+        )
+
+    def _snippets(self, processes: Sequence[Process], secrets: tuple[str, ...]) -> tuple[Snippet, ...]:
+        stacks = {stack for process in processes for stack in _stacks(process)}
+        places = sorted({(frame.file, frame.line) for stack in stacks for frame in own_code(stack)})
+        found = (read_snippet(os.path.join(self._directory, file), file, line) for file, line in places)
+        return tuple(scrub_snippet(snippet, secrets) for snippet in found if snippet)
+
+
+def _stacks(process: Process) -> Iterator[Stack]:
+    yield from (thread.stack for thread in process.threads)
+    yield from (error.stack for error in process.errors)
+    if process.history:
+        yield from (call.stack for call in process.history.calls)
+        yield from (pending.call.stack for pending in process.history.pending)
