@@ -1,0 +1,63 @@
+"""Logs, and whatever else people paste about a job, as evidence. docs/logs.md says how to add a format."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from whyhang.model.errors import InputError
+from whyhang.model.evidence import Evidence, Gap
+from whyhang.readers.logs import c10d, host, launchers, nccl, stack_dumps, tracebacks, training, watchdog
+from whyhang.readers.logs.assemble import Sightings
+from whyhang.readers.logs.family import Family
+from whyhang.readers.logs.lines import Speaker
+from whyhang.readers.logs.scan import Scanner
+from whyhang.readers.logs.sources import NotALog, list_files, name_of, read_blocks
+
+__all__ = ["read_logs"]
+
+FAMILIES: tuple[type[Family], ...] = (
+    watchdog.Watchdog,
+    c10d.Gloo,
+    c10d.Store,
+    c10d.Reports,
+    nccl.Nccl,
+    nccl.Ras,
+    launchers.Launchers,
+    tracebacks.Tracebacks,
+    stack_dumps.StackDumps,
+    training.Progress,
+    training.Complaints,
+    host.Kernel,
+    host.Inventory,
+)
+_RANK_IN_NAME = re.compile(r"(?<!local.)(?<!node.)(?<![a-z])rank[-_]?(\d{1,6})(?:\.[a-z]+)*$", re.ASCII)
+_MAX_GAPS = 5
+
+
+def read_logs(paths: Sequence[Path], progress: Callable[[int], None] | None = None) -> Evidence:
+    """Files, gzip files, folders, or `-` for standard input. `progress` gets the bytes read since its last call."""
+    families = [family() for family in FAMILIES]
+    scanner, sightings = Scanner(families), Sightings()
+    files, passed_over = list_files(paths), []
+    for path in files:
+        named = _RANK_IN_NAME.search(path.name)
+        try:
+            sightings.add(scanner.scan(read_blocks(path, progress), Speaker(name_of(path), named and int(named[1]))))
+        except NotALog as error:
+            passed_over.append(str(error))
+    for family in families:
+        sightings.add(family.finish())
+    evidence = sightings.evidence()
+    for family in families:
+        evidence = family.amend(evidence)
+    names = ", ".join(name_of(path) for path in paths[:3]) + ", ..." * (len(paths) > 3)
+    if len(passed_over) == len(files):
+        raise InputError(passed_over[0] if len(files) == 1 else f"There is no log in {names}: no file there has text.")
+    if not evidence.processes and all(event.kind == "end" for event in evidence.events):
+        raise InputError(
+            f"Nothing in {names} is recognised as output of PyTorch, NCCL, a launcher, a stack dump or the kernel;"
+            " pass the job's stderr and stdout, or use `whyhang attach` while it hangs."
+        )
+    return replace(evidence, gaps=(*evidence.gaps, *(Gap("a file", why) for why in passed_over[:_MAX_GAPS])))

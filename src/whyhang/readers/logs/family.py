@@ -1,0 +1,113 @@
+"""What the readers of the families of lines have in common."""
+
+import bisect
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from whyhang.model.code import Stack
+from whyhang.model.evidence import Evidence
+from whyhang.model.history import Quote
+from whyhang.readers.logs.lines import LIKELY_START, Line, Speaker
+
+MAX_QUOTE = 280
+_MAX_MATCH = 40_000
+
+
+@dataclass(slots=True)
+class Sighting:
+    """One statement in a log. It becomes an `Event` of the same kind and values."""
+
+    kind: str
+    values: dict[str, str]
+    speaker: Speaker
+    quote: Quote
+    order: int
+    """Grows through a file, and from one file to the next."""
+    stack: Stack = ()
+
+    def number(self, name: str) -> int | None:
+        return int(self.values[name]) if name in self.values else None
+
+
+Rule = tuple[str, re.Pattern[str]]
+
+
+def rule(kind: str, text: str) -> Rule:
+    return kind, pattern(text)
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    """A space stands for any white space or none, so that wraps do not matter; `<name>` for a named whole number.
+
+    Start with a literal, which is searched fastest, and bound every repeat, so that no line takes long.
+    """
+    text = re.sub(r"(?<!\(\?P)<([a-z_]+)>", r"(?P<\1>-?\\d{1,20})", text)
+    return re.compile(text.replace(" ", r"\s{0,200}"), re.ASCII)
+
+
+class Passage:
+    """A run of lines, without their labels. The lines from `own` on are there only to finish what began before."""
+
+    def __init__(self, lines: list[Line], own: int, first_order: int) -> None:
+        self.lines, self.first_order = lines, first_order
+        self.text = "\n".join(line.text for line in lines)
+        self.starts = [0, *itertools.accumulate(len(line.text) + 1 for line in lines)]
+        self.end = self.starts[own]
+
+    def find(self, rules: Iterable[Rule], start: int = 0, stop: int | None = None) -> Iterator[Sighting]:
+        """What begins between two offsets, in the order of the text."""
+        stop = self.end if stop is None else stop
+        found = [
+            (kind, match)
+            for kind, pattern in rules
+            for match in pattern.finditer(self.text, start, stop + _MAX_MATCH)
+            if match.start() < stop
+        ]
+        for kind, match in sorted(found, key=lambda pair: pair[1].start()):
+            values = {name: " ".join(value.split()) for name, value in match.groupdict().items() if value}
+            yield self.sighting(kind, values, match.start(), match.end())
+
+    def sighting(self, kind: str, values: dict[str, str], start: int, end: int) -> Sighting:
+        index = self._line_at(start)
+        line = self.lines[index]
+        stop = self.starts[self._line_at(max(start, end - 1)) + 1] - 1
+        if start - self.starts[index] < MAX_QUOTE // 2:
+            start = self.starts[index]
+        text = " ".join(f"{line.labels[-100:]} {self.text[start : min(stop, start + MAX_QUOTE)]}".split())
+        quote = Quote(line.speaker.file, line.number, text + "..." * (stop > start + MAX_QUOTE))
+        return Sighting(kind, values, line.speaker, quote, self.first_order + end)
+
+    def around(self, sighting: Sighting, before: int, after: int) -> tuple[str, str]:
+        """Its line up to the end of the match; and the rest of the message, which may go on in the next lines."""
+        at = sighting.order - self.first_order
+        index = last = self._line_at(at - 1)
+        for line in self.lines[index + 1 : index + 8]:
+            if line.speaker not in (sighting.speaker, Speaker(line.speaker.file)) or LIKELY_START.match(line.text):
+                break
+            last += 1
+        start, stop = max(self.starts[index], at - before), min(self.starts[last + 1] - 1, at + after)
+        return self.text[start:at], self.text[at:stop]
+
+    def _line_at(self, offset: int) -> int:
+        return min(bisect.bisect_right(self.starts, offset), len(self.lines)) - 1
+
+
+class Family:
+    """Reads one family of lines. One instance sees every file."""
+
+    cues: tuple[str, ...] = ()
+    """Each message has one of these phrases; only the letters count. Text without any cue is passed over."""
+    rules: tuple[Rule, ...] = ()
+
+    def read(self, passage: Passage) -> Iterable[Sighting]:
+        return passage.find(self.rules)
+
+    def finish(self) -> Iterable[Sighting]:
+        """What was held back until the input ended."""
+        return ()
+
+    def amend(self, evidence: Evidence) -> Evidence:
+        """Add what is no sighting to the finished evidence."""
+        return evidence

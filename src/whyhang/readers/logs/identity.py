@@ -1,0 +1,144 @@
+"""Which global rank a sighting is about. Most labels are something else, until the log shows otherwise."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from whyhang.model.ranks import MAX_RANKS
+from whyhang.readers.logs.family import Sighting
+
+_MEMBER_IS_WRITER = ("timeout", "counters", "group", "dump_signal", "watchdog_stuck", "barrier_reached", "store_wait",
+                     "store_timeout", "store_passed")  # fmt: skip
+_ABOUT_OTHERS = ("exit", "stopped", "forced", "fingerprint", "kernel_oom", "blocked_task", "ps", "ras_")
+_Alias = tuple[str, int]
+
+
+def _valid(number: int | None) -> int | None:
+    return number if number is not None and 0 <= number < MAX_RANKS else None
+
+
+class Identities:
+    def __init__(self, sightings: list[Sighting]) -> None:
+        stated = [seen.number("world") for seen in sightings]
+        stated += [seen.number("size") for seen in sightings if seen.kind in ("comm", "ras_behind", "ras_missing")]
+        self.world_size = max((size for size in stated if _valid(size)), default=None, key=lambda size: size or 0)
+        self._members_are_ranks = _members_are_ranks(sightings)
+        self._members_of: dict[object, set[str]] = defaultdict(set)
+        for seen in sightings:
+            if self._spans_job(seen):
+                self._members_of[seen.speaker].add(seen.values["member"])
+        self._ranks: dict[_Alias, set[int]] = defaultdict(set)
+        self._hosts: dict[int, set[str]] = defaultdict(set)
+        for seen in sightings:
+            if (rank := self._stated(seen)) is not None:
+                for alias in _aliases(seen):
+                    self._ranks[alias].add(rank)
+                if host := self.host(seen):
+                    self._hosts[rank].add(host.partition(".")[0])
+        self._tasks_are_ranks = self._agree("task") and not any("local" in s.values for s in sightings)
+        self._first_local_rank = self._node_offset(sightings)
+        self.assumes_one_node = False
+
+    def rank(self, seen: Sighting) -> int | None:
+        if (rank := self._stated(seen)) is not None:
+            return rank
+        for alias in _aliases(seen):
+            kind, number = alias
+            if len(ranks := self._ranks.get(alias, ())) == 1 and self._may_follow(kind, seen, *ranks):
+                return next(iter(ranks))
+            if kind == "task" and self._tasks_are_ranks:
+                return _valid(number)
+            if kind == "local" and self._first_local_rank is not None:
+                self.assumes_one_node |= not self._ranks
+                return _valid(self._first_local_rank + number)
+        return None
+
+    @staticmethod
+    def host(seen: Sighting) -> str | None:
+        return seen.values.get("host") or seen.speaker.host
+
+    @staticmethod
+    def pid(seen: Sighting) -> int | None:
+        return seen.number("pid") or (None if seen.kind.startswith(_ABOUT_OTHERS) else seen.speaker.pid)
+
+    def _may_follow(self, kind: str, seen: Sighting, rank: int) -> bool:
+        """Pids repeat across nodes; and a task or a local rank may stand for several ranks of which one spoke."""
+        if kind == "pid":
+            host = self.host(seen)
+            return not host or not self._hosts[rank] or host.partition(".")[0] in self._hosts[rank]
+        return self._tasks_are_ranks if kind == "task" else self._first_local_rank is not None
+
+    def _spans_job(self, seen: Sighting) -> bool:
+        return seen.kind == "comm" and seen.number("size") == self.world_size and seen.speaker.pid is not None
+
+    def _stated(self, seen: Sighting) -> int | None:
+        if "rank" in seen.values:
+            return _valid(seen.number("rank"))
+        if seen.speaker.rank is not None and not seen.kind.startswith(_ABOUT_OTHERS[:-1]):
+            return seen.speaker.rank
+        if self._spans_job(seen) and len(self._members_of[seen.speaker]) == 1:
+            return _valid(seen.number("member"))
+        if self._members_are_ranks and seen.kind in (*_MEMBER_IS_WRITER, "fingerprint"):
+            return _valid(seen.number("member"))
+        return None
+
+    def _agree(self, kind: str) -> bool:
+        """Every label of this kind that stands beside a rank is that rank, and not only at 0."""
+        known = [(alias[1], ranks) for alias, ranks in self._ranks.items() if alias[0] == kind]
+        return all(ranks == {number} for number, ranks in known) and any(number for number, _ in known)
+
+    def _node_offset(self, sightings: list[Sighting]) -> int | None:
+        """The global rank of local rank 0, if the logs are those of one node and say which."""
+        offsets = {rank - alias[1] for alias, ranks in self._ranks.items() if alias[0] == "local" for rank in ranks}
+        offsets |= {int(s.values["ranks"].split(",")[0]) for s in sightings if s.kind == "node_ranks"}
+        hosts = {host.partition(".")[0] for seen in sightings if (host := self.host(seen))}
+        local = {alias[1] for seen in sightings for alias in _aliases(seen) if alias[0] == "local"}
+        dumps = {
+            (s.values["local"], s.values.get("pid")) for s in sightings if s.kind == "thread" and "local" in s.values
+        }
+        if len(offsets) > 1 or len(hosts - {"localhost"}) > 1 or len(dumps) > len({number for number, _ in dumps}):
+            return None
+        ended = {seen.values.get("pid", "") for seen in sightings if seen.kind in ("exit", "stopped")}
+        on_node = max(len(ended), max(local, default=-1) + 1)
+        ranks = max((seen.speaker.rank or 0 for seen in sightings), default=0) + 1
+        if offsets:
+            return offsets.pop()
+        if self.world_size or ranks > on_node:
+            return 0 if max(self.world_size or 0, ranks) <= on_node else None
+        # Nothing speaks of other nodes. That is enough for mp.spawn, and for a full set of dumps; not for torchrun.
+        spawned = any("index" in seen.values for seen in sightings)
+        return 0 if spawned or 1 < len(dumps) == on_node else None
+
+
+def _aliases(seen: Sighting) -> Iterator[_Alias]:
+    speaker, own = seen.speaker, not seen.kind.startswith(_ABOUT_OTHERS)
+    if pid := Identities.pid(seen):
+        yield "pid", pid
+    local = seen.values.get("index") or seen.values.get("local")
+    if local:
+        yield "local", int(local)
+    elif own and speaker.local is not None:
+        yield "local", speaker.local
+    if seen.values.get("tasks", "").isdigit():
+        yield "task", int(seen.values["tasks"][:9])
+    elif own and speaker.task is not None:
+        yield "task", speaker.task
+
+
+def _members_are_ranks(sightings: list[Sighting]) -> bool:
+    """`[Rank N]` counts within a group. It is global unless a label contradicts it, or it is several processes'."""
+    works: dict[str, set[tuple[object, str | None]]] = defaultdict(set)
+    for seen in sightings:
+        if seen.kind in _MEMBER_IS_WRITER and "member" in seen.values and "repeat" not in seen.values:
+            if seen.speaker.rank not in (None, seen.number("member")):
+                return False
+            if seen.speaker.rank is None and seen.values.get("guid", seen.values.get("pg", "0")) != "0":
+                return False
+            if seen.kind == "timeout" and seen.speaker.rank is None:
+                works[seen.values["member"]].add((seen.speaker._replace(file=""), seen.values.get("seq")))
+    # Old versions report every queued collective of a rank, in order; those of other groups lie far apart.
+    return all(_one_queue(work) for work in works.values())
+
+
+def _one_queue(work: set[tuple[object, str | None]]) -> bool:
+    seqs = [int(seq or 0) for _, seq in work]
+    return len({speaker for speaker, _ in work}) == 1 and max(seqs) - min(seqs) < len(seqs)

@@ -1,0 +1,73 @@
+"""What torchrun, accelerate, mp.spawn, deepspeed, Lightning, mpirun and Slurm say about the job's processes."""
+
+import signal
+from collections.abc import Iterator
+
+from whyhang.readers.logs.family import Family, Passage, Sighting, rule
+
+_HOST = r"(?P<host>[\w.-]{1,253})"
+_SIGNAL = r"(?P<signal>SIG[A-Z]{2,6}?(?=[^A-Z]|$))"
+_ANY = r"[\s\S]{0,120}?"
+_SLURM_STATUS = {"Killed": -9, "OutOfMemory": -9, "Aborted": -6, "Terminated": -15, "Segmentationfault": -11,
+                 "Buserror": -7}  # fmt: skip
+
+
+class Launchers(Family):
+    """An `exit` has a `status`, and whichever of `rank`, `local`, `pid` and `tasks` its launcher gives."""
+
+    cues = (
+        "exitcode", "closing signal", "death signal", "terminated with", "Terminating process", "via signal",
+        "sigkill_handler", "Killing subprocess", "exits successfully", "return code", "exit status", "died with",
+        "global_ranks", "restart worker", "OMP_NUM_THREADS", "world_size", "srun: error", "slurmstepd",
+        "CANCELLED AT", "mpirun", "OOMKilled", "successfully finished", "running low on memory",
+    )  # fmt: skip
+    rules = (
+        rule("exit", rf"failed \(exitcode: <status>\){_ANY}local_rank: <local> \(pid: <pid>\)"),
+        rule(
+            "exit",
+            rf"(?:host : {_HOST}\s{_ANY})?rank : <rank> \(local_rank: <local>\){_ANY}exitcode : <status> \(pid: <pid>",
+        ),
+        rule("exit", rf"rocess <index> terminated with (?:signal {_SIGNAL}|exit code <status>)"),
+        rule("exit", r"Process <index> terminated with the following (?P<raised>error)"),
+        rule("exit", r"\[rank: <rank>\] Child process with PID <pid> terminated with code <status>"),
+        rule("exit", r"exits with return code = <status>"),
+        rule("exit", rf"' died with <Signals\.{_SIGNAL}|' returned non-zero exit status <status>(?P<wrapper>\.)"),
+        rule("exit", rf"noticed that process rank <rank> with PID \d{{1,9}} on node {_HOST} exited on signal <number>"),
+        rule("exit", r"Process name: \[\[\d{1,9},\d{1,9}\],<rank>\] Exit code: <status>"),
+        rule(
+            "exit",
+            rf"srun: error: {_HOST}: tasks? (?P<tasks>[\d,-]{{1,200}}): (?:Exited with exit code <status>"
+            r"|(?P<word>Killed|Out Of Memory|Aborted|Terminated|Segmentation fault|Bus error))",
+        ),
+        rule("stopped", rf"Sending process <pid> closing signal {_SIGNAL}"),
+        rule("stopped", rf"Terminating process <pid> via signal {_SIGNAL}"),
+        rule("stopped", r"Killing subprocess <pid>"),
+        rule("forced", r"Unable to shutdown process <pid> via"),
+        rule("signalled", r"Received (?:Signals\.)?(?P<name>\w{1,10}) death signal"),
+        rule("signalled", r"Main process received (?P<name>SIGINT|SIGTERM)"),
+        rule(
+            "cancelled", r"CANCELLED AT (?P<time>[\dT:-]{19})(?: DUE TO (?P<why>TIME LIMIT|NODE FAILURE|PREEMPTION))?"
+        ),
+        rule("host_oom", r"Detected \d{1,6} oom[-_]kill event|OOMKilled|node running low on memory"),
+        rule("node_ranks", r"global_ranks=\[(?P<ranks>\d{1,6}(?:, \d{1,6}){0,63})\]"),
+        rule("world", r"global_world_sizes=\[<world>"),
+        rule("world", r"world_size(?<!group_world_size)(?<![a-su-z]_world_size)(?:=|: |\s)<world>\b(?!\.\d)"),
+        rule("started", r"Setting OMP_NUM_THREADS environment variable"),
+        rule("restarted", r"will restart worker group"),
+        rule("finished", r"Process \d{1,9} exits successfully|worker group successfully finished"),
+    )
+
+    def read(self, passage: Passage) -> Iterator[Sighting]:
+        for seen in passage.find(self.rules):
+            values = seen.values
+            if seen.kind == "exit" and "status" not in values:
+                values["status"] = str(_status(values))
+            yield seen
+
+
+def _status(values: dict[str, str]) -> int:
+    if "word" in values:
+        return _SLURM_STATUS[values["word"].replace(" ", "")]
+    if "number" in values:
+        return -int(values["number"])
+    return -int(getattr(signal.Signals, values.get("signal", ""), -1))

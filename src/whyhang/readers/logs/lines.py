@@ -1,0 +1,133 @@
+"""Text as people paste it, back to the lines that the job wrote, each with who wrote it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Speaker(NamedTuple):
+    """What the labels in front of a line say. Only `rank` is known to be a global rank."""
+
+    file: str
+    rank: int | None = None
+    task: int | None = None
+    """srun's: a rank with one task a GPU, otherwise a node."""
+    local: int | None = None
+    host: str | None = None
+    pid: int | None = None
+    dump: int | None = None
+    """Tells apart the stack dumps of processes that have no other label."""
+
+
+class Line(NamedTuple):
+    number: int
+    speaker: Speaker
+    labels: str
+    text: str
+
+
+_DATE = r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d"
+_MPI = r"\[(?:[\w.@-]{1,80},)?(?P<rank_mpi>\d{1,6})\] ?<std(?:out|err)>:"
+_RAY = r"\((?:[\w.<>-]{1,80} ){0,3}pid=(?P<pid_ray>\d{1,9})(?:, ip=(?P<host_ray>[\w.:]{1,64}))?\)"
+_NCCL = r"(?:(?P<host_nccl>[\w.-]{0,64}):)?(?P<pid_nccl>\d{1,9}):\d{1,9} \[\d{1,3}\]"
+# Horovod lists missing ranks as `0: [allreduce.x]`.
+_TASK = r"(?P<task>\d{1,6}):(?: |$)(?!\[\S{0,80}(?i:horovod|allreduce|allgather|broadcast))"
+_LABELS = (
+    r"\[(?:rank|RANK)[ =]?(?P<rank>\d{1,6})\](?::| \|\|)",
+    _MPI,
+    r"\[(?:default|trainer)?(?P<local>\d{1,3})\]:",
+    _RAY,
+    r"\[pod/(?P<host_pod>[\w.-]{1,253})/[\w.-]{1,64}\]",
+    rf"\[?{_DATE}(?:[.,]\d{{1,9}})?(?:Z|[+-]\d\d:?\d\d)?\]?:?",
+    _NCCL,
+    _TASK,
+    r"(?P<host_shell>[a-z][\w.-]{0,60}\d|\d{1,3}(?:\.\d{1,3}){3})(?:: | >> | +\| )",
+    r"\[\d{1,9}\] |[>│]",
+)
+_LABEL = re.compile(rf"[ \t]{{0,12}}(?:{'|'.join(_LABELS)})", re.ASCII)
+
+
+def _unnamed(pattern: str) -> str:
+    return re.sub(r"\(\?P<\w+>", "(?:", pattern)
+
+
+_GLOG = r"\[[EWIF](?:\d{3,4} [\d:.]{8,18})? \w{1,40}\.[ch]pp:"
+_HEADS = r"Traceback \(most|(?:Current t|T)hread 0x|Process \d{1,9}: |Timeout \(\d|Fatal Python|srun: |slurmstepd"
+# Where a line begins although no break stands before it: after a progress bar, another rank's line, or a lost break.
+_GLUED = re.compile(
+    _unnamed(
+        rf"\[(?:rank|default)[ =]?\d{{1,6}}\](?::| \|\|)|{_MPI}|{_RAY}|\[pod/|{_GLOG}|{_HEADS}|(?<![\w.:-]){_NCCL}"
+        rf"|(?<= )(?:{_DATE}|[EWI]\d{{4}} \d\d:|(?:ERROR|WARNING|INFO):torch)"
+        r"|(?<= )(?<!(?i:task|rank|step|iter) )(?<!(?i:epoch) )(?<![Pp]rocess )\d{1,6}: {1,8}"
+        rf"""(?=\[rank|\[default|{_GLOG}|{_DATE}|File "|{_HEADS}|what\(|terminate |[\w.]{{1,80}}Error: |{_NCCL})"""
+    ),
+    re.ASCII,
+)
+_SURE_START = re.compile(
+    _unnamed(rf"\[(?:rank|default)\d{{1,6}}\]:|{_MPI}|{_RAY}|\[pod/|{_GLOG}|{_HEADS}|\[?{_DATE}| {{0,5}}{_TASK}"),
+    re.ASCII,
+)
+LIKELY_START = re.compile(
+    _unnamed(
+        rf"{_SURE_START.pattern}|{_NCCL}|\s\s|\s?$|\[ *[\d+]|[EWI]\d{{4}} |(?:ERROR|WARNING|INFO)\b|={{4}}|Thread "
+        r"|[\w.]{0,80}(?:Error|Exception)\b|KeyboardInterrupt"
+    ),
+    re.ASCII,
+)
+_COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033|\^\[|␛|\ufffd)\[[\d;?]{0,24}[A-Za-z]|\[[\d;]{1,12}m")
+_STRAY = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\u200b\ufeff\ufffd]+")
+_QUOTING = re.compile(r"(?:>(?: |$)){1,4}")
+_WIDTHS = range(40, 400)
+_MAX_LABELS = 12
+
+
+def split_lines(text: str, first_number: int, unlabelled: Speaker) -> Iterator[Line]:
+    for number, whole in _unwrapped(text.replace("\r\n", "\n").split("\n"), first_number):
+        if not whole.isascii():
+            whole = whole.replace("\xa0", " ").replace("“", '"').replace("”", '"')
+        speaker = unlabelled
+        for drawn in _STRAY.sub("", _COLOUR.sub("", whole)).split("\r"):
+            start = 0
+            while start < len(drawn):
+                speaker, body = _read_labels(drawn, start, speaker)
+                glued = _GLUED.search(drawn, body + 1 + drawn.startswith(" ", body))
+                end = glued.start() if glued else len(drawn)
+                if said := drawn[body:end].strip():
+                    yield Line(number, speaker, drawn[start:body], said)
+                # A launcher labels a whole line, so what is glued to it has the same writer. Torch labels a message.
+                speaker, start = speaker._replace(rank=unlabelled.rank, pid=None), end
+
+
+def _read_labels(line: str, at: int, speaker: Speaker) -> tuple[Speaker, int]:
+    for _ in range(_MAX_LABELS):
+        if not (label := _LABEL.match(line, at)):
+            break
+        at = label.end()
+        if label.lastgroup:
+            said = {name.partition("_")[0]: value for name, value in label.groupdict().items() if value}
+            speaker = speaker._replace(**{k: v if k == "host" else int(v) for k, v in said.items()})  # type: ignore[arg-type]
+    return speaker, at
+
+
+def _unwrapped(rows: list[str], first_number: int) -> Iterator[tuple[int, str]]:
+    """Undo a terminal's hard wraps. A break between words needs no undoing: patterns take it for a space."""
+    lengths = [len(row) for row in rows]
+    bare = [row[quoting.end() :] if (quoting := _QUOTING.match(row)) else row for row in rows]
+    widths = _wrap_widths(lengths, bare)
+    parts: list[str] = []
+    for index, row in enumerate(bare):
+        parts.append(row)
+        if lengths[index] not in widths or index + 1 == len(bare) or _SURE_START.match(bare[index + 1]):
+            yield first_number + index + 1 - len(parts), "".join(parts)
+            parts = []
+
+
+def _wrap_widths(lengths: list[int], rows: list[str]) -> set[int]:
+    """The lengths after which the next row mostly starts as no line does."""
+    votes: Counter[int] = Counter()
+    for length, following in zip(lengths, rows[1:], strict=False):
+        if length in _WIDTHS and not following.startswith("  "):
+            votes[length] += -1 if LIKELY_START.match(following) else 1
+    longest = max(lengths)
+    return {length for length, count in votes.items() if count >= (1 if length == longest else 3)}

@@ -1,0 +1,140 @@
+"""Paths to blocks of UTF-8 lines: folders, gzip, UTF-16, and the limits."""
+
+import codecs
+import contextlib
+import io
+import os
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from whyhang.model.errors import InputError
+
+BLOCK_BYTES = 1 << 16
+MAX_LINE_BYTES = 16 << 20
+MAX_BYTES = 64 << 30
+MAX_FILES = 100_000
+MAX_PACKING = 700
+"""Real logs pack by 10 to 100, and a line repeated for ever by 400."""
+_PACKING_CHECKED_FROM = 32 << 20
+_CONTROLS = bytes(set(range(1, 32)) - set(b"\a\b\t\n\v\f\r\x1b"))
+
+
+class NotALog(InputError):
+    """Empty or binary: passed over when there are other files."""
+
+
+def list_files(paths: Sequence[Path]) -> list[Path]:
+    files: dict[str, Path] = {}
+    for path in paths:
+        for file in _walk(path) if str(path) != "-" and os.path.isdir(path) else [path]:
+            files.setdefault(os.path.realpath(file), file)
+            if len(files) > MAX_FILES:
+                raise InputError(f"{path} holds more than {MAX_FILES:,} files; name the logs of one job.")
+    return list(files.values())
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+        # Source code quotes the very messages that are looked for.
+        yield from (p for p in paths if p.suffix not in (".py", ".sh", ".cpp", ".md") and os.path.isfile(p))
+
+
+def name_of(path: Path) -> str:
+    return "stdin" if str(path) == "-" else os.fsencode(path).decode(errors="replace")
+
+
+def read_blocks(path: Path, progress: Callable[[int], None] | None) -> Iterator[bytes]:
+    """Blocks that end where a line does."""
+    name = name_of(path)
+    try:
+        with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as stream:
+            if str(path) != "-" and path.stat().st_size > MAX_BYTES:
+                raise InputError(_too_large(name))
+            yield from _whole_lines(_as_utf8(_unpacked(_chunks(stream.read, progress), name), name), name)
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
+
+
+def _too_large(name: str) -> str:
+    return f"{name} is larger than the limit of {MAX_BYTES >> 30} GiB; pass its end, as from `tail -c 1G`."
+
+
+def _chunks(read: Callable[[int], bytes], progress: Callable[[int], None] | None) -> Iterator[bytes]:
+    while chunk := read(BLOCK_BYTES):
+        if progress:
+            progress(len(chunk))
+        yield chunk
+
+
+def _unpacked(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    """Unlike the gzip module, this yields what there is of a file that is still being written."""
+    data = next(chunks, b"")
+    if not data.startswith(b"\x1f\x8b"):
+        yield data
+        yield from chunks
+        return
+    unpacker, packed, size = zlib.decompressobj(zlib.MAX_WBITS | 16), len(data), 0
+    while True:
+        try:
+            text = unpacker.decompress(data, BLOCK_BYTES)
+        except zlib.error as error:
+            raise InputError(f"{name} is a damaged gzip file ({error}).") from None
+        size += len(text)
+        data = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
+        if size > _PACKING_CHECKED_FROM and size > MAX_PACKING * (packed - len(data)):
+            raise InputError(f"{name} unpacks to over {MAX_PACKING} times its size, which no log does.")
+        if text:
+            yield text
+        if not data and (unpacker.eof or not text):
+            if not (data := next(chunks, b"")):
+                return
+            packed += len(data)
+        if unpacker.eof:
+            if not data.startswith(b"\x1f"):
+                return
+            unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
+
+
+def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    first = next(chunks, b"")
+    if encoding := _utf16(first):
+        decoder = codecs.getincrementaldecoder(encoding)("replace")
+        first, chunks = decoder.decode(first).encode(), (decoder.decode(chunk).encode() for chunk in chunks)
+    # A network file system fills the holes of a shared log with NULs, so those alone do not make it binary.
+    head = first.replace(b"\0", b"")
+    if len(head) - len(head.translate(None, _CONTROLS)) > 8 + len(head) // 25 or first[257:262] == b"ustar":
+        raise NotALog(f"{name} is a binary file, not a log; unpack it first if it is an archive other than .gz.")
+    yield first.removeprefix(codecs.BOM_UTF8)
+    yield from chunks
+
+
+def _utf16(head: bytes) -> str | None:
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and b"\0" in head:
+        return "utf-16"
+    even, odd = head[0:4096:2].count(0), head[1:4096:2].count(0)
+    if max(even, odd) > len(head[:4096]) // 4 and min(even, odd) < max(even, odd) // 8:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return None
+
+
+def _whole_lines(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    held, size, blank = io.BytesIO(), 0, True
+    for chunk in chunks:
+        size += len(chunk)
+        blank = blank and not chunk.strip()
+        if size > MAX_BYTES:
+            raise InputError(_too_large(name))
+        if end := chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r") + 1:
+            yield held.getvalue() + chunk[:end]
+            held = io.BytesIO()
+        held.write(chunk[end:])
+        if held.tell() > MAX_LINE_BYTES:
+            raise NotALog(f"{name} has a line longer than the limit of {MAX_LINE_BYTES >> 20} MiB, which no log has.")
+    if blank:
+        raise NotALog(f"{name} is empty.")
+    if held.tell():
+        yield held.getvalue()

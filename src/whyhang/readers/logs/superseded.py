@@ -1,0 +1,82 @@
+"""Later progress cancels an earlier wait, and a restart that trains cancels the attempt before it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from whyhang.readers.logs.family import Sighting
+
+_FATAL = frozenset({
+    "timeout", "watchdog_stuck", "exit", "crash", "cancelled", "host_oom", "store_timeout", "connect_timeout",
+    "size_mismatch", "fingerprint", "desync_late", "signalled",
+})  # fmt: skip
+_START_UP = frozenset({"store_wait", "connect_retry", "name_unknown", "member_started"})
+_PAST_START_UP = frozenset({"store_passed", "timeout", "gloo_timeout", "barrier_late", "watchdog_stuck", "finished"})
+_SURVIVABLE = (
+    "horovod_", "barrier_", "gloo_timeout", "peer_gone", "thread", "error", "out_of_memory", "cuda_error", "ras_",
+    "ib_", "nccl_", "loader_", "connect_failed", "port_taken", "key_timeout", "agent_rendezvous",
+)  # fmt: skip
+_KEPT_OVER_RESTARTS = ("xid", "gpu", "iommu", "dma_", "fact", "world", "link", "version", "progress", "end")
+_STEPS_THAT_CANCEL = 3
+"""A rank may print a line or two before it notices that another is gone."""
+_LAST_WORDS_CHARACTERS = 400
+
+
+def drop_superseded(sightings: list[Sighting]) -> list[Sighting]:
+    """Of what is dropped from a file, the last wait stays, as a sighting of kind `recovered`."""
+    files: dict[str, list[Sighting]] = defaultdict(list)
+    for seen in sightings:
+        files[seen.quote.file].append(seen)
+    kinds = {seen.kind for seen in sightings}
+    trains, ends_well = "progress" in kinds, "finished" in kinds and not kinds & _FATAL
+    kept: list[Sighting] = []
+    for file in files.values():
+        elsewhere = not any(seen.kind in ("progress", "finished") for seen in file)
+        restart = _last_restart(file)
+        gone = {id(s): s for s in file if s.order < restart and not s.kind.startswith(_KEPT_OVER_RESTARTS)}
+        gone |= {id(s): s for s in _outlived(file, trains and elsewhere, ends_well and elsewhere)}
+        kept += [seen for seen in file if id(seen) not in gone]
+        waits = [s for s in gone.values() if s.kind.startswith((*_FATAL, *_SURVIVABLE, "store_wait", "name_unknown"))]
+        if last := max(waits, key=lambda seen: seen.order, default=None):
+            kept.append(Sighting("recovered", {}, last.speaker, last.quote, last.order))
+    return sorted(kept, key=lambda seen: seen.order)
+
+
+def _last_restart(file: list[Sighting]) -> int:
+    """A launcher's banner may be another node's, so it counts only when nothing fails after it."""
+    trains = fails = False
+    restart = 0
+    for seen in reversed(file):
+        if restart and seen.kind in _FATAL:
+            return restart
+        if trains and not restart and (seen.kind == "restarted" or (seen.kind == "started" and not fails)):
+            restart = seen.order
+        trains, fails = trains or seen.kind == "progress", fails or seen.kind in _FATAL
+    return 0
+
+
+def _outlived(file: list[Sighting], trains_elsewhere: bool, ends_well_elsewhere: bool) -> Iterator[Sighting]:
+    """Progress counts up to the next fatal line only: after that it may be a buffer that is flushed late."""
+    later: dict[str, set[str]] = defaultdict(set)
+    started, finished, end = trains_elsewhere, ends_well_elsewhere, file[-1].order
+    for seen in reversed(file):
+        steps = max(map(len, later.values()), default=0)
+        if seen.kind == "progress":
+            for name in seen.values.keys() & {"loss", "step", "epoch", "done"}:
+                later[name].add(seen.values[name])
+        elif seen.kind in _FATAL or _uncaught(seen):
+            later, finished = defaultdict(set), False
+        elif seen.kind in _START_UP:
+            if started or steps or (seen.kind == "name_unknown" and end - seen.order > _LAST_WORDS_CHARACTERS):
+                yield seen
+        elif seen.kind.startswith(_SURVIVABLE) and "state" not in seen.values:  # py-spy's dumps are pasted anywhere.
+            ended_well = finished and (steps or seen.kind not in ("thread", "error"))
+            if steps >= _STEPS_THAT_CANCEL or ended_well:
+                yield seen
+        started = started or seen.kind in _PAST_START_UP or seen.values.get("state") == "initcomplete"
+        finished = finished or seen.kind == "finished"
+
+
+def _uncaught(seen: Sighting) -> bool:
+    """The traceback of a caught error begins where it was caught, which is seldom the top of the program."""
+    outermost = seen.stack[-1].function if seen.kind == "error" and seen.stack else ""
+    return outermost in ("<module>", "_run_module_as_main", "_wrap")

@@ -1,0 +1,65 @@
+"""The job's own lines: progress, its end, and errors that it caught."""
+
+import re
+from collections.abc import Iterator
+
+from whyhang.readers.logs.family import Family, Passage, Sighting, rule
+
+_TAIL_CHARACTERS = 40_000
+
+
+class Progress(Family):
+    """It has no cues: it reads the end of a log, and the neighbourhood of whatever else is worth reading."""
+
+    rules = (
+        rule("progress", r"""(?:loss|Loss)['"]? [:=]? (?P<loss>\d{1,9}\.\d{1,20})"""),
+        rule(
+            "progress",
+            r"(?<![\w-])(?:[Ss]tep|global_step|[Ii]ter(?:ation)?|[Bb]atch)[:=\s]\s{0,9}[\[(]?<step>(?:/\s{0,9}<steps>)?"
+            r"(?![\d.]\d)",
+        ),
+        rule("progress", r"(?<![\w-])[Ee]poch[:=\s]?\s{0,9}[\[(]?(?P<epoch>\d{1,6})(?:/<epochs>)?"),
+        rule("bar", r"\| <done>/<total> \[(?P<elapsed>\d{1,3}(?::\d\d){1,2})<"),
+        rule(
+            "finished",
+            r"(?i:(?:training|fine-?tuning|train|job|run)\s(?:has\s|is\s|was\s)?(?:successfully\s)?"
+            r"(?:completed?|finished|done|ended)\b(?![\s:]{1,3}(?:for\s)?(?:epoch|step))"
+            r"|(?:finished|done|completed|end\sof)\s(?:with\s)?training\b(?!\s(?:for\s|of\s)?(?:epoch|step))"
+            r"|(?:total\s)?training\stime:?\s\d|all\sdone\b|\bepochs\scompleted\sin)"
+            r"|train_runtime|`Trainer\.fit` stopped|after training is done|Avg bus bandwidth|busbw: \d"
+            r"|(?m:^(?:Done|Finished)[.!]{0,3}$)",
+        ),
+    )
+
+    def read(self, passage: Passage) -> Iterator[Sighting]:
+        """Only the latest progress matters, so look further back only while there is none."""
+        stop = passage.end
+        while stop > 0:
+            start = max(0, stop - _TAIL_CHARACTERS)
+            found = list(passage.find(self.rules, start, stop))
+            for seen in found:
+                if seen.kind == "bar" and re.search("(?i)train|epoch|loss", seen.quote.text):
+                    seen.kind = "progress"
+            yield from found
+            stop = 0 if found else start
+
+
+class Complaints(Family):
+    cues = (
+        "out of memory",
+        "CUDA error",
+        "DataLoader worker",
+        "timed out",
+        "across cluster",
+        "PyTorch extensions root",
+    )
+    rules = (
+        rule("out_of_memory", r"(?:CUDA|HIP) (?:error: )?out of memory|[Rr]an out of memory"),
+        rule("cuda_error", r"CUDA error: (?!out of)(?P<reason>[\w\x20-]{1,80})"),
+        rule(
+            "loader_died", r"DataLoader worker \(pid(?:\(s\))? \d{1,9}[^)]{0,200}\) (?:is killed|exited unexpectedly)"
+        ),
+        rule("loader_timeout", r"DataLoader timed out after"),
+        rule("folded", r"\[repeated \d{1,9}x across cluster\]"),
+        rule("extensions_root", r"Using (?P<folder>\S{1,300}) as PyTorch extensions root"),
+    )

@@ -1,0 +1,60 @@
+"""ProcessGroupNCCL's watchdog, from torch 1.9 on. `Rank N` in its lines counts within a group: `member` here."""
+
+import re
+from collections.abc import Iterator
+
+from whyhang.model.code import Frame
+from whyhang.readers.logs.family import Family, Passage, Sighting, rule
+
+_TAG = (
+    r"\[(?:PG (?:ID )?<pg> (?:PG GUID (?P<guid>\w{1,64}?) )?(?:\((?P<name>[^()]{0,64})\) )?)?"
+    r"Rank <member>\] "
+)
+_COUNTS = (
+    r"[Ll]ast enqueued (?:NCCL )?work: <enqueued>,(?: last started work: -?\d{1,20}[^,]{0,40},)?"
+    r" last completed (?:NCCL )?work: <completed>"
+)
+_WORK = (
+    r"Work(?:NCCL)?\((?:SeqNum=<seq>, )?OpType=(?P<op>\w{1,40})"
+    r"(?:, TensorShape=\[{0,2}(?P<shape>[\d,\s]{0,80})\]{0,2})?(?:, NumelIn=<numel>, NumelOut=\d{1,20})?"
+    r"(?:, Timeout\(ms\)=<timeout_ms>)?"
+)
+_FRAME = re.compile(r"#\d{1,3}\s+([\w<>.]{1,100})\s+from\s+(\S{1,300}):(\d{1,7})", re.ASCII)
+_OWN_HEADER = re.compile(r"\.cpp:\d{1,6}\]\s*\[Rank\s*\d{1,6}\]\s*Watchdog")
+
+
+class Watchdog(Family):
+    cues = ("watchdog", "dump signal", "last enqueued", "heartbeat monitor", "failed collective")
+    rules = (
+        rule("timeout", rf"(?:\[Rank <member>\] )?Watchdog caught collective operation timeout: {_WORK}"),
+        rule(
+            "counters",
+            rf"{_TAG}(?:Timeout at NCCL work|Exception \(either[^)]{{0,40}}\) detected by watchdog at work"
+            rf"|failure detected by watchdog at work sequence id): <seq>(?:,| PG status:) {_COUNTS}",
+        ),
+        rule("group", rf"{_TAG}(?:Process group|NCCL) watchdog thread terminated"),
+        # Its counters are those of the default group, whichever group timed out.
+        rule(
+            "dump_signal",
+            rf"{_TAG}Received a (?:dump signal|global (?:timeout|dump signal))"
+            rf"(?P<own>[^.]{{0,40}}this local rank)?[^.]{{0,160}}\.(?: {_COUNTS})?",
+        ),
+        rule("dump_signal", rf"{_TAG}Observed flight recorder dump signal"),
+        rule(
+            "watchdog_stuck",
+            rf"{_TAG}(?:Heartbeat monitor timed out|ProcessGroupNCCL's watchdog got stuck for <seconds>)",
+        ),
+        rule(
+            "collective_stack",
+            r"Stack trace of the failed collective:(?P<frames>(?: #\d{1,3} \S{1,100}\sfrom\s\S{1,300}){1,99})",
+        ),
+    )
+
+    def read(self, passage: Passage) -> Iterator[Sighting]:
+        for seen in passage.find(self.rules):
+            if seen.kind == "timeout" and not _OWN_HEADER.search(passage.around(seen, 400, 0)[0][-260:]):
+                seen.values["repeat"] = "yes"
+            elif seen.kind == "collective_stack":
+                frames = _FRAME.findall(seen.values.pop("frames"))
+                seen.stack = tuple(Frame(file, int(line), function) for function, file, line in frames)
+            yield seen
