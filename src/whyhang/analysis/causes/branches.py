@@ -1,0 +1,60 @@
+"""What the source around two different calls says about why ranks took different ways."""
+
+import re
+from typing import NamedTuple
+
+from whyhang.analysis.job import Job
+from whyhang.analysis.stacks import own_code
+from whyhang.model.code import Block, Frame, Stack
+
+_ABOUT_RANK = re.compile(r"rank|main_process|process_index|global_zero|process_zero|is_main|master|leader|chief", re.I)
+_SAME_EVERYWHERE = re.compile(r"__name__|is_initialized|world_size|^if (not )?(args|cfg|config|opt)\.\w+:|^if \(?epoch\b")
+
+
+class Guard(NamedTuple):
+    """A branch that decides whether the call on `frame` is made."""
+
+    frame: Frame
+    block: Block
+    jumps: bool
+    """It leaves before the call, rather than enclosing it."""
+
+    @property
+    def about_rank(self) -> bool:
+        return bool(_ABOUT_RANK.search(self.block.text))
+
+
+def own_part(stack: Stack, other: Stack) -> list[tuple[Frame, Frame | None]]:
+    """The user's frames from the last function that both stacks share inwards, with the other's frame in that one."""
+    mine, theirs = own_code(stack)[::-1], own_code(other)[::-1]
+    fork = next((i for i, (one, two) in enumerate(zip(mine, theirs, strict=False)) if one != two), None)
+    if fork is None:
+        return [(frame, None) for frame in mine[len(theirs) :]]
+    shared = (mine[fork].file, mine[fork].function) == (theirs[fork].file, theirs[fork].function)
+    return [(frame, theirs[fork] if i == 0 and shared else None) for i, frame in enumerate(mine[fork:])]
+
+
+def guard_of(job: Job, stack: Stack, other: Stack) -> Guard | None:
+    """The branch that lets `stack` make its call and not `other`. One that tests the rank comes first."""
+    guards = []
+    for frame, beside in own_part(stack, other):
+        snippet, theirs = job.source(frame), job.source(beside)
+        guards += [
+            Guard(frame, block, False)
+            for block in snippet.blocks
+            if block.kind in ("if", "else", "except") and block not in theirs.blocks
+        ]
+        guards += [Guard(frame, block, True) for block in snippet.bypasses]
+    guards = [guard for guard in guards if guard.about_rank or not _SAME_EVERYWHERE.search(guard.block.text.strip())]
+    return next((guard for guard in guards if guard.about_rank), guards[0] if guards else None)
+
+
+def loop_left(job: Job, stack: Stack, other: Stack, previous: Stack | None) -> Frame | None:
+    """The head of a loop that `stack` is still in and `other` is past. `previous` is the last call they shared."""
+    earlier = {(frame.file, block) for frame in own_code(previous or ()) for block in job.source(frame).blocks}
+    for frame, beside in own_part(stack, other):
+        for block in job.source(frame).blocks[::-1]:
+            is_theirs = block in job.source(beside).blocks
+            if block.kind == "loop" and not is_theirs and (previous is None or (frame.file, block) in earlier):
+                return Frame(frame.file, block.line, frame.function)
+    return None

@@ -1,0 +1,129 @@
+"""Which operation a thread is waiting in: from its rank's history where there is one, else from its stack."""
+
+import math
+import re
+from collections.abc import Hashable
+
+from whyhang.analysis.job import Job, trainer_of
+from whyhang.analysis.nodes import Position
+from whyhang.analysis.stacks import RENDEZVOUS, operation_in, own_frame
+from whyhang.analysis.waits import Wait, computes
+from whyhang.model.history import SYNCHRONOUS_BACKENDS, Call, GroupLog, History, Pending, unpack_calls
+from whyhang.model.process import Process, Thread
+
+TRANSFERS = frozenset({"send", "recv"})
+ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
+GPU_WAIT = "a wait for its GPU"
+_EQUAL_SIZES = frozenset({"all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"})
+_MAY_BE_IN_TORCH = frozenset({"native", "unknown", "device", "gil"})
+_WAITS_FOR_WORK = re.compile(r"\b\w*(work|req|handle|op|fut)\w*(\[\w+\])?\.wait\(\)|\b[hwr]\.wait\(\)|async_op=True\)\.wait")
+
+
+def signature(call: Call) -> Hashable:
+    """Equal for calls that can pair."""
+    if call.op not in _EQUAL_SIZES or call.shape is None:
+        return call.op
+    return call.op, math.prod(call.shape), call.dtype
+
+
+def can_pair(one: Call, other: Call) -> bool:
+    if one.shape is None or other.shape is None or None in (one.dtype, other.dtype):
+        sized = one.shape is not None and other.shape is not None and one.op in _EQUAL_SIZES
+        return one.op == other.op and (not sized or math.prod(one.shape or ()) == math.prod(other.shape or ()))
+    return signature(one) == signature(other)
+
+
+def call_at(history: History, log: GroupLog, seq: int) -> Call | None:
+    back = (log.issued or 0) - seq
+    start = len(log.recent) - 2 * (back + 1)
+    if back < 0 or start < 0:
+        return next((p.call for p in history.pending if p.group == log.name and p.seq == seq), None)
+    return history.calls[unpack_calls(log.recent[start : start + 2])[0]]
+
+
+def is_asynchronous(process: Process, group: str) -> bool:
+    log = process.history.group(group) if process.history else None
+    if log is None or log.backend is None:
+        return process.uses_gpu or process.state == "unknown"
+    return log.backend not in SYNCHRONOUS_BACKENDS
+
+
+class Positions:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._first_open: dict[str, int] = {}
+
+    def of(self, process: Process, thread: Thread | None, wait: Wait) -> Position | None:
+        if process.rank is None:
+            return None
+        stack = thread.stack if thread else ()
+        named = operation_in(stack)
+        if named in RENDEZVOUS:
+            return Position(Call(named or "", stack=stack))
+        blocked = wait.kind in _MAY_BE_IN_TORCH or (named not in (None, "backward") and wait.kind != "running")
+        if recorded := self._recorded(process, thread, blocked):
+            return recorded
+        history = process.history
+        if thread is None or not (blocked or (process.uses_gpu and named not in (None, "backward"))):
+            return None
+        if history and history.groups and history.completion_known and named != "barrier":
+            return None  # It has nothing unfinished. The exception is for monitored_barrier, which leaves no record.
+        if named == "backward" and computes(thread) and wait.kind != "device":
+            return None
+        if named is None and _WAITS_FOR_WORK.search(self._job.source(own_frame(stack)).text):
+            named = "wait"
+        if named is None and wait.kind == "device" and thread is trainer_of(process):
+            named = GPU_WAIT
+        return Position(Call(named, stack=stack), peer=thread.peer, on_device=process.uses_gpu) if named else None
+
+    def _recorded(self, process: Process, thread: Thread | None, blocked: bool) -> Position | None:
+        history = process.history
+        if history is None:
+            return None
+        trains = thread is None or thread is trainer_of(process)
+        # Autograd's threads issue on the trainer's behalf.
+        others = {t.ident for t in process.threads if t is not thread and own_frame(t.stack) and t.ident is not None}
+        own = [p for p in history.pending if (p.thread not in others if trains else thread and p.thread == thread.ident)]
+        if thread and thread.awaits_transfer:
+            own = [pending for pending in own if pending.call.op in TRANSFERS] or own
+        if trains and not history.completion_known and (presumed := self._presumed(history, blocked)):
+            return presumed
+        for pending in own:
+            on_device = is_asynchronous(process, pending.group)
+            # A receive that was posted ahead of time does not hold back a host that is busy with something else.
+            if blocked or (on_device and (pending.call.op not in TRANSFERS or (thread and computes(thread)))):
+                return Position(pending.call, pending, pending.peer, on_device)
+        return None
+
+    def _presumed(self, history: History, blocked: bool) -> Position | None:
+        """Where completion is unknown: the first operation that cannot have finished, or else the last one issued."""
+        for log in history.groups:
+            seq = self._first_that_cannot_finish(log.name)
+            if call := call_at(history, log, seq):
+                return Position(call, Pending(log.name, call, seq), on_device=True, presumed=True)
+        busiest = max(history.groups, key=lambda log: log.issued or 0, default=None)
+        if blocked and busiest and self._everyone_issued(busiest):
+            call = call_at(history, busiest, busiest.issued or 0)
+            return call and Position(call, Pending(busiest.name, call, busiest.issued), on_device=True, presumed=True)
+        return None
+
+    def _logs(self, group: str) -> list[tuple[History, GroupLog]]:
+        histories = (self._job.ranks[rank].history for rank in self._job.members(group) if rank in self._job.ranks)
+        return [(history, log) for history in histories if history and (log := history.group(group))]
+
+    def _everyone_issued(self, own: GroupLog) -> bool:
+        return all(log.issued == own.issued for _, log in self._logs(own.name))
+
+    def _first_that_cannot_finish(self, group: str) -> int:
+        if group not in self._first_open:
+            logs = list({(h.calls, log.recent, log.issued): (h, log) for h, log in self._logs(group)}.values())
+            last = min((log.issued or 0 for _, log in logs), default=0)
+            first = max(((log.issued or 0) - len(log.recent) // 2 + 1 for _, log in logs), default=1)
+            clashes = (seq for seq in range(first, last + 1) if _clash([call_at(h, log, seq) for h, log in logs]))
+            self._first_open[group] = next(clashes, last + 1)
+        return self._first_open[group]
+
+
+def _clash(calls: list[Call | None]) -> bool:
+    known = [call for call in calls if call]
+    return any(not can_pair(known[0], call) for call in known[1:])

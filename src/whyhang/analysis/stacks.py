@@ -1,0 +1,110 @@
+"""What a Python stack alone says about a thread."""
+
+import functools
+import re
+
+from whyhang.model.code import Frame, Stack, user_frames
+
+RENDEZVOUS = frozenset({"init_process_group", "new_group"})
+_OPERATION = re.compile(
+    r"_?(all_reduce|all_gather|reduce_scatter|all_to_all|broadcast|barrier|gather|scatter|reduce|send|recv)"
+    r"(?:_(?:object|object_list|into_tensor|tensor|single|base|coalesced|multigpu))?$"
+)
+_DDP_BROADCASTS = frozenset({
+    "_distributed_broadcast_coalesced", "_dist_broadcast_coalesced", "_sync_params_and_buffers",
+    "_verify_param_shape_across_processes",
+})  # fmt: skip
+_HOUSEKEEPERS = frozenset({"tqdm", "wandb", "tensorboard", "tensorboardX", "sentry_sdk", "debugpy", "mlflow", "clearml"})
+_PLUMBING = re.compile(r"_|<|wrap|decorate|inner|call_|run$|func$|new_f|forward$")
+
+
+def name_of(frame: Frame) -> str:
+    """Without the class, which only some sources give."""
+    return frame.function.rpartition(".")[2]
+
+
+def has(stack: Stack, file: str, *functions: str) -> bool:
+    return any(f.file.endswith(file) and f.package and (not functions or name_of(f) in functions) for f in stack)
+
+
+@functools.lru_cache(maxsize=4096)
+def own_stack(stack: Stack) -> Stack:
+    """Without the probe's frames, and without those that a forked child inherited from its parent."""
+    start = next((i for i, f in enumerate(stack) if has((f,), "multiprocessing/process.py", "_bootstrap")), len(stack))
+    return tuple(frame for frame in stack[: start + 1] if frame.package != "whyhang")
+
+
+@functools.lru_cache(maxsize=4096)
+def own_code(stack: Stack) -> Stack:
+    return user_frames(own_stack(stack))
+
+
+def own_frame(stack: Stack) -> Frame | None:
+    return next(iter(own_code(stack)), None)
+
+
+def library_part(stack: Stack) -> Stack:
+    """The frames below the user's innermost one."""
+    stack = own_stack(stack)
+    frame = own_frame(stack)
+    return stack[: stack.index(frame)] if frame else stack
+
+
+@functools.lru_cache(maxsize=4096)
+def operation_in(stack: Stack) -> str | None:
+    """The collective, transfer or rendezvous that a stack is inside. "backward" may or may not hold one."""
+    inside = [frame for frame in library_part(stack) if frame.package == "torch"]
+    names = [name_of(frame) for frame in inside if "distributed" in frame.file or "parallel" in frame.file]
+    if "init_process_group" in names:
+        return "init_process_group"
+    if {"new_group", "_new_process_group_helper"} & set(names):
+        return "new_group"
+    for frame in inside:
+        match = _OPERATION.match(name_of(frame).removeprefix("monitored_"))
+        if match and "distributed_c10d" in frame.file:
+            return match[1]
+    if _DDP_BROADCASTS & set(names):
+        return "broadcast"
+    if in_backward(library_part(stack)):
+        return "backward"
+    is_ddp = bool(inside) and inside[0].file.endswith("parallel/distributed.py") and inside[0] == own_stack(stack)[0]
+    return "broadcast" if is_ddp and name_of(inside[0]) in ("forward", "_pre_forward") else None
+
+
+def in_backward(stack: Stack) -> bool:
+    return has(stack, "autograd/__init__.py", "backward", "grad")
+
+
+def in_training(stack: Stack) -> bool:
+    return operation_in(stack) is not None or any(f.package == "torch" and "/optim/" in f.file for f in stack)
+
+
+def in_shutdown(stack: Stack) -> bool:
+    stack = own_stack(stack)
+    return (
+        has(stack, "threading.py", "_shutdown")
+        or has(stack, "multiprocessing/util.py", "_exit_function")
+        or has(stack, "distributed_c10d.py", "destroy_process_group")
+    )
+
+
+def in_loader_worker(stack: Stack) -> bool:
+    return has(stack, "data/_utils/worker.py", "_worker_loop")
+
+
+def is_housekeeping(stack: Stack) -> bool:
+    """A thread of a progress bar or a metrics client: nobody's training waits for it unless by name."""
+    packages = {frame.package for frame in own_stack(stack)} - {"stdlib"}
+    return bool(packages) and packages <= _HOUSEKEEPERS
+
+
+def library_calls(stack: Stack) -> str:
+    """`lightning's save_checkpoint > barrier`: the calls that the user's innermost line leads to."""
+    frames = library_part(stack)[::-1]
+    named = [frame for frame in frames if not _PLUMBING.match(name_of(frame))] or frames[-1:]
+    if not named:
+        return ""
+    names = list(dict.fromkeys(map(name_of, named)))
+    shown = names if len(names) <= 7 else [*names[:3], "...", *names[-3:]]
+    owner = named[0].package
+    return f"{named[0].basename.removesuffix('.py') if owner in ('stdlib', None) else owner}'s {' > '.join(shown)}"
