@@ -1,0 +1,75 @@
+"""A simulated job as evidence: its dumps, or what `whyhang run` would see on its nodes. Both use the real reader."""
+
+from msgspec.structs import replace
+from nccl.simulator import STUCK_LINE, frames_at
+
+from whyhang.model.code import Frame
+from whyhang.model.evidence import Evidence, Gpu, Machine, Stall
+from whyhang.model.process import Activity, Process, Rendezvous, Syscall, Thread
+from whyhang.readers.flight_recorder import read_history
+
+QUIET_S = 200.0
+STALL = Stall(QUIET_S, samples=8, patience_s=120.0)
+SPINNING = Activity(30.0, cpu=1.0, computed_ago_s=0.0, same_function_for_s=QUIET_S)
+ASLEEP = Activity(30.0, still_for_s=QUIET_S, same_function_for_s=QUIET_S)
+
+
+def as_dumps(job, unseen=(), only_active=False):
+    processes = (
+        Process(rank.number, job.layout.size, uses_gpu=True, history=_history(rank, only_active=only_active))
+        for rank in job.ranks
+        if rank.number not in unseen
+    )
+    return Evidence("dumps", tuple(processes))
+
+
+def as_run(job, unseen=(), recorder=True, gpus_per_node=1):
+    """Without a `recorder` the probe knows what was issued, and nothing of what finished."""
+    processes, gpus = [], {}
+    for rank in job.ranks:
+        if rank.number not in unseen:
+            processes.append(_process(job, rank, recorder, *divmod(rank.number, gpus_per_node)))
+            gpus.setdefault(processes[-1].host, []).append(_gpu(rank, processes[-1]))
+    machines = tuple(Machine(host, gpus=tuple(own)) for host, own in gpus.items())
+    return Evidence("run", tuple(processes), machines, ("torchrun", "train.py"), taken_at=1e9, stall=STALL)
+
+
+def _history(rank, now=None, **options):
+    return read_history(rank.recorder.dump(**options), rank.number, now=now)
+
+
+def _process(job, rank, recorder, node, device):
+    history = _history(rank)
+    ident = history.groups[0].threads[0] if history.groups and history.groups[0].threads else None
+    if not recorder:
+        groups = tuple(replace(log, completed=None) for log in history.groups)
+        history = replace(history, source="probe", groups=groups, pending=(), completion_known=False)
+    stuck = rank.line == STUCK_LINE
+    thread = Thread(
+        tuple(Frame(*frame) for frame in frames_at(rank.line)),
+        "MainThread",
+        tid=1000 + device,
+        ident=ident,
+        main=True,
+        activity=ASLEEP if stuck else SPINNING,
+        syscall=Syscall("futex") if stuck else None,
+    )
+    return Process(
+        rank.number,
+        job.layout.size,
+        host=f"node{node}",
+        pid=1000 + device,
+        state="alive",
+        probed=True,
+        uses_gpu=True,
+        devices=(device,),
+        step=rank.step - 1,
+        rendezvous=Rendezvous("node0:29500", local=False, joined=True),
+        threads=(thread,),
+        history=history,
+    )
+
+
+def _gpu(rank, process):
+    load, power_w = (100, 75.0) if rank.stream else (0, 55.0)
+    return Gpu(process.devices[0], "V100", None, None, load, power_w, 300.0, 9000, 32768, (process.pid,), 0)

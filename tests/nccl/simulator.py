@@ -1,0 +1,161 @@
+"""Hosts and streams of a job with tensor, expert, pipeline and data groups, run until nothing moves.
+
+A host queues operations and blocks only where it reads a result. Its stream runs them in order, and one finishes
+when it is at the head of every member's stream with the same operation and size. Call sites are never compared.
+"""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from nccl.recorder import Recorder
+
+FILE = "/job/train.py"
+SYNC_LINE, STUCK_LINE, LOOP_LINE = 30, 40, 50
+
+
+@dataclass(frozen=True)
+class Op:
+    line: int
+    group: str
+    name: str
+    size: int
+    peer: int | None = None
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What happens to a rank at one operation of its last step.
+
+    stuck: the host blocks in its own code. skip, resize: it leaves the operation out, or gives it another size.
+    device: the operation runs, but the rank never learns of it. transport: it finishes nowhere.
+    """
+
+    kind: Literal["stuck", "skip", "resize", "device", "transport"]
+    rank: int
+    place: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: int = 1
+    data: int = 2
+    pipeline: int = 1
+    experts: bool = False
+    numbering: tuple[int, ...] | None = None
+    """The global rank at each position, if it is not the position itself."""
+
+    @property
+    def size(self):
+        return self.tensor * self.data * self.pipeline
+
+    def rank_at(self, position):
+        return self.numbering[position] if self.numbering else position
+
+    def step_at(self, position):
+        per_stage = self.tensor * self.data
+        stage, column = divmod(position, per_stage)
+        before = self.rank_at(position - per_stage) if stage else None
+        after = self.rank_at(position + per_stage) if stage < self.pipeline - 1 else None
+        tensor, pipe = f"tensor{position // self.tensor}", f"pipe{column}"
+        ops = [
+            (before is not None, Op(10, pipe, "recv", 64, before)),
+            (self.tensor > 1, Op(12, tensor, "all_gather", 32)),
+            (self.experts and per_stage > 1, Op(14, f"expert{stage}", "all_to_all", 100 + position % 8)),
+            (self.tensor > 1, Op(16, tensor, "reduce_scatter", 32 * self.tensor)),
+            (after is not None, Op(18, pipe, "send", 64, after)),
+            (after is not None, Op(20, pipe, "recv", 64, after)),
+            (self.tensor > 1, Op(22, tensor, "all_reduce", 48)),
+            (before is not None, Op(24, pipe, "send", 64, before)),
+            (self.data > 1, Op(26, f"data{stage}.{position % self.tensor}", "all_reduce", 1000 + stage)),
+            (True, Op(28, "0", "all_reduce", 1)),
+        ]
+        return [op for present, op in ops if present]
+
+
+@dataclass
+class Rank:
+    number: int
+    step_ops: list[Op]
+    recorder: Recorder = None
+    stream: deque = field(default_factory=deque)
+    step: int = 0
+    line: int = SYNC_LINE
+    """Where the host is."""
+    blind: bool = False
+
+
+class Job:
+    def __init__(self, layout, faults, steps=4, ring=2000):
+        """`steps` finish soundly; the faults strike in the next."""
+        self.layout, self.steps = layout, steps
+        self.faults = {fault.rank: fault for fault in faults}
+        positions = sorted(range(layout.size), key=layout.rank_at)
+        self.ranks = [Rank(layout.rank_at(position), layout.step_at(position)) for position in positions]
+        self.members = defaultdict(list)
+        for rank in self.ranks:
+            for name in {op.group for op in rank.step_ops}:
+                self.members[name].append(rank.number)
+        for rank in self.ranks:
+            names = ["0", *(op.group for op in rank.step_ops)]
+            rank.recorder = Recorder({name: self.members[name] for name in names}, ring)
+        self._arrived = defaultdict(dict)
+        self._ready = deque(self.ranks)
+        while self._ready:
+            self._advance(self._ready.popleft())
+
+    def op_of(self, fault):
+        ops = self.ranks[fault.rank].step_ops
+        return ops[fault.place % len(ops)]
+
+    def _advance(self, rank):
+        if not rank.stream and rank.line == SYNC_LINE and not rank.blind:
+            self._queue_step(rank)
+        if not rank.stream:
+            return
+        op, entry, fault = rank.stream[0]
+        if fault == "transport":
+            return
+        if op.peer is None:
+            key, needed = (op.group, entry["collective_seq_id"]), len(self.members[op.group])
+            kind = op.name, op.name == "all_to_all" or op.size
+        else:
+            key, needed = (op.group, *((rank.number, op.peer) if op.name == "send" else (op.peer, rank.number))), 2
+            kind = op.size
+        arrived = self._arrived[key]
+        arrived[rank.number] = kind
+        if len(arrived) == needed and len(set(arrived.values())) == 1:
+            for member in map(self.ranks.__getitem__, self._arrived.pop(key)):
+                _, entry, fault = member.stream.popleft()
+                member.blind |= fault == "device"
+                if not member.blind:
+                    member.recorder.finish(entry)
+                self._ready.append(member)
+
+    def _queue_step(self, rank):
+        if rank.step > self.steps + 3:
+            raise ValueError("the job does not hang")
+        fault = self.faults.get(rank.number) if rank.step == self.steps else None
+        rank.step += 1
+        for op in rank.step_ops:
+            kind = fault.kind if fault and op is self.op_of(fault) else None
+            if kind == "stuck":
+                rank.line = STUCK_LINE
+                return
+            if kind != "skip":
+                op = replace(op, size=op.size + 8) if kind == "resize" else op
+                rank.stream.append((op, self._record(rank, op), kind))
+        if not rank.stream:
+            self._queue_step(rank)
+
+    def _record(self, rank, op):
+        title = op.name
+        if op.peer is not None:
+            index = self.members[op.group].index
+            title += f" {index(rank.number)}{'->' if op.name == 'send' else '<-'}{index(op.peer)}"
+        frames = [("/env/site-packages/torch/distributed/distributed_c10d.py", 2000, op.name), *frames_at(op.line)]
+        return rank.recorder.record(op.group, title, (op.size,), frames=frames)
+
+
+def frames_at(line):
+    return [(FILE, line, "train_step"), (FILE, LOOP_LINE, "main")]
