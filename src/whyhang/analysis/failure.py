@@ -22,7 +22,7 @@ _SENT_BY_LAUNCHERS = frozenset({-15, -2, -1})
 
 def timed_out(evidence: Evidence) -> bool:
     """Whether the job died of a collective's own time-out."""
-    return any(
+    return bool(evidence.stall and evidence.stall.timed_out) or any(
         any(error.fate == "fatal" and _TIMED_OUT.search(error.message) for error in process.errors)
         or (process.history is not None and any(pending.timed_out for pending in process.history.pending))
         for process in evidence.processes

@@ -4,14 +4,14 @@ import contextlib
 
 from msgspec.structs import replace
 
-from whyhang.collect.probe_files import Facts, OwnHistory, ProbeFolder, Snapshot
+from whyhang.collect.probe_files import TIMEOUT_PREFIX, Facts, OwnHistory, ProbeFolder, Snapshot
 from whyhang.model.code import Stack
 from whyhang.model.errors import InputError
 from whyhang.model.history import Call, GroupLog, History, Pending, pack_calls, unpack_calls
 from whyhang.model.ranks import format_ranks
 from whyhang.readers.flight_recorder import load_dump, read_history
 
-TIMEOUT_PREFIX = "timeout_rank_"
+
 
 
 def live_history(folder: ProbeFolder, pid: int, facts: Facts, snapshot: Snapshot) -> History | None:

@@ -3,19 +3,13 @@
 import os
 from collections.abc import Mapping, Sequence
 
-import msgspec
 from msgspec.structs import replace
 
 from whyhang.analysis.stacks import own_stack
+from whyhang.collect.probe_files import SeenLock
 from whyhang.collect.source import read_locks
 from whyhang.model.code import Frame
 from whyhang.model.process import Lock, Thread
-
-
-class SeenLock(msgspec.Struct):
-    id: int
-    reentrant: bool
-    owner: int | None = None
 
 
 def with_locks(thread: Thread, directory: str, seen: Sequence[Mapping[str, SeenLock]] | None) -> Thread:

@@ -9,11 +9,14 @@ from typing import TypeVar
 
 import msgspec
 
-from whyhang.collect.locks import SeenLock
 from whyhang.model.code import Frame, Stack
 from whyhang.model.process import Error
 
 T = TypeVar("T")
+
+FOLDER_VARIABLE = "WHYHANG_PROBE_DIR"
+SUPERVISOR_VARIABLE = "WHYHANG_PROBE_SUPERVISOR"
+TIMEOUT_PREFIX = "timeout_rank_"
 
 RawCall = tuple[str, tuple[int, ...] | None, str | None, Stack]
 
@@ -38,6 +41,12 @@ class Facts(msgspec.Struct):
     failures: dict[str, str]
     versions: dict[str, str]
     environment: dict[str, str]
+
+
+class SeenLock(msgspec.Struct):
+    id: int
+    reentrant: bool
+    owner: int | None = None
 
 
 class SeenThread(msgspec.Struct):
@@ -92,6 +101,12 @@ class ProbeFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
+    def prepare(self) -> None:
+        """Probes answer when the time of this file changes, which works on a full disk too."""
+        with contextlib.suppress(OSError):
+            (self.path / "request").touch()
+            os.utime(self.path / "request", (0, 0))
+
     def pids(self, kind: str) -> list[int]:
         try:
             names = [name.partition(".") for name in os.listdir(self.path)]
@@ -126,7 +141,7 @@ class ProbeFolder:
         """Fresh snapshots. A process that is stopped, or whose GIL is held, gives none."""
         request = self.path / "request"
         try:
-            request.touch()
+            os.utime(request, follow_symlinks=False)
             asked = request.stat().st_mtime
         except OSError:
             return {}

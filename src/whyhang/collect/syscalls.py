@@ -79,8 +79,7 @@ def _signed(value: int) -> int:
 
 def _has_alarm(pid: int) -> bool:
     """A handler for SIGALRM is a time-out on every wait."""
-    caught = int(procfs.fields(f"/proc/{pid}/status").get("SigCgt", "0"), 16)
-    return bool(caught >> (signal.SIGALRM - 1) & 1)
+    return procfs.in_mask(pid, "SigCgt", signal.SIGALRM)
 
 
 def _polled(pid: int, name: str, args: list[int]) -> tuple[list[int], bool]:

@@ -71,6 +71,8 @@ class Stall(Record, frozen=True):
     max_quiet_s: float | None = None
     watched_for_s: float = 0.0
     """From the first sample to the last."""
+    timed_out: bool = False
+    """It lasted until a collective's own time-out."""
 
 
 class Recovery(Record, frozen=True, omit_defaults=False):

@@ -74,11 +74,11 @@ def gather(evidence: Evidence, diagnosis: Diagnosis) -> Contents:
     culprits = best.culprit_ranks if best else ()
     folder = Folder(evidence, culprits)
     parties = _chief_parties(diagnosis.parties)
-    recoveries = [f"Recovered after {_duration(r.quiet_for_s)}: {r.summary}" for r in diagnosis.recoveries[-5:]]
+    recoveries = [f"Recovered after {duration(r.quiet_for_s)}: {r.summary}" for r in diagnosis.recoveries[-5:]]
     contents = Contents(
         diagnosis.verdict,
-        _headline(diagnosis),
-        tuple(map(_account, diagnosis.findings[:_MAX_FINDINGS])),
+        headline_of(diagnosis),
+        tuple(map(account_of, diagnosis.findings[:_MAX_FINDINGS])),
         parties,
         len(diagnosis.parties) - len(parties),
         build_timeline(evidence, best.divergence if best else None, culprits),
@@ -92,18 +92,18 @@ def gather(evidence: Evidence, diagnosis: Diagnosis) -> Contents:
     return replace(clean_all(contents, make_cleaner(evidence)), verdict=diagnosis.verdict)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def _headline(diagnosis: Diagnosis) -> str:
+def headline_of(diagnosis: Diagnosis) -> str:
     headline = "Cannot tell" if diagnosis.verdict == "unknown" else diagnosis.verdict.capitalize()
     if diagnosis.verdict != "healthy" and diagnosis.step:
         headline += f" at step {diagnosis.step:,}"
     if diagnosis.verdict != "healthy" and diagnosis.quiet_for_s:
-        headline += f", quiet for {_duration(diagnosis.quiet_for_s)}"
+        headline += f", quiet for {duration(diagnosis.quiet_for_s)}"
     return headline
 
 
@@ -111,7 +111,7 @@ def _capped(items: Sequence[str], most: int = _MAX_ITEMS) -> tuple[str, ...]:
     return tuple(items) if len(items) <= most else (*items[:most], f"And {len(items) - most:,} more.")
 
 
-def _account(finding: Finding) -> Account:
+def account_of(finding: Finding) -> Account:
     frames = {"Went wrong at": finding.went_wrong_at}
     if finding.stuck_at != finding.went_wrong_at:
         frames["Stuck at"] = finding.stuck_at

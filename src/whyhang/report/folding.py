@@ -15,7 +15,7 @@ from whyhang.model.record import Record
 
 _MAX_FOLDS = 12
 _MAX_LINES = 30
-_FATES = {"caught": "caught", "parked": "stored to be raised later", "ended_thread": "ended a thread", "fatal": "fatal"}
+FATES = {"caught": "caught", "parked": "stored to be raised later", "ended_thread": "ended a thread", "fatal": "fatal"}
 
 _ErrorKey = tuple[str, str, Stack, Frame | None]
 Key = TypeVar("Key")
@@ -88,7 +88,7 @@ class Folder:
         folds = []
         for key in sorted(groups, key=lambda key: key not in blamed)[: _MAX_FOLDS // 2]:
             kind, fate, stack, caught_at = key
-            how = _FATES[fate] + (f" at {caught_at.place}" if caught_at and fate == "caught" else "")
+            how = FATES[fate] + (f" at {caught_at.place}" if caught_at and fate == "caught" else "")
             what = f"{kind}, {how}" + (f": {messages[key]}" if messages[key] else "")
             folds.append(Fold(_name(groups[key]), what, self._lines(stack), key in blamed))
         return folds, len(groups) - len(folds)

@@ -1,0 +1,50 @@
+"""`whyhang explain`."""
+
+from pathlib import Path
+
+import click
+
+from whyhang.cli.options import dir_option, option, report_options
+
+_PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
+
+
+@click.command()
+@click.argument("paths", nargs=-1, type=_PATH, metavar="[PATH]...")
+@option("--baseline", type=_PATH, metavar="GOOD", help="Say what differs from this run, which did not hang.")
+@dir_option
+@report_options
+def explain(
+    paths: tuple[Path, ...],
+    baseline: Path | None,
+    folder: Path,
+    json_file: Path | None,
+    markdown_file: Path | None,
+    html_file: Path | None,
+) -> int:
+    """Diagnose saved evidence, logs or Flight Recorder dumps.
+
+    A PATH is a file, a folder, or - for standard input. With none, the latest run is diagnosed again.
+
+    \b
+    Example:
+      whyhang explain slurm-123.out --markdown issue.md
+    """
+    from msgspec.structs import replace
+
+    from whyhang.analysis.diagnose import diagnose
+    from whyhang.analysis.differences import between_runs
+    from whyhang.cli.showing import conclude, progress_bar
+    from whyhang.cluster.loading import load_evidence
+    from whyhang.supervise.outputs import ReportFiles, shown
+    from whyhang.supervise.runs import latest_run
+
+    latest = None if paths else latest_run(folder)
+    with progress_bar() as update:
+        evidence = load_evidence([latest] if latest else paths, lambda kind, *sizes: update(f"Reading {kind}", *sizes))
+        good = load_evidence([baseline], lambda _, *sizes: update("Reading the baseline", *sizes)) if baseline else None
+    diagnosis = diagnose(evidence)
+    if good:
+        diagnosis = replace(diagnosis, notes=(*between_runs(evidence, good), *diagnosis.notes))
+    closing = f"Evidence: {shown(latest)}" if latest else ""
+    return conclude(evidence, diagnosis, ReportFiles(json_file, markdown_file, html_file), closing, latest)

@@ -1,0 +1,65 @@
+"""`whyhang run`."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+import click
+
+from whyhang.cli.options import Duration, dir_option, option, report_options
+from whyhang.model.errors import InputError
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@option(
+    "--on-hang",
+    type=click.Choice(["report", "stop", "restart"]),
+    default="report",
+    show_default=True,
+    help="What to do about a hang; report leaves the job alone.",
+)
+@option(
+    "--patience",
+    "patience_s",
+    type=Duration(),
+    help="No progress and no sign of work for this long is a hang. A proof does not wait for it.  "
+    "[default: 5 times the longest quiet spell so far; at least 2m, and 10m before stopping]",
+)
+@option("--max-quiet", "max_quiet_s", type=Duration(), help="No progress for this long is a hang, even with work.")
+@dir_option
+@option("--run-id", metavar="ID", help="Nodes with one --dir and one ID are one job.")
+@report_options
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
+def run(
+    command: tuple[str, ...],
+    on_hang: Literal["report", "stop", "restart"],
+    patience_s: float | None,
+    max_quiet_s: float | None,
+    folder: Path,
+    run_id: str | None,
+    json_file: Path | None,
+    markdown_file: Path | None,
+    html_file: Path | None,
+) -> int:
+    """Start a command, and watch everything below it.
+
+    Exits with the job's status, or 124 if it stopped a hang. A time is seconds, or 90s, 10m, 2h.
+
+    \b
+    Example:
+      whyhang run --on-hang stop -- torchrun --nproc-per-node 8 train.py
+    """
+    from whyhang.supervise.outputs import ReportFiles, say
+    from whyhang.supervise.supervisor import Settings, supervise
+    from whyhang.supervise.tree import CannotStart
+
+    if not command:
+        raise InputError("Give the command to watch, as in `whyhang run -- torchrun train.py`.")
+    if run_id is not None and not re.fullmatch(r"\w[\w.:@+=-]{0,99}", run_id):
+        raise InputError(f"The run id {run_id!r} cannot name a folder: use up to 100 letters, digits and ._-")
+    files = ReportFiles(json_file, markdown_file, html_file)
+    try:
+        return supervise(list(command), Settings(on_hang, patience_s, max_quiet_s, folder, run_id, files))
+    except CannotStart as error:
+        say(str(error))
+        return error.status

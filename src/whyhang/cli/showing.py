@@ -1,0 +1,55 @@
+"""What `attach` and `explain` show: a progress bar, and then the report."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import click
+
+from whyhang.cli.options import EXIT_CODES
+from whyhang.model.diagnosis import Diagnosis
+from whyhang.model.errors import InputError
+from whyhang.model.evidence import Evidence
+from whyhang.supervise.outputs import ReportFiles, report_text
+
+_QUICK_S = 0.5
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[str, float | None, float], None]]:
+    """It appears only on a terminal, and only if the work takes a while."""
+    began, bar, task = time.monotonic(), None, None
+
+    def update(label: str, total: float | None, done: float) -> None:
+        nonlocal bar, task
+        if bar is None and time.monotonic() - began > _QUICK_S and sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import Progress
+
+            bar = Progress(console=Console(stderr=True), transient=True)
+            task = bar.add_task(label, total=total)
+            bar.start()
+        if bar is not None and task is not None:
+            bar.update(task, description=label, total=total, completed=done)
+
+    try:
+        yield update
+    finally:
+        if bar is not None:
+            bar.stop()
+
+
+def conclude(
+    evidence: Evidence, diagnosis: Diagnosis, files: ReportFiles, closing: str = "", folder: Path | None = None
+) -> int:
+    """Returns the exit status."""
+    failures = files.write(evidence, diagnosis, folder)
+    fd = 2 if Path("/dev/stdout") in files else 1  # A report that is piped on must stay whole.
+    text = report_text(evidence, diagnosis, closing, fd, all_notes=True)
+    encoding = sys.stdout.encoding or "utf-8"
+    click.echo(text.encode(encoding, errors="replace").decode(encoding), err=fd == 2)
+    if failures:
+        raise InputError(failures[0])
+    return EXIT_CODES[diagnosis.verdict]

@@ -1,0 +1,63 @@
+"""Following the probes' counters: all that is read while a job is healthy."""
+
+import os
+import time
+
+from whyhang.collect.probe_files import Facts, ProbeFolder, Status
+
+_MAX_FAILURES_KEPT = 32
+
+
+class Progress:
+    def __init__(self, probes: ProbeFolder) -> None:
+        self._probes = probes
+        self.statuses: dict[int, Status] = {}
+        self._first_seen: dict[int, float] = {}
+        self._ended: dict[int, float] = {}
+
+    @property
+    def step(self) -> int | None:
+        return min((status.steps for status in self.statuses.values() if status.steps), default=None)
+
+    def advanced(self, doubt: bool = False) -> bool:
+        """Since the last call. Gloo counts a collective that failed as complete, so `doubt` leaves out the dying."""
+        moved = False
+        for pid in self._probes.pids("status"):
+            self._first_seen.setdefault(pid, time.monotonic())
+            before, now = self.statuses.get(pid, Status(0, 0, 0, 0)), self._probes.status(pid)
+            if now is not None and now != before:
+                self.statuses[pid] = now
+                grew = now.turns > before.turns or now.collectives > before.collectives
+                moved |= grew and not (doubt and _failed(self._probes.facts(pid)))
+        return moved
+
+    def newly_ended(self) -> list[int]:
+        ended = [pid for pid in self._first_seen if pid not in self._ended and not _exists(pid)]
+        self._ended.update(dict.fromkeys(ended, time.monotonic()))
+        return ended
+
+    def sweep(self) -> None:
+        """Drop the files of processes that ended and cannot matter: workers, and the ranks of an earlier launch."""
+        pids = {*self._probes.pids("facts"), *self._first_seen}
+        gone = {pid: self._probes.facts(pid) for pid in sorted(pids) if not _exists(pid)}
+        newcomers = (pid for pid in self._first_seen if pid not in gone and gone)
+        launch = max((self._first_seen[p] for p in newcomers if _rank(self._probes.facts(p)) is not None), default=0)
+        failures = [pid for pid, facts in gone.items() if _rank(facts) is None and _failed(facts)]
+        for pid, facts in gone.items():
+            superseded = facts is not None and facts.joined and self._ended.get(pid, launch) < launch
+            if superseded or (_rank(facts) is None and pid not in failures[-_MAX_FAILURES_KEPT:]):
+                self._probes.forget(pid)
+                for table in (self.statuses, self._first_seen, self._ended):
+                    table.pop(pid, None)
+
+
+def _exists(pid: int) -> bool:
+    return os.path.exists(f"/proc/{pid}")
+
+
+def _rank(facts: Facts | None) -> int | None:
+    return facts.rank if facts else None
+
+
+def _failed(facts: Facts | None) -> bool:
+    return facts is not None and any(error.fate == "fatal" for error in facts.errors)

@@ -1,0 +1,43 @@
+"""The report as JSON. Every field here is promised to later releases."""
+
+from typing import Any
+
+import msgspec
+
+from whyhang.model.code import Frame
+from whyhang.model.diagnosis import Diagnosis, Finding
+
+FORMAT = 1
+
+
+def render_json(diagnosis: Diagnosis, folder: str | None = None) -> bytes:
+    report = {
+        "format": FORMAT,
+        "verdict": diagnosis.verdict,
+        "findings": [_finding(finding) for finding in diagnosis.findings],
+        "gaps": diagnosis.gaps,
+        "step": diagnosis.step,
+        "quiet_for_s": diagnosis.quiet_for_s and round(diagnosis.quiet_for_s, 1),
+        "recoveries": diagnosis.recoveries,
+        "notes": diagnosis.notes,
+        "evidence_dir": folder and folder.encode(errors="replace").decode(),
+    }
+    return msgspec.json.format(msgspec.json.encode(report), indent=2) + b"\n"
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "cause": finding.cause,
+        "confidence": finding.confidence,
+        "culprit_ranks": finding.culprit_ranks,
+        "waiting_ranks": finding.waiting_ranks,
+        "went_wrong_at": _place(finding.went_wrong_at),
+        "stuck_at": _place(finding.stuck_at),
+        "summary": finding.summary,
+        "evidence": finding.evidence,
+        "next_steps": finding.next_steps,
+    }
+
+
+def _place(frame: Frame | None) -> dict[str, Any] | None:
+    return frame and msgspec.structs.asdict(frame)

@@ -1,0 +1,114 @@
+"""One stall, from its first sample to its verdict. `run` and `attach` share it."""
+
+import contextlib
+import os
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Literal
+
+from msgspec.structs import replace
+
+from whyhang.analysis.diagnose import diagnose
+from whyhang.analysis.failure import timed_out
+from whyhang.collect import procfs
+from whyhang.collect.deadline import within
+from whyhang.collect.probe_files import ProbeFolder
+from whyhang.collect.sampler import Sampler
+from whyhang.collect.scrubbing import scrub_command
+from whyhang.model.diagnosis import Diagnosis
+from whyhang.model.evidence import Check, Event, Evidence, Gap
+from whyhang.model.process import Exit
+from whyhang.model.secrets import known_secrets
+from whyhang.supervise.endings import marked_as_timed_out
+
+_EXTRAS_DEADLINE_S = 8.0
+
+
+class Inquiry:
+    def __init__(self, probes: ProbeFolder | None, source: Literal["run", "attach"]) -> None:
+        self._sampler = Sampler(probes, source)
+        self.samples = 0
+        self.watched_for_s = 0.0
+        self.awaits_confirmation = False
+        """A proof counts once two captures in a row have shown it."""
+        self._first_at: float | None = None
+        self._proof: Hashable = None
+        self._previous: Evidence | None = None
+        self._extras: tuple[tuple[Event, ...], tuple[Gap, ...], tuple[Check, ...]] | None = None
+
+    def sample(self, tree: Sequence[procfs.Stat], exits: Mapping[int, Exit] = {}) -> Evidence:
+        began = time.monotonic()
+        evidence = self._sampler.sample(tree, exits)
+        self._first_at = self._first_at or time.monotonic()
+        self.samples, self.watched_for_s = self.samples + 1, max(began - self._first_at, 0)
+        return evidence
+
+    def is_suspended(self, evidence: Evidence) -> bool:
+        """As a whole: nobody is left running who could be waiting."""
+        living = [process for process in evidence.processes if process.state != "exited"]
+        members = [p for p in living if p.rank is not None] or [p for p in living if p.step is not None] or living
+        everyone = len(members) >= max((process.world_size or 0 for process in members), default=1)
+        return everyone and all(process.state == "stopped" for process in members)
+
+    def advances_unprobed(self, evidence: Evidence) -> bool:
+        """Where no counters tell, getting through a backward pass or a collective is progress."""
+        threads = (thread for process in evidence.processes if not process.probed for thread in process.threads)
+        return self._sampler.unprobed and any(t.main and t.activity and t.activity.advanced_ago_s == 0 for t in threads)
+
+    def judge(self, evidence: Evidence) -> tuple[Evidence, Diagnosis]:
+        if self._previous and timed_out(evidence):  # Ranks that died of waiting no longer show what they waited for.
+            evidence = replace(marked_as_timed_out(self._previous), stall=evidence.stall)
+        self._previous = evidence
+        diagnosis = diagnose(self._with_extras(evidence))
+        best = diagnosis.findings[0] if diagnosis.verdict == "hung" else None
+        proof = best and (best.cause, best.culprit_ranks, best.went_wrong_at, best.stuck_at)
+        self.awaits_confirmation = proof not in (None, self._proof) and not _out_of_patience(evidence, diagnosis)
+        self._proof = proof
+        if best and not self.awaits_confirmation and self._extras is None:
+            self._extras = _ask_once_hung(evidence, best.cause in ("transport", "gpu_fault"))
+            if any(self._extras):
+                diagnosis = diagnose(self._with_extras(evidence))
+        return self._with_extras(evidence), diagnosis
+
+    def holds_with(self, look: tuple[Evidence, Diagnosis], patience_s: float) -> bool:
+        """Whether the job is hung even for someone with that much patience."""
+        evidence, diagnosis = look
+        if self.awaits_confirmation or diagnosis.verdict != "hung" or evidence.stall is None:
+            return False
+        if patience_s <= evidence.stall.patience_s:
+            return True
+        return diagnose(replace(evidence, stall=replace(evidence.stall, patience_s=patience_s))).verdict == "hung"
+
+    def _with_extras(self, evidence: Evidence) -> Evidence:
+        events, gaps, checks = self._extras or ((), (), ())
+        machines = (*(replace(own, checks=checks) for own in evidence.machines[:1]), *evidence.machines[1:])
+        return replace(evidence, machines=machines, events=(*evidence.events, *events), gaps=(*evidence.gaps, *gaps))
+
+
+def _out_of_patience(evidence: Evidence, diagnosis: Diagnosis) -> bool:
+    stall = evidence.stall
+    if stall is None or (diagnosis.idle_for_s or 0) >= stall.patience_s:
+        return True
+    return stall.max_quiet_s is not None and stall.quiet_for_s >= stall.max_quiet_s
+
+
+def _ask_once_hung(evidence: Evidence, check_machine: bool) -> tuple[tuple[Event, ...], tuple[Gap, ...], tuple[Check, ...]]:
+    """A query can crash NCCL's RAS, so a job that may be healthy is never asked."""
+    from whyhang.collect.ras import ask_ras
+    from whyhang.doctor.checks import checks_for_hang
+
+    machine = evidence.machines[0]
+    ranks = [p for p in evidence.processes if p.host == machine.host and p.rank is not None and p.state == "alive"]
+    pids = [process.pid for process in ranks if process.uses_gpu and process.pid]
+    events, gaps = ask_ras(pids, _EXTRAS_DEADLINE_S) if pids else ((), ())
+    checks: tuple[Check, ...] = ()
+    if check_machine and ranks:
+        given = (ranks[0].environment, ranks[0].versions, machine.gpus, evidence.events, machine.facts)
+        with contextlib.suppress(TimeoutError):
+            checks = within(_EXTRAS_DEADLINE_S, lambda: checks_for_hang(*given))
+    return events, gaps, checks
+
+
+def with_command(evidence: Evidence, command: Sequence[str], directory: str | None = None) -> Evidence:
+    scrubbed = scrub_command(command, known_secrets(os.environ, command))
+    return replace(evidence, command=scrubbed, directory=directory or procfs.link("/proc/self/cwd"))

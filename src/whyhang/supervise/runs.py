@@ -1,0 +1,93 @@
+"""The folders of saved runs. The disk may be full or may hang, which costs evidence and nothing else."""
+
+import contextlib
+import os
+import re
+import secrets
+import socket
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from whyhang.collect.deadline import Task
+from whyhang.model.errors import InputError
+from whyhang.model.evidence import Evidence
+from whyhang.model.storage import SUFFIX, save, write_atomically
+from whyhang.report.errors import error_files
+
+KEEP_HEALTHY = 20
+_DEADLINE_S = 10.0
+_HEALTHY = ".healthy"
+
+
+def new_run_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+class RunFolder:
+    """Made when there is first something to save. Each supervisor writes only files of its own."""
+
+    def __init__(self, root: Path, name: str) -> None:
+        self.path = Path(os.path.abspath(root), name)
+        self.node = f"{re.sub(r'[^A-Za-z0-9.-]', '_', socket.gethostname())}-{os.getpid()}"
+        self._writing: Task[None] | None = None
+
+    def save(self, evidence: Evidence, healthy: bool = False, dumps: Mapping[str, bytes] = {}) -> str | None:
+        """Returns why it could not."""
+        if self._writing and not self._writing.done:
+            return "the folder does not answer"
+        self._writing = Task(lambda: self._write(evidence, healthy, dumps))
+        try:
+            self._writing.result(_DEADLINE_S)
+        except OSError as error:
+            return error.strerror
+        return None
+
+    def make(self) -> None:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path.mkdir(mode=0o700, exist_ok=True)
+
+    def _write(self, evidence: Evidence, healthy: bool, dumps: Mapping[str, bytes]) -> None:
+        self.make()
+        save(evidence, self.path / f"{self.node}{SUFFIX}")
+        for name, text in error_files(evidence).items():
+            write_atomically(self.path / name, text.encode(errors="replace"))
+        for name, data in dumps.items():
+            (self.path / "dumps").mkdir(mode=0o700, exist_ok=True)
+            write_atomically(self.path / "dumps" / name, data)
+        if healthy:
+            (self.path / f"{self.node}{_HEALTHY}").touch()
+            _prune(self.path.parent)
+
+
+def _prune(root: Path) -> None:
+    """Only runs that ended well on every node, and only if nobody has put anything else there."""
+    healthy = []
+    for folder in {marker.parent for marker in root.glob(f"*/*{_HEALTHY}")}:
+        with contextlib.suppress(OSError):
+            names = set(os.listdir(folder))
+            nodes = [name.removesuffix(_HEALTHY) for name in names if name.endswith(_HEALTHY)]
+            others = {name for name in names if not name.startswith(tuple(f"{node}." for node in nodes))}
+            if not folder.is_symlink() and all(name.endswith(".errors.txt") for name in others):
+                healthy.append((folder.stat().st_mtime, folder, names))
+    for _, folder, names in sorted(healthy, key=lambda run: run[0])[:-KEEP_HEALTHY]:
+        with contextlib.suppress(OSError):
+            for name in names:
+                (folder / name).unlink()
+            folder.rmdir()
+
+
+def saved_runs(root: Path) -> list[Path]:
+    """The latest first."""
+    times: dict[Path, float] = {}
+    with contextlib.suppress(OSError):
+        for file in root.glob(f"*/*{SUFFIX}"):
+            with contextlib.suppress(OSError):
+                times[file.parent] = max(times.get(file.parent, 0), file.stat().st_mtime)
+    return sorted(times, key=times.__getitem__, reverse=True)
+
+
+def latest_run(root: Path) -> Path:
+    if runs := saved_runs(root):
+        return runs[0]
+    raise InputError(f"There is no saved run in {root}: name a log, a dump or a folder, or use `whyhang run` first.")
