@@ -1,17 +1,18 @@
 """A simulated job as evidence: its dumps, or what `whyhang run` would see on its nodes. Both use the real reader."""
 
 from msgspec.structs import replace
-from nccl.simulator import STUCK_LINE, frames_at
+from nccl.simulator import FILE, STUCK_LINE, SYNC_LINE, frames_at
 
-from whyhang.model.code import Frame
+from whyhang.model.code import Frame, Snippet
 from whyhang.model.evidence import Evidence, Gpu, Machine, Stall
 from whyhang.model.process import Activity, Process, Rendezvous, Syscall, Thread
 from whyhang.readers.flight_recorder import read_history
 
 QUIET_S = 200.0
-STALL = Stall(QUIET_S, samples=8, patience_s=120.0)
-SPINNING = Activity(30.0, cpu=1.0, computed_ago_s=0.0, same_function_for_s=QUIET_S)
-ASLEEP = Activity(30.0, still_for_s=QUIET_S, same_function_for_s=QUIET_S)
+STALL = Stall(QUIET_S, samples=8, patience_s=120.0, watched_for_s=QUIET_S)
+SPINNING = Activity(30.0, cpu=1.0, still_for_s=QUIET_S, computed_ago_s=0.0)
+ASLEEP = Activity(30.0, still_for_s=QUIET_S)
+SOURCE = (Snippet(FILE, SYNC_LINE, "    loss.item()"), Snippet(FILE, STUCK_LINE, "    tokenizer.load()"))
 
 
 def as_dumps(job, unseen=(), only_active=False):
@@ -31,7 +32,8 @@ def as_run(job, unseen=(), recorder=True, gpus_per_node=1):
             processes.append(_process(job, rank, recorder, *divmod(rank.number, gpus_per_node)))
             gpus.setdefault(processes[-1].host, []).append(_gpu(rank, processes[-1]))
     machines = tuple(Machine(host, gpus=tuple(own)) for host, own in gpus.items())
-    return Evidence("run", tuple(processes), machines, ("torchrun", "train.py"), taken_at=1e9, stall=STALL)
+    command = ("torchrun", "train.py")
+    return Evidence("run", tuple(processes), machines, command, taken_at=1e9, stall=STALL, snippets=SOURCE)
 
 
 def _history(rank, now=None, **options):

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from whyhang.analysis.causes.absence import is_never_started
+from whyhang.analysis.causes.streams import BLURRED
 from whyhang.analysis.differences import between_ranks
 from whyhang.analysis.failure import explain_failure, timed_out
 from whyhang.analysis.findings import find
@@ -43,6 +44,8 @@ def diagnose(evidence: Evidence) -> Diagnosis:
 
 
 def _of_a_stall(job: Job, base: Diagnosis) -> Diagnosis:
+    if job.evidence.source == "dumps" and job.frontier.is_blurred:
+        return replace(base, verdict="unknown", findings=(BLURRED,))
     graph, stall = Graph(job), job.evidence.stall
     idle = graph.idle_for()
     if stall is None:

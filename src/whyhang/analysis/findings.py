@@ -9,6 +9,7 @@ from whyhang.analysis.causes.absence import explain_absence
 from whyhang.analysis.causes.errors import blame_errors
 from whyhang.analysis.causes.groups import explain_operations
 from whyhang.analysis.causes.machine import machine_findings
+from whyhang.analysis.causes.streams import explain_idle
 from whyhang.analysis.causes.threads import explain_threads
 from whyhang.analysis.graph import Bottom, Graph
 from whyhang.analysis.stacks import own_code
@@ -39,9 +40,11 @@ def find(graph: Graph, idle_enough_s: float | None = None) -> tuple[Finding, ...
 
 def _likeness(bottom: Bottom) -> Hashable:
     node = bottom.nodes[0]
+    if node.kind == "unseen":
+        return node.kind
     if node.kind in _ABSENT:
         return node.kind, node.process and (node.process.exit and node.process.exit.status, node.process.finished)
-    if node.operation and len(bottom.nodes) == 1:
+    if node.operation and not node.targets:
         return node.operation.op in ("send", "recv"), bool(node.operation.finished_by)
     if bottom.operations:
         return id(bottom)
@@ -61,6 +64,12 @@ def _explain(graph: Graph, bottoms: list[Bottom], working: bool) -> Finding:
     if first.nodes[0].kind in _ABSENT:
         bottom.nodes = [other.nodes[0] for other in bottoms]
         return blame_errors(job, bottom, explain_absence(job, bottom))
+    if first.operations and not first.nodes[0].targets:
+        bottom.nodes = [other.nodes[0] for other in bottoms]
+        return explain_operations(job, bottom)
+    if job.evidence.source == "dumps" and not first.operations and not first.nodes[0].stack:
+        bottom.nodes = [other.nodes[0] for other in bottoms]
+        return explain_idle(job, bottom)
     if first.threads or not first.operations:
         finding = explain_threads(graph, bottom, working)
         ranks = words.ranks_of(node for other in bottoms for node in (*other.nodes, *other.path[:1]))

@@ -65,6 +65,8 @@ class Graph:
         self._threads[id(process)] = []
         if process.host in self.job.silent_hosts:
             whole.kind = "silent"
+        elif self.job.evidence.source == "dumps" and process.history is None and not process.threads:
+            whole.kind = "unseen"
         elif process.state in ("exited", "stopped") and (self.job.evidence.live or not _has_pending(process)):
             whole.kind, whole.thread = "exited" if process.state == "exited" else "stopped", trainer_of(process)
             whole.certain = whole.kind == "exited" and process.rank is not None and not process.replaceable
@@ -187,7 +189,7 @@ class Graph:
             for component in networkx.strongly_connected_components(graph)
             # Members that disagree on an operation are at the bottom, whoever else is missing from it.
             if all(lead in component for node in component for lead in node.leads)
-            or any(node.operation and node.operation.rivals and len(component) > 1 for node in component)
+            or any(node.operation and node.operation.rivals for node in component)
         ]
         found.sort(key=lambda nodes: order[nodes[0]])
         return [self._trace(graph, nodes, everyone=place < _MAX_BOTTOMS_TRACED) for place, nodes in enumerate(found)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from whyhang.analysis.frontier import Frontier
 from whyhang.model.code import Frame, Snippet
 from whyhang.model.evidence import Evidence
 from whyhang.model.history import DEFAULT_GROUP
@@ -23,6 +24,7 @@ class Job:
         for process in self.processes:
             self._index(process)
         self.world_size = max([0, *(p.world_size or 0 for p in self.ranks.values()), *(r + 1 for r in self.ranks)])
+        self.frontier = Frontier(self.ranks)
         self._snippets = {(snippet.file, snippet.line): snippet for snippet in evidence.snippets}
         self.silent_hosts = {m.host: m.silent_for_s for m in evidence.machines if m.silent_for_s is not None}
 

@@ -3,9 +3,12 @@
 import itertools
 from collections.abc import Callable, Hashable, Iterable
 
+import networkx
+
+from whyhang.analysis.frontier import ROOTED
 from whyhang.analysis.job import Job, trainer_of
 from whyhang.analysis.nodes import Node, Operation, Position
-from whyhang.analysis.positions import GPU_WAIT, ROOTED, TRANSFERS, call_at, can_pair, signature
+from whyhang.analysis.positions import GPU_WAIT, TRANSFERS, can_pair, signature
 from whyhang.analysis.stacks import RENDEZVOUS, in_backward, own_code, own_frame
 from whyhang.analysis.waits import SETTLED_S
 from whyhang.model.history import Pending
@@ -32,7 +35,41 @@ def link_operations(job: Job, waiters: Iterable[Node], issuer: Issuer) -> list[N
         absent = _absent(job, node.operation, issuer)
         node.targets = node.leads = [issuer(rank, node.operation.group) for rank in absent]
         node.certain = _is_certain(job, node.operation, node.targets)
+    _look_past_cycles(job, list(nodes.values()), issuer)
     return list(nodes.values())
+
+
+def _look_past_cycles(job: Job, operations: list[Node], issuer: Issuer) -> None:
+    """A device runs each group on a stream of its own, so the oldest operation need not be what holds a rank back.
+
+    Where the oldest ones form a cycle, its members also wait for any rank at rest that their later operations lack.
+    """
+    graph: networkx.DiGraph[Node] = networkx.DiGraph()
+    for node in operations:
+        if node.operation and node.operation.position.on_device:
+            graph.add_edges_from((node, t.targets[0]) for t in node.targets if t.kind == "collective")
+    for cycle in networkx.strongly_connected_components(graph):
+        members = {node: node.operation for node in cycle if node.operation}
+        if len(members) < 2 or any(operation.rivals for operation in members.values()):
+            continue
+        # A rank that nobody saw is a better guess than the cycle only if a transfer may have been posted early.
+        unseen_too = any(operation.op in TRANSFERS for operation in members.values())
+        lacking: dict[tuple[str, int | None, int | None], list[Node]] = {}
+        for node, operation in members.items():
+            histories = (waiter.process.history for waiter in operation.waiters if waiter.process)
+            later = {(p.group, p.seq, p.peer): None for history in histories if history for p in history.pending}
+            for key in later.keys() - lacking.keys():
+                lacking[key] = [issuer(rank, key[0]) for rank in _yet_to_issue(job, *key)]
+            others = (other for key in later for other in lacking[key] if other.position is None)
+            resting = (other for other in others if unseen_too or other.kind != "unseen")
+            node.targets = node.leads = list(dict.fromkeys((*node.targets, *resting)))
+
+
+def _yet_to_issue(job: Job, group: str, seq: int | None, peer: int | None) -> list[int]:
+    if seq is None:
+        return [] if peer is None else [peer]
+    views = job.frontier.views(group)
+    return [rank for rank in job.members(group) if rank not in views or (views[rank].log.issued or 0) < seq]
 
 
 def _key(waiter: Node, position: Position) -> Hashable:
@@ -77,22 +114,21 @@ def _absent(job: Job, operation: Operation, issuer: Issuer) -> list[int]:
         return _absent_peers(job, operation, issuer)
     if operation.group is None:
         return [rank for rank in range(job.world_size) if rank not in present]
-    absent = []
+    absent, views = [], job.frontier.views(operation.group)
     for rank in job.members(operation.group):
         if rank in present:
             continue
-        history = job.ranks[rank].history if rank in job.ranks else None
-        log = history.group(operation.group) if history else None
-        if history is None or log is None or operation.seq is None or (log.issued or 0) < operation.seq:
+        view = views.get(rank)
+        if view is None or operation.seq is None or (view.log.issued or 0) < operation.seq:
             absent.append(rank)
             continue
-        theirs = call_at(history, log, operation.seq)
+        theirs = view.call(operation.seq)
         if theirs and not can_pair(theirs, position.call):
             operation.rivals.append(rank)
             absent.append(rank)
-        elif (log.completed or 0) >= operation.seq:
+        elif (view.log.completed or 0) >= operation.seq:
             operation.finished_by.append(rank)
-        elif position.on_device or job.ranks[rank].state in ("stopped", "exited") or _is_silent(job, rank):
+        elif (position.on_device and not position.presumed) or job.ranks[rank].state in ("stopped", "exited") or _is_silent(job, rank):
             absent.append(rank)  # It has issued the operation, but is not running it.
     # Whoever finished an operation that needs everyone has shown that everyone was there.
     overtaken = operation.finished_by and position.on_device and operation.op not in ROOTED

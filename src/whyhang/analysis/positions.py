@@ -4,15 +4,15 @@ import math
 import re
 from collections.abc import Hashable
 
+from whyhang.analysis.frontier import call_at
 from whyhang.analysis.job import Job, trainer_of
 from whyhang.analysis.nodes import Position
 from whyhang.analysis.stacks import RENDEZVOUS, operation_in, own_frame
 from whyhang.analysis.waits import Wait, computes
-from whyhang.model.history import SYNCHRONOUS_BACKENDS, Call, GroupLog, History, Pending, unpack_calls
+from whyhang.model.history import SYNCHRONOUS_BACKENDS, Call, History, Pending
 from whyhang.model.process import Process, Thread
 
 TRANSFERS = frozenset({"send", "recv"})
-ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
 GPU_WAIT = "a wait for its GPU"
 _EQUAL_SIZES = frozenset({"all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"})
 _MAY_BE_IN_TORCH = frozenset({"native", "unknown", "device", "gil"})
@@ -33,14 +33,6 @@ def can_pair(one: Call, other: Call) -> bool:
     return signature(one) == signature(other)
 
 
-def call_at(history: History, log: GroupLog, seq: int) -> Call | None:
-    back = (log.issued or 0) - seq
-    start = len(log.recent) - 2 * (back + 1)
-    if back < 0 or start < 0:
-        return next((p.call for p in history.pending if p.group == log.name and p.seq == seq), None)
-    return history.calls[unpack_calls(log.recent[start : start + 2])[0]]
-
-
 def is_asynchronous(process: Process, group: str) -> bool:
     log = process.history.group(group) if process.history else None
     if log is None or log.backend is None:
@@ -52,6 +44,7 @@ class Positions:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._first_open: dict[str, int] = {}
+        self._last_issued: dict[str, int] = {}
 
     def of(self, process: Process, thread: Thread | None, wait: Wait) -> Position | None:
         if process.rank is None:
@@ -61,9 +54,13 @@ class Positions:
         if named in RENDEZVOUS:
             return Position(Call(named or "", stack=stack))
         blocked = wait.kind in _MAY_BE_IN_TORCH or (named not in (None, "backward") and wait.kind != "running")
-        if recorded := self._recorded(process, thread, blocked):
-            return recorded
         history = process.history
+        if history and (unrecorded := self._job.frontier.unrecorded(history)):
+            if thread is None:
+                return Position(unrecorded.call, unrecorded, on_device=True)
+            history = None  # It is from an earlier stall: the rank has not answered since.
+        if history and (recorded := self._recorded(process, history, thread, blocked)):
+            return recorded
         if thread is None or not (blocked or (process.uses_gpu and named not in (None, "backward"))):
             return None
         if history and history.groups and history.completion_known and named != "barrier":
@@ -72,14 +69,13 @@ class Positions:
             return None
         if named is None and _WAITS_FOR_WORK.search(self._job.source(own_frame(stack)).text):
             named = "wait"
+        if history and self._is_behind(history) and named in (None, "backward"):
+            return None  # Whatever it waits for, it is not the call that it lacks.
         if named is None and wait.kind == "device" and thread is trainer_of(process):
             named = GPU_WAIT
         return Position(Call(named, stack=stack), peer=thread.peer, on_device=process.uses_gpu) if named else None
 
-    def _recorded(self, process: Process, thread: Thread | None, blocked: bool) -> Position | None:
-        history = process.history
-        if history is None:
-            return None
+    def _recorded(self, process: Process, history: History, thread: Thread | None, blocked: bool) -> Position | None:
         trains = thread is None or thread is trainer_of(process)
         # Autograd's threads issue on the trainer's behalf.
         others = {t.ident for t in process.threads if t is not thread and own_frame(t.stack) and t.ident is not None}
@@ -88,6 +84,11 @@ class Positions:
             own = [pending for pending in own if pending.call.op in TRANSFERS] or own
         if trains and not history.completion_known and (presumed := self._presumed(history, blocked)):
             return presumed
+        for pending in own:
+            # What comes before it in the queue may have finished unnoticed too.
+            peer = self._job.frontier.finished_elsewhere(pending)
+            if peer and can_pair(peer.call(pending.seq or 0) or pending.call, pending.call):
+                return Position(pending.call, pending, on_device=is_asynchronous(process, pending.group))
         for pending in own:
             on_device = is_asynchronous(process, pending.group)
             # A receive that was posted ahead of time does not hold back a host that is busy with something else.
@@ -102,21 +103,22 @@ class Positions:
             if call := call_at(history, log, seq):
                 return Position(call, Pending(log.name, call, seq), on_device=True, presumed=True)
         busiest = max(history.groups, key=lambda log: log.issued or 0, default=None)
-        if blocked and busiest and self._everyone_issued(busiest):
+        if blocked and busiest and not self._is_behind(history):
             call = call_at(history, busiest, busiest.issued or 0)
             return call and Position(call, Pending(busiest.name, call, busiest.issued), on_device=True, presumed=True)
         return None
 
-    def _logs(self, group: str) -> list[tuple[History, GroupLog]]:
-        histories = (self._job.ranks[rank].history for rank in self._job.members(group) if rank in self._job.ranks)
-        return [(history, log) for history in histories if history and (log := history.group(group))]
-
-    def _everyone_issued(self, own: GroupLog) -> bool:
-        return all(log.issued == own.issued for _, log in self._logs(own.name))
+    def _is_behind(self, history: History) -> bool:
+        for log in history.groups:
+            if log.name not in self._last_issued:
+                views = self._job.frontier.views(log.name).values()
+                self._last_issued[log.name] = max((view.log.issued or 0 for view in views), default=0)
+        return any(log.issued is not None and log.issued < self._last_issued[log.name] for log in history.groups)
 
     def _first_that_cannot_finish(self, group: str) -> int:
         if group not in self._first_open:
-            logs = list({(h.calls, log.recent, log.issued): (h, log) for h, log in self._logs(group)}.values())
+            views = self._job.frontier.views(group).values()
+            logs = list({(id(h.calls), log.recent, log.issued): (h, log) for h, log in views}.values())
             last = min((log.issued or 0 for _, log in logs), default=0)
             first = max(((log.issued or 0) - len(log.recent) // 2 + 1 for _, log in logs), default=1)
             clashes = (seq for seq in range(first, last + 1) if _clash([call_at(h, log, seq) for h, log in logs]))

@@ -59,7 +59,7 @@ def read_history(
     """`members` gives groups' global ranks in group order, which gloo's dumps lack. `now` is a wall time."""
     with _well_formed():
         entries = _entries(dump)
-        if not entries:
+        if not entries and not dump.get("pg_status"):
             return History("flight_recorder")
         by_group: dict[Any, list[Entry]] = {}
         for entry in entries:
@@ -74,11 +74,13 @@ def read_history(
         # A group gets its status with its first entry, and keeps it when the ring wraps.
         status = dump.get("pg_status")
         unused = 0 if status and len(status) == len(by_group) else None
+        counts = _counts(dump, by_group)
         for name, ranks in ranks_of.items():
             if name not in by_group and (rank is None or rank in ranks):
                 description = text(dump["pg_config"][name].get("desc", "")) if name in configured else ""
-                backend = logs[0].backend if name in configured else None
-                logs.append(GroupLog(name, _described(description), _written(ranks), backend, unused, unused))
+                backend = logs[0].backend if logs and name in configured else None
+                issued, completed = counts.get(name, (unused, unused))
+                logs.append(GroupLog(name, _described(description), _written(ranks), backend, issued, completed))
         pending = tuple(unfinished[key] for key in map(id, entries) if key in unfinished) if unfinished else ()
         return History("flight_recorder", tuple(table.calls), tuple(logs), pending)
 
@@ -231,6 +233,22 @@ def _entries(dump: Dump) -> list[Entry]:
 def _status(dump: Dump, entry: Entry) -> int:
     status = (dump.get("pg_status") or {}).get(str(number(entry.get("pg_id", -1))), {})
     return int(status.get("last_completed_collective", -1))  # Text in JSON dumps.
+
+
+def _counts(dump: Dump, by_group: dict[Any, list[Entry]]) -> dict[str, tuple[int, int]]:
+    """What each group has issued and completed, which is all that is left of it in a wrapped or only-active dump.
+
+    The status is filed under a local number and the members under a name. Both count up as groups are made.
+    """
+    names, status = list(dump.get("pg_config") or ()), dump.get("pg_status") or {}
+    if len(names) != len(status) or not all(str(name).isdecimal() and len(name) < 8 for name in names):
+        return {}
+    ids = dict(zip(sorted(names, key=int), sorted(status, key=int), strict=True))
+    if any(str(own[-1].get("pg_id")) != ids.get(name) for name, own in by_group.items()):
+        return {}
+    keys = ("last_enqueued_collective", "last_completed_collective")
+    numbers = {name: [max(number(int(status[pg_id][key])), 0) for key in keys] for name, pg_id in ids.items()}
+    return {name: (issued, completed) for name, (issued, completed) in numbers.items()}
 
 
 def _ends_batch(entry: Entry) -> bool:

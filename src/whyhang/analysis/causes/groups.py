@@ -1,17 +1,15 @@
-"""Bottoms made of operations: cycles between groups and transfers, rendezvous, and operations that everyone is in."""
+"""Bottoms made of operations: which kind each is, and the rendezvous."""
 
-import collections
 from collections.abc import Sequence
 
-from whyhang.analysis.alignment import site
 from whyhang.analysis.causes import words
-from whyhang.analysis.causes.branches import guard_of
+from whyhang.analysis.causes.cycles import explain_cycle
 from whyhang.analysis.causes.mismatch import explain_mismatch
-from whyhang.analysis.devices import describe_gpus
+from whyhang.analysis.causes.streams import explain_arrived
 from whyhang.analysis.graph import Bottom
 from whyhang.analysis.job import Job
-from whyhang.analysis.nodes import Node, Operation
-from whyhang.analysis.positions import GPU_WAIT, ROOTED, TRANSFERS, call_at
+from whyhang.analysis.nodes import Operation
+from whyhang.analysis.positions import TRANSFERS
 from whyhang.analysis.stacks import RENDEZVOUS
 from whyhang.model.diagnosis import Finding
 from whyhang.model.ranks import name_ranks, parse_ranks
@@ -23,81 +21,16 @@ def explain_operations(job: Job, bottom: Bottom) -> Finding:
     operations = [node.operation for node in bottom.operations if node.operation]
     if rendezvous := [operation for operation in operations if operation.op in RENDEZVOUS]:
         return _rendezvous(job, bottom, rendezvous, operations)
-    if len(bottom.nodes) == 1:
-        return _everyone_arrived(job, bottom, operations[0])
     if clashing := [operation for operation in operations if operation.rivals]:
         first = min(clashing, key=lambda operation: operation.seq or 0)
-        rivals = [op for op in operations if op is first or not set(first.rivals).isdisjoint(op.ranks)]
-        if len(rivals) > 1:
-            return explain_mismatch(job, bottom, rivals)
+        rivals = set(first.rivals)
+        return explain_mismatch(job, bottom, [first, *(op for op in operations if not rivals.isdisjoint(op.ranks))])
+    if not any(node.targets for node in bottom.nodes):
+        return explain_arrived(job, bottom, operations)
     inferred = any(operation.group is None for operation in operations)
     if inferred and len(operations) > 1 and not any(operation.op in TRANSFERS for operation in operations):
         return explain_mismatch(job, bottom, operations)
-    return _cycle(job, bottom, operations)
-
-
-def _cycle(job: Job, bottom: Bottom, operations: list[Operation]) -> Finding:
-    inside = [node for node in bottom.nodes if node.kind == "collective"]
-    transfers = any(operation.op in TRANSFERS for operation in operations)
-    culprits, skipped = words.ranks_of(inside), None
-    if not transfers and (odd := _odd_one_out(job, inside, operations)):
-        culprits, skipped = odd
-    first = next((node for node in inside if node.rank in culprits), inside[0])
-    links = [_link(job, node) for node in inside[: words.MAX_GROUPS]]
-    step = "Make all ranks enter these groups' collectives in one order."
-    if transfers:
-        step = "Pair each send with a recv: let every other rank receive first, or use `batch_isend_irecv`."
-    at, guard = None, None
-    if skipped:
-        guard = guard_of(job, words.stack_of(skipped.waiters[0]), words.stack_of(first))
-        at = guard.frame if guard else words.place_of(words.stack_of(skipped.waiters[0]))
-    return Finding(
-        "collective_mismatch" if guard and not guard.about_rank else "group_cycle",
-        "proven" if bottom.proven else "likely" if all(op.needs_all for op in operations) else "possible",
-        f"{words.sentence(name_ranks(words.ranks_of(inside)))} wait for each other: {'; '.join(links)}"
-        + ("; and so on." if len(inside) > len(links) else "."),
-        culprits,
-        words.waiting_ranks(bottom.waiters, culprits),
-        at,
-        words.place_of(words.stack_of(first)),
-        tuple(words.describe_waiters(job, bottom.waiters)),
-        (step,),
-        words.excerpt(job, at or words.place_of(words.stack_of(first))),
-    )
-
-
-def _link(job: Job, node: Node) -> str:
-    operation = node.targets[0].operation
-    assert operation and node.position
-    if operation.op in TRANSFERS or operation.group is None:
-        return f"rank {node.rank} in {words.describe_call(node.position.call, node.position.peer)}"
-    return f"rank {node.rank} in {operation.op} on {words.name_group(job, operation.group)}"
-
-
-def _odd_one_out(
-    job: Job, inside: list[Node], operations: list[Operation]
-) -> tuple[tuple[int, ...], Operation | None] | None:
-    """The culprits, and the operation that they passed over, if the rest of the job shows which order is meant."""
-    usual = [operation for operation in operations if _others_made_it(job, operation)]
-    if len(usual) == 1:
-        return words.ranks_of(node for node in inside if node not in usual[0].waiters), usual[0]
-    crowds = collections.Counter(site(op.position.call) for op in operations for _ in op.waiters).most_common()
-    if len(crowds) == 2 and crowds[0][1] > crowds[1][1]:
-        return words.ranks_of(n for n in inside if n.position and site(n.position.call) == crowds[1][0]), None
-    return None
-
-
-def _others_made_it(job: Job, operation: Operation) -> bool:
-    """Whether a rank outside the group has finished the same call, at the same number, in a group of its own."""
-    members = set(job.members(operation.group or ""))
-    for rank, process in job.ranks.items():
-        history = process.history
-        if rank not in members and history and operation.seq and operation.position.call.stack:
-            for log in history.groups:
-                call = call_at(history, log, operation.seq) if (log.completed or 0) >= operation.seq else None
-                if call and site(call) == site(operation.position.call):
-                    return True
-    return False
+    return explain_cycle(job, bottom)
 
 
 def _rendezvous(job: Job, bottom: Bottom, meetings: list[Operation], operations: list[Operation]) -> Finding:
@@ -156,29 +89,3 @@ def settings_that_differ(job: Job) -> tuple[list[int], list[str]]:
         for (size, address), ranks in sides[: words.MAX_GROUPS]
     ]
     return [rank for _, ranks in sides[1:] for rank in ranks] if len(sides[0][1]) > len(sides[1][1]) else [], lines
-
-
-def _everyone_arrived(job: Job, bottom: Bottom, operation: Operation) -> Finding:
-    position, waiters = operation.position, operation.waiters
-    at = words.place_of(words.stack_of(waiters[0]))
-    evidence = [*words.describe_waiters(job, bottom.waiters)]
-    evidence += describe_gpus(job.evidence, (waiter.process for waiter in waiters if waiter.process))
-    if operation.finished_by and position.on_device and operation.op not in ROOTED:
-        summary = f"{words.sentence(name_ranks(operation.ranks))} never finished {words.a(operation.op)} that "
-        summary += "the other members did: a failed GPU, or a failed watchdog."
-        step = "Look for Xid lines in `dmesg` and for CUDA errors in the log on those nodes, and run without them."
-        culprits = tuple(sorted(operation.ranks))
-        waiting = words.waiting_ranks(bottom.waiters, culprits)
-        return Finding("gpu_fault", "likely", summary, culprits, waiting, None, at, tuple(evidence), (step,))
-    waiting = words.ranks_of(bottom.waiters)
-    if operation.group is None or position.presumed:
-        where = "on the same line, for their GPUs" if operation.op == GPU_WAIT else f"in the same {operation.op}"
-        summary = f"All ranks wait {where}. Either the link between them is broken, or they got out of step earlier."
-        steps = ("`whyhang doctor` tests the link.", "Start the job under `whyhang run`, which compares their calls.")
-        cause = "transport" if position.presumed else "unknown"
-        return Finding(cause, "possible", summary, (), waiting, None, at, tuple(evidence), steps[: 1 + (operation.group is None)])
-    summary = f"Every member has entered the same {operation.op}, and nothing moves. No rank is to blame."
-    steps = ("Run `whyhang doctor` on these nodes: it tests the links, and tries the known workarounds.",)
-    if operation.op in TRANSFERS:
-        steps = ("Check that the send and the recv have the same tag, group and size.", *steps)
-    return Finding("transport", "likely", summary, (), waiting, None, at, tuple(evidence), steps, words.excerpt(job, at))

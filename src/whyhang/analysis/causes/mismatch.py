@@ -33,9 +33,10 @@ class _Reading:
 
 
 def explain_mismatch(job: Job, bottom: Bottom, operations: Sequence[Operation]) -> Finding:
-    blocked = min((op for op in operations if op.seq is not None), key=lambda op: op.seq or 0, default=None)
+    numbered = [op for op in operations if op.rivals][:1] or [op for op in operations if op.seq is not None]
+    blocked = min(numbered, key=lambda op: op.seq or 0, default=None)
     parting = first_parting(job, blocked.group or "", blocked.seq or 0) if blocked else None
-    parting = parting or _parting_by_waits(operations, blocked)
+    parting = parting or _parting_by_waits(job, operations, blocked)
     reading = _read(job, parting.sides[0], parting.sides[1])
     culprits = reading.culprit.ranks if reading.culprit else []
     if reading.culprit is parting.sides[1]:
@@ -65,8 +66,11 @@ def explain_mismatch(job: Job, bottom: Bottom, operations: Sequence[Operation]) 
     )
 
 
-def _parting_by_waits(operations: Sequence[Operation], blocked: Operation | None) -> Parting:
+def _parting_by_waits(job: Job, operations: Sequence[Operation], blocked: Operation | None) -> Parting:
     sides = [Side(op.ranks, op.position.call) for op in sorted(operations, key=lambda op: -len(op.waiters))]
+    if blocked and blocked.rivals and len(sides) == 1:  # They have run on, and wait somewhere else.
+        theirs = job.frontier.views(blocked.group or "")[blocked.rivals[0]].call(blocked.seq or 0)
+        sides = sorted([*sides, Side(blocked.rivals, theirs or sides[0].call)], key=lambda side: -len(side.ranks))
     return Parting(sides, blocked.seq if blocked else None)
 
 
