@@ -68,7 +68,11 @@ def first_parting(job: Job, group: str, blocked_at: int) -> Parting | None:
             side.surplus = max(surplus if variant is variants[0] else -surplus, 0)
     seq = blocked_at - (length - 1 - place)
     ordered = sorted(sides.values(), key=lambda side: -len(side.ranks))
-    return Parting(ordered, seq, wrapped=bool(surplus) and place < _LOOKAHEAD < blocked_at - length) if ordered[1:] else None
+    return (
+        Parting(ordered, seq, wrapped=bool(surplus) and place < _LOOKAHEAD < blocked_at - length)
+        if ordered[1:]
+        else None
+    )
 
 
 def _variants(job: Job, group: str, last: int) -> list[_Variant]:

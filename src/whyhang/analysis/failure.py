@@ -73,7 +73,9 @@ def explain_failure(job: Job) -> Finding:
         lost,
         at,
         evidence=tuple(evidence),
-        next_steps=("Give every rank the same number of steps, and end with a barrier." if early else exit_remedy(first),),
+        next_steps=(
+            "Give every rank the same number of steps, and end with a barrier." if early else exit_remedy(first),
+        ),
         source=words.excerpt(job, at),
     )
 

@@ -33,7 +33,9 @@ def find(graph: Graph, idle_enough_s: float | None = None) -> tuple[Finding, ...
         finding = _explain(graph, bottoms, working)
         # What nobody is seen to wait for, or what may itself be waiting for the others, is only a lead.
         is_lead = _weakness(bottoms)[1:3] > _weakness(ranked[0])[1:3] and not bottoms[0].proven
-        findings.append((working != (idle_enough_s is not None), replace(finding, confidence="possible") if is_lead else finding))
+        findings.append(
+            (working != (idle_enough_s is not None), replace(finding, confidence="possible") if is_lead else finding)
+        )
     findings.sort(key=lambda pair: (pair[0], CONFIDENCES.index(pair[1].confidence)))
     return _with_machine_findings(graph, [finding for _, finding in findings])[:MAX_FINDINGS]
 

@@ -75,7 +75,9 @@ class Graph:
             for thread in process.threads or (None,):
                 wait = wait_of(self.job, process, thread) if thread else Wait("unknown")
                 position = positions.of(process, thread, wait)
-                node = Node("collective" if position else wait.kind, process, thread, rank, wait.what, position=position)
+                node = Node(
+                    "collective" if position else wait.kind, process, thread, rank, wait.what, position=position
+                )
                 waits.append((node, wait))
             self._threads[id(process)] = [node for node, _ in waits]
             return waits
@@ -110,7 +112,9 @@ class Graph:
         ranks = [self.trainer(process) for process in job.ranks.values()]
         if not job.evidence.live:
             waiting = [node for node in ranks if node.position]
-            return waiting or [self.trainer(p) for p in job.processes if p.threads and (p.rank is not None or not ranks)]
+            return waiting or [
+                self.trainer(p) for p in job.processes if p.threads and (p.rank is not None or not ranks)
+            ]
         if living := [node for node in ranks if node.kind != "exited"]:
             return living
         alive = [process for process in job.processes if process.state != "exited"]

@@ -3,11 +3,10 @@
 import dataclasses
 from typing import Literal
 
+from whyhang.analysis.stacks import own_frame
 from whyhang.model.code import Frame, Stack
 from whyhang.model.history import Call, Pending
 from whyhang.model.process import Process, Thread
-
-from whyhang.analysis.stacks import own_frame
 
 Kind = Literal[
     # What a thread does.

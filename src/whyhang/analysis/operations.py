@@ -105,7 +105,9 @@ def _settled(job: Job, waiter: Node) -> bool:
     if not job.evidence.live:
         return True
     activity = waiter.thread.activity if waiter.thread else None
-    return (activity is not None and activity.still_for_s >= SETTLED_S) or (position.pending.age_s or 0) >= 3 * SETTLED_S
+    return (activity is not None and activity.still_for_s >= SETTLED_S) or (
+        position.pending.age_s or 0
+    ) >= 3 * SETTLED_S
 
 
 def _absent(job: Job, operation: Operation, issuer: Issuer) -> list[int]:
@@ -128,7 +130,11 @@ def _absent(job: Job, operation: Operation, issuer: Issuer) -> list[int]:
             absent.append(rank)
         elif (view.log.completed or 0) >= operation.seq:
             operation.finished_by.append(rank)
-        elif (position.on_device and not position.presumed) or job.ranks[rank].state in ("stopped", "exited") or _is_silent(job, rank):
+        elif (
+            (position.on_device and not position.presumed)
+            or job.ranks[rank].state in ("stopped", "exited")
+            or _is_silent(job, rank)
+        ):
             absent.append(rank)  # It has issued the operation, but is not running it.
     # Whoever finished an operation that needs everyone has shown that everyone was there.
     overtaken = operation.finished_by and position.on_device and operation.op not in ROOTED

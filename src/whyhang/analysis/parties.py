@@ -37,7 +37,9 @@ def fold(graph: Graph) -> tuple[Party, ...]:
         leads = {below for step in steps for below in (step.leads if step.kind in ("operation", "process") else [step])}
         first, ranks = nodes[0], words.ranks_of(nodes)
         is_rank = first.rank is not None and words.who(first) == name_ranks([first.rank])
-        label = name_ranks(ranks) if is_rank else words.who(first) + (f" and {len(nodes) - 1} more" if nodes[1:] else "")
+        label = (
+            name_ranks(ranks) if is_rank else words.who(first) + (f" and {len(nodes) - 1} more" if nodes[1:] else "")
+        )
         waits_for = tuple(sorted({places[lead] for lead in leads if lead in places}))
         at = words.place_of(words.stack_of(first))
         parties.append(Party(label, doing(first), ranks if is_rank else (), at, first in bottom, waits_for))

@@ -16,7 +16,9 @@ TRANSFERS = frozenset({"send", "recv"})
 GPU_WAIT = "a wait for its GPU"
 _EQUAL_SIZES = frozenset({"all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"})
 _MAY_BE_IN_TORCH = frozenset({"native", "unknown", "device", "gil"})
-_WAITS_FOR_WORK = re.compile(r"\b\w*(work|req|handle|op|fut)\w*(\[\w+\])?\.wait\(\)|\b[hwr]\.wait\(\)|async_op=True\)\.wait")
+_WAITS_FOR_WORK = re.compile(
+    r"\b\w*(work|req|handle|op|fut)\w*(\[\w+\])?\.wait\(\)|\b[hwr]\.wait\(\)|async_op=True\)\.wait"
+)
 
 
 def signature(call: Call) -> Hashable:
@@ -79,7 +81,9 @@ class Positions:
         trains = thread is None or thread is trainer_of(process)
         # Autograd's threads issue on the trainer's behalf.
         others = {t.ident for t in process.threads if t is not thread and own_frame(t.stack) and t.ident is not None}
-        own = [p for p in history.pending if (p.thread not in others if trains else thread and p.thread == thread.ident)]
+        own = [
+            p for p in history.pending if (p.thread not in others if trains else thread and p.thread == thread.ident)
+        ]
         if thread and thread.awaits_transfer:
             own = [pending for pending in own if pending.call.op in TRANSFERS] or own
         if trains and not history.completion_known and (presumed := self._presumed(history, blocked)):

@@ -14,7 +14,9 @@ _DDP_BROADCASTS = frozenset({
     "_distributed_broadcast_coalesced", "_dist_broadcast_coalesced", "_sync_params_and_buffers",
     "_verify_param_shape_across_processes",
 })  # fmt: skip
-_HOUSEKEEPERS = frozenset({"tqdm", "wandb", "tensorboard", "tensorboardX", "sentry_sdk", "debugpy", "mlflow", "clearml"})
+_HOUSEKEEPERS = frozenset(
+    {"tqdm", "wandb", "tensorboard", "tensorboardX", "sentry_sdk", "debugpy", "mlflow", "clearml"}
+)
 _PLUMBING = re.compile(r"_|<|wrap|decorate|inner|call_|run$|func$|new_f|forward$")
 
 

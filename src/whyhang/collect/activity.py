@@ -113,7 +113,9 @@ class Meter:
         return measured
 
 
-def _update(track: _Track, thread: Thread, change: Counters, window: float, moved: int, now: float, spins: bool) -> None:
+def _update(
+    track: _Track, thread: Thread, change: Counters, window: float, moved: int, now: float, spins: bool
+) -> None:
     if window and _computed(change, window):
         track.computed_at = now
     if moved:

@@ -12,8 +12,6 @@ from whyhang.model.ranks import format_ranks
 from whyhang.readers.flight_recorder import load_dump, read_history
 
 
-
-
 def live_history(folder: ProbeFolder, pid: int, facts: Facts, snapshot: Snapshot) -> History | None:
     own = snapshot.recorder
     stacks = {thread.ident: thread.stack for thread in snapshot.threads}
@@ -79,6 +77,8 @@ def _from_the_probe(own: OwnHistory, facts: Facts, waits: list[Pending]) -> Hist
         open_ = [wait.seq for wait in waits if wait.group == group.name and wait.seq]
         completed = None if own.on_device else min(open_, default=group.issued + 1) - 1
         members = format_ranks(facts.members.get(group.name, ())) or None
-        groups.append(GroupLog(group.name, None, members, group.backend, group.issued, completed, pack_calls(group.recent)))
+        groups.append(
+            GroupLog(group.name, None, members, group.backend, group.issued, completed, pack_calls(group.recent))
+        )
     calls = tuple(Call(*call) for call in own.calls)
     return History("probe", calls, tuple(groups), tuple(waits), completion_known=not own.on_device)

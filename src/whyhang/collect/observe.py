@@ -31,14 +31,14 @@ class Observation:
     communicates: bool = False
 
 
-def observe(
-    entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets: Mapping[str, Socket]
-) -> Observation:
+def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets: Mapping[str, Socket]) -> Observation:
     pid = entry.pid
     if entry.ended:
         # The status reads as 0 to anyone who may not trace the process.
         status = os.waitstatus_to_exitcode(entry.wait_status) if entry.wait_status else None
-        return Observation(Process(pid=pid, parent=entry.parent, state="exited", exit=Exit(status), forked=entry.forked), entry)
+        return Observation(
+            Process(pid=pid, parent=entry.parent, state="exited", exit=Exit(status), forked=entry.forked), entry
+        )
     tasks = {tid: task for tid in procfs.listing(f"/proc/{pid}/task") if (task := procfs.stat(pid, tid))}
     files, loaded = procfs.descriptors(pid), procfs.libraries(pid)
     directory = procfs.link(f"/proc/{pid}/cwd")

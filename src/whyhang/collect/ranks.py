@@ -78,7 +78,9 @@ def _is_free(one: Observation, by_pid: Mapping[int, Observation]) -> bool:
     stack, current = _stack(one), one
     if not one.process.python or in_loader_worker(stack) or any(has(stack, file) for file in _LAUNCHERS):
         return False
-    if any("_tracker import main" in word for word in one.process.command) or has(stack, "managers.py", "serve_forever"):
+    if any("_tracker import main" in word for word in one.process.command) or has(
+        stack, "managers.py", "serve_forever"
+    ):
         return False
     while current.process.rank is None and current.stat.parent in by_pid:
         current = by_pid[current.stat.parent]

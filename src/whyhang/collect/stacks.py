@@ -113,5 +113,7 @@ def _read(pid: int, tids: Collection[int], dumped: list[_Thread]) -> Dump:
                 local |= any(_LOCAL_ADDRESS.match(values.get(name, "")) for name in ("init_method",))
         stack = tuple(frame for frame in frames if frame.package != "whyhang")
         tid = tid or (pid if main else None)
-        threads.append(Thread(stack, entry.thread_name, tid, entry.thread_id, main, holds_gil=entry.owns_gil, peer=peer))
+        threads.append(
+            Thread(stack, entry.thread_name, tid, entry.thread_id, main, holds_gil=entry.owns_gil, peer=peer)
+        )
     return Dump(tuple(threads), numbers, local)

@@ -92,7 +92,9 @@ def _out_of_patience(evidence: Evidence, diagnosis: Diagnosis) -> bool:
     return stall.max_quiet_s is not None and stall.quiet_for_s >= stall.max_quiet_s
 
 
-def _ask_once_hung(evidence: Evidence, check_machine: bool) -> tuple[tuple[Event, ...], tuple[Gap, ...], tuple[Check, ...]]:
+def _ask_once_hung(
+    evidence: Evidence, check_machine: bool
+) -> tuple[tuple[Event, ...], tuple[Gap, ...], tuple[Check, ...]]:
     """A query can crash NCCL's RAS, so a job that may be healthy is never asked."""
     from whyhang.collect.ras import ask_ras
     from whyhang.doctor.checks import checks_for_hang

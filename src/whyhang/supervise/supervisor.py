@@ -149,5 +149,7 @@ class _Attempt:
         elif tree.status and (living := tree.living()):
             closing = f"Process {living[0].pid} outlives the command: see `whyhang attach {living[0].pid}`."
         if left:
-            closing += f" Process {', '.join(map(str, left[:8]))} does not end even on KILL: a driver or mount holds it."
+            closing += (
+                f" Process {', '.join(map(str, left[:8]))} does not end even on KILL: a driver or mount holds it."
+            )
         return closing.strip()

@@ -89,7 +89,9 @@ class Watch:
         recovery = Recovery(round(quiet, 1), was.verdict, was.findings[0].summary, was.step)
         self._recoveries = [*self._recoveries, recovery][-_MAX_RECOVERIES:]
         evidence = self._stamped(Evidence("run", taken_at=time.time()))
-        return News(Look(evidence, Diagnosis("healthy", step=self.progress.step, recoveries=evidence.recoveries)), recovery)
+        return News(
+            Look(evidence, Diagnosis("healthy", step=self.progress.step, recoveries=evidence.recoveries)), recovery
+        )
 
     def _look(self) -> News | None:
         inquiry, began, disturbances = self._open_inquiry(), time.monotonic(), self._disturbances()

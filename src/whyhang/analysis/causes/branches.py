@@ -8,7 +8,9 @@ from whyhang.analysis.stacks import own_code
 from whyhang.model.code import Block, Frame, Stack
 
 _ABOUT_RANK = re.compile(r"rank|main_process|process_index|global_zero|process_zero|is_main|master|leader|chief", re.I)
-_SAME_EVERYWHERE = re.compile(r"__name__|is_initialized|world_size|^if (not )?(args|cfg|config|opt)\.\w+:|^if \(?epoch\b")
+_SAME_EVERYWHERE = re.compile(
+    r"__name__|is_initialized|world_size|^if (not )?(args|cfg|config|opt)\.\w+:|^if \(?epoch\b"
+)
 
 
 class Guard(NamedTuple):

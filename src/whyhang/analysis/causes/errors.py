@@ -137,7 +137,9 @@ def _with_allocator_counts(job: Job, finding: Finding) -> Finding:
 def _remedies(error: Error) -> tuple[str, ...]:
     steps = ["Use less memory at that line: a smaller batch, or a cap on the longest input."] * _is_out_of_memory(error)
     if error.fate == "caught":
-        steps.append("Let the error end the job, or have all ranks agree to skip the step with an all_reduce of a flag.")
+        steps.append(
+            "Let the error end the job, or have all ranks agree to skip the step with an all_reduce of a flag."
+        )
     else:
         steps.append("Fix that error, and give the wait a time-out so that the next one is raised.")
     return tuple(steps)

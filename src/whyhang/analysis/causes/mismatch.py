@@ -130,7 +130,9 @@ def _fork(stack: Stack, other: Stack) -> Frame | None:
     return part[0][0] if part else own_frame(stack)
 
 
-def _who_has_the_extra_call(many: Side, few: Side, guards: dict[Side, Guard | None], unusual: Side | None) -> Side | None:
+def _who_has_the_extra_call(
+    many: Side, few: Side, guards: dict[Side, Guard | None], unusual: Side | None
+) -> Side | None:
     by_rank = [side for side, guard in guards.items() if guard and guard.about_rank]
     guarded = [side for side, guard in guards.items() if guard]
     if len(by_rank) == 1:
@@ -168,7 +170,7 @@ def _summary(reading: _Reading, silent: int) -> str:
     makers, others = name_ranks(extra.ranks), name_ranks(lacking.ranks)
     if reading.how == "size":
         sizes = (words.describe_call(side.call) for side in (extra, lacking))
-        return "{} called {}, where {} called {}.".format(words.sentence(makers), next(sizes), others, next(sizes))
+        return f"{words.sentence(makers)} called {next(sizes)}, where {others} called {next(sizes)}."
     if reading.how == "ran_out":
         waiting = words.verb(extra.ranks, "is", "are")
         return f"{words.sentence(others)} ran out of work and went on to {theirs}, while {waiting} still in the loop."
@@ -177,7 +179,9 @@ def _summary(reading: _Reading, silent: int) -> str:
     if reading.how == "added":
         return f"{words.sentence(makers)} called {call} that {others} did not."
     if silent:
-        return f"{words.sentence(others)} skipped {call} that {makers} made, {silent} collectives before the job blocked."
+        return (
+            f"{words.sentence(others)} skipped {call} that {makers} made, {silent} collectives before the job blocked."
+        )
     return f"{words.sentence(others)} skipped {call} that {words.verb(extra.ranks, 'is', 'are')} waiting in."
 
 
@@ -200,7 +204,9 @@ def _remedy(reading: _Reading) -> str:
             "all_reduce of a flag, or wrap the loop in DDP's `model.join()`."
         )
     if guard and guard.jumps:
-        return f"Every rank must make this call, and {branch} jumps over it. Let all ranks agree on that condition first."
+        return (
+            f"Every rank must make this call, and {branch} jumps over it. Let all ranks agree on that condition first."
+        )
     if guard:
         return f"Every rank must make this call. Move it out of {branch}, or have all ranks take that branch together."
     return "Every rank must make the same collectives in the same order. Look for a condition that differs by rank."

@@ -81,12 +81,16 @@ def _culprits(bottom: Bottom, threads: list[Node]) -> tuple[int, ...]:
 
 def _is_ending(node: Node) -> bool:
     process = node.process
-    return in_shutdown(node.stack) or (process is not None and process.finished and bool(node.thread and node.thread.main))
+    return in_shutdown(node.stack) or (
+        process is not None and process.finished and bool(node.thread and node.thread.main)
+    )
 
 
 def _cause(involved: list[Node], threads: list[Node], deepest: Node, working: bool) -> Cause:
     kinds = {node.kind for node in threads}
-    if any(_is_ending(node) for node in involved if node.rank is None or (node.process and node.process.rank is not None)):
+    if any(
+        _is_ending(node) for node in involved if node.rank is None or (node.process and node.process.rank is not None)
+    ):
         return "exit_hang"
     if any(node.kind == "loader" for node in involved):
         return "dataloader"
@@ -94,7 +98,12 @@ def _cause(involved: list[Node], threads: list[Node], deepest: Node, working: bo
         return "busy_loop"
     if kinds & _IO or (deepest.kind == "poll" and "file" in deepest.what) or (working and _moves_data(deepest.thread)):
         return "blocked_io"
-    if any(node.kind == "child" for node in involved) and deepest.process and not deepest.process.python and deepest.rank is not None:
+    if (
+        any(node.kind == "child" for node in involved)
+        and deepest.process
+        and not deepest.process.python
+        and deepest.rank is not None
+    ):
         return "blocked_io"
     return "lock_deadlock" if len(threads) > 1 or "lock" in kinds else "rank_stuck"
 
@@ -186,7 +195,9 @@ def _remedies(job: Job, cause: Cause, threads: list[Node], deepest: Node, workin
     if any(has(deepest.stack, file) for file in ("parallel/replicate.py", "parallel/data_parallel.py")):
         return (_SEVERAL_GPUS,)
     if all(has(node.stack, "futures/thread.py") and node.what == "a future" for node in threads):
-        return ("Tasks wait for other tasks of the same pool, which has no thread left. Give those a pool of their own.",)
+        return (
+            "Tasks wait for other tasks of the same pool, which has no thread left. Give those a pool of their own.",
+        )
     kind = next((node.kind for node in (deepest, *threads) if node.kind in _REMEDIES), None)
     if kind:
         steps = [_REMEDIES[kind]]

@@ -18,7 +18,7 @@ def _run_the_one_we_shadow():
         sys.modules.setdefault("sitecustomize", ours)
 
 
-try:  # noqa: SIM105
+try:
     __import__("whyhang_boot")
 except Exception:  # An interpreter that is too old runs unprobed.
     pass

@@ -1,0 +1,106 @@
+"""`whyhang attach`."""
+
+import contextlib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from whyhang.cli.options import Duration, dir_option, option, report_options
+from whyhang.model.diagnosis import Diagnosis
+from whyhang.model.errors import InputError
+from whyhang.model.evidence import Evidence
+from whyhang.report.text import printable
+
+if TYPE_CHECKING:
+    from whyhang.collect.discovery import RunningJob
+
+
+@click.command()
+@click.argument("pid", type=click.IntRange(min=1), required=False)
+@option(
+    "--patience",
+    "patience_s",
+    type=Duration(),
+    default="10s",
+    show_default=True,
+    help="Watch for this long, unless there is a proof sooner.",
+)
+@option("--watch", is_flag=True, help="Show a live table of the ranks, until Ctrl-C.")
+@dir_option
+@report_options
+def attach(
+    pid: int | None,
+    patience_s: float,
+    watch: bool,
+    folder: Path,
+    json_file: Path | None,
+    markdown_file: Path | None,
+    html_file: Path | None,
+) -> int:
+    """Diagnose a job that is already running. It is never paused or signalled.
+
+    PID is any process of the job. With none, your training job on this machine is found.
+
+    \b
+    Example:
+      whyhang attach --patience 30s
+    """
+    from whyhang.cli.showing import conclude, progress_bar
+    from whyhang.collect.discovery import job_of
+    from whyhang.supervise.attaching import examine
+    from whyhang.supervise.outputs import ReportFiles, shown
+    from whyhang.supervise.runs import RunFolder, new_run_name
+
+    job = job_of(pid) if pid else _only_job()
+    if watch:
+        evidence, diagnosis = _watch(job, patience_s)
+    else:
+        with progress_bar() as update:
+            label = f"Watching the job of process {job.pid}"
+            evidence, diagnosis = examine(job, patience_s, lambda spent: update(label, patience_s, spent))
+    run = RunFolder(folder, new_run_name())
+    failure = run.save(evidence, healthy=diagnosis.verdict == "healthy")
+    where = f"Cannot save evidence in {shown(run.path)}: {failure}." if failure else f"Evidence: {shown(run.path)}"
+    files = ReportFiles(json_file, markdown_file, html_file)
+    return conclude(evidence, diagnosis, files, f"The job was left as it is. {where}", None if failure else run.path)
+
+
+def _only_job() -> "RunningJob":
+    from whyhang.collect.discovery import training_jobs
+    from whyhang.collect.scrubbing import scrub_command
+
+    jobs = training_jobs()
+    if not jobs:
+        raise InputError(
+            "None of your processes on this machine has loaded torch. Run this on the job's node, or give a pid."
+        )
+    if len(jobs) == 1:
+        return jobs[0]
+    for job in jobs:
+        command = " ".join(word.rpartition("/bin/")[2] for word in scrub_command(job.command, ()))
+        click.echo(printable(f"{job.pid:>8}  {len(job.processes()):>3} processes  {' '.join(command.split())[:90]}"))
+    raise InputError(f"You have {len(jobs)} jobs here. Choose one, as in `whyhang attach {jobs[0].pid}`.")
+
+
+def _watch(job: "RunningJob", patience_s: float) -> tuple[Evidence, Diagnosis]:
+    """Off a terminal, the table is printed again whenever it changes."""
+    from rich.live import Live
+
+    from whyhang.analysis.roster import roster
+    from whyhang.report.table import rank_table
+    from whyhang.supervise.attaching import follow
+
+    latest = verdict = shown = None
+    with contextlib.suppress(KeyboardInterrupt), Live(auto_refresh=False, transient=True) as live:
+        for evidence, diagnosis, settled in follow(job, patience_s):
+            latest, verdict = (evidence, diagnosis), diagnosis if settled else verdict
+            rows = roster(evidence)
+            if live.console.is_terminal:
+                live.update(rank_table(rows, verdict), refresh=True)
+            elif shown != (shown := (rows, verdict and verdict.verdict)):
+                live.console.print(rank_table(rows, verdict))
+        raise InputError(f"The job of process {job.pid} has ended.")
+    if latest is None:
+        raise KeyboardInterrupt
+    return latest

@@ -1,0 +1,30 @@
+"""The live table of `attach --watch`."""
+
+from collections.abc import Sequence
+
+from rich.table import Table
+from rich.text import Text
+
+from whyhang.model.diagnosis import Diagnosis, Party
+from whyhang.report.text import printable
+
+
+def rank_table(rows: Sequence[tuple[Party, int | None]], diagnosis: Diagnosis | None) -> Table:
+    """`diagnosis` is None until there is one."""
+    caption = "Watching; Ctrl-C ends this, and not the job."
+    if diagnosis:
+        verdict = "Cannot tell" if diagnosis.verdict == "unknown" else diagnosis.verdict.capitalize()
+        caption = " ".join([f"{verdict}.", *(finding.summary for finding in diagnosis.findings[:1])])
+    table = Table(
+        "who", "state", "place", "step", box=None, caption=_text(caption), caption_justify="left", expand=True
+    )
+    is_stuck = diagnosis is not None and diagnosis.verdict == "hung"
+    for party, step in rows:
+        place = f"{party.at.place} {party.at.function}" if party.at else ""
+        cells = (party.label, party.doing, place, "" if step is None else f"{step:,}")
+        table.add_row(*map(_text, cells), style="red" if is_stuck and party.at_bottom else None)
+    return table
+
+
+def _text(text: str) -> Text:
+    return Text(printable(text))
