@@ -48,7 +48,7 @@ class Job:
         return tuple(range(self.world_size) if group == DEFAULT_GROUP else self._seen_in.get(group, ()))
 
     def find(self, host: str | None, pid: int | None) -> Process | None:
-        return self._by_pid.get((host, pid))
+        return None if pid is None else self._by_pid.get((host, pid))
 
     def children(self, process: Process) -> list[Process]:
         return [] if process.pid is None else self._children.get((process.host, process.pid), [])

@@ -100,7 +100,7 @@ class Meter:
                 continue
             current = counters[thread.tid]
             track = self._tracks.setdefault(thread.tid, _Track(current, now, thread.stack, {thread.stack}))
-            change = Counters(*(new - old for new, old in zip(current, track.counters, strict=True)))
+            change = Counters._make(new - old for new, old in zip(current, track.counters, strict=True))
             moved = _data_moved(thread, change, window, logged, filed, flows) if window else 0
             _update(track, thread, change, window, moved, now, spins)
             track.counters = current

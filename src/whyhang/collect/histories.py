@@ -53,8 +53,8 @@ def _joined(parts: list[History]) -> History:
                 groups[log.name] = replace(log, recent=pack_calls(len(calls) + i for i in unpack_calls(log.recent)))
         calls += part.calls
     owners = [(p, part) for part in parts for p in part.pending]
-    pending = [p for p, part in owners if (log := part.group(p.group)) and log.issued == groups[p.group].issued]
-    return History("flight_recorder", tuple(calls), tuple(groups.values()), tuple(pending))
+    pending = [p for p, part in owners if (own := part.group(p.group)) and own.issued == groups[p.group].issued]
+    return History("flight_recorder", tuple(calls), tuple(groups.values()), tuple(pending), order=parts[0].order)
 
 
 def _waits(own: OwnHistory, stacks: dict[int, Stack], now: float) -> list[Pending]:

@@ -131,10 +131,10 @@ def _by_variables(seen: Sequence[Observation], by_pid: Mapping[int, Observation]
         numbers = one.dump.numbers
         rank = numbers.get("global_rank", numbers.get("rank"))
         is_launcher = one.stat.pid in parents and not one.communicates
-        if rank is not None and rank not in taken and one.stat.parent in parents and not is_launcher:
-            if _is_free(one, by_pid) or one.communicates:
-                _label(one, rank, numbers.get("world_size", numbers.get("world")))
-                taken.add(rank)
+        may_be_rank = one.stat.parent in parents and not is_launcher and (_is_free(one, by_pid) or one.communicates)
+        if rank is not None and rank not in taken and may_be_rank:
+            _label(one, rank, numbers.get("world_size", numbers.get("world")))
+            taken.add(rank)
 
 
 def _by_order(seen: Sequence[Observation], by_pid: Mapping[int, Observation]) -> None:

@@ -95,7 +95,8 @@ def find_tid(pid: int, ident: int, tids: Collection[int]) -> int | None:
 
 
 def _read(pid: int, tids: Collection[int], dumped: list[_Thread]) -> Dump:
-    threads, numbers, local = [], {}, False
+    numbers: dict[str, int] = {}
+    threads, local = [], False
     for entry in dumped:
         frames = [Frame(frame.filename, frame.line, frame.name.rpartition(".")[2]) for frame in entry.frames]
         tid = find_tid(pid, entry.thread_id, tids) or (entry.os_thread_id if entry.os_thread_id in tids else None)

@@ -40,4 +40,4 @@ def _finding(finding: Finding) -> dict[str, Any]:
 
 
 def _place(frame: Frame | None) -> dict[str, Any] | None:
-    return frame and msgspec.structs.asdict(frame)
+    return msgspec.structs.asdict(frame) if frame else None

@@ -16,7 +16,7 @@ _MAX_EVIDENCE, _MAX_STEPS, _MAX_LEADS, _MAX_GAPS, _MAX_NOTES = 6, 3, 2, 3, 4
 def render_terminal(
     diagnosis: Diagnosis, closing: str = "", width: int | None = None, watched: bool = False, all_notes: bool = False
 ) -> str:
-    """With colour codes, which `click.echo` drops off a terminal. `watched` says that the stall began before we looked."""
+    """With colour codes. `watched` says that the stall began before we looked."""
     page = _Page(width)
     accounts = [account_of(finding) for finding in diagnosis.findings]
     best = accounts[0] if accounts else None

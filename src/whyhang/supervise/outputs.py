@@ -28,7 +28,7 @@ class ReportFiles(NamedTuple):
         """Returns a sentence for each file that could not be written."""
         contents = []
         if self.json:
-            contents.append((self.json, render_json(diagnosis, folder and str(folder))))
+            contents.append((self.json, render_json(diagnosis, str(folder) if folder else None)))
         if self.markdown:
             from whyhang.report.markdown import render_markdown
 

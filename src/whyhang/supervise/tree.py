@@ -83,7 +83,7 @@ class Tree:
         return self._end(grace_s, lambda entry: True, lambda: False)
 
     def clear(self, grace_s: float, had: int | None, hurry: Callable[[], bool]) -> list[int]:
-        """End what the command left. Launchers tell their own children, and a handler of the signal `had` is at work."""
+        """End what the command left. Launchers tell their own children; a handler of the signal `had` is at work."""
         return self._end(grace_s, lambda entry: entry.parent == os.getpid() and not _handles(entry.pid, had), hurry)
 
     def _end(self, grace_s: float, needs_asking: Callable[[procfs.Stat], bool], hurry: Callable[[], bool]) -> list[int]:

@@ -34,7 +34,7 @@ class Watch:
     def __init__(
         self, tree: Tree, probes: ProbeFolder, patience: Patience, command: list[str], disturbances: Callable[[], int]
     ) -> None:
-        """`disturbances` counts what makes a capture worthless if it happens meanwhile: signals, and being suspended."""
+        """`disturbances` counts what spoils a capture if it happens meanwhile: signals, and being suspended."""
         self._tree, self._probes, self._patience, self._command = tree, probes, patience, command
         self._disturbances = disturbances
         self.progress = Progress(probes)

@@ -28,7 +28,7 @@ def blame_errors(job: Job, bottom: Bottom, finding: Finding) -> Finding:
         return finding
     if not suspects:
         return _with_allocator_counts(job, finding)
-    process, error = suspects[0]
+    error = suspects[0][1]
     ranks = tuple(sorted({rank for p, _ in suspects if (rank := job.rank_of(p)) is not None}))
     who = name_ranks(ranks) if ranks else "the job"
     at, handler = words.place_of(error.stack), _handler(job, error)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -121,7 +122,7 @@ def _read(job: Job, many: Side, few: Side) -> _Reading:
 def _habits(one: Side, two: Side) -> dict[Side, int]:
     """How often each side's call had followed the previous call, in the history that they share."""
     before = [site(call) for call in one.before]
-    followers = collections.Counter(now for last, now in zip(before, before[1:], strict=False) if last == before[-1])
+    followers = collections.Counter(now for last, now in itertools.pairwise(before) if last == before[-1])
     return {side: followers[site(side.call)] for side in (one, two)}
 
 

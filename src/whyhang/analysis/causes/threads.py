@@ -23,7 +23,7 @@ _REMEDIES = {
     "disk": "See whether the mount answers (`ls` on it), or who should open the other end of the named pipe.",
     "prompt": "Answer the prompt, or remove the `breakpoint()` or `input()`.",
     "poll": "Find out what should end this wait. If it is a lock file that a dead run left behind, delete it.",
-    "lock": "Take locks in one order everywhere, hold none while waiting for another thread, and release them in `with`.",
+    "lock": "Take locks in one order everywhere, hold none while waiting for a thread, and release them in `with`.",
     "signal": "Find the code that should put, set or release this, and why it no longer runs.",
     "store": "Find the rank that should set this key, and why it does not.",
     "running": "If this work should have ended by now, look at the loop's exit condition for this rank's data.",
@@ -150,7 +150,8 @@ def _summary(cause: Cause, top: Node, deepest: Node, threads: list[Node], workin
         return f"{words.sentence(words.who(deepest))} keeps computing{_at(deepest)}, and makes no progress."
     if cause == "lock_deadlock" and len(threads) > 1:
         names = list(dict.fromkeys(name_of(node.frame) for node in threads if node.frame))[:3]
-        return f"{len(threads)} threads of {words.who(top).rpartition('of ')[2]} wait for each other, in {' and '.join(names) or 'library code'}."
+        owner, where = words.who(top).rpartition("of ")[2], " and ".join(names) or "library code"
+        return f"{len(threads)} threads of {owner} wait for each other, in {where}."
     return f"{who} {_doing(top)}{_at(top)}" + ("." if deepest is top else f", and {below}.")
 
 
