@@ -24,14 +24,16 @@ def as_dumps(job, unseen=(), only_active=False):
     return Evidence("dumps", tuple(processes))
 
 
-def as_run(job, unseen=(), recorder=True, gpus_per_node=1):
+def as_run(job, unseen=(), recorder=True, gpus_per_node=1, silent=()):
     """Without a `recorder` the probe knows what was issued, and nothing of what finished."""
     processes, gpus = [], {}
     for rank in job.ranks:
         if rank.number not in unseen:
             processes.append(_process(job, rank, recorder, *divmod(rank.number, gpus_per_node)))
             gpus.setdefault(processes[-1].host, []).append(_gpu(rank, processes[-1]))
-    machines = tuple(Machine(host, gpus=tuple(own)) for host, own in gpus.items())
+    machines = tuple(
+        Machine(host, gpus=tuple(own), silent_for_s=QUIET_S if host in silent else None) for host, own in gpus.items()
+    )
     command = ("torchrun", "train.py")
     return Evidence("run", tuple(processes), machines, command, taken_at=1e9, stall=STALL, snippets=SOURCE)
 

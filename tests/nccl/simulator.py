@@ -96,9 +96,10 @@ class Job:
         for rank in self.ranks:
             for name in {op.group for op in rank.step_ops}:
                 self.members[name].append(rank.number)
+        self.names = {group: str(number) for number, group in enumerate(sorted(self.members))}
         for rank in self.ranks:
-            names = ["0", *(op.group for op in rank.step_ops)]
-            rank.recorder = Recorder({name: self.members[name] for name in names}, ring)
+            own = sorted({op.group for op in rank.step_ops}, key=lambda group: int(self.names[group]))
+            rank.recorder = Recorder({self.names[group]: self.members[group] for group in own}, ring)
         self._arrived = defaultdict(dict)
         self._ready = deque(self.ranks)
         while self._ready:
@@ -154,7 +155,7 @@ class Job:
             index = self.members[op.group].index
             title += f" {index(rank.number)}{'->' if op.name == 'send' else '<-'}{index(op.peer)}"
         frames = [("/env/site-packages/torch/distributed/distributed_c10d.py", 2000, op.name), *frames_at(op.line)]
-        return rank.recorder.record(op.group, title, (op.size,), frames=frames)
+        return rank.recorder.record(self.names[op.group], title, (op.size,), frames=frames)
 
 
 def frames_at(line):

@@ -1,5 +1,6 @@
 """Which operation a thread is waiting in: from its rank's history where there is one, else from its stack."""
 
+import functools
 import math
 import re
 from collections.abc import Hashable
@@ -107,10 +108,14 @@ class Positions:
             if call := call_at(history, log, seq):
                 return Position(call, Pending(log.name, call, seq), on_device=True, presumed=True)
         busiest = max(history.groups, key=lambda log: log.issued or 0, default=None)
-        if blocked and busiest and not self._is_behind(history):
+        if blocked and busiest and self._all_level:
             call = call_at(history, busiest, busiest.issued or 0)
             return call and Position(call, Pending(busiest.name, call, busiest.issued), on_device=True, presumed=True)
         return None
+
+    @functools.cached_property
+    def _all_level(self) -> bool:
+        return not any(self._is_behind(process.history) for process in self._job.ranks.values() if process.history)
 
     def _is_behind(self, history: History) -> bool:
         for log in history.groups:

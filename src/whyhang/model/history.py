@@ -80,6 +80,8 @@ class History(Record, frozen=True):
     """In the order of issue, over all groups."""
     completion_known: bool = True
     """False where a device may still be working on operations that `pending` does not list."""
+    order: bytes = b""
+    """The last calls of all groups, sends and receives included, as `pack_calls` writes their places in `calls`."""
 
     def group(self, name: str) -> GroupLog | None:
         return next((log for log in self.groups if log.name == name), None)

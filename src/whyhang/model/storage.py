@@ -75,6 +75,8 @@ def _checked(history: History) -> History:
         parse_ranks(log.ranks or "")
         if _calls_needed(log.recent) > len(history.calls):
             raise ValueError("a history names a call that is not there")
+    if _calls_needed(history.order) > len(history.calls):
+        raise ValueError("a history names a call that is not there")
     return history
 
 

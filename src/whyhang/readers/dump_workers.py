@@ -111,7 +111,8 @@ class _Inbox:
         )
         calls = map(self._call, message.pending_calls)
         pending = tuple(replace(waiting, call=call) for waiting, call in zip(history.pending, calls, strict=True))
-        return replace(message.reading, history=replace(history, calls=self._calls, groups=groups, pending=pending))
+        whole = replace(history, calls=self._calls, groups=groups, pending=pending, order=self._once(history.order))
+        return replace(message.reading, history=whole)
 
     def _call(self, sent: tuple[Call, int]) -> Call:
         return self._once(replace(sent[0], stack=self._stacks[sent[1]]))

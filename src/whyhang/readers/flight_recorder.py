@@ -22,6 +22,7 @@ from whyhang.readers.recorded_calls import CallTable, Entry, number, read_title,
 Dump = dict[str, Any]
 
 _SEQ = operator.itemgetter("collective_seq_id")
+_ORDER_KEPT = 256
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
@@ -82,7 +83,9 @@ def read_history(
                 issued, completed = counts.get(name, (unused, unused))
                 logs.append(GroupLog(name, _described(description), _written(ranks), backend, issued, completed))
         pending = tuple(unfinished[key] for key in map(id, entries) if key in unfinished) if unfinished else ()
-        return History("flight_recorder", tuple(table.calls), tuple(logs), pending)
+        latest = entries[max(len(entries) - min(_ORDER_KEPT, table.room), 0) :] if pending else []
+        order = pack_calls(table.places([entry for entry in latest if not _ends_batch(entry)]))
+        return History("flight_recorder", tuple(table.calls), tuple(logs), pending, order=order)
 
 
 def issued_by(dump: Dump, time_s: float) -> dict[str, int]:

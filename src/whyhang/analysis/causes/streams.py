@@ -1,11 +1,13 @@
 """Bottoms that only the records of collectives show: a rank that fell behind or fell idle, or nobody at all."""
 
+import math
 from collections.abc import Sequence
 
 from whyhang.analysis.causes import words
 from whyhang.analysis.devices import describe_gpus
 from whyhang.analysis.frontier import ROOTED, call_at
 from whyhang.analysis.graph import Bottom
+from whyhang.analysis.habits import is_new
 from whyhang.analysis.job import Job
 from whyhang.analysis.nodes import Node, Operation
 from whyhang.analysis.positions import GPU_WAIT, TRANSFERS
@@ -30,6 +32,8 @@ def explain_arrived(job: Job, bottom: Bottom, operations: Sequence[Operation]) -
     position, waiters = first.position, [waiter for operation in operations for waiter in operation.waiters]
     if first.finished_by and position.on_device and first.op not in ROOTED:
         return _overtaken(job, bottom, operations, waiters)
+    if position.on_device and (pair := _unequal_transfer(waiters)):
+        return _wrong_size(job, bottom, *pair)
     at, waiting = words.place_of(words.stack_of(waiters[0])), words.ranks_of(bottom.waiters)
     evidence = (*words.describe_waiters(job, bottom.waiters), *_gpus(job, waiters))
     if first.group is None or position.presumed:
@@ -51,6 +55,38 @@ def explain_arrived(job: Job, bottom: Bottom, operations: Sequence[Operation]) -
         summary += " nothing moves. No rank is to blame; the rest wait behind them."
     source = words.excerpt(job, at)
     return Finding("transport", "likely", summary, (), waiting, None, at, evidence, tuple(steps), source)
+
+
+def _unequal_transfer(waiters: list[Node]) -> tuple[Node, Node] | None:
+    ends = {(node.position.call.op, node.rank, node.position.peer): node for node in waiters if node.position}
+    for (op, rank, peer), sender in ends.items():
+        receiver = ends.get(("recv", peer, rank)) if op == "send" else None
+        if receiver and receiver.position and sender.position:
+            calls = sender.position.call, receiver.position.call
+            sizes = {(math.prod(call.shape), call.dtype) for call in calls if call.shape is not None}
+            if len(sizes) > 1:
+                return sender, receiver
+    return None
+
+
+def _wrong_size(job: Job, bottom: Bottom, sender: Node, receiver: Node) -> Finding:
+    ends = {node: node.position for node in (sender, receiver) if node.position}
+    changed = [node for node, end in ends.items() if node.process and is_new(node.process.history, end.call)]
+    culprits = words.ranks_of(changed) if len(changed) == 1 else ()
+    at = words.place_of(words.stack_of(changed[0] if culprits else sender))
+    sent, awaited = (f"rank {node.rank} is in {words.describe_call(end.call, end.peer)}" for node, end in ends.items())
+    return Finding(
+        "collective_mismatch",
+        "likely",
+        f"A send and its recv differ in size or type: {sent}, and {awaited}.",
+        culprits,
+        words.waiting_ranks(bottom.waiters, culprits),
+        at,
+        at,
+        tuple(words.describe_waiters(job, bottom.waiters)),
+        ("Both sides must pass the same size and type. Pad to a fixed size, or send the shape first.",),
+        words.excerpt(job, at),
+    )
 
 
 def _overtaken(job: Job, bottom: Bottom, operations: Sequence[Operation], behind: list[Node]) -> Finding:

@@ -1,0 +1,52 @@
+"""Where a rank left its own pattern, read from the order of its calls over all groups."""
+
+import collections
+import functools
+import itertools
+import operator
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from whyhang.analysis.alignment import site
+from whyhang.analysis.positions import signature
+from whyhang.model.history import Call, History, unpack_calls
+
+_HABIT = 3
+_LOOKBACK = 32
+"""How many calls a rank may have finished since it left its pattern."""
+
+
+class Lapse(NamedTuple):
+    expected: Call
+    postponed: bool
+    """It made the call after all, out of turn."""
+
+
+def token(call: Call) -> Hashable:
+    return site(call) if call.stack else signature(call)
+
+
+def lapse_of(history: History | None) -> Lapse | None:
+    """A call that had always come next, and in whose place the rank lately made another of its usual ones."""
+    if history is None:
+        return None
+    calls = [history.calls[place] for place in unpack_calls(history.order)]
+    tokens = list(map(token, calls))
+    followers: dict[Hashable, collections.Counter[Hashable]] = collections.defaultdict(collections.Counter)
+    lately = len(tokens) - len(history.pending) - _LOOKBACK
+    for place, (last, now) in enumerate(itertools.pairwise(tokens), 1):
+        usual = followers[last]
+        if place >= lately and len(usual) == 1 and now not in usual:
+            ((expected, times),) = usual.items()
+            if times >= _HABIT and followers[now].total() >= _HABIT:
+                rest_of_turn = itertools.takewhile(functools.partial(operator.ne, last), tokens[place:])
+                return Lapse(calls[tokens.index(expected)], expected in rest_of_turn)
+        usual[now] += 1
+    return None
+
+
+def is_new(history: History | None, call: Call) -> bool:
+    """The rank has made this call before, but never with this size and type."""
+    calls = [history.calls[place] for place in unpack_calls(history.order)] if history else []
+    before = [other for other in calls[: calls.index(call)] if site(other) == site(call)] if call in calls else []
+    return len(before) >= _HABIT
