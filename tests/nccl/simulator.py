@@ -105,6 +105,9 @@ class Job:
         while self._ready:
             self._advance(self._ready.popleft())
 
+    def __repr__(self):
+        return f"Job({self.layout}, {list(self.faults.values())}, {self.steps}, {self.ranks[0].recorder.size})"
+
     def op_of(self, fault):
         ops = self.ranks[fault.rank].step_ops
         return ops[fault.place % len(ops)]

@@ -53,6 +53,21 @@ class Frontier:
                     del views[rank]
         return groups
 
+    @functools.cached_property
+    def _last_issued(self) -> dict[str, int]:
+        return {
+            group: max((view.log.issued or 0 for view in views.values() if view.log.recent), default=0)
+            for group, views in self._views.items()
+        }
+
+    def is_behind(self, history: History) -> bool:
+        """Whether a peer has issued a collective that this rank has not."""
+        return any(log.issued is not None and log.issued < self._last_issued[log.name] for log in history.groups)
+
+    @functools.cached_property
+    def is_level(self) -> bool:
+        return not any(self.is_behind(process.history) for process in self._ranks.values() if process.history)
+
     def leader(self, group: str) -> View | None:
         """The member that has finished the most, where devices run the group's collectives."""
         if group not in self._leaders:

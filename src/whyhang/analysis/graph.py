@@ -112,6 +112,10 @@ class Graph:
         ranks = [self.trainer(process) for process in job.ranks.values()]
         if not job.evidence.live:
             waiting = [node for node in ranks if node.position]
+            if any(node.position and node.position.on_device for node in waiting):
+                # Hosts run ahead of their devices, so one that lags with an empty queue is stuck, awaited yet or not.
+                resting = ((n, n.process.history) for n in ranks if n.process and not n.position and n.process.uses_gpu)
+                waiting += [node for node, history in resting if history and job.frontier.is_behind(history)]
             return waiting or [
                 self.trainer(p) for p in job.processes if p.threads and (p.rank is not None or not ranks)
             ]
@@ -211,6 +215,8 @@ class Graph:
                 break
             path.insert(0, next((node for node in parents if node in self._root_set), parents[0]))
         proven = all(node in self.doomed for node in path) and any(node in self.doomed for node in nodes)
+        clashes = (node.operation for node in nodes if node.operation and node.operation.rivals)
+        proven = proven or any(w in self.doomed and w in self._root_set for clash in clashes for w in clash.waiters)
         return Bottom(nodes, path, [node for node in above if node.kind == "collective"], proven)
 
     @functools.cached_property

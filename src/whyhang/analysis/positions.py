@@ -1,6 +1,5 @@
 """Which operation a thread is waiting in: from its rank's history where there is one, else from its stack."""
 
-import functools
 import math
 import re
 from collections.abc import Hashable
@@ -47,7 +46,6 @@ class Positions:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._first_open: dict[str, int] = {}
-        self._last_issued: dict[str, int] = {}
 
     def of(self, process: Process, thread: Thread | None, wait: Wait) -> Position | None:
         if process.rank is None:
@@ -72,7 +70,7 @@ class Positions:
             return None
         if named is None and _WAITS_FOR_WORK.search(self._job.source(own_frame(stack)).text):
             named = "wait"
-        if history and self._is_behind(history) and named in (None, "backward"):
+        if history and self._job.frontier.is_behind(history) and named in (None, "backward"):
             return None  # Whatever it waits for, it is not the call that it lacks.
         if named is None and wait.kind == "device" and thread is trainer_of(process):
             named = GPU_WAIT
@@ -108,21 +106,10 @@ class Positions:
             if call := call_at(history, log, seq):
                 return Position(call, Pending(log.name, call, seq), on_device=True, presumed=True)
         busiest = max(history.groups, key=lambda log: log.issued or 0, default=None)
-        if blocked and busiest and self._all_level:
+        if blocked and busiest and self._job.frontier.is_level:
             call = call_at(history, busiest, busiest.issued or 0)
             return call and Position(call, Pending(busiest.name, call, busiest.issued), on_device=True, presumed=True)
         return None
-
-    @functools.cached_property
-    def _all_level(self) -> bool:
-        return not any(self._is_behind(process.history) for process in self._job.ranks.values() if process.history)
-
-    def _is_behind(self, history: History) -> bool:
-        for log in history.groups:
-            if log.name not in self._last_issued:
-                views = self._job.frontier.views(log.name).values()
-                self._last_issued[log.name] = max((view.log.issued or 0 for view in views), default=0)
-        return any(log.issued is not None and log.issued < self._last_issued[log.name] for log in history.groups)
 
     def _first_that_cannot_finish(self, group: str) -> int:
         if group not in self._first_open:

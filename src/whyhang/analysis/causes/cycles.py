@@ -185,7 +185,9 @@ def _odd_one_out(job: Job, inside: list[Node], operations: list[Operation], laps
     """The culprits, and the operation that they passed over, if the rest of the job shows which order is meant."""
     if lapses:
         expected = {token(lapse.expected) for lapse in lapses.values()}
-        return _Odd(words.ranks_of(lapses), next((op for op in operations if token(op.position.call) in expected), None))
+        return _Odd(
+            words.ranks_of(lapses), next((op for op in operations if token(op.position.call) in expected), None)
+        )
     few = operations if len(operations) <= _MAX_COMPARED else []
     usual = [operation for operation in few if _others_made_it(job, operation)]
     if len(usual) == 1:
