@@ -108,7 +108,8 @@ class Positions:
         busiest = max(history.groups, key=lambda log: log.issued or 0, default=None)
         if blocked and busiest and self._job.frontier.is_level:
             call = call_at(history, busiest, busiest.issued or 0)
-            return call and Position(call, Pending(busiest.name, call, busiest.issued), on_device=True, presumed=True)
+            if call:
+                return Position(call, Pending(busiest.name, call, busiest.issued), on_device=True, presumed=True)
         return None
 
     def _first_that_cannot_finish(self, group: str) -> int:

@@ -98,17 +98,16 @@ def _overtaken(job: Job, bottom: Bottom, operations: Sequence[Operation], behind
     ]
     evidence += words.describe_waiters(job, [waiter for waiter in bottom.waiters if waiter.rank not in ranks])
     evidence += _gpus(job, behind)
-    if 2 * len(ranks) > len(job.ranks):
+    if all(len(operation.waiters) > len(operation.finished_by) + 1 for operation in operations):
         summary = f"{words.sentence(words.a(operations[0].op))} finished on some ranks and not on most: "
         summary += "a link may have failed while it ran."
         waiting = words.ranks_of(bottom.waiters)
         return Finding("transport", "possible", summary, (), waiting, None, at, tuple(evidence), (_TEST_THE_LINKS,))
     its, nodes = ("its", "its node") if len(ranks) == 1 else ("their", "their nodes")
-    unseen = job.world_size - len(job.ranks)
     ops = " or ".join(list(dict.fromkeys(operation.op for operation in operations))[:2])
     return Finding(
         "gpu_fault",
-        "likely" if 2 * (len(ranks) + unseen) <= job.world_size else "possible",
+        "likely" if any(_is_minority(job, operation) for operation in operations) else "possible",
         f"{words.sentence(name_ranks(ranks))} never finished {words.a(ops)} that {its} peers did: "
         "a failed GPU, or a failed watchdog.",
         ranks,
@@ -120,6 +119,11 @@ def _overtaken(job: Job, bottom: Bottom, operations: Sequence[Operation], behind
             "If it is the same GPU next time, run without it. If not, rerun with CUDA_LAUNCH_BLOCKING=1.",
         ),
     )
+
+
+def _is_minority(job: Job, operation: Operation) -> bool:
+    """Even if no member that we cannot see has finished it."""
+    return 2 * len(operation.finished_by) + 1 >= len(job.members(operation.group or ""))
 
 
 def explain_idle(job: Job, bottom: Bottom) -> Finding:
