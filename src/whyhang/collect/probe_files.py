@@ -9,11 +9,14 @@ from typing import TypeVar
 
 import msgspec
 
+import whyhang.probe
 from whyhang.model.code import Frame, Stack
 from whyhang.model.process import Error
 
 T = TypeVar("T")
 
+BOOT_FOLDER = str(Path(whyhang.probe.__file__).with_name("boot"))
+BOOT_VARIABLE = "WHYHANG_PROBE_BOOT"
 FOLDER_VARIABLE = "WHYHANG_PROBE_DIR"
 SUPERVISOR_VARIABLE = "WHYHANG_PROBE_SUPERVISOR"
 TIMEOUT_PREFIX = "timeout_rank_"
@@ -141,7 +144,7 @@ class ProbeFolder:
         """Fresh snapshots. A process that is stopped, or whose GIL is held, gives none."""
         request = self.path / "request"
         try:
-            os.utime(request, follow_symlinks=False)
+            request.touch()
             asked = request.stat().st_mtime
         except OSError:
             return {}

@@ -4,19 +4,25 @@ import concurrent.futures
 import functools
 import logging
 import os
+import re
 import sys
 import threading
 import time
+import traceback
 from types import CodeType, FrameType
-from typing import Any, List, Optional
+from typing import Any, Dict, List, Optional
 
 from .patching import Function, harmless, is_compiling, replace
-from .state import STATE, Place, frames_from, is_ours, place_of
+from .state import STATE, Json, Place, frames_from, is_ours, place_of
 
 MAX_ERRORS = 32
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration, ImportError, Warning)
 _ROUTINE_MODULES = ("torch._dynamo", "torch._inductor", "torch._subclasses", "queue", "_queue")
 _STDLIB = os.path.dirname(os.__file__)
+_SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSW|CREDENTIAL|_KEY$", re.I)
+_ROUTINE = 20
+"""An error that one instruction has raised this often is only counted."""
+_routine: Dict[Any, Json] = {}
 
 
 @functools.lru_cache(maxsize=8192)
@@ -25,11 +31,11 @@ def _is_users(file: str) -> bool:
 
 
 @harmless
-def record_errors(error: Optional[BaseException], fate: str, catcher: Optional[FrameType] = None) -> None:
+def record_errors(error: Optional[BaseException], fate: str, catcher: Optional[FrameType] = None) -> Optional[Json]:
     if not isinstance(error, Exception):
-        return
+        return None
     if fate != "fatal" and (isinstance(error, _CONTROL_FLOW) or type(error).__module__.startswith(_ROUTINE_MODULES)):
-        return
+        return None
     stack = _stack_of(error, catcher)
     thread = threading.get_ident()
     key = (type(error).__name__, next((place for place in stack if _is_users(place[0])), None))
@@ -39,7 +45,7 @@ def record_errors(error: Optional[BaseException], fate: str, catcher: Optional[F
     entry = known or {"type": key[0], "count": 0, "fate": None}
     is_news = entry["fate"] != fate and not (same and fate == "caught")
     if is_news:
-        entry.update(fate=fate, message=str(error)[:1000], stack=stack)
+        entry.update(fate=fate, message=_message_of(error), stack=stack)
     entry.update(count=entry["count"] + (not same), id=id(error), time=time.time(), step=STATE.steps, ident=thread)
     entry["thread"] = getattr(threading._active.get(thread), "name", None)  # type: ignore[attr-defined]
     if catcher is not None:
@@ -50,6 +56,19 @@ def record_errors(error: Optional[BaseException], fate: str, catcher: Optional[F
     STATE.unsaved = True
     if is_news and (fate != "caught" or not STATE.reporting or "memory" in entry["message"]):
         STATE.save()
+    return entry
+
+
+def _message_of(error: BaseException) -> str:
+    """Programs load credentials into their environment after they start, where the supervisor cannot see them."""
+    try:
+        message = str(error)[:4000]
+    except Exception:
+        return ""
+    for name, value in os.environ.copy().items():
+        if len(value) >= 6 and value in message and _SECRET_NAME.search(name):
+            message = message.replace(value, "<hidden>")
+    return message if len(message) <= 1000 else re.sub(r"(?<=\s)\S*$", "", message[:1000]) + "..."
 
 
 def _stack_of(error: BaseException, catcher: Optional[FrameType]) -> List[Place]:
@@ -82,8 +101,21 @@ def watched(original: Function) -> Function:
 
 def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
     # Libraries raise and catch thousands of errors among themselves. Of those, only a lack of memory matters.
-    if _is_users(code.co_filename) or (isinstance(error, (RuntimeError, MemoryError)) and _is_memory(error)):
+    if isinstance(error, (RuntimeError, MemoryError)) and _is_memory(error):
         record_errors(error, "caught", sys._getframe(2))
+    elif _is_users(code.co_filename):
+        site = (STATE.pid, code.co_filename, code.co_firstlineno, offset, type(error).__name__)
+        entry = _routine.get(site)
+        if entry is not None:
+            if entry["site"] == site:  # The frames further out see the same error again.
+                entry["count"] += 1
+                entry["time"], entry["step"], STATE.unsaved = time.time(), STATE.steps, True
+            return
+        entry = record_errors(error, "caught", sys._getframe(2))
+        if entry is not None and entry.setdefault("site", site) and entry["count"] >= _ROUTINE:
+            if len(_routine) > 1000:
+                _routine.clear()
+            _routine[site] = entry
 
 
 def _is_memory(error: BaseException) -> bool:
@@ -103,24 +135,55 @@ def watch_caught_errors(torch: Any) -> None:
     replace(torch.nn.Module, "__call__", watched)
     replace(logging.Logger, "isEnabledFor", _seeing_logged_errors)
     replace(getattr(torch.cuda, "OutOfMemoryError", None), "__init__", _seeing_its_creation)
+    for owner, name in ((torch.cuda, "empty_cache"), (torch.nn.Module, "zero_grad"), (traceback, "format_exc")):
+        replace(owner, name, _seeing_handled_errors)
+    replace(torch.optim.Optimizer, "zero_grad", _seeing_handled_errors)
+    replace(traceback, "print_exc", _seeing_handled_errors)
+
+
+@harmless
+def stop_watching_caught_errors() -> None:
+    """While the interpreter takes itself apart, a callback could fail, and that would replace the job's error."""
+    monitoring = getattr(sys, "monitoring", None)
+    for tool in (4, 3):
+        if monitoring and monitoring.get_tool(tool) == "whyhang":
+            monitoring.set_events(tool, 0)
+
+
+@harmless
+def _record_handled_errors() -> None:
+    _, error, entry = sys.exc_info()
+    if entry is not None and _is_users(entry.tb_frame.f_code.co_filename):
+        record_errors(error, "caught", entry.tb_frame)
+
+
+def _seeing_handled_errors(original: Function) -> Function:
+    """What a handler calls to tidy up. This shows errors that crossed no module, such as those of a loss function."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            _record_handled_errors()
+        return original(*args, **kwargs)
+
+    return call
 
 
 def _seeing_logged_errors(original: Function) -> Function:
     """A handler often logs what it caught, and often to a logger that is muted on every rank but the first."""
 
+    info = logging.INFO
+
     def is_enabled_for(self: Any, level: int) -> Any:
-        if level >= logging.INFO and not is_compiling():
-            _, error, entry = sys.exc_info()
-            if entry is not None and _is_users(entry.tb_frame.f_code.co_filename):
-                record_errors(error, "caught", entry.tb_frame)
+        if level >= info and not is_compiling():
+            _record_handled_errors()
         return original(self, level)
 
     return is_enabled_for
 
 
 def _seeing_its_creation(original: Function) -> Function:
-    def init(self: Any, *args: Any) -> None:
-        original(self, *args)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
         record_errors(self, "caught")
 
     return init

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import multiprocessing.popen_fork
 import multiprocessing.process
+import multiprocessing.util
 import os
 import re
 import subprocess
@@ -12,7 +13,7 @@ import threading
 from typing import Any, Optional
 
 from . import flight
-from .errors import record_errors, watch_caught_errors, watch_parked_errors, watched
+from .errors import record_errors, stop_watching_caught_errors, watch_caught_errors, watch_parked_errors, watched
 from .groups import watch_groups
 from .patching import Function, harmless, is_compiling, replace
 from .recorder import RECORDER, run_backward
@@ -32,6 +33,7 @@ def install() -> None:
     watch_caught_errors(torch)
     _watch_processes()
     atexit.register(finish_reporting)
+    atexit.register(stop_watching_caught_errors)
     STATE.save()
 
 
@@ -62,8 +64,10 @@ def _count_steps(torch: Any) -> None:
             _note_step()
 
     def stepping(original: Function) -> Function:
+        run = watched(original)
+
         def step(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
+            result = run(*args, **kwargs)
             after_step()
             return result
 
@@ -72,9 +76,13 @@ def _count_steps(torch: Any) -> None:
     def constructing(original: Function) -> Function:
         def init(self: Any, *args: Any, **kwargs: Any) -> None:
             original(self, *args, **kwargs)
-            replace(type(self), "step", stepping)
+            watch_optimizers(type(self))
 
         return init
+
+    @harmless
+    def watch_optimizers(kind: type) -> None:
+        replace(kind, "step", stepping)
 
     register = getattr(sys.modules["torch.optim.optimizer"], "register_optimizer_step_post_hook", None)
     if register:
@@ -125,10 +133,9 @@ def _count_backwards(torch: Any) -> None:
 
 @harmless
 def _start_afresh() -> None:
-    if STATE.pid != os.getpid():
-        STATE.reset()
-        RECORDER.reset()
-        _allow_tracing()
+    STATE.reset()
+    RECORDER.reset()
+    _allow_tracing()
 
 
 @harmless
@@ -145,7 +152,6 @@ def _note_child_exits(pid: int, status: Optional[int]) -> None:
 def _watch_processes() -> None:
     def running(original: Function) -> Function:
         def run(self: Any) -> Any:
-            _start_afresh()  # Python 3.6 has no fork hooks.
             try:
                 return original(self)
             except BaseException as error:
@@ -169,6 +175,8 @@ def _watch_processes() -> None:
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_start_afresh)
+    else:
+        multiprocessing.util.register_after_fork(STATE, lambda state: _start_afresh())
     replace(multiprocessing.process.BaseProcess, "run", running)
     replace(multiprocessing.popen_fork.Popen, "poll", reaping)
     replace(subprocess.Popen, "_handle_exitstatus", reaping)

@@ -12,7 +12,7 @@ F = TypeVar("F", bound=Function)
 
 def replace(owner: Any, name: str, make: Callable[[Function], Function]) -> None:
     """Put `make(original)` in the place of a function or method, if there is one and it is not ours already."""
-    original = getattr(owner, name, None)
+    original = None if owner is None else getattr(owner, name, None)
     if original is None or getattr(original, "_whyhang", False):
         return
     wrapper: Any = functools.wraps(original)(make(original))
@@ -46,8 +46,9 @@ def _from_a_signal_handler(error: Exception) -> bool:
     """A handler runs on top of whatever the main thread executes, and what it raises is meant for the job."""
     import signal
 
-    handlers = (signal.getsignal(number) for number in range(1, 32))
-    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    handlers = [getattr(handler, "func", handler) for handler in map(signal.getsignal, range(1, 32))]
+    functions = handlers + [vars(kind).get("__call__") for handler in handlers for kind in type(handler).__mro__]
+    codes = {getattr(function, "__code__", None) for function in functions}
     entry = error.__traceback__
     while entry is not None and entry.tb_frame.f_code not in codes:
         entry = entry.tb_next
@@ -70,4 +71,10 @@ def _never() -> bool:
     return False
 
 
-is_compiling: Callable[[], bool] = getattr(getattr(sys.modules.get("torch"), "compiler", None), "is_compiling", _never)
+def _find_is_compiling() -> Callable[[], bool]:
+    """Dynamo knows these by name, and traces only the branch in which they are true."""
+    found = (getattr(sys.modules.get(name), "is_compiling", None) for name in ("torch.compiler", "torch._utils"))
+    return next(filter(None, found), _never)
+
+
+is_compiling = _find_is_compiling()

@@ -7,10 +7,10 @@ import collections
 import sys
 import threading
 import time
-from typing import Any, Deque, Dict, List, Optional, Tuple
+from typing import Any, Deque, Dict, List, Optional, Set, Tuple
 
 from .patching import Function, harmless, replace
-from .state import STATE, Json, frames_from, place_of
+from .state import MAX_FRAMES, STATE, Json, frames_from, place_of
 
 RING = 2000
 _TRANSFERS = {"send": ("send", 0), "recv": ("recv", 0), "recv_anysource": ("recv", 0)}
@@ -23,6 +23,12 @@ _COLLECTIVES = {
     "reduce_scatter_single": ("reduce_scatter", 1), "alltoall": ("all_to_all", 1), "alltoall_base": ("all_to_all", 1),
     "all_to_all_single": ("all_to_all", 1),
 }  # fmt: skip
+_DDP_BROADCASTS = (
+    "_broadcast_coalesced",
+    "_dist_broadcast_coalesced",
+    "_verify_model_across_ranks",
+    "_verify_params_across_processes",
+)
 
 
 class Recorder:
@@ -32,33 +38,50 @@ class Recorder:
 
     def reset(self) -> None:
         self.groups: Dict[int, Tuple[str, str]] = {}
-        self.recent: Dict[str, Deque[Any]] = {}
+        self.recent: Dict[str, Deque[Any]] = collections.defaultdict(lambda: collections.deque(maxlen=RING))
         self.issued: Dict[str, int] = {}
         self.on_device = False
         self._calls: Dict[Any, Any] = {}
         self._works: Dict[int, Json] = {}
         self._waits: Dict[int, Json] = {}
         self._reducers: Dict[int, int] = {}
+        self._rebuilt: Set[int] = set()
         self._armed: Optional[int] = None
 
-    def issue(self, group_id: int, op: str, data: Any, peer: Any = None) -> Optional[Json]:
+    def issue(self, group_id: int, op: str, data: Any, peer: Any, counts: bool) -> Optional[Json]:
         if group_id not in self.groups:
             return None
         name, thread = self.groups[group_id][0], threading.get_ident()
-        STATE.transfers += thread == STATE.trainer
+        STATE.transfers += thread == STATE.trainer and counts
         entry = {"group": name, "op": op, "thread": thread, "time": time.time()}
         if op in ("send", "recv"):
             members = STATE.members.get(name, [])
             entry["peer"] = members[peer] if isinstance(peer, int) and 0 <= peer < len(members) else None
             return entry
-        shape, dtype = self._describe(None if op == "barrier" else data)
-        call = (op, shape, dtype, tuple(map(place_of, frames_from(sys._getframe()))))
-        if len(self._calls) > RING:
-            self._calls.clear()
-        entry["call"] = self._calls.setdefault(call, call)
+        entry["call"] = self._call(op, *self._describe(None if op == "barrier" else data))
         entry["seq"] = self.issued[name] = self.issued.get(name, 0) + 1
-        self.recent.setdefault(name, collections.deque(maxlen=RING)).append(entry["call"])
+        self.recent[name].append(entry["call"])
         return entry
+
+    def withdraw(self, entry: Json) -> None:
+        if self.issued.get(entry["group"]) == entry["seq"]:
+            self.issued[entry["group"]] -= 1
+            self.recent[entry["group"]].pop()
+
+    def _call(self, *what: Any) -> Any:
+        """Line numbers are dear, so a stack is known again by its code objects, which are kept, and its offsets."""
+        frame: Any = sys._getframe(3)
+        key = list(what)
+        while frame is not None and len(key) < 2 * MAX_FRAMES:
+            key += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
+        known = self._calls.get(tuple(key))
+        if known is None:
+            if len(self._calls) > RING:
+                self._calls.clear()
+            frames = frames_from(sys._getframe())
+            known = self._calls[tuple(key)] = (*what, tuple(map(place_of, frames))), [f.f_code for f in frames]
+        return known[0]
 
     def _describe(self, data: Any) -> Tuple[Optional[Tuple[int, ...]], Optional[str]]:
         while isinstance(data, (list, tuple)) and len(data) == 1:
@@ -79,11 +102,15 @@ class Recorder:
         if entry is None:
             return function(*args, **kwargs)
         thread = threading.get_ident()
+        outer = self._waits.get(thread)  # A backward pass may make collectives of its own.
         self._waits[thread] = entry
         try:
             return function(*args, **kwargs)
         finally:
-            self._waits.pop(thread, None)
+            if outer is None:
+                self._waits.pop(thread, None)
+            else:
+                self._waits[thread] = outer
 
     def snapshot(self) -> Json:
         places: Dict[Any, int] = {}
@@ -110,8 +137,8 @@ RECORDER = Recorder()
 
 
 @harmless
-def _record_collectives(group_id: int, op: str, data: Any, peer: Any = None) -> Optional[Json]:
-    return RECORDER.issue(group_id, op, data, peer)
+def _record_collectives(group_id: int, op: str, data: Any, peer: Any = None, counts: bool = True) -> Optional[Json]:
+    return RECORDER.issue(group_id, op, data, peer, counts)
 
 
 @harmless
@@ -155,7 +182,9 @@ def keep_collectives(torch: Any) -> None:
     def constructing(original: Function) -> Function:
         def init(self: Any, *args: Any, **kwargs: Any) -> None:
             original(self, *args, **kwargs)
-            RECORDER._reducers[id(getattr(self, "reducer", None))] = id(getattr(self, "process_group", None))
+            reducer = id(getattr(self, "reducer", None))
+            RECORDER._reducers[reducer] = id(getattr(self, "process_group", None))
+            RECORDER._rebuilt.discard(reducer)
 
         return init
 
@@ -173,10 +202,27 @@ def keep_collectives(torch: Any) -> None:
 
         return broadcast
 
+    def rebuilding(original: Function) -> Function:
+        """Every forward calls this, and one, usually the second, broadcasts. Only its result says which."""
+
+        def rebuild_buckets(self: Any, *args: Any) -> Any:
+            if id(self) in RECORDER._rebuilt:
+                return original(self, *args)
+            entry = _record_collectives(RECORDER._reducers.get(id(self), 0), "broadcast", None, None, False)
+            rebuilt = RECORDER.during(entry, original, self, *args)
+            if rebuilt:
+                RECORDER._rebuilt.add(id(self))
+            elif entry is not None:
+                RECORDER.withdraw(entry)
+            return rebuilt
+
+        return rebuild_buckets
+
     RECORDER.keeps_collectives = True
     replace(torch.nn.parallel.DistributedDataParallel, "__init__", constructing)
     replace(getattr(torch.distributed, "Reducer", None), "prepare_for_backward", preparing)
-    for name in ("_broadcast_coalesced", "_dist_broadcast_coalesced"):
+    replace(getattr(torch.distributed, "Reducer", None), "_rebuild_buckets", rebuilding)
+    for name in _DDP_BROADCASTS:
         replace(torch.distributed, name, broadcasting)
 
 

@@ -13,7 +13,7 @@ from . import flight
 from .errors import record_errors
 from .patching import harmless
 from .recorder import RECORDER
-from .state import FOLDER, STATE, Json, write
+from .state import FOLDER, STATE, Json, remove, write
 from .threads import describe_threads
 
 TICK_S = 0.5
@@ -53,7 +53,11 @@ class _Reporter:
             "collectives": self._collectives,
         }
         if status != self._written:
-            self._write_in_place(json.dumps(status).ljust(STATUS_BYTES).encode())
+            data = json.dumps(status).ljust(STATUS_BYTES).encode()
+            if not self._write_in_place(data):
+                # With facts and no counters we would look stalled. With neither, we are watched from outside.
+                remove(os.path.join(FOLDER, f"{STATE.pid}.facts"))
+                STATE.unsaved = self._write_in_place(data)
             self._written = status
         if not self._fatal_seen and getattr(sys, "last_value", None) is not None:
             self._fatal_seen = True
@@ -61,7 +65,7 @@ class _Reporter:
         if STATE.unsaved:
             STATE.save()
 
-    def _write_in_place(self, data: bytes) -> None:
+    def _write_in_place(self, data: bytes) -> bool:
         """No descriptor is kept, because programs close and reuse descriptors that they do not know."""
         try:
             descriptor = os.open(os.path.join(FOLDER, f"{STATE.pid}.status"), os.O_WRONLY | os.O_CREAT, 0o600)
@@ -70,7 +74,8 @@ class _Reporter:
             finally:
                 os.close(descriptor)
         except OSError:
-            pass
+            return False
+        return True
 
     def _answer(self) -> None:
         try:

@@ -48,6 +48,8 @@ class State:
 
     def save(self) -> None:
         """Rare events are written at once, because the process may not live to its next tick."""
+        if self.pid != os.getpid():  # Python 3.6 has no fork hooks.
+            self.reset()
         self.unsaved = False
         names = ("rank", "world_size", "address", "joined", "finished_at")
         facts = {name: getattr(self, name) for name in names}
@@ -74,9 +76,19 @@ def write(kind: str, data: bytes) -> bool:
         with open(temporary, "wb") as stream:
             stream.write(data)
         os.replace(temporary, path)
-    except OSError:
+    except OSError as error:
+        remove(temporary)
+        if error.errno is None:  # Not the system's: the job's alarm handler has raised TimeoutError.
+            raise
         return False
     return True
+
+
+def remove(path: str) -> None:
+    try:
+        os.unlink(path)
+    except OSError:
+        pass
 
 
 def place_of(frame: FrameType, line: Optional[int] = None) -> Place:

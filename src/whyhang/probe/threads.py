@@ -1,5 +1,6 @@
 """Each thread's stack, and which objects the locks in its source are."""
 
+import gc
 import inspect
 import re
 import sys
@@ -17,7 +18,7 @@ _last_seen: Dict[int, Any] = {}
 def describe_threads() -> List[Json]:
     known = {thread.ident: thread for thread in threading.enumerate()}
     described, seen = [], {}
-    for ident, top in sys._current_frames().items():
+    for ident, top in _current_frames().items():
         frames = frames_from(top)
         if ident == threading.get_ident() or not frames:
             continue
@@ -39,6 +40,18 @@ def describe_threads() -> List[Json]:
     _last_seen.clear()
     _last_seen.update(seen)
     return described
+
+
+def _current_frames() -> Dict[int, types.FrameType]:
+    """On Python 3.11, a garbage collection inside this call can deadlock the interpreter."""
+    must_pause = sys.version_info[:2] == (3, 11) and gc.isenabled()
+    if must_pause:
+        gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if must_pause:
+            gc.enable()
 
 
 def _variables(frame: types.FrameType) -> Dict[str, Any]:

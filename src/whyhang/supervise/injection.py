@@ -7,11 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import whyhang.probe
 from whyhang.collect import procfs
-from whyhang.collect.probe_files import FOLDER_VARIABLE, SUPERVISOR_VARIABLE, ProbeFolder
-
-_BOOT = str(Path(whyhang.probe.__file__).with_name("boot"))
+from whyhang.collect.probe_files import BOOT_FOLDER, BOOT_VARIABLE, FOLDER_VARIABLE, SUPERVISOR_VARIABLE, ProbeFolder
 
 
 @contextlib.contextmanager
@@ -34,8 +31,8 @@ def job_environment(probes: ProbeFolder) -> dict[str, str]:
     if (given := procfs.environment(os.getpid())) and "LC_CTYPE" not in given:
         environment.pop("LC_CTYPE", None)  # Python set it for itself.
     return environment | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [_BOOT, environment.get("PYTHONPATH")])),
-        "WHYHANG_PROBE_BOOT": _BOOT,
+        "PYTHONPATH": os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")])),
+        BOOT_VARIABLE: BOOT_FOLDER,
         FOLDER_VARIABLE: str(probes.path),
         SUPERVISOR_VARIABLE: str(os.getpid()),
     }

@@ -8,6 +8,7 @@ not meant for us alone.
 import contextlib
 import os
 import select
+import shutil
 import signal
 import time
 from collections.abc import Callable
@@ -28,13 +29,20 @@ class Received(NamedTuple):
     time: float
 
 
+class _Witness(NamedTuple):
+    pid: int
+    lifeline: int
+
+
 class Signals:
     def __init__(self) -> None:
         self.received: list[Received] = []
         self.helpers: set[int] = set()
         self.continued = False
         self._pass_on: Callable[[int, bool], None] | None = None
-        self._lifeline: int | None = None
+        self._arrivals: list[tuple[int, float]] = []
+        self._busy = False
+        self._testimony: set[int] = set()
         self._wakeups, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(bell, warn_on_full_buffer=False)
         self._witness = self._new_witness()
@@ -58,16 +66,28 @@ class Signals:
         return sum(received.number in numbers for received in self.received)
 
     def close(self) -> None:
-        self._pass_on = None
-        self._dismiss_witness()
+        self._pass_on, witness, self._witness = None, self._witness, None
+        if witness:
+            self._dismiss(witness)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
+        """Handlers interrupt each other, so the one that came first deals with all."""
+        self._arrivals.append((number, time.monotonic()))
+        while self._arrivals and not self._busy:
+            self._busy = True
+            try:
+                if self._arrivals:
+                    self._deal_with(*self._arrivals.pop(0))
+            finally:
+                self._busy = False
+
+    def _deal_with(self, number: int, arrived: float) -> None:
         deadline = time.monotonic() + _SPREAD_S
         while not (shared := self._witnessed(number)) and time.monotonic() < deadline:
             time.sleep(0.01)
-        if shared:
-            self._dismiss_witness()
-            self._witness = self._new_witness()
+        last = next((received for received in self.received[::-1] if received.number == number), None)
+        if not shared and last and last.reached_our_group and arrived < last.time + _SPREAD_S:
+            return  # `timeout` signals its child and then its whole group: one signal, of which we get two copies.
         self.received.append(Received(number, shared, time.monotonic()))
         if self._pass_on:
             self._pass_on(number, shared)
@@ -75,30 +95,36 @@ class Signals:
     def _witnessed(self, number: int) -> bool:
         if self._witness is None:
             return number == signal.SIGINT and os.isatty(0)
-        return procfs.in_mask(self._witness, "ShdPnd", number)
+        if procfs.in_mask(self._witness.pid, "ShdPnd", number):
+            # What is pending stays pending, so it needs a successor. It may have seen other signals too.
+            old, self._witness = self._witness, self._new_witness()
+            self._testimony.update(n for n in _PASSED_ON if procfs.in_mask(old.pid, "ShdPnd", n))
+            self._dismiss(old)
+        elif number not in self._testimony:
+            return False
+        self._testimony.discard(number)
+        return True
 
-    def _new_witness(self) -> int | None:
+    def _new_witness(self) -> _Witness | None:
         """It reads a pipe that only we hold, so it ends when we do, however that happens."""
-        source, self._lifeline = os.pipe()
+        source, lifeline = os.pipe()
         silence = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
         try:
             actions = [(os.POSIX_SPAWN_DUP2, source, 0), *silence]
-            pid = os.posix_spawnp("cat", ["cat"], {}, file_actions=actions, setsigmask=_PASSED_ON)
+            cat = shutil.which("cat", path=os.defpath) or "cat"
+            pid = os.posix_spawnp(cat, ["cat"], {}, file_actions=actions, setsigmask=_PASSED_ON)
         except OSError:
+            os.close(lifeline)
             return None
         finally:
             os.close(source)
         self.helpers.add(pid)
-        return pid
+        return _Witness(pid, lifeline)
 
-    def _dismiss_witness(self) -> None:
-        witness, lifeline = self._witness, self._lifeline
-        self._witness = self._lifeline = None
-        if lifeline is not None:
-            os.close(lifeline)
-        if witness is not None:
-            with contextlib.suppress(OSError):
-                if os.waitpid(witness, os.WNOHANG)[0] == 0:
-                    os.kill(witness, signal.SIGKILL)
-                    os.waitpid(witness, 0)
-            self.helpers.discard(witness)
+    def _dismiss(self, witness: _Witness) -> None:
+        os.close(witness.lifeline)
+        with contextlib.suppress(OSError):
+            if os.waitpid(witness.pid, os.WNOHANG)[0] == 0:
+                os.kill(witness.pid, signal.SIGKILL)
+                os.waitpid(witness.pid, 0)
+        self.helpers.discard(witness.pid)

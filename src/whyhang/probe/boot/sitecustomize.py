@@ -6,13 +6,13 @@ import sys
 
 def _run_the_one_we_shadow():
     # type: () -> None
-    here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    here = os.path.dirname(os.path.normpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.normpath(entry) != here]
     ours = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
     except ImportError as error:
-        if "sitecustomize" not in str(error):
+        if not str(error).rstrip("'").endswith(("named sitecustomize", "named 'sitecustomize")):
             raise
     finally:
         sys.modules.setdefault("sitecustomize", ours)

@@ -22,27 +22,33 @@ def _start() -> None:
         pass
 
 
+def _is_a_file_loader(loader: object) -> bool:
+    return any(kind.__name__ == "FileLoader" for kind in type(loader).__mro__)
+
+
 class _TorchFinder:
     """Stays until the import really runs, since a program may call `find_spec("torch")` first."""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name != "torch":
+        if name != "torch" or self not in sys.meta_path:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
         spec: Any = next(filter(None, specs), None)
-        if not hasattr(getattr(spec, "loader", None), "get_filename"):
+        loader: Any = getattr(spec, "loader", None)
+        # Other import hooks ask again and wrap the answer. Their loaders, and shared ones, are not ours to change.
+        if not _is_a_file_loader(loader) or "exec_module" in vars(loader):
             return spec
-        run_module = spec.loader.exec_module
+        run_module = loader.exec_module
 
         def exec_module(module: "Any") -> None:
-            del spec.loader.exec_module
+            vars(loader).pop("exec_module", None)
             run_module(module)
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
                 _start()
 
-        spec.loader.exec_module = exec_module
+        loader.exec_module = exec_module
         return spec
 
     def invalidate_caches(self) -> None:
