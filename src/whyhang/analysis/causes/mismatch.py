@@ -155,6 +155,9 @@ def _ran_out(
         loop = loop_left(job, stacks[inside], stacks[past], previous)
         batches = [job.ranks[side.ranks[0]].batches for side in (inside, past)]
         fewer = batches[0] is not None and batches[1] is not None and batches[1] < batches[0]
+        habit = _habits(inside, past)
+        if loop is None and habit[past] > habit[inside]:
+            continue  # In a framework's loop, the side with more batches may have left it, to evaluate.
         guard = guards[inside]
         if guards[past] or (guard and guard.about_rank) or (loop is None and (own_part(*stacks.values()) or not fewer)):
             continue
