@@ -83,6 +83,12 @@ class Rank:
     line: int = SYNC_LINE
     """Where the host is."""
     blind: bool = False
+    queued: list = field(default_factory=list)
+
+    @property
+    def unfinished(self):
+        """As far as the rank knows."""
+        return [(op, entry) for op, entry, _ in self.queued if not entry["retired"]]
 
 
 class Job:
@@ -149,6 +155,7 @@ class Job:
             if kind != "skip":
                 op = replace(op, size=op.size + 8) if kind == "resize" else op
                 rank.stream.append((op, self._record(rank, op), kind))
+                rank.queued.append(rank.stream[-1])
         if not rank.stream:
             self._queue_step(rank)
 

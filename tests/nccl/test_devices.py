@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from whyhang.analysis.devices import describe_gpus, is_computing
+from whyhang.analysis.job import Job
 from whyhang.model.evidence import Evidence, Gpu, Machine
 from whyhang.model.process import Process
 
@@ -11,7 +12,7 @@ WAITING = Gpu(0, "V100", utilisation_percent=100, power_w=75, power_limit_w=300)
 
 
 def node(process, *gpus):
-    return Evidence("run", (process,), (Machine("a", gpus=gpus),))
+    return Job(Evidence("run", (process,), (Machine("a", gpus=gpus),)))
 
 
 def rank(**fields):
@@ -69,7 +70,7 @@ def test_many_gpus_fold_into_a_sentence_a_state():
     full = replace(WAITING, utilisation_percent=0, power_w=50, memory_used_mb=16000, memory_total_mb=16384)
     machines = [Machine(f"n{n}", gpus=(replace(WAITING, power_w=70 + n % 9) if n else full,)) for n in range(2000)]
     processes = tuple(rank(host=machine.host, devices=(0,)) for machine in machines)
-    assert describe_gpus(Evidence("run", processes, tuple(machines)), processes) == (
+    assert describe_gpus(Job(Evidence("run", processes, tuple(machines))), processes) == (
         "1,999 GPUs on 1,999 nodes: 100% at 70-78 W of 300 W: waiting, not computing.",
         "GPU 0 of n0: 0% at 50 W of 300 W: idle; memory is nearly full (16,000 of 16,384 MiB).",
     )

@@ -53,14 +53,16 @@ def test_calls_that_differ_only_in_their_site_stay_apart():
     assert len(history.calls) == 2
 
 
-def test_a_wrapped_ring_keeps_its_numbers_and_claims_nothing_of_a_group_that_fell_out():
-    recorder = Recorder({**WORLD, "1": (0, 1)}, size=5)
-    recorder.record("1", "broadcast", finished=True)
+# The status of a group that fell out can be found only if the names show the order in which groups were made.
+@pytest.mark.parametrize(("name", "issued"), [("1", 1), ("5c1f09e7a3", None)])
+def test_a_wrapped_ring_keeps_its_numbers(name, issued):
+    recorder = Recorder({**WORLD, name: (0, 1)}, size=5)
+    recorder.record(name, "broadcast", finished=True)
     for _ in range(20):
         recorder.record("0", "all_reduce", finished=True)
     history = read_history(recorder.dump(), 0)
     assert (history.group("0").issued, len(recent_calls(history))) == (20, 5)
-    assert history.group("1").issued is None
+    assert history.group(name).issued == issued
 
 
 def test_a_group_that_was_never_used_has_issued_nothing():

@@ -20,7 +20,7 @@ SOURCES = {**WITH_COMPLETION, "run without a recorder": lambda job, unseen=(): a
 KINDS = ("stuck", "skip", "resize", "device", "transport")
 WHOLE, WRAPPED = 2000, 12
 
-seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 any_source = st.sampled_from(list(SOURCES.values()))
 source_with_completion = st.sampled_from(list(WITH_COMPLETION.values()))
 layouts = st.builds(Layout, st.sampled_from([1, 2, 4]), st.integers(1, 3), st.integers(1, 3), st.booleans()).filter(

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from whyhang.model.evidence import Evidence, Gpu, Machine
+from whyhang.analysis.job import Job
+from whyhang.model.evidence import Gpu, Machine
 from whyhang.model.process import Process
 from whyhang.model.ranks import brief_ranks
 
@@ -21,36 +22,34 @@ _WORDS: dict[State, str] = {
 }
 
 
-def is_computing(evidence: Evidence, process: Process) -> bool | None:
+def is_computing(job: Job, process: Process) -> bool | None:
     """Whether any GPU of the process computes. None where its GPUs are unknown, or the readings cannot tell."""
-    machine = _machine(evidence, process.host)
-    gpus = _gpus(machine, process)
-    states = {gpu: _state(gpu) for gpu in gpus}
-    if busy := [gpu for gpu, state in states.items() if state == "computing"]:
-        job = {other.pid for other in evidence.processes if other.host == process.host}
+    gpus = _gpus(job.machine(process.host), process)
+    states = list(map(_state, gpus))
+    if busy := [gpu for gpu, state in zip(gpus, states, strict=True) if state == "computing"]:
+        ours = ({job.find(process.host, pid) is not None for pid in gpu.pids} for gpu in busy)
         # Another job's load says nothing of ours. In a container, none of the pids may be ours.
-        return True if any(job.issuperset(gpu.pids) or job.isdisjoint(gpu.pids) for gpu in busy) else None
-    return None if not gpus or "unclear" in states.values() else False
+        return True if any(len(answers) < 2 for answers in ours) else None
+    return None if not gpus or "unclear" in states else False
 
 
-def is_spinning(evidence: Evidence, process: Process) -> bool:
+def is_spinning(job: Job, process: Process) -> bool:
     """Whether a GPU of the process runs a kernel that only waits."""
-    return any(_state(gpu) == "waiting" for gpu in _gpus(_machine(evidence, process.host), process))
+    return any(_state(gpu) == "waiting" for gpu in _gpus(job.machine(process.host), process))
 
 
-def describe_gpus(evidence: Evidence, processes: Iterable[Process]) -> tuple[str, ...]:
+def describe_gpus(job: Job, processes: Iterable[Process]) -> tuple[str, ...]:
     """One sentence for each state that the processes' GPUs are in."""
-    machines = {machine.host: machine for machine in evidence.machines}
     alike: dict[State, dict[tuple[str | None, int], tuple[Gpu, int | None]]] = {}
     for process in processes:
-        machine = machines.get(process.host) or _machine(evidence, process.host)
+        machine = job.machine(process.host)
         visible = _visible(machine, process)
         for gpu in _gpus(machine, process):
             if gpu.utilisation_percent is not None:
                 number = visible.index(gpu) if gpu in visible and _numbers_hold(machine, process) else None
                 alike.setdefault(_state(gpu), {})[process.host, gpu.index] = gpu, number
     return tuple(
-        f"{_name(found, len(machines) > 1)}: {_readings([gpu for gpu, _ in found.values()], state)}."
+        f"{_name(found, len(job.evidence.machines) > 1)}: {_readings([gpu for gpu, _ in found.values()], state)}."
         for state in _WORDS
         if (found := alike.get(state))
     )
@@ -67,12 +66,6 @@ def _state(gpu: Gpu) -> State:
     low = _COMPUTING_POWER if gpu.memory_busy_percent == 0 else _WAITING_POWER
     spins = gpu.utilisation_percent >= _SPINNING_PERCENT and power is not None and power < low
     return "waiting" if spins else "unclear"
-
-
-def _machine(evidence: Evidence, host: str | None) -> Machine:
-    if len(evidence.machines) == 1 and None in (host, evidence.machines[0].host):
-        return evidence.machines[0]
-    return next((machine for machine in evidence.machines if machine.host == host), Machine())
 
 
 def _gpus(machine: Machine, process: Process) -> list[Gpu]:

@@ -181,7 +181,7 @@ class Graph:
         if node.kind == "prompt":
             return 0
         spinning = node.kind in ("collective", "device", "gil", "stopped")
-        if not spinning and node.process and node.process.uses_gpu and is_computing(self.job.evidence, node.process):
+        if not spinning and node.process and node.process.uses_gpu and is_computing(self.job, node.process):
             return 0
         return idle_for(node.thread, spinning=spinning)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from whyhang.analysis.frontier import Frontier
 from whyhang.model.code import Frame, Snippet
-from whyhang.model.evidence import Evidence
+from whyhang.model.evidence import Evidence, Machine
 from whyhang.model.history import DEFAULT_GROUP
 from whyhang.model.process import Process, Thread
 from whyhang.model.ranks import parse_ranks
@@ -24,6 +24,7 @@ class Job:
         for process in self.processes:
             self._index(process)
         self.world_size = max([0, *(p.world_size or 0 for p in self.ranks.values()), *(r + 1 for r in self.ranks)])
+        self._machines = {machine.host: machine for machine in reversed(evidence.machines)}
         self.frontier = Frontier(self.ranks)
         self._snippets = {(snippet.file, snippet.line): snippet for snippet in evidence.snippets}
         self.silent_hosts = {m.host: m.silent_for_s for m in evidence.machines if m.silent_for_s is not None}
@@ -46,6 +47,11 @@ class Job:
         if group in self._members:
             return parse_ranks(self._members[group])
         return tuple(range(self.world_size) if group == DEFAULT_GROUP else self._seen_in.get(group, ()))
+
+    def machine(self, host: str | None) -> Machine:
+        if len(self._machines) == 1 and (host is None or None in self._machines):
+            return self.evidence.machines[0]
+        return self._machines.get(host) or Machine()
 
     def find(self, host: str | None, pid: int | None) -> Process | None:
         return None if pid is None else self._by_pid.get((host, pid))

@@ -25,6 +25,7 @@ def name_of(frame: Frame) -> str:
     return frame.function.rpartition(".")[2]
 
 
+@functools.lru_cache(maxsize=4096)
 def has(stack: Stack, file: str, *functions: str) -> bool:
     return any(f.file.endswith(file) and f.package and (not functions or name_of(f) in functions) for f in stack)
 
@@ -41,10 +42,12 @@ def own_code(stack: Stack) -> Stack:
     return user_frames(own_stack(stack))
 
 
+@functools.lru_cache(maxsize=4096)
 def own_frame(stack: Stack) -> Frame | None:
     return next(iter(own_code(stack)), None)
 
 
+@functools.lru_cache(maxsize=4096)
 def library_part(stack: Stack) -> Stack:
     """The frames below the user's innermost one."""
     stack = own_stack(stack)
@@ -94,6 +97,7 @@ def in_loader_worker(stack: Stack) -> bool:
     return has(stack, "data/_utils/worker.py", "_worker_loop")
 
 
+@functools.lru_cache(maxsize=4096)
 def is_housekeeping(stack: Stack) -> bool:
     """A thread of a progress bar or a metrics client: nobody's training waits for it unless by name."""
     packages = {frame.package for frame in own_stack(stack)} - {"stdlib"}

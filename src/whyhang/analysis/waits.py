@@ -1,5 +1,6 @@
 """What one thread is waiting for, from its stack, its system call and its source line."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -74,13 +75,13 @@ def _waits_on_device(job: Job, process: Process, thread: Thread) -> bool:
     if not process.uses_gpu or not thread.stack or (thread.syscall and thread.syscall.kind not in ("futex", "other")):
         return False
     stack = own_stack(thread.stack)
-    if not stack or stack[0].package == "stdlib" or thread.wants or is_computing(job.evidence, process):
+    if not stack or stack[0].package == "stdlib" or thread.wants or is_computing(job, process):
         return False
     if thread.activity and thread.activity.still_for_s < SETTLED_S:
         return False
     line = job.source(own_frame(stack)).text
     copies = has(stack, "parallel/comm.py") or has(stack, "cuda/comm.py") or has(stack, "cuda/__init__.py")
-    return copies or bool(_SYNCHRONISES.search(line)) or is_spinning(job.evidence, process)
+    return copies or bool(_SYNCHRONISES.search(line)) or is_spinning(job, process)
 
 
 def _starved_of_the_gil(process: Process, thread: Thread) -> bool:
@@ -89,6 +90,7 @@ def _starved_of_the_gil(process: Process, thread: Thread) -> bool:
     return asks_often and any(other.holds_gil and other is not thread for other in process.threads)
 
 
+@functools.lru_cache(maxsize=4096)
 def _wait_in_library(inside: Stack, call: Syscall | None, endless: bool) -> Wait | None:
     if not inside:
         return None

@@ -66,4 +66,5 @@ def _without_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.freeze()  # Evidence lives until the command ends.
         gc.enable()

@@ -4,14 +4,17 @@ import contextlib
 import functools
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from whyhang.model.code import Frame, Stack
 from whyhang.model.errors import InputError
 from whyhang.model.evidence import Evidence
 from whyhang.model.history import Call, History, unpack_calls
+from whyhang.model.process import Process
 from whyhang.model.ranks import MAX_RANKS, parse_ranks
 
 FORMAT = 1
@@ -25,19 +28,46 @@ class _Header(msgspec.Struct):
 
 
 class _File(_Header):
-    """Ranks mostly make the same calls, so each table of calls is stored, and decoded, once."""
+    """Ranks mostly run the same code and make the same calls, so each stack and table is stored, and decoded, once."""
 
     evidence: Evidence
+    stacks: list[msgspec.Raw]
     call_tables: list[msgspec.Raw]
-    call_table_of_process: list[int]
+    """Each a list of calls without their stacks, paired with places in `stacks`."""
+    places: list[tuple[list[int], int, int]]
+    """For each process: its threads' stacks, its table of calls, and the table of its pending calls."""
 
 
 def encode(evidence: Evidence) -> bytes:
+    stacks: dict[Stack, int] = {}
     tables: dict[tuple[Call, ...], int] = {}
-    places = [tables.setdefault(p.history.calls if p.history else (), len(tables)) for p in evidence.processes]
-    bare = tuple(replace(p, history=replace(p.history, calls=())) if p.history else p for p in evidence.processes)
-    raw = [msgspec.Raw(msgspec.json.encode(table)) for table in tables]
-    return msgspec.json.encode(_File(FORMAT, replace(evidence, processes=bare), raw, places))
+    places = []
+    for process in evidence.processes:
+        history = process.history or History("probe")
+        calls = tables.setdefault(history.calls, len(tables))
+        pending = tables.setdefault(tuple(waiting.call for waiting in history.pending), len(tables))
+        places.append(([stacks.setdefault(thread.stack, len(stacks)) for thread in process.threads], calls, pending))
+    split = [[(replace(c, stack=()), stacks.setdefault(c.stack, len(stacks))) for c in table] for table in tables]
+    bare = replace(evidence, processes=tuple(map(_bare, evidence.processes)))
+    return msgspec.json.encode(_File(FORMAT, bare, _raw(stacks), _raw(split), places))
+
+
+def _raw(values: Iterable[object]) -> list[msgspec.Raw]:
+    return [msgspec.Raw(msgspec.json.encode(value)) for value in values]
+
+
+def _bare(process: Process) -> Process:
+    pending = process.history.pending if process.history else ()
+    return _filled(process, [()] * len(process.threads), (), (Call(""),) * len(pending))
+
+
+def _filled(process: Process, stacks: list[Stack], calls: tuple[Call, ...], pending: tuple[Call, ...]) -> Process:
+    history = process.history
+    if history:
+        waiting = tuple(replace(bare, call=call) for bare, call in zip(history.pending, pending, strict=True))
+        history = replace(history, calls=calls, pending=waiting)
+    threads = tuple(replace(thread, stack=stack) for thread, stack in zip(process.threads, stacks, strict=True))
+    return replace(process, threads=threads, history=history)
 
 
 def decode(data: bytes, name: str) -> Evidence:
@@ -48,11 +78,14 @@ def decode(data: bytes, name: str) -> Evidence:
                 f"{name} has evidence format {version}, and this whyhang reads up to {FORMAT}: upgrade whyhang."
             )
         saved = msgspec.json.decode(data, type=_File)
-        tables = [_decode_calls(bytes(table)) for table in saved.call_tables]
+        stacks = _decode_stacks(tuple(map(bytes, saved.stacks)))
+        tables = [_decode_calls(bytes(table), stacks) for table in saved.call_tables]
         processes = tuple(
-            replace(p, history=_checked(replace(p.history, calls=tables[place]))) if p.history else p
-            for p, place in zip(saved.evidence.processes, saved.call_table_of_process, strict=True)
+            _filled(process, [stacks.items[place] for place in threads], tables[calls], tables[pending])
+            for process, (threads, calls, pending) in zip(saved.evidence.processes, saved.places, strict=True)
         )
+        for history in filter(None, (process.history for process in processes)):
+            _check(history)
         if any(not 0 <= number <= MAX_RANKS for p in processes for number in (p.rank or 0, p.world_size or 0)):
             raise ValueError("a rank is out of range")
     except (msgspec.MsgspecError, ValueError, IndexError, RecursionError) as error:
@@ -60,9 +93,27 @@ def decode(data: bytes, name: str) -> Evidence:
     return replace(saved.evidence, processes=processes)
 
 
+class _Stacks:
+    """Hashed by identity, which is what makes it a cheap key."""
+
+    def __init__(self, items: list[Stack]) -> None:
+        self.items = items
+
+
 @functools.lru_cache(maxsize=256)
-def _decode_calls(table: bytes) -> tuple[Call, ...]:
-    return msgspec.json.decode(table, type=tuple[Call, ...])
+def _decode_stacks(stacks: tuple[bytes, ...]) -> _Stacks:
+    return _Stacks(list(map(_decode_stack, stacks)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _decode_stack(stack: bytes) -> Stack:
+    return msgspec.json.decode(stack, type=tuple[Frame, ...])
+
+
+@functools.lru_cache(maxsize=4096)
+def _decode_calls(table: bytes, stacks: _Stacks) -> tuple[Call, ...]:
+    calls = msgspec.json.decode(table, type=list[tuple[Call, int]])
+    return tuple(replace(call, stack=stacks.items[place]) for call, place in calls)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -70,14 +121,11 @@ def _calls_needed(recent: bytes) -> int:
     return max(unpack_calls(recent), default=-1) + 1
 
 
-def _checked(history: History) -> History:
+def _check(history: History) -> None:
     for log in history.groups:
         parse_ranks(log.ranks or "")
-        if _calls_needed(log.recent) > len(history.calls):
-            raise ValueError("a history names a call that is not there")
-    if _calls_needed(history.order) > len(history.calls):
+    if max(map(_calls_needed, (history.order, *(log.recent for log in history.groups)))) > len(history.calls):
         raise ValueError("a history names a call that is not there")
-    return history
 
 
 def load(path: Path) -> Evidence:

@@ -176,4 +176,4 @@ def _name(job: Job, operation: Operation) -> str:
 
 
 def _gpus(job: Job, nodes: Sequence[Node]) -> tuple[str, ...]:
-    return describe_gpus(job.evidence, (node.process for node in nodes if node.process))
+    return describe_gpus(job, (node.process for node in nodes if node.process))

@@ -51,7 +51,7 @@ def explain_threads(graph: Graph, bottom: Bottom, working: bool) -> Finding:
     at = deepest.frame if deepest.frame != top.frame else None
     holders = [node for node in bottom.nodes if node.kind == "collective" and node.rank in culprits]
     evidence = _describe(job, involved) + words.describe_waiters(job, bottom.waiters)
-    evidence += describe_gpus(job.evidence, (n.process for n in (top, *bottom.waiters) if n.process))
+    evidence += describe_gpus(job, (n.process for n in (top, *bottom.waiters) if n.process))
     finding = Finding(
         cause,
         _confidence(job, bottom, top),
@@ -203,7 +203,8 @@ def _remedies(job: Job, cause: Cause, threads: list[Node], deepest: Node, workin
     if kind:
         steps = [_REMEDIES[kind]]
     elif process and process.pid and job.evidence.live:
-        steps = [f"See which native call does not return: `py-spy dump --native --pid {process.pid}`."]
+        where = f" on {process.host}" if len(job.evidence.machines) > 1 else ""
+        steps = [f"See which native call does not return: `py-spy dump --native --pid {process.pid}`{where}."]
     else:
         steps = ["Read the end of its log. Next time, start the job under `whyhang run`, which sees its line."]
     if cause == "dataloader":

@@ -1,0 +1,146 @@
+"""Times `whyhang explain` on the evidence of a simulated job, as its nodes would save it.
+
+    python benchmarks/large_job.py [--ranks 16384] [--faults stuck,skip,device] [--keep FOLDER]
+
+The tests' simulator says what each device has left in its queue. Each node has a launcher and 8 ranks, and each rank
+has 3 threads, 2 loader workers and about 2,000 recorded calls of 24 frames.
+"""
+
+import argparse
+import collections
+import functools
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from msgspec.structs import replace
+from read_dumps import measure
+
+from whyhang.model.code import Frame
+from whyhang.model.evidence import Evidence, Gpu, Machine
+from whyhang.model.history import Call, GroupLog, History, Pending, pack_calls
+from whyhang.model.process import Process, Rendezvous, Syscall, Thread
+from whyhang.model.ranks import format_ranks
+from whyhang.model.storage import SUFFIX, save
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from nccl.observing import ASLEEP, SOURCE, SPINNING, STALL
+from nccl.simulator import STUCK_LINE, Fault, Job, Layout, frames_at
+
+GPUS, STAGES, WORKERS, STEPS = 8, 16, 2, 200
+PACKAGES = "/opt/venv/lib/python3.12/site-packages"
+COMMAND = ("/opt/venv/bin/python", "-u", "/job/train.py", "--config", "large.yaml", "--seed", "1")
+SETTINGS = {f"NCCL_SETTING_{number}": "1" for number in range(16)} | {"MASTER_ADDR": "node0", "MASTER_PORT": "29500"}
+VERSIONS = {"python": "3.12.8", "torch": "2.9.0", "nccl": "2.27.5", "numpy": "2.2.1"}
+
+
+def library(file: str, function: str, depth: int) -> tuple[Frame, ...]:
+    return tuple(Frame(f"{PACKAGES}/{file}", 100 + line, function) for line in range(depth))
+
+
+@functools.cache
+def stack_at(line: int, op: str | None = None) -> tuple[Frame, ...]:
+    inner, outer = (Frame(*frame) for frame in frames_at(line))
+    call = library("torch/distributed/distributed_c10d.py", op, 1) if op else ()
+    return (*call, inner, *library("torch/nn/modules/module.py", "_call_impl", 21), outer)
+
+
+def history_of(job: Job, rank, members: dict[str, str]) -> History:
+    """The simulator's one step, as if `STEPS` sound ones had gone before it."""
+    ops = rank.step_ops
+    calls = tuple(Call(op.name, (op.size,), "bfloat16", stack_at(op.line, op.name)) for op in ops)
+    place = {op.line: number for number, op in enumerate(ops)}
+    order = [*range(len(ops))] * STEPS + [place[entry["frames"][1]["line"]] for entry in rank.recorder.entries]
+    a_step = collections.Counter(op.group for op in ops if op.peer is None)
+    pending = tuple(
+        Pending(
+            job.names[op.group],
+            calls[place[op.line]],
+            None if op.peer is not None else entry["collective_seq_id"] + STEPS * a_step[op.group],
+            op.peer,
+            age_s=STALL.quiet_for_s,
+        )
+        for op, entry in rank.unfinished
+    )
+    logs = []
+    for group in dict.fromkeys(op.group for op in ops):
+        own = {number for number, op in enumerate(ops) if op.group == group and op.peer is None}
+        recent, name = [number for number in order if number in own], job.names[group]
+        completed = min((p.seq - 1 for p in pending if p.group == name and p.seq), default=len(recent))
+        logs.append(GroupLog(name, group, members[group], "nccl", len(recent), completed, pack_calls(recent), (1,)))
+    return History("flight_recorder", calls, tuple(logs), pending, order=pack_calls(order[-256:]))
+
+
+def processes_of(job: Job, rank, members: dict[str, str]) -> list[Process]:
+    node, device = divmod(rank.number, GPUS)
+    pid, stuck = 1000 + 10 * device, rank.line == STUCK_LINE
+    idle = Thread(library("tqdm/_monitor.py", "run", 4), activity=ASLEEP, syscall=Syscall("futex", timed=True))
+    main = Thread(stack_at(rank.line), "MainThread", pid, 1, main=True, activity=SPINNING)
+    main = replace(main, activity=ASLEEP, syscall=Syscall("futex")) if stuck else main
+    fetching = library("torch/utils/data/_utils/worker.py", "_worker_loop", 12)
+    worker = replace(idle, stack=fetching, main=True, syscall=Syscall("poll", timed=True))
+    base = Process(host=f"node{node}", command=COMMAND, state="alive", probed=True, versions=VERSIONS)
+    trainer = replace(
+        base,
+        rank=rank.number,
+        world_size=job.layout.size,
+        pid=pid,
+        parent=900,
+        uses_gpu=True,
+        devices=(device,),
+        step=STEPS,
+        rendezvous=Rendezvous("node0:29500", local=False, joined=True),
+        threads=(main, idle, idle),
+        history=history_of(job, rank, members),
+        environment=SETTINGS | {"RANK": str(rank.number), "LOCAL_RANK": str(device)},
+    )
+    workers = (replace(base, pid=pid + 1 + n, parent=pid, forked=True, threads=(worker,)) for n in range(WORKERS))
+    return [trainer, *workers]
+
+
+def write_nodes(job: Job, folder: Path) -> None:
+    members = {group: format_ranks(ranks) for group, ranks in job.members.items()}
+    folder.mkdir(parents=True)
+    for node in range(job.layout.size // GPUS):
+        host, ranks = f"node{node}", job.ranks[node * GPUS : (node + 1) * GPUS]
+        monitor = Thread(library("torch/distributed/elastic/agent/server/api.py", "_invoke_run", 8), main=True)
+        launcher = Process(host=host, pid=900, state="alive", threads=(replace(monitor, activity=ASLEEP),))
+        processes = [launcher, *(process for rank in ranks for process in processes_of(job, rank, members))]
+        gpus = tuple(
+            Gpu(device, "H100", None, None, 100 * bool(rank.stream), 120.0, 700.0, 70000, 81559, (1000 + 10 * device,))
+            for device, rank in enumerate(ranks)
+        )
+        machine = Machine(host, {"kernel": "6.8.0", "driver": "570.86"}, gpus)
+        evidence = Evidence("run", tuple(processes), (machine,), COMMAND, taken_at=1e9, stall=STALL, snippets=SOURCE)
+        save(evidence, folder / f"{host}{SUFFIX}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--ranks", type=int, default=16384, help=f"a multiple of {GPUS * STAGES}")
+    parser.add_argument("--faults", default="stuck,skip,device")
+    parser.add_argument("--keep", type=Path, help="write the evidence here, and leave it")
+    options = parser.parse_args()
+    layout = Layout(GPUS, options.ranks // (GPUS * STAGES), STAGES, experts=True)
+    culprit = options.ranks // 2 + 3
+    for kind in options.faults.split(","):
+        with tempfile.TemporaryDirectory() as temporary:
+            scratch = Path(temporary)
+            folder, report = (options.keep or scratch) / kind, scratch / "report.json"
+            write_nodes(Job(layout, [Fault(kind, culprit, 3)], steps=0), folder)
+            size = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
+            command = [sys.executable, "-m", "whyhang", "explain", "--json", report, folder]
+            seconds, megabytes, output = measure(command, scratch)
+            assert report.exists(), output
+            assert json.loads(report.read_text())["findings"][0]["culprit_ranks"] == [culprit], output
+            lines = sum(len(line) // 120 + 1 for line in output.splitlines())
+            print(output)
+            print(
+                f"{kind}: {options.ranks} ranks, {size:.0f} MB of files: {seconds:.1f} s, {megabytes:.0f} MB,", end=" "
+            )
+            print(f"{lines} lines of 120 columns\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
