@@ -78,11 +78,11 @@ class Positions:
 
     def _recorded(self, process: Process, history: History, thread: Thread | None, blocked: bool) -> Position | None:
         trains = thread is None or thread is trainer_of(process)
-        # Autograd's threads issue on the trainer's behalf.
-        others = {t.ident for t in process.threads if t is not thread and own_frame(t.stack) and t.ident is not None}
-        own = [
-            p for p in history.pending if (p.thread not in others if trains else thread and p.thread == thread.ident)
-        ]
+        if thread is None or trains:  # Autograd's threads issue on the trainer's behalf.
+            others = {t.ident for t in process.threads if t is not thread and own_frame(t.stack)} - {None}
+            own = [pending for pending in history.pending if pending.thread not in others]
+        else:
+            own = [pending for pending in history.pending if thread.ident and pending.thread == thread.ident]
         if thread and thread.awaits_transfer:
             own = [pending for pending in own if pending.call.op in TRANSFERS] or own
         if trains and not history.completion_known and (presumed := self._presumed(history, blocked)):
