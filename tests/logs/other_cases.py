@@ -36,6 +36,7 @@ IN_BARRIER = [MAIN, ("/proj/fit.py", 70, "fit"), (C10D, 3000, "barrier")]
 IN_SAVE = [MAIN, ("/proj/fit.py", 66, "fit"), ("/proj/upload.py", 12, "push")]
 IN_REPLICAS = [MAIN, STEP, (SITE + "torch/nn/parallel/parallel_apply.py", 78, "parallel_apply")]
 IN_JOIN = [(STDLIB + "threading.py", 1096, "join"), (STDLIB + "threading.py", 1116, "_wait_for_tstate_lock")]
+IN_EXIT = [(STDLIB + "threading.py", 1567, "_shutdown")]
 GAI = "[W socket.cpp:601] [c10d] The IPv6 network addresses of (gpu-a, 29500) cannot be retrieved (gai error: -2 - Name"
 GAI += " or service not known).\n"
 NOISE = (
@@ -47,7 +48,9 @@ NOISE = (
 )
 DEEPSPEED = "[2025-07-12 09:31:00,100] [INFO] [launch.py:428:sigkill_handler] "
 XID = "Jul 12 09:30:01 gpu-a kernel: NVRM: Xid (PCI:0000:44:00): {}, pid=811, name=python, Ch 00000008\n"
-PS = "USER  PID %CPU %MEM    VSZ   RSS TTY  STAT START   TIME COMMAND\nann   811  0.0  2.1 900100 80100 pts/1  {}  09:00"
+PS = (
+    "USER  PID %CPU %MEM    VSZ   RSS TTY  STAT START   TIME COMMAND\nann   811  0.0  2.1 900100 80100 pts/1  {}  09:00"
+)
 PS += "   3:10 python fit.py\n"
 CANCELLED = "slurmstepd: error: *** JOB 12 ON gpu-a CANCELLED AT 2025-07-12T{} DUE TO TIME LIMIT ***\n"
 DONE = "Training finished\n"
@@ -57,11 +60,21 @@ def _store_error(message):
     return traceback(IN_INIT, f"torch.distributed.DistStoreError: {message}")
 
 
+def _ras(ahead, behind):
+    size = ahead + len(behind)
+    return (
+        f"Group Comms Nodes Ranks Ranks Ranks Status Errors\n0 1 1 {size} {size} {size} RUNNING MISMATCH\n"
+        f"#0-0 (ab12) MISMATCH\n  Communicator ranks have different AllReduce operation counts\n"
+        f"  {ahead} ranks have launched up to operation 31\n  {len(behind)} ranks have launched up to operation 30\n"
+    ) + "".join(f"  Rank {r} -- GPU {r} managed by process {800 + r} on node 192.0.2.4\n" for r in behind)
+
+
 def _dumps(*stacks):
     return "".join(py_spy(800 + rank, stack, f"--local_rank={rank}") for rank, stack in enumerate(stacks))
 
 
 START_UP = {
+    "no network": Case(traceback(IN_INIT, "RuntimeError: Network is unreachable"), "failed", "rendezvous"),
     "too few at the store": Case(store_wait(0, 8, 1) * 3, "hung", "rendezvous", (), "1 of 8"),
     "all but one at the store": Case(each(store_wait, (0, 1, 3), 4, 3), "hung", "rendezvous", (2,)),
     "too many at the store": Case(store_wait(0, 4, 8) * 3, "hung", "rendezvous", (), "stale"),
@@ -129,7 +142,76 @@ NCCL = {
     ),
     "calls that agree": Case(each(init, range(3), 3) + each(calls, range(3), [8, 4]), "unknown", "unknown"),
 }
+NCCL |= {
+    "calls with no start-up lines": Case(
+        each(calls, (0, 2), [8, 8, 8]) + calls(1, [8, 8, 3]), "hung", "collective_mismatch", (), "process 801"
+    ),
+    "one is a call behind": Case(
+        each(init, range(3), 3) + each(calls, (0, 2), [8, 8, 8]) + calls(1, [8, 8]), "unknown", "rank_stuck", (1,)
+    ),
+    "no route": Case(
+        warn(0, "socketPollConnect: Connect to 192.0.2.4<4100> returned 113(No route to host) errno 115"),
+        "failed",
+        "transport",
+        (),
+        "No route",
+    ),
+    "retries, then nothing": Case(
+        nccl(0, "NCCL INFO Call to connect returned Connection refused, retrying") * 3, "hung", "transport"
+    ),
+    "retries that succeed": Case(
+        nccl(0, "NCCL INFO Call to connect returned Connection refused, retrying") + NOISE + steps(1, 9) + DONE,
+        "healthy",
+    ),
+    "a rank twice": Case(warn(0, "Bootstrap Root : rank 1 of 8 ranks has already checked in"), "failed", "rendezvous"),
+    "only the first lines": Case(nccl(0, "NCCL INFO Bootstrap : Using eth0:192.0.2.4<0>"), "unknown", "unknown"),
+    "a screenshot's letters": Case(
+        init(5, 8).replace("nccl", "ncc1").replace("nranks", "nranlks")
+        + warn(5, "NET/IB : Got async event : port error"),
+        "failed",
+        "transport",
+        (5,),
+    ),
+    "a warning from a late buffer": Case(
+        timeout(1)
+        + nccl(1, "NCCL INFO Bootstrap : Using eth0:192.0.2.4<0>")
+        + warn(1, "Connect to 172.17.0.1<4100> failed : Connection timed out"),
+        "hung",
+        "transport",
+    ),
+    "RAS finds one rank behind": Case(_ras(3, [1]), "hung", "rank_stuck", (1,)),
+    "RAS catches a running job": Case(_ras(6, [0, 3]), "unknown", "rank_stuck", (0, 3)),
+}
 ENDINGS = {
+    "a closed terminal": Case(
+        steps(1, 5) + "WARNING:torch.distributed.elastic.agent.server.api:Received 1 death signal, shutting down\n",
+        "failed",
+        "unknown",
+        (),
+        "tmux",
+    ),
+    "cancelled after the end": Case(steps(1, 5) + DONE + CANCELLED.format("17:00:00"), "hung", "exit_hang"),
+    "the end of an epoch is not the end": Case(steps(1, 5) + "Epoch 3 training finished\n", "unknown", "unknown"),
+    "a download is no peer": Case(
+        rank_traceback(1, [MAIN, (SITE + "requests/models.py", 8, "read")], "OSError: Connection reset by peer"),
+        "failed",
+        "rank_died",
+        (1,),
+    ),
+    "accelerate, through rich": Case(
+        "[09:31:00] WARNING  Sending process 800 closing signal SIGTERM          api.py:698\n"
+        "           ERROR    failed (exitcode: -9) local_rank: 1 (pid:           api.py:672\n"
+        "                    801) of binary: /env/python\n"
+        "╭───────────── Traceback (most recent call last) ─────────────╮\n"
+        "│ /env/lib/python3.10/site-packages/torch/distributed/launche │\n"
+        "│ r/api.py:246 in launch_agent                                │\n"
+        "│ ❱ 246 │   │   raise ChildFailedError(                       │\n"
+        "╰─────────────────────────────────────────────────────────────╯\nChildFailedError: \n",
+        "failed",
+        "rank_died",
+        (),
+        "Local rank 1",
+    ),
     "killed on the second node": Case(torchrun(1, -9, (0, 2, 3), 4), "failed", "rank_died", (5,), "memory"),
     "killed, with a local rank only": Case(init(9, 16) + torchrun(3, -9, box=False), "failed", "rank_died"),
     "a segmentation fault": Case(torchrun(2, -11, (0, 1)), "failed", "rank_died", (2,), "SIGSEGV"),
@@ -199,11 +281,27 @@ ENDINGS = {
         "dataloader",
         (1,),
     ),
-    "no end after training": Case(
-        steps(1, 5) + DONE + py_spy(800, [(STDLIB + "threading.py", 1567, "_shutdown")]), "hung", "exit_hang"
-    ),
+    "no end after training": Case(steps(1, 5) + DONE + py_spy(800, IN_EXIT), "hung", "exit_hang"),
 }
 STACKS = {
+    "a second Ctrl-C": Case(
+        traceback(IN_SPAWN, "KeyboardInterrupt") + traceback(IN_EXIT, "KeyboardInterrupt"), "unknown", "unknown"
+    ),
+    "Ctrl-C at the exit": Case(
+        "Exception ignored in: <module 'threading'>\n" + traceback(IN_EXIT, "KeyboardInterrupt:"), "hung", "exit_hang"
+    ),
+    "workers that die of Ctrl-C": Case(
+        traceback(IN_BACKWARD, "KeyboardInterrupt")
+        + "RuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly\n",
+        "hung",
+        "unknown",
+    ),
+    "dumps under headings": Case(
+        "".join(f"Rank {4 + n}:\n{py_spy(800 + n, at)}" for n, at in enumerate((IN_BACKWARD, IN_LOADER, IN_BACKWARD))),
+        "hung",
+        "dataloader",
+        (5,),
+    ),
     "Ctrl-C in the launcher": Case(traceback(IN_LAUNCH, "KeyboardInterrupt"), "unknown", "unknown", (), "launcher"),
     "Ctrl-C in spawn": Case("^C" + traceback(IN_SPAWN, "KeyboardInterrupt"), "unknown", "unknown", (), "launcher"),
     "Ctrl-C in the loader": Case(traceback(IN_LOADER, "KeyboardInterrupt"), "hung", "dataloader", (), "num_workers"),
@@ -251,9 +349,9 @@ MACHINE = {
         (),
         "IOMMU",
     ),
-    "one idle GPU": Case(nvidia_smi((100, 70), (0, 50), (100, 75)), "hung", "rank_stuck", (), "GPU 1"),
+    "one idle GPU": Case(nvidia_smi((100, 70), (0, 50), (100, 75)), "unknown", "rank_stuck", (), "GPU 1"),
     "one idle GPU, with no rules": Case(
-        nvidia_smi((100, 70), (100, 75), (0, 50)).replace("|", ""), "hung", "rank_stuck", (), "GPU 2"
+        nvidia_smi((100, 70), (100, 75), (0, 50)).replace("|", ""), "unknown", "rank_stuck", (), "GPU 2"
     ),
     "busy GPUs": Case(nvidia_smi((100, 280), (99, 290)), "unknown", "unknown"),
     "blocked in the kernel": Case(

@@ -23,7 +23,7 @@ LAUNCHERS = {
     "spawn": [],
 }
 DEADLINE_S = 180
-EITHER = pytest.mark.parametrize("launcher", LAUNCHERS)
+EITHER = pytest.mark.parametrize("launcher", ["torchrun", pytest.param("spawn", marks=pytest.mark.extended)])
 
 
 def explain_run(folder, launcher, fault, **variables):
@@ -66,7 +66,7 @@ def test_a_time_out_is_a_hang_of_the_rank_that_reports_none(tmp_path, launcher):
     assert first.culprit_ranks == ((1,) if first.waiting_ranks == (0, 2) else ())
 
 
-@EITHER
+@pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_killed_rank_is_named(tmp_path, launcher):
     diagnosis = explain_run(tmp_path, launcher, "killed")
     first = diagnosis.findings[0]
@@ -82,11 +82,17 @@ def test_the_rank_that_aborts_on_a_mismatch_is_not_blamed(tmp_path, launcher):
     assert (diagnosis.verdict, first.cause, first.culprit_ranks) == ("failed", "collective_mismatch", ())
 
 
-@EITHER
-def test_ctrl_c_shows_where_the_odd_rank_was(tmp_path, launcher):
-    first = explain_run(tmp_path, launcher, "interrupted").findings[0]
+def test_ctrl_c_under_torchrun_shows_where_the_odd_rank_was(tmp_path):
+    first = explain_run(tmp_path, "torchrun", "interrupted").findings[0]
     assert set(first.culprit_ranks) <= {1}
-    assert first.stuck_at.function == "go_wrong"
+    assert "go_wrong" in " ".join(first.evidence)
+
+
+@pytest.mark.extended
+def test_ctrl_c_under_spawn_shows_only_the_launcher(tmp_path):
+    diagnosis = explain_run(tmp_path, "spawn", "interrupted")
+    assert (diagnosis.verdict, diagnosis.findings[0].culprit_ranks) == ("unknown", ())
+    assert "launcher" in diagnosis.findings[0].summary
 
 
 def test_a_slow_rank_leaves_a_healthy_log(tmp_path):

@@ -64,9 +64,9 @@ CASES = {
         "".join(timeout(rank, numel=50 + rank) for rank in range(4)), "hung", "collective_mismatch"
     ),
     "all-to-all sizes may differ": Case(
-        each(timeout, (0, 1, 2), op="ALLTOALL_BASE") + timeout(3, op="ALLTOALL_BASE", numel=9), "hung", "transport"
+        each(timeout, (0, 1, 2), op="ALLTOALL_BASE") + timeout(3, op="ALLTOALL_BASE", numel=9), "hung", "unknown"
     ),
-    "coalesced hides the operation": Case(each(timeout, (0, 1, 2)) + timeout(3, op="COALESCED"), "hung", "transport"),
+    "coalesced hides the operation": Case(each(timeout, (0, 1, 2)) + timeout(3, op="COALESCED"), "hung", "unknown"),
     "a broadcast's sender went on": Case(
         timeout(0, 78) + each(timeout, (1, 2, 3), op="BROADCAST"), "hung", "unknown", (), "78"
     ),
@@ -99,13 +99,24 @@ CASES = {
     "signalled before its own time-out": Case(
         timeout(1) + each(dump_signal, (0, 2), 77, 76) + dump_signal(3, 76, 76), "hung", "rank_stuck", (3,)
     ),
-    "signalled, and in the same collective": Case(
-        each(timeout, (0, 1, 2)) + dump_signal(3, 77, 76), "hung", "transport"
-    ),
+    "signalled, and in the same collective": Case(each(timeout, (0, 1, 2)) + dump_signal(3, 77, 76), "hung", "unknown"),
     "the signal counts another group": Case(
         timeout(1, 45000, group=1) + dump_signal(1, 136, 136, "this local rank") + each(dump_signal, (0, 2), 136, 136),
         "hung",
         "unknown",
+    ),
+    "signals alone, with counters": Case(
+        dump_signal(1, 22, 21, "this local rank") + dump_signal(0, 21, 21), "hung", "rank_stuck", (0,)
+    ),
+    "signals alone, of another group": Case(
+        dump_signal(1, 22, 22, "this local rank") + dump_signal(0, 22, 22), "hung", "unknown"
+    ),
+    "a send and a receive": Case(timeout(0, op="SEND") + timeout(1, op="RECV"), "hung", "unknown"),
+    "a blocking wait": Case(
+        "".join(f"RuntimeError: {work(r, torch=OLD).replace('Watchdog c', 'C')}" for r in (0, 2, 3)),
+        "hung",
+        "rank_stuck",
+        (1,),
     ),
     "only the signal": Case(dump_signal(3, 50, 50), "hung", "unknown"),
     "garbage for nothing completed": Case(

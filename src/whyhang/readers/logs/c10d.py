@@ -47,7 +47,8 @@ class Store(Family):
             r" \((?:errno|system error): (?!97\b)\d{1,5} - (?P<reason>[^)]{1,80})\)",
         ),
         rule(
-            "name_unknown", rf"network addresses of {_ADDRESS} cannot be retrieved \(gai error: (?P<reason>[^)]{1, 80})"
+            "name_unknown",
+            rf"network addresses of {_ADDRESS} cannot be retrieved \(gai error: (?P<reason>[^)]{{1,80}})",
         ),
         rule("port_taken", r"(?:RuntimeError:|failed to listen on any local[^\n]{0,160}?) [Aa]ddress already in use"),
         rule("key_timeout", r"retrieving ncclUniqueId from \[<root>\] via c10d key-value store(?P<how>[^\n]{0,160})"),

@@ -35,7 +35,7 @@ def _group_name(seen: Sighting, rank: int | None) -> str:
     name = seen.values.get("pg", DEFAULT_GROUP)
     if rank is not None and seen.number("member") in (None, rank):
         return name
-    return f"unknown to line {seen.quote.line} of {seen.quote.file}"
+    return f"unknown {seen.order}"
 
 
 def build_history(own: list[Sighting], rank: int | None, usual_group: str | None) -> History | None:
@@ -80,10 +80,10 @@ def _enqueued(own: list[Sighting]) -> History | None:
     calls: dict[Call, int] = {}
     groups = []
     for seen in own:
-        if seen.kind == "comm" and "recent" in seen.values and "from_start" in seen.values:
+        if seen.kind == "comm" and "recent" in seen.values and seen.values.keys() & {"from_start", "counted"}:
             recent = []
             for entry in seen.values["recent"].split():
-                op, count, dtype = entry.split(":")
+                op, count, dtype, _ = entry.split(":")
                 call = Call(_op_name(op), (int(count[:18]),), _NCCL_DTYPES.get(int(dtype)))
                 recent.append(calls.setdefault(call, len(calls)))
             # Before NCCL 2.18 nothing joins the ranks of a communicator, so only a process's sole one is compared.

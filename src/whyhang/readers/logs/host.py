@@ -34,6 +34,21 @@ class Kernel(Family):
         ),
     )
 
+    def amend(self, evidence: Evidence) -> Evidence:
+        events = evidence.events
+        gpus = {_bus(e.values["bus_id"]) for e in events if e.kind in ("gpu", "xid", "gpu_lost", "iommu_fault")}
+        gpus |= {int(e.values["bus"], 16) >> 4 & 0xFFFF for e in events if e.kind == "comm" and "bus" in e.values}
+        named = (
+            replace(e, kind="iommu_fault") if e.kind == "dma_fault" and _bus(e.values["bus_id"]) in gpus else e
+            for e in events
+        )
+        return replace(evidence, events=tuple(named))
+
+
+def _bus(bus_id: str) -> int:
+    """Bus and device, as in the middle of NCCL's `busId`."""
+    return int("".join(bus_id.partition(".")[0].split(":")[-2:]), 16)
+
 
 class Inventory(Family):
     cues = ("NVIDIA-SMI", "MiB / MiB", "PyTorch version")

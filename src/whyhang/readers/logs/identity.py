@@ -7,7 +7,7 @@ from whyhang.model.ranks import MAX_RANKS
 from whyhang.readers.logs.family import Sighting
 
 _MEMBER_IS_WRITER = ("timeout", "counters", "group", "dump_signal", "watchdog_stuck", "barrier_reached", "store_wait",
-                     "store_timeout", "store_passed")  # fmt: skip
+                     "store_timeout", "store_passed", "cuda_error")  # fmt: skip
 _ABOUT_OTHERS = ("exit", "stopped", "forced", "fingerprint", "kernel_oom", "blocked_task", "ps", "ras_")
 _Alias = tuple[str, int]
 
@@ -36,6 +36,7 @@ class Identities:
                     self._hosts[rank].add(host.partition(".")[0])
         self._tasks_are_ranks = self._agree("task") and not any("local" in s.values for s in sightings)
         self._first_local_rank = self._node_offset(sightings)
+        self._offset_is_stated = bool(self._ranks) or any(seen.kind == "node_ranks" for seen in sightings)
         self.assumes_one_node = False
 
     def rank(self, seen: Sighting) -> int | None:
@@ -48,7 +49,7 @@ class Identities:
             if kind == "task" and self._tasks_are_ranks:
                 return _valid(number)
             if kind == "local" and self._first_local_rank is not None:
-                self.assumes_one_node |= not self._ranks
+                self.assumes_one_node |= not self._offset_is_stated
                 return _valid(self._first_local_rank + number)
         return None
 
@@ -68,7 +69,8 @@ class Identities:
         return self._tasks_are_ranks if kind == "task" else self._first_local_rank is not None
 
     def _spans_job(self, seen: Sighting) -> bool:
-        return seen.kind == "comm" and seen.number("size") == self.world_size and seen.speaker.pid is not None
+        spans = seen.kind == "comm" and seen.number("size") == self.world_size
+        return spans and "member" in seen.values and seen.speaker.pid is not None
 
     def _stated(self, seen: Sighting) -> int | None:
         if "rank" in seen.values:
@@ -106,7 +108,8 @@ class Identities:
             return 0 if max(self.world_size or 0, ranks) <= on_node else None
         # Nothing speaks of other nodes. That is enough for mp.spawn, and for a full set of dumps; not for torchrun.
         spawned = any("index" in seen.values for seen in sightings)
-        return 0 if spawned or 1 < len(dumps) == on_node else None
+        known = {int(number) for number, _ in dumps} | {self._stated(seen) for seen in sightings} - {None}
+        return 0 if spawned or (dumps and 1 < len(known) == on_node) else None
 
 
 def _aliases(seen: Sighting) -> Iterator[_Alias]:

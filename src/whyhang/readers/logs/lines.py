@@ -1,5 +1,6 @@
 """Text as people paste it, back to the lines that the job wrote, each with who wrote it."""
 
+import bisect
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -58,19 +59,20 @@ _HEADS = r"Traceback \(most|(?:Current t|T)hread 0x|Process \d{1,9}: |Timeout \(
 _GLUED = re.compile(
     _unnamed(
         rf"\[(?:rank|default)[ =]?\d{{1,6}}\](?::| \|\|)|{_MPI}|{_RAY}|\[pod/|{_GLOG}|{_HEADS}|(?<![\w.:-]){_NCCL}"
-        rf"|(?<= )(?:{_DATE}|[EWI]\d{{4}} \d\d:|(?:ERROR|WARNING|INFO):torch)"
+        rf"|(?<= )(?<!(?i: at) )(?<!(?i: to) )(?:{_DATE}|[EWI]\d{{4}} \d\d:|(?:ERROR|WARNING|INFO):torch)"
         r"|(?<= )(?<!(?i:task|rank|step|iter) )(?<!(?i:epoch) )(?<![Pp]rocess )\d{1,6}: {1,8}"
         rf"""(?=\[rank|\[default|{_GLOG}|{_DATE}|File "|{_HEADS}|what\(|terminate |[\w.]{{1,80}}Error: |{_NCCL})"""
     ),
     re.ASCII,
 )
 _SURE_START = re.compile(
-    _unnamed(rf"\[(?:rank|default)\d{{1,6}}\]:|{_MPI}|{_RAY}|\[pod/|{_GLOG}|{_HEADS}|\[?{_DATE}| {{0,5}}{_TASK}"),
+    _unnamed(rf"\[(?:rank|default)\d{{1,6}}\]:|{_MPI}|{_RAY}|\[pod/|{_GLOG}|{_HEADS}|\[?{_DATE}"),
     re.ASCII,
 )
+_TASK_START = re.compile(_unnamed(rf" {{0,5}}{_TASK}"), re.ASCII)
 LIKELY_START = re.compile(
     _unnamed(
-        rf"{_SURE_START.pattern}|{_NCCL}|\s\s|\s?$|\[ *[\d+]|[EWI]\d{{4}} |(?:ERROR|WARNING|INFO)\b|={{4}}|Thread "
+        rf"{_SURE_START.pattern}|{_TASK_START.pattern}|{_NCCL}|\s\s|\s?$|\[ *[\d+]|[EWI]\d{{4}} |(?:ERROR|WARNING|INFO)\b|={{4}}|Thread "
         r"|[\w.]{0,80}(?:Error|Exception)\b|KeyboardInterrupt"
     ),
     re.ASCII,
@@ -78,16 +80,25 @@ LIKELY_START = re.compile(
 _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033|\^\[|␛|\ufffd)\[[\d;?]{0,24}[A-Za-z]|\[[\d;]{1,12}m")
 _STRAY = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\u200b\ufeff\ufffd]+")
 _QUOTING = re.compile(r"(?:>(?: |$)){1,4}")
+_RICH_COLUMN = re.compile(r"(?<=\s)api\.py:\d{1,6}(?=\s|$)")
+"""Through rich, torchrun's lines have their source in a column, which may fall in the middle of a sentence."""
+_JSON_STRING = re.compile(r'\s{0,20}(?:\{"log":)?"(.*\\n)"(?:,.{0,200})?$')
 _WIDTHS = range(40, 400)
 _MAX_LABELS = 12
 
 
 def split_lines(text: str, first_number: int, unlabelled: Speaker) -> Iterator[Line]:
-    for number, whole in _unwrapped(text.replace("\r\n", "\n").split("\n"), first_number):
+    for number, whole in _unwrapped(_COLOUR.sub("", text).replace("\r\n", "\n").split("\n"), first_number):
         if not whole.isascii():
-            whole = whole.replace("\xa0", " ").replace("“", '"').replace("”", '"')
+            whole = whole.replace("\xa0", " ").replace("“", '"').replace("”", '"').rstrip("│ ")
+        if '\\n"' in whole and (string := _JSON_STRING.match(whole)):  # Notebooks, and Docker's own log files.
+            whole = (
+                re.sub(r"\\[rn]", "\r", string[1]).replace('\\"', '"').replace("\\u003c", "<").replace("\\u003e", ">")
+            )
+        if " api.py:" in whole:
+            whole = _RICH_COLUMN.sub("", whole)
         speaker = unlabelled
-        for drawn in _STRAY.sub("", _COLOUR.sub("", whole)).split("\r"):
+        for drawn in _STRAY.sub("", whole).split("\r"):
             start = 0
             while start < len(drawn):
                 speaker, body = _read_labels(drawn, start, speaker)
@@ -112,22 +123,29 @@ def _read_labels(line: str, at: int, speaker: Speaker) -> tuple[Speaker, int]:
 
 def _unwrapped(rows: list[str], first_number: int) -> Iterator[tuple[int, str]]:
     """Undo a terminal's hard wraps. A break between words needs no undoing: patterns take it for a space."""
-    lengths = [len(row) for row in rows]
+    lengths = [len(row.rstrip() if row.endswith("  ") else row) for row in rows]  # tmux pads every row to its width.
     bare = [row[quoting.end() :] if (quoting := _QUOTING.match(row)) else row for row in rows]
     widths = _wrap_widths(lengths, bare)
     parts: list[str] = []
     for index, row in enumerate(bare):
         parts.append(row)
-        if lengths[index] not in widths or index + 1 == len(bare) or _SURE_START.match(bare[index + 1]):
+        if lengths[index] not in widths or index + 1 == len(bare) or _starts_anew(parts[0], bare[index + 1]):
             yield first_number + index + 1 - len(parts), "".join(parts)
             parts = []
+
+
+def _starts_anew(line: str, row: str) -> bool:
+    """A cut number can look like srun's label, but srun labels every line."""
+    return bool(_SURE_START.match(row) or (_TASK_START.match(row) and _TASK_START.match(line)))
 
 
 def _wrap_widths(lengths: list[int], rows: list[str]) -> set[int]:
     """The lengths after which the next row mostly starts as no line does."""
     votes: Counter[int] = Counter()
-    for length, following in zip(lengths, rows[1:], strict=False):
+    for length, row, following in zip(lengths, rows, rows[1:], strict=False):
         if length in _WIDTHS and not following.startswith("  "):
-            votes[length] += -1 if LIKELY_START.match(following) else 1
-    longest = max(lengths)
-    return {length for length, count in votes.items() if count >= (1 if length == longest else 3)}
+            votes[length] += -1 if LIKELY_START.match(following) or following[:4] == row[:4] != row[0:1] * 4 else 1
+    ordered = sorted(lengths)
+    longer = {length: len(ordered) - bisect.bisect_right(ordered, length) for length in votes}
+    # A terminal leaves no longer row, though other text may have been pasted beside its own.
+    return {length for length, count in votes.items() if count >= (max(3, longer[length]) if longer[length] else 1)}

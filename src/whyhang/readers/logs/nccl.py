@@ -12,6 +12,7 @@ RECENT_CALLS = 64
 _MAX_COMMUNICATORS = 20_000
 _REASON = r"(?P<reason>[A-Z][a-z]{1,20}(?:\x20[a-z]{1,20}\b){0,4})"
 _PEER = r"(?P<peer>[\w.:%-]{1,80})"
+_HARMLESS = r"libibverbs|[Pp]lugin|libnccl-|No device found|dlvsym|closed by localRank|NET/OFI"
 
 
 @dataclass
@@ -19,26 +20,29 @@ class _Communicator:
     last: Sighting
     values: dict[str, str] = field(default_factory=dict)
     issued: int = 0
+    counted: bool = True
+    """Its opCount has risen by one each time. In some releases it stays 0, or counts launches."""
     recent: deque[str] = field(default_factory=lambda: deque(maxlen=RECENT_CALLS))
 
 
 class Nccl(Family):
-    """Warnings that are not listed here are harmless, or follow from one that is."""
-
     cues = ("NCCL INFO", "NCCL WARN", "NCCL version", "NCCL error", "Last error", "ncclSystemError", "Got completion")
     rules = (
         rule(
             "comm",
-            r"comm (?P<comm>0x[0-9a-f]{1,16}) rank <member> nranks <size> cudaDev \d{1,3}"
-            r"(?:[^-]{0,60}?commId (?P<id>0x[0-9a-f]{1,16}))?[^-]{0,160}(?:-\d[^-]{0,80}){0,2}"
-            r"- (?P<state>Init START|Init COMPLETE|Destroy COMPLETE|Abort COMPLETE)",
+            r"comm (?P<comm>0x[0-9a-f]{1,16}) rank <member> nr[a-z]{3,5} <size>(?: cudaDev \d{1,3}"
+            r"(?: nvmlDev \d{1,3})?(?: busId (?P<bus>[0-9a-f]{1,12}))?"
+            r"(?:(?:[^-]|-\d){0,120}?commId (?P<id>0x[0-9a-f]{1,16}))?(?:[^-]|-\d){0,160}"
+            r"- (?P<state>Init START|Init COMPLETE|Destroy COMPLETE|Abort COMPLETE))?",
         ),
         rule(
             "call",
-            r"INFO (?P<op>AllReduce|AllGather|ReduceScatter|Broadcast|Reduce): opCount [0-9a-f]{1,16} sendbuff"
-            r"[^:]{1,100}?count <count> datatype <datatype> op \d{1,10} root \d{1,6} comm (?P<comm>0x[0-9a-f]{1,16})",
+            r"INFO (?P<op>AllReduce|AllGather|ReduceScatter|Broadcast|Reduce): opCount (?P<number>[0-9a-f]{1,16}) sendbuff"
+            r"[^:]{1,100}?count <count> datatype <datatype> op \d{1,10} root \d{1,6} comm (?P<comm>0x[0-9a-f]{1,16})"
+            r"(?: \[nranks=<size>)?",
         ),
         rule("link", r"via (?P<via>P2P|SHM|direct shared memory|NET/IB|NET/Socket)"),
+        rule("link", r"INFO (?:Bootstrap|NET/Socket|NET) : Using"),
         rule("version", r"NCCL version (?P<nccl>\d{1,2}\.\d{1,3}\.\d{1,3})"),
         rule(
             "ib_completion",
@@ -50,7 +54,12 @@ class Nccl(Family):
             r"|[\w\s]{0,20}fatal)",
         ),
         rule("nccl_connect", rf"[Cc]onnect to {_PEER}<\d{{1,5}}> failed : {_REASON}"),
-        rule("nccl_connect", rf"socketPollConnect: connect (?:to {_PEER}<\d{{1,5}}> )?returned {_REASON}, exceeded"),
+        rule("nccl_connect", rf"[Cc]onnect (?:to {_PEER}<\d{{1,5}}> )?returned {_REASON}, exceeded"),
+        rule("nccl_connect", rf"Connect to {_PEER}<\d{{1,5}}> returned \d{{1,3}}\({_REASON}"),
+        rule("nccl_connect", rf"Call to connect (?:timeout|failed) : {_REASON}"),
+        rule("nccl_retry", rf"connect (?:to {_PEER}<\d{{1,5}}> )?returned {_REASON}, retrying"),
+        rule("nccl_rank_twice", r"ranks has already checked in"),
+        rule("nccl_warning", rf"NCCL WARN(?![^\n]{{0,80}}(?:{_HARMLESS}))"),
         rule("nccl_interface", r"no socket interface found"),
         rule(
             "nccl_shm", r"posix_fallocate failed|Error while creating shared memory segment|failed to extend /dev/shm"
@@ -81,22 +90,30 @@ class Nccl(Family):
         if key not in self._communicators and len(self._communicators) >= _MAX_COMMUNICATORS:
             return
         comm = self._communicators.setdefault(key, _Communicator(seen))
-        comm.last = seen
+        values = seen.values
         if seen.kind == "call":
-            # opCount can stay 0 throughout, so the lines are counted instead.
-            comm.issued += 1
-            comm.recent.append("{op}:{count}:{datatype}".format_map(seen.values))
+            number = int(values["number"].replace(" ", ""), 16)
+            if not comm.issued and "from_start" not in comm.values:
+                comm.issued = number
+                comm.values |= {"size": values["size"]} if "size" in values else {}
+            comm.last, comm.counted, comm.issued = seen, comm.counted and number == comm.issued, comm.issued + 1
+            comm.recent.append(f"{values['op']}:{values['count']}:{values['datatype']}:{seen.quote.line}")
             return
-        if seen.values["state"].startswith("Init"):
+        if state := values.pop("state", "").replace(" ", "").lower():
+            comm.values["state"] = state
+        if state.startswith("init"):
             comm.issued, comm.values["from_start"] = 0, "yes"
             comm.recent.clear()
-        comm.values |= seen.values | {"state": seen.values["state"].replace(" ", "").lower()}
+        if state and not comm.recent:
+            comm.last = seen
+        comm.values |= values
 
     def finish(self) -> Iterator[Sighting]:
         for comm in self._communicators.values():
-            if comm.values:
-                calls = {"issued": str(comm.issued), "recent": " ".join(comm.recent)} if comm.issued else {}
-                yield Sighting("comm", comm.values | calls, comm.last.speaker, comm.last.quote, comm.last.order)
+            if comm.recent:
+                comm.values |= {"issued": str(comm.issued), "recent": " ".join(comm.recent)}
+                comm.values |= {"counted": "yes"} if comm.counted and comm.issued > 1 else {}
+            yield Sighting("comm", comm.values, comm.last.speaker, comm.last.quote, comm.last.order)
 
 
 class Ras(Family):

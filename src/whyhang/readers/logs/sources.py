@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import io
 import os
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ MAX_FILES = 100_000
 MAX_PACKING = 700
 """Real logs pack by 10 to 100, and a line repeated for ever by 400."""
 _PACKING_CHECKED_FROM = 32 << 20
+_WIDE_TEXT = re.compile(rb"(?:[\t-~]\0){4,}")
 _CONTROLS = bytes(set(range(1, 32)) - set(b"\a\b\t\n\v\f\r\x1b"))
 
 
@@ -115,9 +117,9 @@ def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
 def _utf16(head: bytes) -> str | None:
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and b"\0" in head:
         return "utf-16"
-    even, odd = head[0:4096:2].count(0), head[1:4096:2].count(0)
-    if max(even, odd) > len(head[:4096]) // 4 and min(even, odd) < max(even, odd) // 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
+    runs = list(_WIDE_TEXT.finditer(head, 0, 4096))
+    if sum(len(run[0]) for run in runs) > len(head[:4096]) // 3:
+        return "utf-16-be" if max(runs, key=lambda run: len(run[0])).start() % 2 else "utf-16-le"
     return None
 
 

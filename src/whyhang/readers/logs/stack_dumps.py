@@ -16,6 +16,8 @@ class _Dump:
     headers: list[dict[str, str]] = field(default_factory=list)
     """People merge the headers of processes that have the same stack."""
     thread: Sighting | None = None
+    heading: dict[str, str] = field(default_factory=dict)
+    """`Rank 3:`, as people write above a dump."""
     threads: int = 0
     has_main: bool = False
 
@@ -25,6 +27,7 @@ class StackDumps(Family):
             "active+gil", 'py", line', "Fatal Python error")  # fmt: skip
     rules = (
         rule("header", r"Process <pid>:\s(?:(?:(?!Process\s\d)[^\n]){0,2000}?--local[-_]rank[=\s]<local>)?"),
+        rule("heading", r"[Rr](?<![\w-].)(?:ank|ANK)[\x20_-]?(?P<rank>\d{1,6})[^\w\n]{0,12}\n(?=Process\s|Thread\s)"),
         rule("header", r"Timeout \((?P<timeout>\d{1,4}:\d\d:\d\d)[\d.]{0,7}\)!"),
         rule("header", r"Fatal Python error: (?P<crash>Segmentation fault|Bus error|Aborted|Illegal|Floating)"),
         rule(
@@ -53,6 +56,9 @@ class StackDumps(Family):
                 continue
             merged = seen.kind == "thread" and dump.thread and not dump.thread.stack and _tid_of_main(dump.thread)
             yield from _close_thread(dump)
+            if seen.kind == "heading":
+                self._begin(seen.speaker).heading = seen.values
+                continue
             if seen.kind == "header":
                 if dump.threads or "pid" not in seen.values:
                     dump = self._begin(seen.speaker)
@@ -102,7 +108,7 @@ def _close_thread(dump: _Dump) -> Iterator[Sighting]:
         headers.append({"pid": pid})
     dump.headers, dump.threads, dump.has_main = headers, dump.threads + 1, dump.has_main or main
     for header in headers or [{}]:
-        values = thread.values | header | ({"main": "yes"} if main else {})
+        values = thread.values | dump.heading | header | ({"main": "yes"} if main else {})
         values["dump"] = str(dump.number)
         if is_launcher(thread.stack):
             values["role"] = "launcher"

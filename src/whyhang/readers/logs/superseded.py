@@ -9,7 +9,7 @@ _FATAL = frozenset({
     "timeout", "watchdog_stuck", "exit", "crash", "cancelled", "host_oom", "store_timeout", "connect_timeout",
     "size_mismatch", "fingerprint", "desync_late", "signalled",
 })  # fmt: skip
-_START_UP = frozenset({"store_wait", "connect_retry", "name_unknown", "member_started"})
+_START_UP = frozenset({"store_wait", "connect_retry", "name_unknown", "member_started", "nccl_retry"})
 _PAST_START_UP = frozenset({"store_passed", "timeout", "gloo_timeout", "barrier_late", "watchdog_stuck", "finished"})
 _SURVIVABLE = (
     "horovod_", "barrier_", "gloo_timeout", "peer_gone", "thread", "error", "out_of_memory", "cuda_error", "ras_",
@@ -34,7 +34,8 @@ def drop_superseded(sightings: list[Sighting]) -> list[Sighting]:
         restart = _last_restart(file)
         gone = {id(s): s for s in file if s.order < restart and not s.kind.startswith(_KEPT_OVER_RESTARTS)}
         gone |= {id(s): s for s in _outlived(file, trains and elsewhere, ends_well and elsewhere)}
-        kept += [seen for seen in file if id(seen) not in gone]
+        late = set(map(id, _second_interrupts(file)))
+        kept += [seen for seen in file if id(seen) not in gone and id(seen) not in late]
         waits = [s for s in gone.values() if s.kind.startswith((*_FATAL, *_SURVIVABLE, "store_wait", "name_unknown"))]
         if last := max(waits, key=lambda seen: seen.order, default=None):
             kept.append(Sighting("recovered", {}, last.speaker, last.quote, last.order))
@@ -63,7 +64,7 @@ def _outlived(file: list[Sighting], trains_elsewhere: bool, ends_well_elsewhere:
         if seen.kind == "progress":
             for name in seen.values.keys() & {"loss", "step", "epoch", "done"}:
                 later[name].add(seen.values[name])
-        elif seen.kind in _FATAL or _uncaught(seen):
+        elif seen.kind in _FATAL or "uncaught" in seen.values:
             later, finished = defaultdict(set), False
         elif seen.kind in _START_UP:
             if started or steps or (seen.kind == "name_unknown" and end - seen.order > _LAST_WORDS_CHARACTERS):
@@ -76,7 +77,9 @@ def _outlived(file: list[Sighting], trains_elsewhere: bool, ends_well_elsewhere:
         finished = finished or seen.kind == "finished"
 
 
-def _uncaught(seen: Sighting) -> bool:
-    """The traceback of a caught error begins where it was caught, which is seldom the top of the program."""
-    outermost = seen.stack[-1].function if seen.kind == "error" and seen.stack else ""
-    return outermost in ("<module>", "_run_module_as_main", "_wrap")
+def _second_interrupts(file: list[Sighting]) -> list[Sighting]:
+    """After one Ctrl-C, the next finds processes that are only shutting down."""
+    interrupts = [seen for seen in file if seen.values.get("type") == "KeyboardInterrupt"]
+    functions = ("_shutdown", "_exit_function", "_run_finalizers", "__del__")
+    ending = [seen for seen in interrupts if any(frame.function in functions for frame in seen.stack)]
+    return ending if interrupts and interrupts[0] not in ending[:1] else []

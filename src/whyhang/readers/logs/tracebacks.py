@@ -24,14 +24,19 @@ _ROLES = {
     "peer": pattern(
         r"Connection (?:closed|reset) by (?:remote )?peer|remote process exited|ncclRemoteError|Broken pipe"
         r"|communicator was aborted|Application timeout caused pair closure|Socket (?:unexpectedly )?closed"
-        r"|[Ff]ailed to recv, got 0 bytes",
+        r"|[Ff]ailed to recv, got 0 bytes|gloo/transport/",
     ),
-    "nccl": pattern(r"NCCL [Ee]rror|nccl(?:System|Internal|UnhandledCuda)Error|ncclInvalidUsage"),
+    "nccl": pattern(r"NCCL [Ee]rror|nccl(?:System|Internal|UnhandledCuda)Error|ncclInvalidUsage|^DistBackendError"),
 }
 _LAUNCHER_FILE = re.compile(
     r"torch/distributed/(?:launch|run|launcher/api)\.py|accelerate/commands/|deepspeed/launcher/|horovod/runner/"
 )
-_LAUNCHER_TYPES = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException")
+_LAUNCHER_TYPES = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException",
+                   "ActorDiedError", "RayActorError", "ActorUnavailableError")  # fmt: skip
+_DOWNLOAD_FILE = re.compile(r"/(?:requests|urllib3?|httpx|botocore|aiohttp)/")
+_NETWORK = re.compile(r"(?i)connect|unreachable|no route|resol|timed out|timeout|socket")
+_PROGRAM_TOPS = ("<module>", "_run_module_as_main", "_wrap")
+"""The traceback of a caught error begins where it was caught, which is seldom the top of the program."""
 
 
 def is_launcher(stack: Stack) -> bool:
@@ -43,7 +48,22 @@ def is_launcher(stack: Stack) -> bool:
 
 
 def frame_of(seen: Sighting) -> Frame:
-    return Frame(seen.values["file"].replace("\\", "/"), int(seen.values["line"]), seen.values["function"])
+    file = seen.values["file"].replace("\\", "/")
+    return Frame(
+        file.replace(" ", "") if "boxed" in seen.values else file, int(seen.values["line"]), seen.values["function"]
+    )
+
+
+def _role(kind: str, message: str, stack: Stack) -> str:
+    if is_launcher(stack) or kind.endswith(_LAUNCHER_TYPES):
+        return "launcher"
+    if kind == "KeyboardInterrupt":
+        return "interrupt"
+    if stack and _DOWNLOAD_FILE.search(stack[0].file):
+        return "own"
+    role = next((role for role, words in _ROLES.items() if words.search(f"{kind}: {message}")), "own")
+    starting = any(frame.function == "init_process_group" for frame in stack)
+    return "rendezvous" if role == "own" and starting and _NETWORK.search(message) else role
 
 
 @dataclass
@@ -62,7 +82,10 @@ class Tracebacks(Family):
     rules = (
         rule("start", r"Traceback \(most recent call last\)"),
         rule("frame", rf"{FILE}, in {FUNCTION}"),
-        rule("frame", rf"(?m)^(?P<file>/\S{{1,400}}\.py):(?P<line>\d{{1,7}}) in {FUNCTION}"),  # As rich draws it.
+        rule(  # As rich draws it.
+            "frame",
+            rf"(?m)^(?=(?P<boxed>/))(?P<file>[^\s:]{{1,400}}(?:\n[^\s:]{{1,200}})?):(?P<line>\d{{1,7}})\sin {FUNCTION}",
+        ),
         rule("end", r"Error:|Exception:|KeyboardInterrupt|(?:Error|StopIteration|queue\.Empty)(?m:$)"),
         rule("context", r"(?P<chained>During handling of the above|was the direct cause of the|Original\s(?=Traceb))"),
         rule("context", r"(?P<ignored>Exception ignored|--- Logging error)"),
@@ -92,23 +115,21 @@ class Tracebacks(Family):
 
     def _end(self, writer: _Writer, seen: Sighting, before: str, after: str) -> Iterator[Sighting]:
         named = _TYPE.search(before)
-        if not named or named[1] or not re.search(r"[a-z](?:Error|Interrupt|Iteration|\.Empty)|Exception", named[2]):
+        if not named or named[1] or not re.search(r"\w(?:Error|Interrupt|Iteration|\.Empty)|Exception", named[2]):
             return
         kind, message = named[2].rpartition(".")[2], " ".join(after.split())
         stack = tuple(reversed(dict.fromkeys(writer.frames)))
         if not stack and (named.start() > 0 or kind.startswith("nccl")):
             return
-        role = next((role for role, words in _ROLES.items() if words.search(f"{kind}: {message}")), "own")
         if kind.endswith("KeyboardInterrupt"):
-            kind, message, role = "KeyboardInterrupt", "", "interrupt"
-        if is_launcher(stack) or kind.endswith(_LAUNCHER_TYPES):
-            role = "launcher"
+            kind, after = "KeyboardInterrupt", ""
+        role = _role(kind, message, stack)
         context, writer.context = writer.context, {}
         writer.unfinished = max(0, writer.unfinished - 1)
         if not writer.unfinished:
             writer.frames = []
         previous, chained = writer.last, context.pop("chained", None)
-        if "ignored" in context:
+        if "ignored" in context and role != "interrupt":
             return
         if previous and chained and previous.values["role"] not in ("own", "launcher"):
             # What a waiting rank raises while it handles its error is no news, but shows who called.
@@ -118,6 +139,8 @@ class Tracebacks(Family):
             context = previous.values | context
         elif previous:
             yield previous
+        if stack and stack[-1].function in _PROGRAM_TOPS:
+            context["uncaught"] = "yes"
         seen.kind, seen.stack, writer.last = "error", stack, seen
         seen.values = context | {
             "type": kind,

@@ -5,7 +5,11 @@ from collections.abc import Iterator
 
 from whyhang.readers.logs.family import Family, Passage, Sighting, rule
 
+CUDA_REASON = r"(?P<reason>[\w\x20-]{1,80})"
 _TAIL_CHARACTERS = 40_000
+_OF_A_PART = re.compile(
+    r"(?i)(?:epoch|step|stage|fold)\W{0,3}\d{1,9}(?:/\d{1,9})?\W{0,4}(?:train|finished|done)[^:]{0,30}$"
+)
 
 
 class Progress(Family):
@@ -25,7 +29,9 @@ class Progress(Family):
             r"(?i:(?:training|fine-?tuning|train|job|run)\s(?:has\s|is\s|was\s)?(?:successfully\s)?"
             r"(?:completed?|finished|done|ended)\b(?![\s:]{1,3}(?:for\s)?(?:epoch|step))"
             r"|(?:finished|done|completed|end\sof)\s(?:with\s)?training\b(?!\s(?:for\s|of\s)?(?:epoch|step))"
-            r"|(?:total\s)?training\stime:?\s\d|all\sdone\b|\bepochs\scompleted\sin)"
+            r"|(?:total\s)?training\stime:?\s\d|all\sdone\b|\bepochs\scompleted\sin"
+            r"|sav(?:ed|ing)\s(?:the\s)?final\s(?:model|checkpoint)|final\s(?:model|checkpoint)\s(?:is\s)?saved"
+            r"|done\straining|exited\swith\s(?:exit\s)?code\s0\b)"
             r"|train_runtime|`Trainer\.fit` stopped|after training is done|Avg bus bandwidth|busbw: \d"
             r"|(?m:^(?:Done|Finished)[.!]{0,3}$)",
         ),
@@ -37,6 +43,7 @@ class Progress(Family):
         while stop > 0:
             start = max(0, stop - _TAIL_CHARACTERS)
             found = list(passage.find(self.rules, start, stop))
+            found = [s for s in found if s.kind != "finished" or not _OF_A_PART.search(passage.around(s, 80, 0)[0])]
             for seen in found:
                 if seen.kind == "bar" and re.search("(?i)train|epoch|loss", seen.quote.text):
                     seen.kind = "progress"
@@ -55,7 +62,7 @@ class Complaints(Family):
     )
     rules = (
         rule("out_of_memory", r"(?:CUDA|HIP) (?:error: )?out of memory|[Rr]an out of memory"),
-        rule("cuda_error", r"CUDA error: (?!out of)(?P<reason>[\w\x20-]{1,80})"),
+        rule("cuda_error", rf"CUDA error: (?!out of){CUDA_REASON}"),
         rule(
             "loader_died", r"DataLoader worker \(pid(?:\(s\))? \d{1,9}[^)]{0,200}\) (?:is killed|exited unexpectedly)"
         ),

@@ -4,7 +4,7 @@ import re
 import signal
 from collections.abc import Iterator
 
-from whyhang.analysis.causes.logged_facts import (
+from whyhang.analysis.causes.logged.facts import (
     ALL_LOGS,
     RERUN,
     TAKE_STACKS,
@@ -13,18 +13,22 @@ from whyhang.analysis.causes.logged_facts import (
     duration,
     number,
     ranks_of,
+    silent_ranks,
     who,
 )
 from whyhang.analysis.causes.machine import cite
+from whyhang.analysis.frontier import ROOTED
+from whyhang.analysis.positions import TRANSFERS
 from whyhang.model.code import user_frame
 from whyhang.model.diagnosis import Cause, Finding
 from whyhang.model.evidence import Event
 from whyhang.model.ranks import name_ranks
 
 NO_P2P = "Test the links with `whyhang doctor`, or rerun with NCCL_P2P_DISABLE=1, then with NCCL_IB_DISABLE=1."
+COALESCED = "coalesced"
+"""A batch of calls, of any kind and size."""
 _RECORDER = "Or set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, and explain the dumps."
 _NO_FOLDING = "Ray folded lines that differ only in their numbers, so silence proves nothing: set RAY_DEDUP_LOGS=0."
-_MAX_SILENT = 1 << 16
 
 
 def timed_out(log: Log) -> Iterator[Claim]:
@@ -34,10 +38,12 @@ def timed_out(log: Log) -> Iterator[Claim]:
         return
     waiting = _waiters(log)
     pending = [p for process in log.evidence.processes if process.history for p in process.history.pending]
-    alike = len({(p.group, p.seq, p.call.op) for p in pending}) <= 1
-    silent = _silent(log, waiting)
-    wait = f"{who(log.waiting)} waited {_what(log, events, alike)}"
-    evidence = list(cite(_varied(events)))
+    ops = {p.call.op for p in pending} - {COALESCED}
+    alike = len({p.seq for p in pending}) <= 1 and len(ops) <= 1
+    one_group = len({p.group for p in pending}) <= 1
+    silent = silent_ranks(log, waiting)
+    wait = f"{who(log.waiting, 'Some ranks' if len(pending) > 1 else 'A rank')} waited {_what(log, events, alike)}"
+    evidence = [*cite(_varied(events)), *cite(log.of("counters") or log.of("dump_signal"), 1)]
     steps = [TAKE_STACKS, RERUN]
     cause: Cause = "unknown"
     culprits: tuple[int, ...] = ()
@@ -47,18 +53,19 @@ def timed_out(log: Log) -> Iterator[Claim]:
     elif not alike:
         summary = f"{wait}. They are victims or waited for each other; the log cannot say who went wrong first."
         steps = [RERUN, _RECORDER, TAKE_STACKS]
-        if len({p.group for p in pending}) == 1:
+        # A broadcast's sender may finish alone and go on, and sends and receives differ by design.
+        earliest = min(pending, key=lambda p: p.seq or 0)
+        went_on = earliest.call.op in ROOTED and len({p.seq for p in pending}) > 1
+        if one_group and not went_on and not ops & TRANSFERS:
             cause = "collective_mismatch"
-    elif len(silent) == 1 and (
-        len(waiting) > 1 or log.size_is_stated or silent <= set(ranks_of(log.of("dump_signal")))
-    ):
+    elif one_group and len(silent) == 1 and (len(waiting) > 1 or log.size_is_stated or silent <= _seen_behind(log)):
         cause, culprits = "rank_stuck", tuple(silent)
         summary = f"{wait}. {who(silent)} alone reports no timeout, so it probably never arrived."
         evidence += cite(_long_bars(log, events), 1)
         steps.insert(0, f"If {name_ranks(silent)} has long work of its own, do it before the job or raise the timeout.")
     elif not silent and len(log.waiting) > 1 and len(log.waiting) == log.size and pending:
-        cause = "transport"
-        everyone = "Every rank" if log.size_is_stated else "Every rank in the log"
+        cause = "transport" if log.size_is_stated else "unknown"
+        everyone = "Every rank" if log.size_is_stated else "If those are all the ranks, then every one"
         summary = f"{wait}. {everyone} arrived and nothing moved, which points at the links and at no rank."
         steps = [NO_P2P, "Rerun with NCCL_DEBUG=INFO, and look for Xid lines in `dmesg -T`.", TAKE_STACKS]
     else:
@@ -69,11 +76,19 @@ def timed_out(log: Log) -> Iterator[Claim]:
     if len(sizes := {p.call.shape for p in pending if p.call.shape}) > 1 and alike:
         evidence.append(f"The ranks give {len(sizes)} different sizes for it.")
     stacks = [p.call.stack for p in pending] + [t.stack for p in log.evidence.processes for t in p.threads if t.main]
-    at = None if culprits else next(filter(None, map(user_frame, stacks)), None)
+    if at := next(filter(None, map(user_frame, stacks)), None):
+        evidence.append(f"The wait is at {at.place}, in {at.function}.")
+    evidence += [f"The last progress: {line}" for line in cite(log.of("progress")[-1:])]
     finding = Finding(
-        cause, "possible", summary, culprits, tuple(sorted(log.waiting)), None, at, tuple(evidence), tuple(steps)
-    )
+        cause, "possible", summary, culprits, tuple(sorted(log.waiting)), None, None if culprits else at,
+        tuple(dict.fromkeys(evidence)), tuple(steps),
+    )  # fmt: skip
     yield Claim("hung", finding)
+
+
+def _seen_behind(log: Log) -> set[int]:
+    """A signal's counters are those of the default group, so they say nothing where another group timed out."""
+    return set(ranks_of(log.of("dump_signal"))) - log.waiting if log.blocked_at else set()
 
 
 def _waiters(log: Log) -> set[int]:
@@ -82,21 +97,22 @@ def _waiters(log: Log) -> set[int]:
     return log.waiting | (set(ranks_of(ended)) - set(ranks_of(log.of("dump_signal"))))
 
 
-def _silent(log: Log, waiting: set[int]) -> set[int]:
-    return set(range(min(log.size or 0, len(waiting) + _MAX_SILENT))) - waiting
-
-
 def _what(log: Log, events: list[Event], alike: bool) -> str:
     values = events[0].values
     limit = number(events[0], "timeout_ms")
     text = f"until the timeout{f' of {duration(limit / 1000)}' if limit else ''}"
     if not alike:
-        return f"{text} in different collectives"
+        calls = dict.fromkeys(
+            f"{e.values.get('op')} {e.values.get('seq', '')}".strip() for e in events if "op" in e.values
+        )
+        return f"{text} in different collectives ({', '.join(list(calls)[:4])})"
     if "op" not in values:
         stacks = (thread.stack for process in log.evidence.processes for thread in process.threads if thread.main)
         calls = [frame.function for frame in next(stacks, ()) if frame.basename == "distributed_c10d.py"]
         return f"{text} in {calls[-1] if calls else 'a collective'}"
     text += f" in {values['op']}" + (f", collective {values['seq']}" if "seq" in values else "")
+    names = {event.values.get("name") for event in log.of("counters", "group")} - {None, "default_pg", "undefined"}
+    text += f" of group {names.pop()}" if len(names) == 1 else ""
     return text + (
         " (one element, as in a barrier)" if (values["op"], values.get("numel")) == ("ALLREDUCE", "1") else ""
     )
@@ -121,9 +137,10 @@ def _long_bars(log: Log, time_outs: list[Event]) -> list[Event]:
 
 def stuck_watchdog(log: Log) -> Iterator[Claim]:
     if events := log.of("watchdog_stuck"):
+        seconds = next(filter(None, (number(event, "seconds") for event in events)), None)
         summary = (
-            f"The NCCL watchdog of {who(ranks_of(events)).lower()} got stuck and missed its heartbeat: a CUDA call"
-            " or the GIL blocked it. That happens to waiting ranks too, and the line names no collective."
+            f"The NCCL watchdog of {who(ranks_of(events)).lower()} got stuck{f' for {seconds} s' if seconds else ''}"
+            " and missed its heartbeat. That happens to waiting ranks too, and the line names no collective."
         )
         steps = (TAKE_STACKS, "If the job has long blocking calls, raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC.", RERUN)
         yield Claim("hung", Finding("unknown", "possible", summary, evidence=cite(events), next_steps=steps))
@@ -132,7 +149,7 @@ def stuck_watchdog(log: Log) -> Iterator[Claim]:
 def lost_peer(log: Log) -> Iterator[Claim]:
     if not (events := log.of("peer_gone") or log.errors("peer") or log.of("key_timeout")):
         return
-    silent = _silent(log, log.waiting)
+    silent = silent_ranks(log, log.waiting)
     lone = len(silent) == 1 and (len(log.waiting) > 1 or (log.size_is_stated and log.waiting)) and not log.of("folded")
     peer = f" at {events[0].values['peer']}" if "peer" in events[0].values else ""
     summary = (

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from whyhang.model.diagnosis import Finding, Verdict
 from whyhang.model.evidence import Event, Evidence
-from whyhang.model.history import Quote
+from whyhang.model.history import DEFAULT_GROUP, Quote
 from whyhang.model.ranks import MAX_RANKS, name_ranks
 
 TAKE_STACKS = (
@@ -16,6 +16,7 @@ TAKE_STACKS = (
 )
 RERUN = "Rerun as `whyhang run -- COMMAND`: it keeps each rank's collectives and caught errors, and names the line."
 ALL_LOGS = "Pass the whole log of every node to `whyhang explain`."
+_MAX_SILENT = 1 << 16
 _TIME_OUTS = ("timeout", "gloo_timeout", "watchdog_stuck", "barrier_late", "barrier_reached", "counters", "dump_signal",
               "desync_late", "desync_joined", "horovod_missing", "horovod_ready")  # fmt: skip
 
@@ -59,11 +60,30 @@ class Log:
         return [*self.of(*_TIME_OUTS), *self.errors("wait")]
 
     @cached_property
+    def interrupts(self) -> list[Event]:
+        """Ctrl-C, in a rank or in its launcher."""
+        return [event for event in self.of("error") if event.values.get("type") == "KeyboardInterrupt"]
+
+    @cached_property
     def waiting(self) -> set[int]:
         """Ranks that say they waited, or that they lost a peer."""
         said = self.of("timeout", "gloo_timeout", "barrier_reached", "counters", "peer_gone")
-        said += [event for event in self.of("dump_signal") if "own" in event.values]
+        said += [event for event in self.of("dump_signal") if "own" in event.values or self._has_arrived(event)]
         return set(ranks_of([*said, *self.errors("wait", "peer")]))
+
+    @cached_property
+    def blocked_at(self) -> int | None:
+        """The first collective of the default group that a rank timed out in."""
+        pending = (p for process in self.evidence.processes if process.history for p in process.history.pending)
+        seqs = [p.seq for p in pending if p.group == DEFAULT_GROUP and p.seq]
+        for event in self.of("dump_signal") if not seqs else ():
+            done = max(number(event, "completed") or 0, 0)
+            seqs += [done + 1] if "own" in event.values and (number(event, "enqueued") or 0) > done else []
+        return min(seqs, default=None)
+
+    def _has_arrived(self, dump_signal: Event) -> bool:
+        """The first time-out signals every rank, including those whose own is a moment away."""
+        return self.blocked_at is not None and (number(dump_signal, "enqueued") or 0) >= self.blocked_at
 
     @cached_property
     def size(self) -> int | None:
@@ -102,6 +122,10 @@ def ranks_of(events: Iterable[Event]) -> tuple[int, ...]:
 def who(ranks: Iterable[int], otherwise: str = "A rank") -> str:
     ranks = tuple(ranks)
     return name_ranks(ranks).capitalize() if ranks else otherwise
+
+
+def silent_ranks(log: Log, waiting: set[int]) -> set[int]:
+    return set(range(min(log.size or 0, len(waiting) + _MAX_SILENT))) - waiting
 
 
 def quoted(quote: Quote) -> str:

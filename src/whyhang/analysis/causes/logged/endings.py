@@ -4,8 +4,18 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 
-from whyhang.analysis.causes.logged_facts import RERUN, TAKE_STACKS, Claim, Log, duration, number
-from whyhang.analysis.causes.logged_silence import NO_P2P
+from whyhang.analysis.causes.logged.facts import (
+    ALL_LOGS,
+    RERUN,
+    TAKE_STACKS,
+    Claim,
+    Log,
+    duration,
+    number,
+    ranks_of,
+    who,
+)
+from whyhang.analysis.causes.logged.silence import NO_P2P
 from whyhang.analysis.causes.machine import cite
 from whyhang.model.diagnosis import Finding
 from whyhang.model.evidence import Event
@@ -25,6 +35,16 @@ def ended_well(log: Log) -> Event | None:
     last = {k: v for event in progress if event.text == progress[-1].text for k, v in event.values.items()}
     whole = [last.get(unit) == last.get(f"{unit}s") for unit in ("step", "epoch") if unit in last]
     return progress[-1] if whole and all(whole) and last.get("done") == last.get("total") else None
+
+
+def never_ended(log: Log) -> Iterator[Claim]:
+    ended = log.of("finished")[-1:] if ended_well(log) else []
+    cut = log.not_before([*log.of("cancelled"), *log.interrupts], ended)
+    if cut := [e for e in cut if ended and e.quote and ended[0].quote and e.quote.file == ended[0].quote.file]:
+        summary = "Training ended, and the job was still there when it was stopped. Something kept it from exiting."
+        step = "Call destroy_process_group() on every rank, and stop threads and loader workers before the end."
+        finding = Finding("exit_hang", "possible", summary, evidence=cite(ended + cut), next_steps=(TAKE_STACKS, step))
+        yield Claim("hung", finding)
 
 
 def host_signs(log: Log) -> Iterator[Claim]:
@@ -54,7 +74,7 @@ def host_signs(log: Log) -> Iterator[Claim]:
             f" in NCCL. The process on GPU {idle[0].values.get('index')} is the suspect; a GPU's number is not a rank."
         )
         finding = Finding("rank_stuck", "possible", summary, evidence=cite(idle + busy), next_steps=(TAKE_STACKS,))
-        yield Claim("hung" if low_power else "unknown", finding)
+        yield Claim("unknown", finding)  # One reading of a healthy job can look the same.
     elif len(busy) > 1 and low_power:
         summary = f"{len(busy)} GPUs read 100% at low power, as GPUs do that wait in NCCL."
         yield Claim("unknown", Finding("unknown", "possible", summary, evidence=cite(busy), next_steps=(TAKE_STACKS,)))
@@ -79,10 +99,12 @@ def ended_from_outside(log: Log) -> Iterator[Claim]:
             )
             finding = Finding("unknown", "possible", summary, evidence=evidence, next_steps=(RERUN, TAKE_STACKS))
             yield Claim("hung" if quiet_s else "unknown", finding)
-    elif events := [e for e in log.errors("launcher") if e.values.get("type") == "KeyboardInterrupt"] or log.of(
-        "signalled"
-    ):
-        summary = "The launcher was interrupted. Its own traceback says nothing of where the ranks were."
+    elif events := [e for e in log.of("signalled") if e.values.get("name") in ("1", "SIGHUP")]:
+        summary = "The launcher got SIGHUP and ended the ranks: its terminal or SSH session closed."
+        step = "Start the job in tmux, or with `setsid`; torchrun acts on SIGHUP even under nohup."
+        yield Claim("failed", Finding("unknown", "likely", summary, evidence=cite(events, 1), next_steps=(step,)))
+    elif events := log.interrupts or log.of("signalled"):
+        summary = "The launcher was interrupted. Its own traceback says nothing of where the worker ranks were."
         yield Claim(
             "unknown",
             Finding("unknown", "possible", summary, evidence=cite(events, 1), next_steps=(TAKE_STACKS, RERUN)),
@@ -104,10 +126,21 @@ def nothing_wrong(log: Log) -> Claim:
         summary = "The job advances until its log ends, with no error. A silent hang would look the same."
     elif events := [event for event in comms if event.values.get("state") == "initstart"]:
         summary = "NCCL began to initialise and did not finish: not every rank came, or they cannot reach each other."
+        started, size = set(ranks_of(events)), number(events[0], "size") or 0
+        if len(started) == size - 1 > 0:
+            summary += f" No such line is shown for {who(set(range(size)) - started).lower()}."
         steps = (TAKE_STACKS, "Check NCCL_SOCKET_IFNAME, and that every rank's log has `Init START`.", NO_P2P)
+    elif events := log.of("nccl_warning"):
+        summary = "NCCL printed a warning that is not known to be harmless, and then the log ends."
+    elif events := [event for event in comms if event.values.get("state") == "abortcomplete"]:
+        summary = "NCCL was torn down, as it is after an error or at an exit. The job's own stderr says which."
+        steps = (ALL_LOGS, RERUN)
     elif events := comms[-2:]:
         summary = "NCCL initialised without an error, and then the log ends. That proves neither a hang nor health."
         steps = (TAKE_STACKS, NO_P2P, RERUN)
+    elif events := log.of("link", "version")[-2:]:
+        summary = "NCCL began to start up, and the log ends before any `Init COMPLETE`."
+        steps = (TAKE_STACKS, "Check that NCCL_SOCKET_IFNAME names an interface that joins the nodes.", NO_P2P)
     else:
         events = log.of("ras_ok") or log.of("end")[-1:]
         summary = "The log shows no hang and no failure, and no progress either."

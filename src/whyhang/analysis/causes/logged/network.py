@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from whyhang.analysis.causes.logged_facts import ALL_LOGS, TAKE_STACKS, Claim, Log, number, ranks_of, who
+from whyhang.analysis.causes.logged.facts import ALL_LOGS, TAKE_STACKS, Claim, Log, number, ranks_of, who
 from whyhang.analysis.causes.machine import cite
 from whyhang.model.diagnosis import Cause, Finding, Verdict
 from whyhang.model.evidence import Event
@@ -22,6 +22,11 @@ _WARNINGS: dict[str, tuple[Cause, str, tuple[str, ...]]] = {
         "rendezvous",
         "Two ranks use the same GPU.",
         ("Call torch.cuda.set_device(local_rank) before the first collective, and start no more ranks than GPUs.",),
+    ),
+    "nccl_rank_twice": (
+        "rendezvous",
+        "Two processes claim the same rank.",
+        ("Give each node its own node rank, and start each rank once: by srun or by a launcher, not by both.",),
     ),
     "nccl_shm": (
         "transport",
@@ -41,8 +46,11 @@ _RETRIES_EXCEEDED = 12
 
 
 def nccl_warnings(log: Log) -> Iterator[Claim]:
+    # Where even NCCL's start-up lines follow the time-outs, its output was buffered and the order says nothing.
+    time_outs = log.not_before(log.of("timeout"), log.of("link", "version"))
+
     def before_time_outs(kind: str) -> list[Event]:
-        return log.not_after(log.of(kind), log.of("timeout"))
+        return log.not_after(log.of(kind), time_outs)
 
     if events := before_time_outs("ib_event"):
         hosts = sorted({event.host for event in events if event.host})
@@ -70,8 +78,9 @@ def nccl_warnings(log: Log) -> Iterator[Claim]:
         )
         yield Claim("failed", Finding("transport", "likely", summary, evidence=cite(events), next_steps=_FABRIC))
     if events := before_time_outs("nccl_connect"):
+        events.sort(key=lambda event: "peer" not in event.values)
         peer = events[0].values.get("peer", "its peer")
-        summary = f"NCCL cannot connect to {peer}: {events[0].values.get('reason')}."
+        summary = f"NCCL cannot connect to {peer}: {events[0].values.get('reason', 'it timed out')}."
         if _DOCKER_BRIDGE.match(peer):
             summary += " That looks like the address of a Docker bridge (docker0), which other nodes cannot reach."
         steps = (_INTERFACE, "If the address is right, look in that node's log for a rank that had already ended.")
@@ -121,8 +130,14 @@ def failed_rendezvous(log: Log) -> Iterator[Claim]:
 
 def unfinished_rendezvous(log: Log) -> Iterator[Claim]:
     """Waits that would be noise if anything followed them."""
-    if events := log.of("store_wait"):
+    if (events := log.errors("rendezvous")) and not log.of("key_timeout", "store_wait", "connect_retry"):
+        summary = f"{who(ranks_of(events))} could not join the others at start-up: {events[0].values.get('message')}"
+        yield _claim("failed", summary, events, _SAME_JOB, "Look in rank 0's log for an earlier error.")
+    elif events := log.of("store_wait"):
         yield _head_count(log, events)
+    elif events := log.of("nccl_retry"):
+        summary = f"NCCL keeps trying to connect to a peer ({events[0].values.get('reason')}), and nothing follows."
+        yield Claim("hung", Finding("transport", "possible", summary, evidence=cite(events), next_steps=(_INTERFACE,)))
     elif events := log.of("connect_retry", "name_unknown"):
         yield _unreachable("hung", events)
     elif (events := log.of("member_started")) and len(ranks_of(events)) < (world := number(events[-1], "world") or 0):
@@ -155,5 +170,5 @@ def _unreachable(verdict: Verdict, events: list[Event]) -> Claim:
         f"{who(ranks_of(events))} cannot reach the store at {address}:{port} ({reason})."
         " One side's log cannot say which side is at fault."
     )
-    step = f"From that node, check that {address} resolves (DNS, /etc/hosts) and that port {port} is open."
+    step = f"From that node, check that {address} resolves (DNS, /etc/hosts) and that no firewall blocks port {port}."
     return _claim(verdict, summary, events, step, f"Check in its log that rank 0 started. {_SAME_JOB}")

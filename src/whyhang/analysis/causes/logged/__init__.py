@@ -4,13 +4,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from whyhang.analysis.causes import logged_endings as endings
-from whyhang.analysis.causes import logged_failures as failures
-from whyhang.analysis.causes import logged_graph as graph
-from whyhang.analysis.causes import logged_network as network
-from whyhang.analysis.causes import logged_reports as reports
-from whyhang.analysis.causes import logged_silence as silence
-from whyhang.analysis.causes.logged_facts import Claim, Log, number
+from whyhang.analysis.causes.logged import calls, endings, failures, graph, network, reports, silence
+from whyhang.analysis.causes.logged.facts import Claim, Log, number
 from whyhang.analysis.causes.machine import cite, machine_findings
 from whyhang.model.diagnosis import Diagnosis, Finding
 from whyhang.model.evidence import Evidence
@@ -23,6 +18,10 @@ def diagnose_logs(evidence: Evidence) -> Diagnosis:
     machine = machine_findings(evidence)
     claims = list(_explanations(log, machine))
     best = claims[0] if claims else next(_symptoms(log), None)
+    if best and not claims:
+        signs = [sign.finding for sign in endings.host_signs(log) if sign != best]
+        more = [line for sign in signs[:2] for line in (sign.summary, *sign.evidence[:1])]
+        best = best._replace(finding=replace(best.finding, evidence=(*best.finding.evidence, *more)))
     notes = tuple(f"The job went on after {line}" for line in cite(log.of("recovered")))
     step = next((n for event in reversed(log.of("progress")) if (n := number(event, "step")) is not None), None)
     ending = endings.ended_well(log)
@@ -49,7 +48,15 @@ def _explanations(log: Log, machine: tuple[Finding, ...]) -> Iterator[Claim]:
     yield from graph.odd_stack(log)
     yield from reports.late_rank_reports(log)
     yield from graph.from_counters(log)
-    yield from (Claim("hung", f) for f in machine if f.cause != "gpu_fault" and f.confidence == "likely")
+    yield from calls.unranked(log)
+    yield from (_of_ras(f) for f in machine if f.cause not in ("gpu_fault", "transport") and f.confidence == "likely")
+
+
+def _of_ras(finding: Finding) -> Claim:
+    """A running job has some ranks one call behind at any moment, so a single report of that is no hang."""
+    if finding.cause == "rank_stuck" and len(finding.culprit_ranks) != 1:
+        return Claim("unknown", replace(finding, confidence="possible"))
+    return Claim("hung", finding)
 
 
 def _symptoms(log: Log) -> Iterator[Claim]:
@@ -59,6 +66,7 @@ def _symptoms(log: Log) -> Iterator[Claim]:
     yield from network.unfinished_rendezvous(log)
     yield from graph.waiting_stacks(log)
     yield from silence.lost_peer(log)
+    yield from endings.never_ended(log)
     yield from endings.host_signs(log)
     yield from endings.ended_from_outside(log)
     yield from failures.unexplained_exits(log)

@@ -10,15 +10,16 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from whyhang.analysis.causes import words
-from whyhang.analysis.causes.logged_facts import RERUN, TAKE_STACKS, Claim, Log, quoted
-from whyhang.analysis.causes.logged_silence import NO_P2P
+from whyhang.analysis.causes.logged import calls
+from whyhang.analysis.causes.logged.facts import RERUN, TAKE_STACKS, Claim, Log, quoted
+from whyhang.analysis.causes.logged.silence import COALESCED, NO_P2P
 from whyhang.analysis.diagnose import find_causes
 from whyhang.analysis.job import Job, trainer_of
 from whyhang.analysis.stacks import RENDEZVOUS, has, in_backward, in_loader_worker, operation_in, own_frame
 from whyhang.model.code import Stack
 from whyhang.model.diagnosis import Cause, Finding, weakest
 from whyhang.model.evidence import Evidence
-from whyhang.model.history import Quote
+from whyhang.model.history import History, Quote
 from whyhang.model.process import Process
 from whyhang.model.ranks import name_ranks
 
@@ -53,6 +54,8 @@ def from_counters(log: Log) -> Iterator[Claim]:
         p.rank: p.history
         for p in log.evidence.processes
         if p.rank is not None and p.history and p.history.completion_known == timed_out
+        if not any(pending.call.op == COALESCED for pending in p.history.pending)
+        if p.history.pending or p.rank not in log.waiting
     }
     for finding in _causes(Process(rank, history=history) for rank, history in histories.items()):
         culprits, waiting = finding.culprit_ranks, finding.waiting_ranks
@@ -69,16 +72,31 @@ def from_counters(log: Log) -> Iterator[Claim]:
             continue
         shown = [histories[rank] for rank in (*culprits[:1], *waiting[:2], *histories)[:8] if rank in histories]
         quotes = _quotes((history.pending or history.groups)[0].quote for history in shown)
+        said = _pending(histories) if timed_out else calls.describe(log, finding.divergence)
         # Without a time-out, a rank that is behind may only have written its log later.
         hung = timed_out or finding.cause == "collective_mismatch"
         finding = replace(
             finding,
             confidence=weakest(finding.confidence, "likely" if hung else "possible"),
-            evidence=(*finding.evidence, *quotes),
+            evidence=(*said, *quotes),
             next_steps=(*finding.next_steps, RERUN),
         )
         yield Claim("hung" if hung else "unknown", finding)
         return
+
+
+def _pending(histories: dict[int, History]) -> list[str]:
+    alike: dict[str, list[int]] = {}
+    for rank, history in histories.items():
+        if first := next(iter(history.pending), None):
+            at = own_frame(first.call.stack)
+            text = f"timeout in {words.describe_call(first.call)}" + (f", collective {first.seq}" if first.seq else "")
+            text += f", at {at.place} {at.function}" if at else ""
+        else:
+            text = f"enqueued up to collective {history.groups[0].issued}, completed {history.groups[0].completed}"
+        alike.setdefault(text, []).append(rank)
+    crowded = sorted(alike.items(), key=lambda pair: -len(pair[1]))[: words.MAX_GROUPS]
+    return [f"{words.sentence(name_ranks(ranks))}: {text}." for text, ranks in crowded]
 
 
 def _stack(process: Process) -> Stack:
@@ -196,7 +214,7 @@ def waiting_stacks(log: Log) -> Iterator[Claim]:
     steps: tuple[str, ...] = (TAKE_STACKS, RERUN)
     culprits: tuple[int, ...] = ()
     if has(_stack(first), "parallel/parallel_apply.py"):
-        summary = f"{name}: DataParallel waits for its replica threads. They wait for ever if one of them has raised."
+        summary = f"{name}: DataParallel's parallel_apply waits for its replica threads, of which one may have raised."
         steps = ("Try a smaller batch: the error is often out of memory.", NO_P2P, *steps)
     elif not operations:
         summary = f"{name}: the stack shows no wait that is known to block. It may have been working."

@@ -4,7 +4,7 @@ import re
 import signal
 from collections.abc import Iterator
 
-from whyhang.analysis.causes.logged_facts import ALL_LOGS, RERUN, Claim, Log, number, ranks_of, who
+from whyhang.analysis.causes.logged.facts import ALL_LOGS, RERUN, Claim, Log, number, ranks_of, silent_ranks, who
 from whyhang.analysis.causes.machine import cite
 from whyhang.model.code import Frame, user_frame
 from whyhang.model.diagnosis import Cause, Confidence, Finding
@@ -18,13 +18,14 @@ _SIGNAL_STEPS = {
     -signal.SIGKILL: _HOST_MEMORY,
     -signal.SIGBUS: ("Check that shared memory is not full (`df -h /dev/shm`); in Docker, raise --shm-size.",),
 }
+_MOSTLY_MEMORY = " from outside; that is mostly the OOM killer, when the host runs out of memory"
 _NATIVE_CRASH = "Rerun with PYTHONFAULTHANDLER=1, which prints the Python stack of a crash in native code."
 _CRASHES = (-signal.SIGKILL, -signal.SIGBUS, -signal.SIGSEGV, -signal.SIGILL, -signal.SIGFPE)
 
 
 def own_failures(log: Log) -> Iterator[Claim]:
     """Only what comes before the first time-out or the launcher's clean-up: the rest follows from those."""
-    aftermath = [*log.time_outs, *log.of("stopped", "signalled", "cancelled")]
+    aftermath = [*log.time_outs, *log.of("stopped", "signalled", "cancelled"), *log.interrupts]
     errors = log.errors("own")
     relayed = [event for event in errors if "index" in event.values or "rank" in event.values]
     errors = log.not_after(errors, aftermath) or log.not_after(relayed, log.time_outs)
@@ -62,21 +63,24 @@ def _raised(log: Log, events: list[Event], errors: list[Event]) -> Claim:
         e for e in log.of("exit") if e.rank in ranks and number(e, "status") not in (-signal.SIGTERM, -signal.SIGKILL)
     ]
     lived_on = ranks_of(log.of("stopped", "dump_signal")) + tuple(log.waiting)
-    caught = first.kind != "cuda_error" and (
-        bool(set(ranks) & set(lived_on)) or not (raised or ends) or "thread" in first.values
-    )
+    fatal = first.kind == "cuda_error" or any("uncaught" in event.values for event in raised)
+    caught = not fatal and (bool(set(ranks) & set(lived_on)) or not (raised or ends) or "thread" in first.values)
     confidence: Confidence = "likely"
     if caught and log.time_outs:
         cause = "swallowed_exception"
         summary = f"{who(ranks)} {what} and carried on, and {who(waiting, 'the others').lower()} timed out waiting."
         steps = ("Do not skip a step on one rank alone: let the error end the job, or have all ranks skip it.", *steps)
         confidence = "likely" if waiting and not log.waiting & set(ranks) else "possible"
+        silent = silent_ranks(log, log.waiting)
+        if not ranks and len(silent) == 1 < len(waiting) and not log.of("folded"):
+            ranks, confidence = tuple(silent), "possible"
+            summary += f" {who(ranks)} alone reports no timeout, so it was probably that one."
     elif caught and not raised and not log.of("exit"):
         cause, confidence = "swallowed_exception", "possible"
         summary = f"{who(ranks)} {what}, and no progress follows. If it skipped a step alone, the others wait for it."
         steps = (RERUN, *steps)
     else:
-        summary = f"{who(ranks)} {what}." + (f" {who(waiting)} then failed for want of it." if waiting else "")
+        summary = f"{who(ranks)} {what}." + (f" {who(waiting)} then waited for it in vain." if waiting else "")
     if len(ranks) > 1 and len(ranks) >= (log.size or 0):
         summary, ranks = f"Every rank in the log {what}, so no one rank is to blame.", ()
     evidence = (*cite(events, 2), *cite(ends or log.of("exit"), 1), *cite(log.time_outs, 1))
@@ -92,7 +96,7 @@ def _describe(event: Event) -> tuple[str, Cause, tuple[str, ...]]:
     if event.kind == "cuda_error":
         reason = event.values.get("reason", "")
         steps = (
-            "Rerun with CUDA_LAUNCH_BLOCKING=1: CUDA reports an error late, so the line that raised it is not its cause.",
+            "Rerun with CUDA_LAUNCH_BLOCKING=1: CUDA reports errors late, so the line that raised is not the cause.",
             "Look for Xid lines in `dmesg -T`. If it is always the same GPU, suspect that GPU.",
         )
         bug = "assert" in reason or "invalid" in reason
@@ -138,7 +142,7 @@ def _killed(log: Log) -> Iterator[Claim]:
         crashed = [event for event in crashed if number(event, "status") == status]
         summary = f"{_subject(crashed)} {_ending(status)}"
         if status == -signal.SIGKILL:
-            summary += " when the host ran out of memory" if memory else " from outside, mostly for want of host memory"
+            summary += " when the host ran out of memory" if memory else _MOSTLY_MEMORY
         ranks = ranks_of(crashed)
         finding = Finding(
             "rank_died", "likely", summary + ".", ranks, tuple(sorted(log.waiting - set(ranks))),
@@ -165,7 +169,8 @@ def unexplained_exits(log: Log) -> Iterator[Claim]:
     if echoes:
         step = "Rerun with NCCL_DEBUG=INFO: its WARN lines say which call failed."
         summary = f"{who(ranks_of(echoes))} got an error from NCCL, which does not say where the fault lies."
-        yield Claim("failed", Finding("transport", "possible", summary, evidence=cite(echoes, 2), next_steps=(step,)))
+        evidence = (*cite(log.of("nccl_warning"), 2), *cite(echoes, 2))
+        yield Claim("failed", Finding("transport", "possible", summary, evidence=evidence, next_steps=(step,)))
     elif exits:
         status = number(exits[0], "status") or 0
         summary = f"{_subject(exits[:1])} {_ending(status)}, and the log does not say why."

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from whyhang.analysis.causes.logged_facts import (
+from whyhang.analysis.causes.logged.facts import (
     RERUN,
     TAKE_STACKS,
     Claim,

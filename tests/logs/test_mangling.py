@@ -1,0 +1,20 @@
+import random
+
+import pytest
+from logs import mangling, other_cases, watchdog_cases
+from logs.writers import answer, explain
+
+CASES = watchdog_cases.CASES | other_cases.CASES
+
+
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 12), marks=pytest.mark.extended)])
+@pytest.mark.parametrize("mangle", mangling.MANGLINGS)
+def test_mangling_leaves_the_answer_unchanged(tmp_path, mangle, seeds):
+    changed = [
+        (name, seed)
+        for name, case in CASES.items()
+        for seed in seeds
+        if answer(explain(tmp_path, mangle(random.Random(f"{name} {seed}"), case.text)))
+        != (case.verdict, case.cause, case.culprits)
+    ]
+    assert not changed
