@@ -10,7 +10,8 @@ from whyhang.model.ranks import brief_ranks
 
 State = Literal["computing", "waiting", "idle", "unclear"]
 
-_IDLE_PERCENT, _SPINNING_PERCENT, _TRAFFIC_PERCENT = 5, 90, 5
+_IDLE_PERCENT, _SPINNING_PERCENT, _TRAFFIC_PERCENT = 5, 90, 1
+"""A kernel that only waits moves no memory at all."""
 _WAITING_POWER, _COMPUTING_POWER = 0.45, 0.6
 """Shares of the power limit. Reports of hung jobs show about a quarter, and small cards idle nearer to half."""
 _FULL_MEMORY = 0.95
@@ -31,6 +32,12 @@ def is_computing(job: Job, process: Process) -> bool | None:
         # Another job's load says nothing of ours. In a container, none of the pids may be ours.
         return True if any(len(answers) < 2 for answers in ours) else None
     return None if not gpus or "unclear" in states else False
+
+
+def is_idle(job: Job, process: Process) -> bool:
+    """Whether its GPUs are known to run nothing, so that its host cannot be waiting for one."""
+    gpus = _gpus(job.machine(process.host), process)
+    return bool(gpus) and all(_state(gpu) == "idle" for gpu in gpus)
 
 
 def is_spinning(job: Job, process: Process) -> bool:

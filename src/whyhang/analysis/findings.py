@@ -9,11 +9,11 @@ from whyhang.analysis.causes.absence import explain_absence
 from whyhang.analysis.causes.errors import blame_errors
 from whyhang.analysis.causes.groups import explain_operations
 from whyhang.analysis.causes.machine import machine_findings
-from whyhang.analysis.causes.streams import explain_idle
+from whyhang.analysis.causes.streams import explain_idle, still_running
 from whyhang.analysis.causes.threads import explain_threads
 from whyhang.analysis.graph import Bottom, Graph
 from whyhang.analysis.stacks import own_code
-from whyhang.model.diagnosis import CONFIDENCES, Finding, weakest
+from whyhang.model.diagnosis import CONFIDENCES, Finding
 from whyhang.model.ranks import name_ranks
 
 MAX_FINDINGS = 4
@@ -68,7 +68,8 @@ def _explain(graph: Graph, bottoms: list[Bottom], working: bool) -> Finding:
         return blame_errors(job, bottom, explain_absence(job, bottom))
     if first.operations and not first.nodes[0].targets:
         bottom.nodes = [other.nodes[0] for other in bottoms]
-        return explain_operations(job, bottom)
+        finding = explain_operations(job, bottom)
+        return still_running(finding) if working and finding.cause == "transport" else finding
     if job.evidence.source == "dumps" and not first.operations and not first.nodes[0].stack:
         bottom.nodes = [other.nodes[0] for other in bottoms]
         return explain_idle(job, bottom)
@@ -80,9 +81,12 @@ def _explain(graph: Graph, bottoms: list[Bottom], working: bool) -> Finding:
         ranks = words.ranks_of(w for b in bottoms for n in b.operations if n.operation for w in n.operation.waiters)
     others = sorted(set(ranks) - set(finding.culprit_ranks)) if bottoms[1:] and finding.culprit_ranks else []
     if others:
+        one, everyone = f"{words.sentence(name_ranks(finding.culprit_ranks))} is ", [*finding.culprit_ranks, *others]
         finding = replace(
             finding,
-            summary=f"{finding.summary} The same holds for {name_ranks(others)}.",
+            summary=finding.summary.replace(one, f"{words.sentence(words.verb(everyone, 'is', 'are'))} ", 1)
+            if working and finding.summary.startswith(one)
+            else f"{finding.summary} The same holds for {name_ranks(others)}.",
             culprit_ranks=tuple(sorted({*finding.culprit_ranks, *others})),
             waiting_ranks=tuple(sorted(set(finding.waiting_ranks) - set(others))),
         )
@@ -105,4 +109,5 @@ def _with_machine_findings(graph: Graph, findings: list[Finding]) -> tuple[Findi
         )
     if first.cause in ("transport", "gpu_fault", "unknown"):
         return tuple(sorted((*faults, *findings), key=lambda finding: CONFIDENCES.index(finding.confidence)))
-    return (*findings, *(replace(fault, confidence=weakest(fault.confidence, "possible")) for fault in faults))
+    news = (f for f in faults if f.cause in ("transport", "gpu_fault") or f.culprit_ranks != first.culprit_ranks)
+    return (*findings, *(replace(fault, confidence="possible") for fault in news))

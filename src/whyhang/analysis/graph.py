@@ -172,9 +172,14 @@ class Graph:
         return min((idle for node in below if (idle := self._idle(node)) is not None), default=None)
 
     def _idle(self, node: Node) -> float | None:
-        if node.operation and not node.targets:  # Everyone is there, so bytes on the wire are its work.
+        if node.operation and not node.targets:
+            # Everyone is there, so bytes on the wire, or kernels ahead of it, are its work.
+            queued = (w.process for w in node.operation.waiters if w.process and w.position and w.position.on_device)
+            if any(is_computing(self.job, process) for process in queued):
+                return 0  # A host may queue it long before its GPU gets there.
             threads = (t for waiter in node.operation.waiters if waiter.process for t in waiter.process.threads)
-            moved = (thread.activity.moved_data_ago_s for thread in threads if thread.activity)
+            moved = [thread.activity.moved_data_ago_s for thread in threads if thread.activity]
+            moved += [waiter.process.gpu_worked_ago_s for waiter in node.operation.waiters if waiter.process]
             return min((ago for ago in moved if ago is not None), default=None)
         if node.thread is None or node.kind == "exited":
             return None
@@ -183,7 +188,9 @@ class Graph:
         spinning = node.kind in ("collective", "device", "gil", "stopped")
         if not spinning and node.process and node.process.uses_gpu and is_computing(self.job, node.process):
             return 0
-        return idle_for(node.thread, spinning=spinning)
+        idle = idle_for(node.thread, spinning=spinning)
+        on_gpu = node.process.gpu_worked_ago_s if node.process and node.kind != "collective" else None
+        return idle if idle is None or on_gpu is None else min(idle, on_gpu)
 
     @functools.cached_property
     def bottoms(self) -> list[Bottom]:

@@ -26,7 +26,8 @@ class Job:
         self.world_size = max([0, *(p.world_size or 0 for p in self.ranks.values()), *(r + 1 for r in self.ranks)])
         self._machines = {machine.host: machine for machine in reversed(evidence.machines)}
         self.frontier = Frontier(self.ranks)
-        self._snippets = {(snippet.file, snippet.line): snippet for snippet in evidence.snippets}
+        heads = (Snippet(s.file, block.line, block.text) for s in evidence.snippets for block in s.blocks)
+        self._snippets = {(snippet.file, snippet.line): snippet for snippet in (*heads, *evidence.snippets)}
         self.silent_hosts = {m.host: m.silent_for_s for m in evidence.machines if m.silent_for_s is not None}
 
     def _index(self, process: Process) -> None:

@@ -7,14 +7,17 @@ from collections.abc import Hashable
 from whyhang.analysis.frontier import call_at
 from whyhang.analysis.job import Job, trainer_of
 from whyhang.analysis.nodes import Position
-from whyhang.analysis.stacks import RENDEZVOUS, operation_in, own_frame
+from whyhang.analysis.stacks import RENDEZVOUS, has, in_backward, operation_in, own_frame
 from whyhang.analysis.waits import Wait, computes
 from whyhang.model.history import SYNCHRONOUS_BACKENDS, Call, History, Pending
 from whyhang.model.process import Process, Thread
 
 TRANSFERS = frozenset({"send", "recv"})
-GPU_WAIT = "a wait for its GPU"
+GPU_WAIT = "a GPU sync"
 _EQUAL_SIZES = frozenset({"all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"})
+_SHADOWS = ("join", "_match_all_reduce_for_bwd_pass")
+_MAX_QUEUED = 1024
+"""A host cannot get further ahead of its device than CUDA's queue is long."""
 _MAY_BE_IN_TORCH = frozenset({"native", "unknown", "device", "gil"})
 _WAITS_FOR_WORK = re.compile(
     r"\b\w*(work|req|handle|op|fut)\w*(\[\w+\])?\.wait\(\)|\b[hwr]\.wait\(\)|async_op=True\)\.wait"
@@ -29,10 +32,27 @@ def signature(call: Call) -> Hashable:
 
 
 def can_pair(one: Call, other: Call) -> bool:
+    if _misses_gradients(one, other) or _misses_gradients(other, one):
+        return False
     if one.shape is None or other.shape is None or None in (one.dtype, other.dtype):
         sized = one.shape is not None and other.shape is not None and one.op in _EQUAL_SIZES
         return one.op == other.op and (not sized or math.prod(one.shape or ()) == math.prod(other.shape or ()))
     return signature(one) == signature(other)
+
+
+def _misses_gradients(ddp: Call, other: Call) -> bool:
+    """Without a Flight Recorder the sizes of DDP's buckets are unknown, but only DDP itself can answer them."""
+    is_ddp = ddp.shape is None and ddp.op == "all_reduce" and in_backward(ddp.stack)
+    return is_ddp and other.shape is not None and bool(other.stack) and not _is_ddps_own(other)
+
+
+def _is_ddps_own(call: Call) -> bool:
+    return in_backward(call.stack) or _shadows(call)
+
+
+def _shadows(call: Call) -> bool:
+    """In `join()`, a rank with no data left answers the others' collectives, one for each bucket."""
+    return has(call.stack, "algorithms/join.py") or has(call.stack, "parallel/distributed.py", *_SHADOWS)
 
 
 def is_asynchronous(process: Process, group: str) -> bool:
@@ -118,6 +138,9 @@ class Positions:
             logs = list({(id(h.calls), log.recent, log.issued): (h, log) for h, log in views}.values())
             last = min((log.issued or 0 for _, log in logs), default=0)
             first = max(((log.issued or 0) - len(log.recent) // 2 + 1 for _, log in logs), default=1)
+            first = max(first, last - _MAX_QUEUED)
+            if any(_shadows(call) for history, _ in logs for call in history.calls):
+                first = last + 1  # The probe counts a backward pass once, so the numbers have drifted apart.
             clashes = (seq for seq in range(first, last + 1) if _clash([call_at(h, log, seq) for h, log in logs]))
             self._first_open[group] = next(clashes, last + 1)
         return self._first_open[group]

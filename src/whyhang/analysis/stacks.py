@@ -48,6 +48,12 @@ def own_frame(stack: Stack) -> Frame | None:
 
 
 @functools.lru_cache(maxsize=4096)
+def function_at(stack: Stack) -> str:
+    """The user's innermost function that has a name, unlike a comprehension."""
+    names = [name_of(frame) for frame in own_code(stack) or own_stack(stack)[:1]]
+    return next((name for name in names if not name.startswith("<")), "the top level")
+
+
 def library_part(stack: Stack) -> Stack:
     """The frames below the user's innermost one."""
     stack = own_stack(stack)
@@ -105,12 +111,16 @@ def is_housekeeping(stack: Stack) -> bool:
 
 
 def library_calls(stack: Stack) -> str:
-    """`lightning's save_checkpoint > barrier`: the calls that the user's innermost line leads to."""
+    """`lightning: save_checkpoint > barrier`: the calls that the user's innermost line leads to."""
     frames = library_part(stack)[::-1]
+    if frames and "importlib" in frames[0].file:
+        return "an import"
     named = [frame for frame in frames if not _PLUMBING.match(name_of(frame))] or frames[-1:]
     if not named:
         return ""
     names = list(dict.fromkeys(map(name_of, named)))
     shown = names if len(names) <= 7 else [*names[:3], "...", *names[-3:]]
     owner = named[0].package
-    return f"{named[0].basename.removesuffix('.py') if owner in ('stdlib', None) else owner}'s {' > '.join(shown)}"
+    if owner in ("stdlib", None):
+        owner = re.sub(r".*/python\d\.\d+t?/|/.*|\.py$", "", named[0].file) if owner else named[0].basename
+    return f"{owner}: {' > '.join(shown)}" if owner != "<string>" else "code given with -c"

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from whyhang.analysis.devices import is_computing, is_spinning
+from whyhang.analysis.devices import is_computing, is_idle, is_spinning
 from whyhang.analysis.job import Job
 from whyhang.analysis.nodes import Kind
 from whyhang.analysis.stacks import has, library_part, name_of, own_frame, own_stack
@@ -77,11 +77,11 @@ def _waits_on_device(job: Job, process: Process, thread: Thread) -> bool:
     stack = own_stack(thread.stack)
     if not stack or stack[0].package == "stdlib" or thread.wants or is_computing(job, process):
         return False
-    if thread.activity and thread.activity.still_for_s < SETTLED_S:
+    if process.gpu_worked_ago_s == 0 or (thread.activity and thread.activity.still_for_s < SETTLED_S):
         return False
     line = job.source(own_frame(stack)).text
     copies = has(stack, "parallel/comm.py") or has(stack, "cuda/comm.py") or has(stack, "cuda/__init__.py")
-    return copies or bool(_SYNCHRONISES.search(line)) or is_spinning(job, process)
+    return copies or (bool(_SYNCHRONISES.search(line)) and not is_idle(job, process)) or is_spinning(job, process)
 
 
 def _starved_of_the_gil(process: Process, thread: Thread) -> bool:

@@ -124,6 +124,8 @@ def _update(
         track.places.add(thread.stack)
         track.still_since = now
     call = thread.syscall
+    if spins and call is None and thread.stack != track.stack:  # A host that waits for its device stays on one line.
+        track.still_since = now
     sleeps_in_collective = operation_in(thread.stack) and call is not None and call.kind == "futex" and not call.timed
     moved_on = thread.stack != track.stack and bool(thread.stack and track.stack) and change.running_s > 0
     was_training = in_training(track.stack) and operation_in(track.stack) not in ("init_process_group", "new_group")

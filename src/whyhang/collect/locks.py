@@ -19,13 +19,17 @@ def with_locks(thread: Thread, directory: str, seen: Sequence[Mapping[str, SeenL
     holds: list[Lock] = []
     wants = None
     for depth, frame in enumerate(own_stack(thread.stack)):
-        if frame.package == "torch" or (frame.package == "stdlib" and depth > 0 and "logging" not in frame.file):
+        if (
+            frame.package == "torch"
+            or frame.file.endswith("/threading.py")
+            or (frame.package == "stdlib" and depth > 0 and "logging" not in frame.file)
+        ):
             continue
         objects = seen[depth] if seen and depth < len(seen) else None
         names = read_locks(os.path.join(directory, frame.file), frame.line)
         for name, line in names.held:
             holds += _lock(name, Frame(frame.file, line, frame.function), objects)
-        if depth == 0 and not frame.file.endswith("/threading.py"):
+        if depth == 0:
             wanted = [lock for name in names.wanted for lock in _lock(name, frame, objects)]
             # In `with a, b:` there is no telling which of them it has reached.
             wants = wanted[0] if len(wanted) == 1 else wanted and replace(wanted[-1], exact=False)

@@ -44,6 +44,8 @@ class Facts(msgspec.Struct):
     failures: dict[str, str]
     versions: dict[str, str]
     environment: dict[str, str]
+    lost_count: bool = False
+    """Its own numbering of collectives no longer matches the other ranks'."""
 
 
 class SeenLock(msgspec.Struct):
@@ -78,6 +80,8 @@ class OwnWait(msgspec.Struct):
     peer: int | None = None
     seq: int | None = None
     call: RawCall | None = None
+    presumed: bool = False
+    """DDP's all_reduce, which is recorded as the backward pass begins."""
 
 
 class OwnHistory(msgspec.Struct):
@@ -98,6 +102,7 @@ class Snapshot(msgspec.Struct):
     threads: list[SeenThread]
     recorder: OwnHistory
     out_of_memory: int | None
+    allocations: int | None = None
 
 
 class ProbeFolder:

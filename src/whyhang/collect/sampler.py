@@ -16,6 +16,7 @@ from whyhang.collect.activity import Meter
 from whyhang.collect.deadline import Task, within
 from whyhang.collect.gaps import find_gaps
 from whyhang.collect.gpu import read_gpus
+from whyhang.collect.gpu_work import GpuWork
 from whyhang.collect.histories import live_history, timeout_history
 from whyhang.collect.observe import Observation, observe
 from whyhang.collect.probe_files import Facts, ProbeFolder, Snapshot
@@ -46,6 +47,7 @@ class Sampler:
         self._late: dict[int, Task[Observation]] = {}
         self._secrets: set[str] = set(known_secrets(os.environ))
         self._directory = ""
+        self._gpu_work = GpuWork()
         self.unprobed = False
         """Some process uses torch without the probe, so the counters may miss progress."""
 
@@ -75,7 +77,8 @@ class Sampler:
             processes += [process for process in vanished_ranks(seen) if process.rank not in known]
         gaps += find_gaps(seen, facts, self._probes is not None)
         self._directory = next((one.directory for one in seen[::-1] if one.has_torch), self._directory)
-        return self._assemble(processes, gpus, gaps)
+        allocations = {pid: own.allocations for pid, own in snapshots.items() if own.allocations}
+        return self._gpu_work.add_to(self._assemble(processes, gpus, gaps), allocations)
 
     def _ask_probes(self, tree: Sequence[procfs.Stat]) -> tuple[dict[int, Facts], dict[int, Snapshot]]:
         probes = self._probes

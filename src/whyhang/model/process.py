@@ -156,6 +156,8 @@ class Process(Record, frozen=True):
     """The physical GPUs that it has memory on."""
     out_of_memory_count: int | None = None
     """From torch's CUDA allocator."""
+    gpu_worked_ago_s: float | None = None
+    """Since its GPU was seen to compute, or to be given new work."""
     step: int | None = None
     batches: int | None = None
     rendezvous: Rendezvous | None = None

@@ -96,7 +96,8 @@ class _Reporter:
             "reporter": threading.get_ident(),
             "threads": (asked and _attempt("stacks", describe_threads)) or [],
             "recorder": RECORDER.snapshot(),
-            "out_of_memory": asked and _attempt("the CUDA allocator's counts", _out_of_memory_count),
+            "out_of_memory": asked and _attempt("the CUDA allocator", lambda: _allocator_count("num_ooms")),
+            "allocations": asked and _attempt("the CUDA allocator", lambda: _allocator_count("active.all.allocated")),
         }
         STATE.save()
         write("snapshot", json.dumps(snapshot).encode())
@@ -113,14 +114,14 @@ def _attempt(part: str, function: Callable[[], Any]) -> Any:
     return None
 
 
-def _out_of_memory_count() -> Optional[int]:
+def _allocator_count(name: str) -> Optional[int]:
     """Asks only an allocator that is already in use, so that CUDA is never started by us."""
     cuda: Any = sys.modules.get("torch.cuda")
     if not getattr(cuda, "_initialized", False):
         return None
     if not hasattr(cuda, "memory_stats"):
         return 0
-    return sum(int(cuda.memory_stats(device).get("num_ooms", 0)) for device in range(cuda.device_count()))
+    return sum(int(cuda.memory_stats(device).get(name, 0)) for device in range(cuda.device_count()))
 
 
 _reporter = _Reporter()

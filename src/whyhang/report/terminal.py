@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator
 
 import click
+from msgspec.structs import replace
 
 from whyhang.model.diagnosis import Diagnosis
 from whyhang.report.contents import Account, Place, account_of, duration
@@ -24,7 +25,7 @@ def render_terminal(
     if best:
         page.add(best.summary, bold=True)
         for place in best.places:
-            page.add_place(place)
+            page.add_place(replace(place, title="At") if diagnosis.verdict == "slow" else place)
         page.skip()
         for line in best.evidence[: 2 if diagnosis.verdict == "slow" else _MAX_EVIDENCE]:
             page.add(line, "  - ")
@@ -53,8 +54,9 @@ def _headline(diagnosis: Diagnosis, best: Account | None, watched: bool) -> str:
 
 
 def _recoveries(diagnosis: Diagnosis) -> Iterator[str]:
-    if diagnosis.recoveries:
-        longest = max(diagnosis.recoveries, key=lambda recovery: recovery.quiet_for_s)
+    worth_telling = [r for r in diagnosis.recoveries if r.reported_as == "hung" or diagnosis.verdict == "healthy"]
+    if worth_telling:
+        longest = max(worth_telling, key=lambda recovery: recovery.quiet_for_s)
         yield f"Earlier, the job went on after {duration(longest.quiet_for_s)} of quiet: {longest.summary}"
 
 

@@ -51,6 +51,12 @@ def guard_of(job: Job, stack: Stack, other: Stack) -> Guard | None:
     return next((guard for guard in guards if guard.about_rank), guards[0] if guards else None)
 
 
+def break_before(job: Job, stack: Stack, other: Stack) -> Guard | None:
+    """A branch that leaves the loop which `stack` is in, before its call."""
+    frames = (frame for frame, _ in own_part(stack, other))
+    return next((Guard(f, block, True) for f in frames for block in job.source(f).bypasses if block.breaks), None)
+
+
 def loop_left(job: Job, stack: Stack, other: Stack, previous: Stack | None) -> Frame | None:
     """The head of a loop that `stack` is still in and `other` is past. `previous` is the last call they shared."""
     earlier = {(frame.file, block) for frame in own_code(previous or ()) for block in job.source(frame).blocks}

@@ -14,7 +14,11 @@ from whyhang.model.process import Error, Process
 from whyhang.model.ranks import name_ranks
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|not enough memory|MemoryError|ALLOC_FAILED", re.I)
-_FATES = {"caught": "caught", "parked": "stored, and never raised,", "ended_thread": "lost a thread to"}
+_FATES = {
+    "caught": "caught the error and went on without the others",
+    "parked": "the error was stored and never raised, so others wait for what it cut short",
+    "ended_thread": "the error ended a thread that others wait for",
+}
 _RECENT_S = 10.0
 
 
@@ -32,16 +36,14 @@ def blame_errors(job: Job, bottom: Bottom, finding: Finding) -> Finding:
     ranks = tuple(sorted({rank for p, _ in suspects if (rank := job.rank_of(p)) is not None}))
     who = name_ranks(ranks) if ranks else "the job"
     at, handler = words.place_of(error.stack), _handler(job, error)
-    evidence = f"{error.type} was raised at {words.chain(job, error.stack)}"
-    evidence += f", in thread {error.thread}" if error.thread and error.thread != "MainThread" else ""
+    evidence = f"{error.type} ({_gist(error.message, 160)}) was raised at {words.chain(job, error.stack)}"
+    evidence += f", in {error.thread}" if error.thread and error.thread != "MainThread" else ""
     evidence += f", and caught by the `try` at {handler[0].basename}:{handler[1].line}" if handler else ""
     evidence += f" ({error.count} times)." if error.count > 1 else "."
     return replace(
         finding,
         cause="swallowed_exception",
-        summary=f"{words.sentence(who)} {_FATES[error.fate]} {error.type}: {_gist(error.message)}. {finding.summary}"
-        if set(ranks) == set(finding.culprit_ranks)
-        else f"{words.sentence(who)} {_FATES[error.fate]} {error.type}: {_gist(error.message)}.",
+        summary=_summary(who, error) + words.held_up(bottom.waiters, ranks),
         culprit_ranks=ranks,
         waiting_ranks=tuple(sorted({*finding.waiting_ranks, *finding.culprit_ranks} - set(ranks))),
         went_wrong_at=at,
@@ -51,8 +53,13 @@ def blame_errors(job: Job, bottom: Bottom, finding: Finding) -> Finding:
     )
 
 
-def _gist(message: str) -> str:
-    return words.clip(re.sub(r"^\[enforce fail at [^\]]*\][^.]*\.\s*", "", message), 200).rstrip(".")
+def _summary(who: str, error: Error) -> str:
+    what = "ran out of memory" if _is_out_of_memory(error) else f"had {error.type} ({_gist(error.message, 90)})"
+    return f"{words.sentence(who)} {what}, and {_FATES[error.fate]}."
+
+
+def _gist(message: str, limit: int) -> str:
+    return words.clip(re.sub(r"^\[enforce fail at [^\]]*\][^.]*\.\s*", "", message).rstrip("."), limit)
 
 
 def _is_out_of_memory(error: Error) -> bool:

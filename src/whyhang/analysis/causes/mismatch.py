@@ -8,7 +8,7 @@ from typing import Literal
 
 from whyhang.analysis.alignment import Parting, Side, first_parting, site
 from whyhang.analysis.causes import words
-from whyhang.analysis.causes.branches import Guard, guard_of, loop_left, own_part
+from whyhang.analysis.causes.branches import Guard, break_before, guard_of, loop_left, own_part
 from whyhang.analysis.causes.remedies import framework_advice
 from whyhang.analysis.graph import Bottom
 from whyhang.analysis.job import Job, trainer_of
@@ -162,6 +162,7 @@ def _ran_out(
         if guards[past] or (guard and guard.about_rank) or (loop is None and (own_part(*stacks.values()) or not fewer)):
             continue
         known = bool(inside.before) or len(past.ranks) <= len(inside.ranks)
+        guard = break_before(job, stacks[inside], stacks[past]) or guard
         if guard and not fewer and not guard.block.breaks:
             return _Reading("skipped", past if known else inside, inside, past, guard.frame, guard)
         return _Reading("ran_out", past if known else inside, inside, past, loop, guard)
@@ -202,6 +203,8 @@ def _remedy(reading: _Reading) -> str:
     branch = f"`{words.clip(guard.block.text, 70)}` at line {guard.block.line}" if guard else ""
     if reading.how == "size":
         return "Every rank must pass the same size and type here. Pad to a common size, or exchange the sizes first."
+    if reading.how == "ran_out" and guard and guard.block.breaks:
+        return f"Ranks must leave the loop together: agree on {branch} with an all_reduce of a flag."
     if reading.how == "ran_out":
         return (
             "Give every rank the same number of batches (pad or drop the rest), agree on when to stop with an "

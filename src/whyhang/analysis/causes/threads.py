@@ -8,7 +8,7 @@ from whyhang.analysis.devices import describe_gpus
 from whyhang.analysis.graph import Bottom, Graph
 from whyhang.analysis.job import Job
 from whyhang.analysis.nodes import Node
-from whyhang.analysis.stacks import has, in_shutdown, name_of
+from whyhang.analysis.stacks import function_at, has, in_shutdown
 from whyhang.analysis.waits import computes
 from whyhang.model.diagnosis import Cause, Confidence, Finding
 from whyhang.model.process import Thread
@@ -32,6 +32,10 @@ _REMEDIES = {
 _FORKED_LOCK = (
     "The worker was forked while another thread held this lock, and nobody in the worker will release it. "
     'Use `multiprocessing_context="spawn"`, or make the lock anew in `worker_init_fn`.'
+)
+_NO_COMPLETION = (
+    "It has issued fewer collectives than its peers, and may be waiting for one that paired wrongly. Rerun with "
+    "TORCH_NCCL_BLOCKING_WAIT=1 (NCCL_BLOCKING_WAIT=1 before torch 2.2), so that each rank stops at the call itself."
 )
 _SEVERAL_GPUS = (
     "This rank copies between several GPUs while other ranks wait on them. Give each process one GPU, and evaluate "
@@ -131,7 +135,7 @@ def _doing(node: Node) -> str:
 
 def _at(node: Node) -> str:
     frame = words.place_of(node.stack)
-    return f" in {name_of(frame)} ({frame.place})" if frame else ""
+    return f" at {frame.place}, in {function_at(node.stack)}" if frame and frame.file != "<string>" else ""
 
 
 def _summary(cause: Cause, top: Node, deepest: Node, threads: list[Node], working: bool) -> str:
@@ -149,7 +153,7 @@ def _summary(cause: Cause, top: Node, deepest: Node, threads: list[Node], workin
     if cause == "busy_loop":
         return f"{words.sentence(words.who(deepest))} keeps computing{_at(deepest)}, and makes no progress."
     if cause == "lock_deadlock" and len(threads) > 1:
-        names = list(dict.fromkeys(name_of(node.frame) for node in threads if node.frame))[:3]
+        names = list(dict.fromkeys(function_at(node.stack) for node in threads if node.frame))[:3]
         owner, where = words.who(top).rpartition("of ")[2], " and ".join(names) or "library code"
         return f"{len(threads)} threads of {owner} wait for each other, in {where}."
     return f"{who} {_doing(top)}{_at(top)}" + ("." if deepest is top else f", and {below}.")
@@ -199,6 +203,8 @@ def _remedies(job: Job, cause: Cause, threads: list[Node], deepest: Node, workin
         return (
             "Tasks wait for other tasks of the same pool, which has no thread left. Give those a pool of their own.",
         )
+    if deepest.kind == "device" and process and process.history and not process.history.completion_known:
+        return (_NO_COMPLETION, _REMEDIES["device"])
     kind = next((node.kind for node in (deepest, *threads) if node.kind in _REMEDIES), None)
     if kind:
         steps = [_REMEDIES[kind]]

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from whyhang.analysis.job import Job
 from whyhang.analysis.nodes import Node, Position
 from whyhang.analysis.stacks import in_backward, library_calls, name_of, own_code, own_frame, own_stack
@@ -46,10 +48,13 @@ def chain(job: Job, stack: Stack) -> str:
     frames, library = own_code(stack), library_calls(stack)
     if not frames:
         return library or "no Python code that we can see"
+    frames = tuple({(frame.file, frame.line): frame for frame in frames}.values())  # Without comprehensions.
     frames = frames[:1] + tuple(frame for frame in frames[1:] if frame.function != "<module>")
     places = [f"{frame.place} {name_of(frame)}" for frame in frames[:_MAX_CHAIN]]
-    line = job.source(frames[0]).text
-    text = places[0] + (f" `{clip(line, 80)}`" if line else "") + (f" ({library})" if library else "")
+    line = clip(job.source(frames[0]).text, 80)
+    if f"{library.partition(': ')[2]}(" in line and ": " in library:
+        library = ""
+    text = places[0] + (f" `{line}`" if line else "") + (f" ({library})" if library else "")
     return text + (f", from {' < '.join(places[1:])}" if places[1:] else "")
 
 
@@ -84,15 +89,17 @@ def who(node: Node) -> str:
         owner = f"process {process.pid}{name}" + (f" of rank {node.rank}" if node.rank is not None else "")
     if thread is None or thread.main or thread.trains:
         return owner
-    return f"thread {clip(thread.name or str(thread.tid or thread.ident), 40)} of {owner}"
+    name = clip(thread.name or str(thread.tid or thread.ident), 40)
+    return f"{name if name.startswith('Thread') else f'thread {name}'} of {owner}"
 
 
 def describe_waiters(job: Job, waiters: Sequence[Node]) -> list[str]:
     """One line for each place in which ranks wait, the most crowded first."""
-    alike: dict[tuple[str, Stack], list[Node]] = {}
+    alike: dict[tuple[str, Stack, Node | None], list[Node]] = {}
     for node in waiters:
         if node.position:
-            alike.setdefault((node.position.call.op, own_code(stack_of(node))), []).append(node)
+            clash = next((t for t in node.targets[:1] if t.operation and t.operation.rivals), None)
+            alike.setdefault((node.position.call.op, own_code(stack_of(node)), clash), []).append(node)
     groups = sorted(alike.values(), key=lambda nodes: -len(nodes))
     lines = [_describe_group(job, nodes, nodes[0].position) for nodes in groups[:MAX_GROUPS] if nodes[0].position]
     rest = ranks_of(node for nodes in groups[MAX_GROUPS:] for node in nodes)
@@ -101,7 +108,9 @@ def describe_waiters(job: Job, waiters: Sequence[Node]) -> list[str]:
 
 def _describe_group(job: Job, nodes: list[Node], position: Position) -> str:
     text = f"{sentence(verb(ranks_of(nodes), 'waits', 'wait'))} in "
-    text += describe_call(position.call, position.peer if len(nodes) == 1 else None)
+    one_size = all(node.position and node.position.call.shape == position.call.shape for node in nodes)
+    call = position.call if one_size else replace(position.call, shape=None)
+    text += describe_call(call, position.peer if len(nodes) == 1 else None)
     pending = position.pending
     if pending and pending.seq is not None and len({id(node.targets[0]) for node in nodes}) == 1:
         text += f", collective {pending.seq} of {name_group(job, pending.group)}"
