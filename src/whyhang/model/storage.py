@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import tempfile
 from collections.abc import Iterable
@@ -72,6 +73,8 @@ def _filled(process: Process, stacks: list[Stack], calls: tuple[Call, ...], pend
 
 def decode(data: bytes, name: str) -> Evidence:
     try:
+        if (encoding := json.detect_encoding(data)) != "utf-8":  # An editor or PowerShell has saved it again.
+            data = data.decode(encoding).encode()
         version = msgspec.json.decode(data, type=_Header).whyhang_evidence
         if version > FORMAT:
             raise InputError(
