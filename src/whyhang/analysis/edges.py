@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from whyhang.analysis.job import Job
 from whyhang.analysis.nodes import Node
-from whyhang.analysis.stacks import has, in_loader_worker, is_housekeeping, library_part, own_frame
+from whyhang.analysis.stacks import has, in_backward, in_loader_worker, is_housekeeping, library_part, own_frame
 from whyhang.analysis.waits import SETTLED_S, Wait, computes, idle_for
 from whyhang.model.process import OpenFile, Process
 
@@ -54,6 +54,12 @@ class Linker:
         node.targets = self._siblings(node) + self._whole(self._children(node))
         if node.frame is None and node.process and node.process.rank is None and node.kind == "poll":
             node.leads = self._whole(self._children(node))  # A launcher.
+        return False
+
+    def _native(self, node: Node) -> bool:
+        self._anything_nearby(node)
+        if in_backward(node.stack):  # On a GPU, and before torch 1.6, the pass runs on a thread of autograd's.
+            node.leads = [t for t in self._siblings(node) if has(t.stack[-1:], "autograd/function.py", "apply")]
         return False
 
     def _running(self, node: Node) -> bool:

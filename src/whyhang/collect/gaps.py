@@ -67,6 +67,9 @@ def find_gaps(seen: Sequence[Observation], facts: Mapping[int, Facts], launched:
         gaps.append(Gap(f"{_HISTORY} of {_name([one for one, _ in missed])}", *missed[0][1]))
     silent = [one for one in alive if one.stat.pid in facts and facts[one.stat.pid].joined and not one.process.history]
     if silent := [one for one in silent if one.process.state == "alive"]:
-        gaps.append(Gap(f"the collectives of {_name(silent)}", "its probe did not answer, as when the GIL is held"))
+        why = "its probe did not answer, as when the GIL is held"
+        if facts[silent[0].stat.pid].lost_count:
+            why = "without a Flight Recorder, they cannot be counted after DDP's `join`"
+        gaps.append(Gap(f"the collectives of {_name(silent)}", why))
     failures = {part: scrub(why) for one in facts.values() for part, why in one.failures.items()}
     return gaps + [Gap(f"one part of the probe ({part})", why, "Please report this.") for part, why in failures.items()]

@@ -4,7 +4,8 @@ import contextlib
 
 from msgspec.structs import replace
 
-from whyhang.collect.probe_files import TIMEOUT_PREFIX, Facts, OwnHistory, ProbeFolder, Snapshot
+from whyhang.analysis.stacks import has
+from whyhang.collect.probe_files import TIMEOUT_PREFIX, Facts, OwnHistory, ProbeFolder, SeenThread, Snapshot
 from whyhang.model.code import Stack
 from whyhang.model.errors import InputError
 from whyhang.model.history import Call, GroupLog, History, Pending, pack_calls, unpack_calls
@@ -13,7 +14,7 @@ from whyhang.readers.flight_recorder import load_dump, read_history
 
 
 def live_history(folder: ProbeFolder, pid: int, facts: Facts, snapshot: Snapshot) -> History | None:
-    own = snapshot.recorder
+    own = _without_the_unissued(snapshot)
     stacks = {thread.ident: thread.stack for thread in snapshot.threads}
     waits = _waits(own, stacks, snapshot.time)
     if own.complete:
@@ -27,6 +28,27 @@ def live_history(folder: ProbeFolder, pid: int, facts: Facts, snapshot: Snapshot
     # NCCL's recorder has the transfers already.
     waits = [wait for wait in waits if "nccl" not in backends.get(wait.group, "") or not history.pending]
     return replace(history, groups=groups, pending=(*history.pending, *waits))
+
+
+def _without_the_unissued(snapshot: Snapshot) -> OwnHistory:
+    """A backward pass that is still running Python code has not come to the end of DDP's all_reduce."""
+    own = snapshot.recorder
+    wait = next((wait for wait in own.waits if wait.presumed), None)
+    if wait is None or len(own.waits) > 1 or not any(_runs_in_backward(t, wait.thread) for t in snapshot.threads):
+        return own
+    groups = [
+        replace(group, issued=group.issued - 1, recent=group.recent[:-1])
+        if (group.name, group.issued) == (wait.group, wait.seq)
+        else group
+        for group in own.groups
+    ]
+    return replace(own, groups=groups, waits=[])
+
+
+def _runs_in_backward(thread: SeenThread, caller: int) -> bool:
+    if thread.ident == caller:
+        return not has(thread.stack[:1], "autograd/__init__.py") and not has(thread.stack[:1], "autograd/graph.py")
+    return has(thread.stack[-1:], "autograd/function.py", "apply")
 
 
 def timeout_history(folder: ProbeFolder, facts: Facts) -> History | None:

@@ -29,6 +29,7 @@ class Status(msgspec.Struct, frozen=True):
     batches: int
     turns: int
     collectives: int
+    passes: int = 0
 
 
 class Facts(msgspec.Struct):

@@ -139,6 +139,7 @@ class Sampler:
             out_of_memory_count=snapshot.out_of_memory if snapshot else None,
             step=status.steps if status else None,
             batches=status.batches or None if status else None,
+            passes=status.passes or None if status else None,
             rendezvous=meeting if facts.rank is not None else None,
             history=history,
             errors=tuple(facts.errors),

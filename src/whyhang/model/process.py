@@ -160,6 +160,8 @@ class Process(Record, frozen=True):
     """Since its GPU was seen to compute, or to be given new work."""
     step: int | None = None
     batches: int | None = None
+    passes: int | None = None
+    """How often it has begun to read a loader."""
     rendezvous: Rendezvous | None = None
     threads: tuple[Thread, ...] = ()
     history: History | None = None

@@ -29,7 +29,7 @@ def _note_rendezvous(function: Function, args: Any, kwargs: Json) -> None:
     given = _arguments(function, args, kwargs)
     STATE.rank = _number(given.get("rank"), "RANK")
     STATE.world_size = _number(given.get("world_size"), "WORLD_SIZE")
-    STATE.trainer, STATE.joined = threading.get_ident(), False
+    STATE.trainer, STATE.joined, STATE.lost_count = threading.get_ident(), False, False
     STATE.new_groups, STATE.members = [], {}
     recorder.RECORDER.reset()
     address, store = given.get("init_method") or "env://", given.get("store")

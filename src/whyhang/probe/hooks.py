@@ -105,7 +105,15 @@ def _count_batches(torch: Any) -> None:
 
         return next_batch
 
+    def beginning(original: Function) -> Function:
+        def begin(self: Any) -> Any:
+            STATE.passes += 1
+            return original(self)
+
+        return begin
+
     module = sys.modules["torch.utils.data.dataloader"]
+    replace(module.DataLoader, "__iter__", beginning)
     for name, kind in list(vars(module).items()):
         if name.endswith("DataLoaderIter") and "__next__" in vars(kind):
             replace(kind, "__next__", fetching)

@@ -13,6 +13,7 @@ from .patching import Function, harmless, replace
 from .state import MAX_FRAMES, STATE, Json, frames_from, place_of
 
 RING = 2000
+_Gradients = collections.namedtuple("_Gradients", "shape dtype is_cuda")
 _TRANSFERS = {"send": ("send", 0), "recv": ("recv", 0), "recv_anysource": ("recv", 0)}
 # The operation's name, and which argument is its input.
 _COLLECTIVES = {
@@ -44,9 +45,9 @@ class Recorder:
         self._calls: Dict[Any, Any] = {}
         self._works: Dict[int, Json] = {}
         self._waits: Dict[int, Json] = {}
-        self._reducers: Dict[int, int] = {}
+        self._reducers: Dict[int, Tuple[int, Any]] = {}
         self._rebuilt: Set[int] = set()
-        self._armed: Optional[int] = None
+        self._armed: Optional[Tuple[int, Any]] = None
 
     def issue(self, group_id: int, op: str, data: Any, peer: Any, counts: bool) -> Optional[Json]:
         if group_id not in self.groups:
@@ -125,7 +126,7 @@ class Recorder:
         ]
         waits = [{**entry, "thread": thread} for thread, entry in list(self._waits.items())]
         return {
-            "complete": self.keeps_collectives,
+            "complete": self.keeps_collectives and not STATE.lost_count,
             "on_device": self.on_device,
             "groups": groups,
             "calls": list(places),
@@ -145,6 +146,16 @@ def _record_collectives(group_id: int, op: str, data: Any, peer: Any = None, cou
 def _record_waits(work: Any, entry: Optional[Json]) -> None:
     if entry is not None and work is not None:
         RECORDER.started(work, entry)
+
+
+@harmless
+def _record_models(model: Any) -> None:
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    total = sum(weight.numel() for weight in weights)
+    gradients = _Gradients((total,), weights[0].dtype, weights[0].is_cuda) if weights else None
+    reducer = id(getattr(model, "reducer", None))
+    RECORDER._reducers[reducer] = id(getattr(model, "process_group", None)), gradients
+    RECORDER._rebuilt.discard(reducer)
 
 
 def _issuing(op: str, place: int) -> Function:
@@ -170,6 +181,8 @@ def _waiting(original: Function) -> Function:
 
 def watch_group(group: Any, name: str, backend: str) -> None:
     RECORDER.groups[id(group)] = name, backend
+    # A job that only uses DDP shows us no tensor to tell by.
+    RECORDER.on_device |= "gloo" not in backend and backend not in ("mpi", "undefined", "none", "")
     methods = {**_TRANSFERS, **_COLLECTIVES} if RECORDER.keeps_collectives else _TRANSFERS
     for method, (op, place) in methods.items():
         owner = next((kind for kind in type(group).__mro__ if method in vars(kind)), None)
@@ -182,9 +195,7 @@ def keep_collectives(torch: Any) -> None:
     def constructing(original: Function) -> Function:
         def init(self: Any, *args: Any, **kwargs: Any) -> None:
             original(self, *args, **kwargs)
-            reducer = id(getattr(self, "reducer", None))
-            RECORDER._reducers[reducer] = id(getattr(self, "process_group", None))
-            RECORDER._rebuilt.discard(reducer)
+            _record_models(self)
 
         return init
 
@@ -208,7 +219,7 @@ def keep_collectives(torch: Any) -> None:
         def rebuild_buckets(self: Any, *args: Any) -> Any:
             if id(self) in RECORDER._rebuilt:
                 return original(self, *args)
-            entry = _record_collectives(RECORDER._reducers.get(id(self), 0), "broadcast", None, None, False)
+            entry = _record_collectives(RECORDER._reducers.get(id(self), (0,))[0], "broadcast", None, None, False)
             rebuilt = RECORDER.during(entry, original, self, *args)
             if rebuilt:
                 RECORDER._rebuilt.add(id(self))
@@ -218,7 +229,17 @@ def keep_collectives(torch: Any) -> None:
 
         return rebuild_buckets
 
+    def shadowing(original: Function) -> Function:
+        """Under `join`, a rank that has run out answers each bucket from Python, and so counts differently."""
+
+        def match(*args: Any, **kwargs: Any) -> Any:
+            STATE.lost_count = STATE.unsaved = True
+            return original(*args, **kwargs)
+
+        return match
+
     RECORDER.keeps_collectives = True
+    replace(torch.nn.parallel.DistributedDataParallel, "_match_all_reduce_for_bwd_pass", shadowing)
     replace(torch.nn.parallel.DistributedDataParallel, "__init__", constructing)
     replace(getattr(torch.distributed, "Reducer", None), "prepare_for_backward", preparing)
     replace(getattr(torch.distributed, "Reducer", None), "_rebuild_buckets", rebuilding)
@@ -227,6 +248,8 @@ def keep_collectives(torch: Any) -> None:
 
 
 def run_backward(original: Function, args: List[Any], kwargs: Json) -> Any:
-    group_id, RECORDER._armed = RECORDER._armed, None
-    entry = None if group_id is None else _record_collectives(group_id, "all_reduce", None)
+    armed, RECORDER._armed = RECORDER._armed, None
+    entry = None if armed is None else _record_collectives(armed[0], "all_reduce", armed[1])
+    if entry is not None:
+        entry["presumed"] = True
     return RECORDER.during(entry, original, *args, **kwargs)

@@ -49,6 +49,7 @@ class _Reporter:
         status = {
             "steps": STATE.steps,
             "batches": STATE.batches,
+            "passes": STATE.passes,
             "turns": turns,
             "collectives": self._collectives,
         }

@@ -29,11 +29,11 @@ class State:
         self.pid = os.getpid()
         self.reporting = False
         self.trainer = threading.get_ident()
-        self.steps = self.batches = self.backwards = self.transfers = 0
+        self.steps = self.batches = self.passes = self.backwards = self.transfers = 0
         self.rank: Optional[int] = None
         self.world_size: Optional[int] = None
         self.address: Optional[str] = None
-        self.joined = False
+        self.joined = self.lost_count = False
         self.new_groups: List[List[int]] = []
         self.members: Dict[str, List[int]] = {}
         self.errors: Dict[Any, Json] = {}
@@ -51,7 +51,7 @@ class State:
         if self.pid != os.getpid():  # Python 3.6 has no fork hooks.
             self.reset()
         self.unsaved = False
-        names = ("rank", "world_size", "address", "joined", "finished_at")
+        names = ("rank", "world_size", "address", "joined", "lost_count", "finished_at")
         facts = {name: getattr(self, name) for name in names}
         facts.update(
             new_groups=list(self.new_groups),

@@ -9,7 +9,7 @@ from typing import Literal
 from whyhang.analysis.alignment import Parting, Side, first_parting, site
 from whyhang.analysis.causes import words
 from whyhang.analysis.causes.branches import Guard, break_before, guard_of, loop_left, own_part
-from whyhang.analysis.causes.remedies import framework_advice
+from whyhang.analysis.causes.remedies import framework_advice, is_an_errand
 from whyhang.analysis.graph import Bottom
 from whyhang.analysis.job import Job, trainer_of
 from whyhang.analysis.nodes import Operation
@@ -155,9 +155,8 @@ def _ran_out(
         loop = loop_left(job, stacks[inside], stacks[past], previous)
         batches = [job.ranks[side.ranks[0]].batches for side in (inside, past)]
         fewer = batches[0] is not None and batches[1] is not None and batches[1] < batches[0]
-        habit = _habits(inside, past)
-        if loop is None and habit[past] > habit[inside]:
-            continue  # In a framework's loop, the side with more batches may have left it, to evaluate.
+        if loop is None and not _is_still_in_its_epoch(job, inside, past):
+            continue
         guard = guards[inside]
         if guards[past] or (guard and guard.about_rank) or (loop is None and (own_part(*stacks.values()) or not fewer)):
             continue
@@ -167,6 +166,12 @@ def _ran_out(
             return _Reading("skipped", past if known else inside, inside, past, guard.frame, guard)
         return _Reading("ran_out", past if known else inside, inside, past, loop, guard)
     return None
+
+
+def _is_still_in_its_epoch(job: Job, inside: Side, past: Side) -> bool:
+    """In a framework's loop, a side may have had more batches because it evaluates, or has begun the next epoch."""
+    passes, habit = [job.ranks[side.ranks[0]].passes or 0 for side in (inside, past)], _habits(inside, past)
+    return passes[0] <= passes[1] and habit[inside] >= habit[past] and not is_an_errand(past.call.stack)
 
 
 def _summary(reading: _Reading, silent: int) -> str:

@@ -1,31 +1,57 @@
 """Fixes in a framework's own terms."""
 
+import itertools
+
 from whyhang.analysis.stacks import name_of
 from whyhang.model.code import Stack
 
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
-# The packages, a function on the stack of the unmatched call (or any), the kind of mismatch (or any), the advice.
+_TRAINER, _ACCELERATE, _TORCH = ("transformers",), ("accelerate",), ("torch",)
+# The packages, functions of which one is on the unmatched call's stack (or any), the kind of mismatch (or any), and
+# the advice. The first row that fits is given.
 _ADVICE = (
     (_LIGHTNING, "save_checkpoint", "", "Lightning: call `trainer.save_checkpoint` on every rank; only rank 0 writes."),
-    (_LIGHTNING, "log", "", "Lightning: call `self.log(..., sync_dist=True)` on every rank, or pass `rank_zero_only=True`."),
-    (_LIGHTNING, "", "ran_out", "Lightning: give every rank the same number of batches, or set `limit_train_batches`."),
-    (("transformers",), "evaluate", "", "Trainer: call `evaluate`, or set `control.should_evaluate`, on every process."),
-    (("transformers",), "save_model", "", "Trainer: call `save_model` on every process; only the main one writes."),
-    (("accelerate",), "save_state", "", "Accelerate: call `save_state` on every process, not under `is_main_process`."),
-    (("accelerate",), "wait_for_everyone", "", "Accelerate: `wait_for_everyone` must run on every process."),
-    (("accelerate",), "gather", "", "Accelerate: gather on every process, and keep only the printing under `is_main_process`."),
-    (("accelerate",), "", "ran_out", "Accelerate: use `join_uneven_inputs`, or `set_trigger` and `check_trigger` to stop."),
+    (_LIGHTNING, "save", "", "Fabric: call `fabric.save` on every rank; only rank 0 writes."),
+    (_LIGHTNING, "log", "", "Lightning: log with `sync_dist=True` on every rank, or pass `rank_zero_only=True`."),
     (("torchmetrics",), "compute", "", "TorchMetrics: call `compute` on every rank, or pass `sync_on_compute=False`."),
-    (("torch",), "unshard", "", "FSDP: every rank must run every sharded module. Feed a dummy input, weighted by zero."),
-    (("torch",), "_sync_buffers", "added", "DDP's forward broadcasts buffers: on one rank alone, call `model.module`."),
+    (_LIGHTNING, "all_gather", "", "Lightning: call `all_gather` on every rank, and test `is_global_zero` after it."),
+    (_LIGHTNING, "", "ran_out", "Lightning: give every rank the same number of batches, or set `limit_train_batches`."),
+    (_LIGHTNING, "test validate predict", "added", "Lightning: call it on every rank, or use `devices=1` for it."),
+    (_LIGHTNING, "sync_ddp", "", "Lightning: every rank must log the same `sync_dist=True` names, in the same order."),
+    (_TRAINER, "evaluate predict", "", "Trainer: call `evaluate`, or set `control.should_evaluate`, on every process."),
+    (_TRAINER, "save_model", "", "Trainer: call `save_model` on every process; only the main one writes."),
+    (_TRAINER, "_save_checkpoint", "", "Trainer: set `control.should_save` on every process; only one writes."),
+    (_TRAINER, "_maybe_log_save_evaluate", "", "Trainer: set `control.should_log` on every process, or on none."),
+    (_TRAINER, "", "ran_out", "Trainer: set `control.should_training_stop` on every process, or give `max_steps`."),
+    (_ACCELERATE, "save_state", "", "Accelerate: call `save_state` on every process, not under `is_main_process`."),
+    (_ACCELERATE, "main_process_first local_main_process_first", "", "Accelerate: all processes enter this `with`."),
+    (_ACCELERATE, "wait_for_everyone", "", "Accelerate: `wait_for_everyone` must run on every process."),
+    (_ACCELERATE, "gather gather_object reduce pad_across_processes", "",
+     "Accelerate: gather on every process, and keep only the printing under `is_main_process`."),
+    (_ACCELERATE, "synchronize_rng_states", "added",
+     "Accelerate: a prepared loader must be read on every process. For one alone, use a loader that is not prepared."),
+    (_ACCELERATE, "", "ran_out", "Accelerate: use `join_uneven_inputs`, or `set_trigger` and `check_trigger` to stop."),
+    (_TORCH, "full_tensor state_dict get_model_state_dict get_state_dict", "",
+     "FSDP: gathering sharded weights is a collective. Do it on every rank, and only write the file on rank 0."),
+    (_TORCH, "_save_state_dict", "", "Call `torch.distributed.checkpoint.save` on every rank; each writes its shard."),
+    (_TORCH, "unshard _unshard", "added", "FSDP: a forward pass gathers the weights, so every rank must evaluate."),
+    (_TORCH, "unshard _unshard", "",
+     "FSDP: every rank must run every sharded module. Feed a dummy input, weighted by zero."),
+    (_TORCH, "_sync_buffers _sync_params", "added",
+     "DDP's forward broadcasts buffers: on one rank alone, call `model.module`."),
 )  # fmt: skip
+
+
+def is_an_errand(stack: Stack) -> bool:
+    """Whether a call is for the logging, saving or evaluating that a callback can ask of Trainer in mid-epoch."""
+    return any(frame.package == "transformers" and name_of(frame) == "_maybe_log_save_evaluate" for frame in stack)
 
 
 def framework_advice(stack: Stack, how: str) -> list[str]:
     called = {(frame.package, name) for frame in stack for name in (name_of(frame), "")}
     matching = (
         advice
-        for packages, function, kind, advice in _ADVICE
-        if kind in ("", how) and any((package, function) in called for package in packages)
+        for packages, functions, kind, advice in _ADVICE
+        if kind in ("", how) and called.intersection(itertools.product(packages, functions.split() or [""]))
     )
     return [*matching][:1]
