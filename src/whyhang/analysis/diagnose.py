@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from whyhang.analysis.causes.absence import is_never_started
 from whyhang.analysis.causes.streams import BLURRED
 from whyhang.analysis.differences import between_ranks
+from whyhang.analysis.elsewhere import waits_elsewhere
 from whyhang.analysis.failure import explain_failure, timed_out
 from whyhang.analysis.findings import find
 from whyhang.analysis.graph import Graph
@@ -54,6 +55,9 @@ def _of_a_stall(job: Job, base: Diagnosis) -> Diagnosis:
         verdict = _verdict(graph, stall, idle)
     if verdict == "healthy":
         return base
+    if stall and (elsewhere := waits_elsewhere(job)):
+        verdict = "hung" if stall.quiet_for_s >= (stall.max_quiet_s or float("inf")) else "unknown"
+        return replace(base, verdict=verdict, findings=(elsewhere,), quiet_for_s=stall.quiet_for_s)
     findings = find(graph, _lately(job, stall) if stall and verdict == "slow" else None) or (_NOTHING_SEEN,)
     quiet = stall.quiet_for_s if stall else None
     return replace(base, verdict=verdict, findings=findings, quiet_for_s=quiet, idle_for_s=idle, parties=fold(graph))

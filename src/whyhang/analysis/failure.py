@@ -1,39 +1,34 @@
 """A job that ended with an error: which rank failed first, and why."""
 
-import re
+import signal
 
 from whyhang.analysis.causes import words
-from whyhang.analysis.causes.absence import describe_exit, exit_remedy, fatal_error
+from whyhang.analysis.causes.absence import TIMED_OUT, describe_exit, exit_remedy, fatal_error, is_victim
 from whyhang.analysis.job import Job
 from whyhang.model.diagnosis import Finding
 from whyhang.model.evidence import Evidence
 from whyhang.model.process import Process
 from whyhang.model.ranks import name_ranks
 
-_TIMED_OUT = re.compile(r"Timed out waiting|collective operation timeout|wait timeout after|Socket Timeout|clients joined"
-                        r"|timed out after|Timed out after|failed to pass monitoredBarrier")  # fmt: skip
-_LOST_A_PEER = re.compile(
-    r"Connection (closed|reset) by|Broken pipe|Read error|remote process exited|ncclRemoteError|was aborted"
-    r"|Failed to recv|Connection was likely closed|Application timeout caused pair closure|Socket closed"
-)
-_PASSED_ON = frozenset({"ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException"})
-_SENT_BY_LAUNCHERS = frozenset({-15, -2, -1})
-
 
 def timed_out(evidence: Evidence) -> bool:
     """Whether the job died of a collective's own time-out."""
     return bool(evidence.stall and evidence.stall.timed_out) or any(
-        any(error.fate == "fatal" and _TIMED_OUT.search(error.message) for error in process.errors)
+        any(error.fate == "fatal" and TIMED_OUT.search(error.message) for error in process.errors)
         or (process.history is not None and any(pending.timed_out for pending in process.history.pending))
         for process in evidence.processes
     )
 
 
-def _is_victim(process: Process) -> bool:
-    error = fatal_error(process)
-    if error:
-        return error.type in _PASSED_ON or bool(_LOST_A_PEER.search(error.message) or _TIMED_OUT.search(error.message))
-    return process.exit is not None and process.exit.status in _SENT_BY_LAUNCHERS
+def lost_a_peer(evidence: Evidence) -> bool:
+    """Whether the ranks that have died here all did so because of someone else."""
+    dead = [p for p in evidence.processes if p.rank is not None and (fatal_error(p) or (p.exit and p.exit.status))]
+    return any(map(fatal_error, dead)) and all(map(is_victim, dead))
+
+
+def _was_aborted(process: Process) -> bool:
+    """As NCCL's watchdog does to a rank that has lost a peer, leaving no Python error."""
+    return not fatal_error(process) and process.exit is not None and process.exit.status == -signal.SIGABRT
 
 
 def _failed_at(process: Process) -> float:
@@ -43,13 +38,20 @@ def _failed_at(process: Process) -> float:
 
 def explain_failure(job: Job) -> Finding:
     failed = [p for p in job.processes if fatal_error(p) or (p.exit and p.exit.status)]
-    victims = [process for process in failed if _is_victim(process)]
-    own = [process for process in failed if not _is_victim(process)]
+    has_a_cause = job.silent_hosts or any(
+        p.rank is not None and not is_victim(p) and not _was_aborted(p) for p in failed
+    )
+    victims = [process for process in failed if is_victim(process) or (has_a_cause and _was_aborted(process))]
+    own = [process for process in failed if not (is_victim(process) or (has_a_cause and _was_aborted(process)))]
     ranked = [process for process in own if process.rank is not None]
+    if not ranked and job.silent_hosts and len(job.ranks) >= job.world_size > 0:
+        return _node_lost(job, victims)
     if not ranked and any(fatal_error(victim) and victim.rank is not None for victim in victims):
         # The others lost a peer that gave no error: it ended, by a signal or because it was done.
         gone = [p for p in job.ranks.values() if p.state == "exited" and not fatal_error(p) and p.exit]
-        ranked = [p for p in gone if p.finished] or (gone if len(gone) == 1 else [])
+        ranked = [p for p in gone if p.finished]
+        if not ranked and len(gone) == 1 and (len(job.ranks) >= job.world_size or not is_victim(gone[0])):
+            ranked = gone
     candidates = ranked or [process for process in own if fatal_error(process)] or own
     lost = tuple(sorted(p.rank for p in victims if p.rank is not None))
     if not candidates:
@@ -77,6 +79,23 @@ def explain_failure(job: Job) -> Finding:
             "Give every rank the same number of steps, and end with a barrier." if early else exit_remedy(first),
         ),
         source=words.excerpt(job, at),
+    )
+
+
+def _node_lost(job: Job, victims: list[Process]) -> Finding:
+    culprits = tuple(sorted(rank for rank, process in job.ranks.items() if process.host in job.silent_hosts))
+    names = words.clip(", ".join(sorted(map(str, job.silent_hosts))), 80)
+    lost = tuple(sorted(p.rank for p in victims if p.rank is not None))
+    return Finding(
+        "rank_died",
+        "likely",
+        f"Node {names}, with {name_ranks(culprits)}, reported and then fell silent.",
+        culprits,
+        lost,
+        evidence=(f"{words.sentence(name_ranks(lost))} only failed, or were ended, after that.",) * bool(lost),
+        next_steps=(
+            f"See whether {names} is up, and read its `dmesg` and the scheduler's log. If not, run without it.",
+        ),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from msgspec.structs import replace
 
 from whyhang.analysis.causes import words
-from whyhang.analysis.causes.absence import explain_absence
+from whyhang.analysis.causes.absence import are_victims, explain_absence, is_victim
 from whyhang.analysis.causes.errors import blame_errors
 from whyhang.analysis.causes.groups import explain_operations
 from whyhang.analysis.causes.machine import machine_findings
@@ -25,7 +25,8 @@ def find(graph: Graph, idle_enough_s: float | None = None) -> tuple[Finding, ...
     alike: dict[Hashable, list[Bottom]] = {}
     for bottom in graph.bottoms:
         alike.setdefault(_likeness(bottom), []).append(bottom)
-    ranked = sorted(alike.values(), key=_weakness)[: 4 * MAX_FINDINGS]
+    causes = [bottoms for bottoms in alike.values() if not are_victims(graph.job, bottoms[0])]
+    ranked = sorted(causes or alike.values(), key=_weakness)[: 4 * MAX_FINDINGS]
     findings = []
     for bottoms in ranked:
         idle = graph.idle_for(node for bottom in bottoms[:8] for node in bottom.path)
@@ -45,7 +46,8 @@ def _likeness(bottom: Bottom) -> Hashable:
     if node.kind == "unseen":
         return node.kind
     if node.kind in _ABSENT:
-        return node.kind, node.process and (node.process.exit and node.process.exit.status, node.process.finished)
+        gone = node.process
+        return node.kind, gone and (gone.exit and gone.exit.status, gone.finished, is_victim(gone))
     if node.operation and not node.targets:
         return node.operation.op in ("send", "recv"), bool(node.operation.finished_by)
     if bottom.operations:

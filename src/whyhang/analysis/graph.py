@@ -181,6 +181,8 @@ class Graph:
             moved = [thread.activity.moved_data_ago_s for thread in threads if thread.activity]
             moved += [waiter.process.gpu_worked_ago_s for waiter in node.operation.waiters if waiter.process]
             return min((ago for ago in moved if ago is not None), default=None)
+        if node.kind == "silent" and node.process:
+            return self.job.silent_hosts[node.process.host]
         if node.thread is None or node.kind == "exited":
             return None
         if node.kind == "prompt":

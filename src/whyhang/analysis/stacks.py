@@ -99,6 +99,11 @@ def in_shutdown(stack: Stack) -> bool:
     )
 
 
+def waits_for_other_nodes(stack: Stack) -> bool:
+    """torchrun's agent, before its ranks start or after they have ended."""
+    return has(stack, "elastic/agent/server/api.py", "_rendezvous", "_exit_barrier")
+
+
 def in_loader_worker(stack: Stack) -> bool:
     return has(stack, "data/_utils/worker.py", "_worker_loop")
 

@@ -19,6 +19,14 @@ from whyhang.model.errors import InputError
     help="What to do about a hang; report leaves the job alone.",
 )
 @option(
+    "--max-restarts",
+    type=click.IntRange(min=0),
+    default=3,
+    show_default=True,
+    metavar="N",
+    help="For --on-hang restart.",
+)
+@option(
     "--patience",
     "patience_s",
     type=Duration(),
@@ -27,16 +35,25 @@ from whyhang.model.errors import InputError
 )
 @option("--max-quiet", "max_quiet_s", type=Duration(), help="No progress for this long is a hang, even with work.")
 @dir_option
-@option("--run-id", metavar="ID", help="Nodes with one --dir and one ID are one job.")
+@option("--run-id", metavar="ID", help="Nodes with one --dir and one ID are one job.  [default: from srun or torchrun]")
+@option(
+    "--notify-command",
+    metavar="CMD",
+    help="On a hang, a retraction or a failure, run this shell command with the report's JSON on its stdin.",
+)
+@option("--notify", "urls", metavar="URL", multiple=True, help="Or send the report there; needs whyhang[notify].")
 @report_options
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def run(
     command: tuple[str, ...],
     on_hang: Literal["report", "stop", "restart"],
+    max_restarts: int,
     patience_s: float | None,
     max_quiet_s: float | None,
     folder: Path,
     run_id: str | None,
+    notify_command: str | None,
+    urls: tuple[str, ...],
     json_file: Path | None,
     markdown_file: Path | None,
     html_file: Path | None,
@@ -49,6 +66,8 @@ def run(
     Example:
       whyhang run --on-hang stop -- torchrun --nproc-per-node 8 train.py
     """
+    from whyhang.cluster.identity import starts_tasks_elsewhere
+    from whyhang.supervise.notifying import Notifier
     from whyhang.supervise.outputs import ReportFiles, say
     from whyhang.supervise.supervisor import Settings, supervise
     from whyhang.supervise.tree import CannotStart
@@ -58,8 +77,12 @@ def run(
     if run_id is not None and not re.fullmatch(r"\w[\w.:@+=-]{0,99}", run_id):
         raise InputError(f"The run id {run_id!r} cannot name a folder: use up to 100 letters, digits and ._-")
     files = ReportFiles(json_file, markdown_file, html_file)
+    notifier = Notifier(notify_command, urls)
+    if starts_tasks_elsewhere(command):
+        say("This watches only srun's client. To watch its tasks, type `srun [OPTIONS] whyhang run -- COMMAND`.")
     try:
-        return supervise(list(command), Settings(on_hang, patience_s, max_quiet_s, folder, run_id, files))
+        settings = Settings(on_hang, patience_s, max_quiet_s, folder, run_id, files, max_restarts, notifier)
+        return supervise(list(command), settings)
     except CannotStart as error:
         say(str(error))
         return error.status

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from whyhang.cluster.merge import merge, of_the_latest_launch
+from whyhang.analysis.diagnose import diagnose
+from whyhang.cluster.merge import merge, of_the_latest_launch, unseen_ranks, with_unseen_ranks
+from whyhang.cluster.summary import Summaries
 from whyhang.model.errors import InputError
 from whyhang.model.evidence import Evidence, Gap
 from whyhang.model.storage import MAGIC, SUFFIX, load
@@ -24,7 +26,8 @@ def load_evidence(paths: Sequence[Path], meter: Meter) -> Evidence:
     if saved := [file for file in files if _is_evidence(file)]:
         with _without_collection():
             nodes = [load(file) for file in dict.fromkeys(file.resolve() for file in saved)]
-        return merge(of_the_latest_launch(nodes))
+        evidence = merge(of_the_latest_launch(nodes))
+        return with_unseen_ranks(evidence) if evidence.node_count or evidence.peers else evidence
     if dumps := [file for file in files if file.is_file() and looks_like_dump(file)]:
         named = [path for path in paths if path.is_dir() or path in set(dumps)]
         evidence = read_dumps(named, lambda done: meter("dumps", len(dumps), done))
@@ -38,7 +41,31 @@ def load_evidence(paths: Sequence[Path], meter: Meter) -> Evidence:
         done += size
         meter("logs", total, done)
 
-    return read_logs(paths, advance)
+    return _from_logs(paths, advance)
+
+
+def _from_logs(paths: Sequence[Path], advance: Callable[[int], None]) -> Evidence:
+    """Our own summary lines say more than the rest, unless the node that matters printed none."""
+    summaries, logged = Summaries(), None
+    try:
+        logged = read_logs(paths, advance, summaries.tap)
+    except InputError as error:
+        failure = error
+    printed, gaps = summaries.read()
+    latest = [node for node in {node.node: node for node in printed}.values() if node.processes]
+    if logged is None and (not latest or str(failure).startswith("Cannot read")):
+        if gaps and not latest:
+            raise InputError(f"Cannot read {gaps[0].what}: {gaps[0].why}. {gaps[0].remedy}")
+        raise failure
+    evidence = with_unseen_ranks(merge(of_the_latest_launch(latest))) if latest else None
+    if evidence is None or (logged and unseen_ranks(evidence) and _names_a_rank(logged) > _names_a_rank(evidence)):
+        evidence = logged
+    assert evidence
+    return replace(evidence, gaps=(*gaps, *evidence.gaps))
+
+
+def _names_a_rank(evidence: Evidence) -> bool:
+    return any(finding.culprit_ranks for finding in diagnose(evidence).findings[:1])
 
 
 def _files_in(path: Path) -> list[Path]:

@@ -4,46 +4,123 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from whyhang.model.evidence import Ending, Evidence, Stall
+from whyhang.model.evidence import Ending, Evidence, Gap, Stall
+from whyhang.model.process import Process
+from whyhang.model.ranks import name_ranks
+
+_NEVER_HEARD = "no word from their node"
 
 
 def merge(nodes: Sequence[Evidence]) -> Evidence:
     """The first one's command and limits stand for all."""
     if len(nodes) == 1:
         return nodes[0]
-    machines = {machine.host: machine for node in reversed(nodes) for machine in node.machines}
+    observed = [process for node in nodes for process in _observed(node)]
+    ranks = {process.rank for process in observed}
+    stubs = {p.rank: p for node in nodes for p in node.processes if p.rank not in ranks}
+    silent = {stub.host for stub in stubs.values()}
+    machines = {
+        machine.host: machine
+        for node in reversed(nodes)
+        for machine in node.machines
+        if machine.silent_for_s is None or machine.host in silent
+    }
+    # Each node's report must come out the same, so what decides ties is the order of ranks, not who is merging.
+    processes = sorted([*observed, *stubs.values()], key=lambda p: (p.rank is None, p.rank or 0))
+    own_host = nodes[0].machines[0].host if nodes[0].machines else None
     return replace(
         nodes[0],
-        processes=tuple(process for node in nodes for process in node.processes),
-        machines=tuple(reversed(machines.values())),
-        stall=_stall([node.stall for node in nodes if node.stall]),
-        ending=_ending([node.ending for node in nodes if node.ending], len(nodes)),
+        processes=tuple(processes),
+        machines=tuple(sorted(machines.values(), key=lambda machine: (machine.host != own_host, machine.host or ""))),
+        stall=_stall(nodes),
+        ending=_ending(nodes),
         events=tuple({(e.kind, e.text, e.host, e.rank): e for node in nodes for e in node.events}.values()),
         snippets=tuple(dict.fromkeys(snippet for node in nodes for snippet in node.snippets)),
         gaps=tuple(dict.fromkeys(gap for node in nodes for gap in node.gaps)),
+        peers=tuple(node.node or "" for node in nodes[1:]),
     )
 
 
+def _observed(node: Evidence) -> list[Process]:
+    """Without the stand-ins for the ranks of nodes that fell silent."""
+    silent = {machine.host for machine in node.machines if machine.silent_for_s is not None}
+    return [process for process in node.processes if process.host not in silent]
+
+
+def unseen_ranks(evidence: Evidence) -> set[int]:
+    ranks = [process for process in evidence.processes if process.rank is not None]
+    return set(range(max((p.world_size or 0 for p in ranks), default=0))) - {process.rank for process in ranks}
+
+
+def with_unseen_ranks(evidence: Evidence) -> Evidence:
+    """For a job that is known to span nodes."""
+    unseen = unseen_ranks(evidence)
+    if not unseen or len(evidence.peers or ()) + 1 == evidence.node_count:
+        return evidence
+    remedy = "Give every node one shared `--dir`, or pass all the nodes' logs to `whyhang explain`."
+    others = (gap for gap in evidence.gaps if gap.why != _NEVER_HEARD)
+    return replace(evidence, gaps=(Gap(name_ranks(unseen), _NEVER_HEARD, remedy), *others))
+
+
 def of_the_latest_launch(nodes: Sequence[Evidence]) -> list[Evidence]:
-    """A run id may have been used before. Where two files hold one rank, the older is of an earlier launch."""
+    """A run id may have been used before. The most impatient node comes first: its limits made the verdict."""
+    ordered = sorted(nodes, key=lambda node: -(node.taken_at or 0))
+    circle = _acquainted(ordered)
+    kept = _without_overlap(circle if circle[1:] or ordered[0].peers is not None else ordered)
+    # What a node saved before the others saw it fall silent is out of date.
+    silent = _silent_ranks(kept)
+    current = [n for n in kept if n.ending or silent.isdisjoint(process.rank for process in _observed(n))] or kept
+    return sorted(current, key=lambda node: node.stall.patience_s if node.stall else float("inf"))
+
+
+def _silent_ranks(nodes: Sequence[Evidence]) -> set[int | None]:
+    return {rank for n in nodes for rank in {p.rank for p in n.processes} - {p.rank for p in _observed(n)}}
+
+
+def _acquainted(ordered: Sequence[Evidence]) -> list[Evidence]:
+    """The first, and those that it heard from or that heard from it."""
+    names = {ordered[0].node, *(ordered[0].peers or ())} - {None}
+    for node in ordered:
+        if not names.isdisjoint(node.peers or ()):
+            names.update([node.node, *(node.peers or ())])
+    return [ordered[0], *(node for node in ordered[1:] if node.node in names)]
+
+
+def _without_overlap(ordered: Sequence[Evidence]) -> list[Evidence]:
+    """Where two hold one rank, the older is of an earlier launch, and so is whoever heard from it."""
     kept: list[Evidence] = []
-    taken: set[int] = set()
-    for node in sorted(nodes, key=lambda node: -(node.taken_at or 0)):
-        ranks = {process.rank for process in node.processes if process.rank is not None}
-        if taken.isdisjoint(ranks):
+    taken: set[int | str | None] = set()
+    for node in ordered:
+        ranks: set[int | str | None] = {process.rank for process in _observed(node) if process.rank is not None}
+        hosts = {process.host for process in _observed(node)}
+        if taken.isdisjoint(ranks or hosts) or (not ranks and node.node in (kept[0].peers or ())):
             kept.append(node)
-            taken |= ranks
-    return kept
+            taken |= ranks | hosts
+    earlier = {node.node for node in ordered} - {node.node for node in kept}
+    return [kept[0], *(node for node in kept[1:] if earlier.isdisjoint(node.peers or ()))]
 
 
-def _stall(stalls: Sequence[Stall]) -> Stall | None:
+def _stall(nodes: Sequence[Evidence]) -> Stall | None:
+    stalls = [node.stall for node in nodes if node.stall]
     if not stalls:
         return None
-    quiet = min(stall.quiet_for_s for stall in stalls)
-    return replace(stalls[0], quiet_for_s=quiet, timed_out=any(stall.timed_out for stall in stalls))
+    going = [node.stall for node in nodes if node.stall and not node.ending] or stalls
+    return replace(
+        stalls[0],
+        quiet_for_s=min(stall.quiet_for_s for stall in going),
+        samples=min(stall.samples for stall in going),
+        watched_for_s=min(stall.watched_for_s for stall in going),
+        timed_out=any(stall.timed_out for stall in stalls),
+    )
 
 
-def _ending(endings: Sequence[Ending], nodes: int) -> Ending | None:
-    """The job ended well only if it did on every node."""
-    worst = max(endings, key=lambda e: (e.stopped_by_whyhang, e.status != 0, e.signal is None), default=None)
-    return None if worst and worst.status == 0 and len(endings) < nodes else worst
+def _ending(nodes: Sequence[Evidence]) -> Ending | None:
+    """The one that brought the others about. The job ended well only if it did on every node."""
+    endings = [(node.ending, node.stall is None) for node in nodes if node.ending]
+
+    def weight(ending: Ending, sudden: bool) -> tuple[bool, ...]:
+        failed = ending.status != 0 and ending.signal is None
+        return ending.stopped_by_whyhang, failed and sudden, ending.signal is not None, failed
+
+    worst = max(endings, key=lambda pair: weight(*pair))[0] if endings else None
+    return None if worst and worst.status == 0 and len(endings) < len(nodes) else worst

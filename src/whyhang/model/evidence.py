@@ -106,6 +106,12 @@ class Evidence(Record, frozen=True):
     events: tuple[Event, ...] = ()
     snippets: tuple[Snippet, ...] = ()
     gaps: tuple[Gap, ...] = ()
+    node: str | None = None
+    """The supervisor that took it."""
+    peers: tuple[str, ...] | None = None
+    """The other supervisors whose evidence was found to be of the same moment of the same job."""
+    node_count: int | None = None
+    """How many supervisors the scheduler or launcher was told to start."""
 
     @property
     def live(self) -> bool:

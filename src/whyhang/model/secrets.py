@@ -10,7 +10,7 @@ _SECRET_WORD = (
     r"(?:token(?!s|iz|_?(?:type|id|len|count|budget))|secret|passw(?:or)?d|passphrase|credentials?|authorization"
     r"|(?:api|access|private|auth|account|wandb)[-_]?key)"
 )
-_SECRET_NAME = re.compile(rf"{_SECRET_WORD}|(?:^|[-_])(?:key|auth|pass|pwd)$", re.I)
+_SECRET_NAME = re.compile(rf"{_SECRET_WORD}|(?:^|[-_])(?:key|auth|pass|pwd|notify(?:.command)?)$", re.I)
 _PATTERNS = [
     (re.compile(r"(://)[^/\s@]{1,512}@"), rf"\1{HIDDEN}@"),
     (re.compile(r"(://[^\s?\"']{1,2048}\?)[^\s\"']+"), rf"\1{HIDDEN}"),

@@ -38,7 +38,7 @@ def follow(job: RunningJob, patience_s: float) -> Iterator[tuple[Evidence, Diagn
         watched = inquiry.watched_for_s
         trains = progress is not None and progress.advanced(doubt=True)
         stall = None if trains else Stall(watched, inquiry.samples, patience_s, None, watched)
-        evidence, diagnosis = inquiry.judge(replace(sample, stall=stall))
+        evidence, diagnosis = inquiry.judge(replace(sample, stall=stall))[:2]
         settled = trains or watched >= (_HEALTHY_AFTER_S if diagnosis.verdict == "healthy" else patience_s)
         yield evidence, diagnosis, (settled or diagnosis.verdict == "hung") and not inquiry.awaits_confirmation
         if diagnosis.verdict == "healthy" and settled:

@@ -2,16 +2,14 @@
 
 from msgspec.structs import replace
 
-from whyhang.analysis.diagnose import diagnose
 from whyhang.analysis.failure import timed_out
-from whyhang.model.diagnosis import Diagnosis
 from whyhang.model.evidence import Ending, Evidence
 
 _LAUNCHER_DELAY_S = 60.0
 """A launcher may take this long to end the other ranks when one has failed."""
 
 
-def last_word(remains: Evidence, ending: Ending, stall: Evidence | None, hung: bool) -> tuple[Evidence, Diagnosis]:
+def deciding_evidence(remains: Evidence, ending: Ending, stall: Evidence | None, hung: bool) -> Evidence:
     evidence = remains
     if stall and ending.stopped_by_whyhang:
         evidence = stall
@@ -22,8 +20,7 @@ def last_word(remains: Evidence, ending: Ending, stall: Evidence | None, hung: b
             evidence = marked_as_timed_out(stall)
         elif hung and not _was_failing(stall):
             evidence = stall
-    evidence = replace(evidence, ending=ending, recoveries=remains.recoveries)
-    return evidence, diagnose(evidence)
+    return replace(evidence, ending=ending, recoveries=remains.recoveries)
 
 
 def _reached_its_time_out(stall: Evidence, remains: Evidence) -> bool:

@@ -9,7 +9,8 @@ from typing import Literal
 from msgspec.structs import replace
 
 from whyhang.analysis.diagnose import diagnose
-from whyhang.analysis.failure import timed_out
+from whyhang.analysis.failure import lost_a_peer, timed_out
+from whyhang.cluster.exchange import View
 from whyhang.collect import procfs
 from whyhang.collect.deadline import within
 from whyhang.collect.probe_files import ProbeFolder
@@ -20,8 +21,10 @@ from whyhang.model.evidence import Check, Event, Evidence, Gap
 from whyhang.model.process import Exit
 from whyhang.model.secrets import known_secrets
 from whyhang.supervise.endings import marked_as_timed_out
+from whyhang.supervise.looks import Look
 
 _EXTRAS_DEADLINE_S = 8.0
+_ALONE = View()
 
 
 class Inquiry:
@@ -34,6 +37,8 @@ class Inquiry:
         self._first_at: float | None = None
         self._proof: Hashable = None
         self._previous: Evidence | None = None
+        self.intact: Evidence | None = None
+        """The last capture in which no rank had lost a peer."""
         self._extras: tuple[tuple[Event, ...], tuple[Gap, ...], tuple[Check, ...]] | None = None
 
     def sample(self, tree: Sequence[procfs.Stat], exits: Mapping[int, Exit] = {}) -> Evidence:
@@ -55,25 +60,35 @@ class Inquiry:
         threads = (thread for process in evidence.processes if not process.probed for thread in process.threads)
         return self._sampler.unprobed and any(t.main and t.activity and t.activity.advanced_ago_s == 0 for t in threads)
 
-    def judge(self, evidence: Evidence) -> tuple[Evidence, Diagnosis]:
+    def judge(self, evidence: Evidence, view: View = _ALONE) -> Look:
         if self._previous and timed_out(evidence):  # Ranks that died of waiting no longer show what they waited for.
             evidence = replace(marked_as_timed_out(self._previous), stall=evidence.stall)
+        elif self._previous and self._proof and view.spans and lost_a_peer(evidence):
+            evidence = replace(self._previous, stall=evidence.stall)
         self._previous = evidence
-        diagnosis = diagnose(self._with_extras(evidence))
-        best = diagnosis.findings[0] if diagnosis.verdict == "hung" else None
+        self.intact = self.intact if lost_a_peer(evidence) else evidence
+        look = self._look(evidence, view)
+        best = look.diagnosis.findings[0] if look.diagnosis.verdict == "hung" and view.settled else None
         proof = best and (best.cause, best.culprit_ranks, best.went_wrong_at, best.stuck_at)
-        self.awaits_confirmation = proof not in (None, self._proof) and not _out_of_patience(evidence, diagnosis)
+        self.awaits_confirmation = proof not in (None, self._proof) and not _out_of_patience(
+            look.evidence, look.diagnosis
+        )
         self._proof = proof
         if best and not self.awaits_confirmation and self._extras is None:
             self._extras = _ask_once_hung(evidence, best.cause in ("transport", "gpu_fault"))
             if any(self._extras):
-                diagnosis = diagnose(self._with_extras(evidence))
-        return self._with_extras(evidence), diagnosis
+                look = self._look(evidence, view)
+        return look
 
-    def holds_with(self, look: tuple[Evidence, Diagnosis], patience_s: float) -> bool:
+    def _look(self, evidence: Evidence, view: View) -> Look:
+        own = self._with_extras(evidence)
+        whole = view.whole(own)
+        return Look(whole, diagnose(whole), own, view)
+
+    def holds_with(self, look: Look, patience_s: float) -> bool:
         """Whether the job is hung even for someone with that much patience."""
-        evidence, diagnosis = look
-        if self.awaits_confirmation or diagnosis.verdict != "hung" or evidence.stall is None:
+        evidence, diagnosis = look.evidence, look.diagnosis
+        if self.awaits_confirmation or not look.view.settled or diagnosis.verdict != "hung" or evidence.stall is None:
             return False
         if patience_s <= evidence.stall.patience_s:
             return True

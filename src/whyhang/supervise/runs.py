@@ -29,8 +29,14 @@ class RunFolder:
 
     def __init__(self, root: Path, name: str) -> None:
         self.path = Path(os.path.abspath(root), name)
-        self.node = f"{re.sub(r'[^A-Za-z0-9.-]', '_', socket.gethostname())}-{os.getpid()}"
+        # Containers may share both a host name and a pid.
+        self.node = f"{re.sub(r'[^A-Za-z0-9.-]', '_', socket.gethostname())}-{os.getpid()}-{secrets.token_hex(2)}"
+        self.prunes = True
         self._writing: Task[None] | None = None
+
+    def share(self, name: str, prunes: bool) -> None:
+        """The job has turned out to span nodes. One of them is enough to clear away old runs."""
+        self.path, self.prunes = self.path.with_name(name), prunes
 
     def save(self, evidence: Evidence, healthy: bool = False, dumps: Mapping[str, bytes] = {}) -> str | None:
         """Returns why it could not."""
@@ -57,6 +63,7 @@ class RunFolder:
             write_atomically(self.path / "dumps" / name, data)
         if healthy:
             (self.path / f"{self.node}{_HEALTHY}").touch()
+        if healthy and self.prunes:
             _prune(self.path.parent)
 
 

@@ -1,21 +1,29 @@
 """`whyhang run`: the loop that watches a command, and the user's policy."""
 
+import os
 import signal
 import time
 import traceback
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from whyhang.cluster.exchange import Exchange
+from whyhang.cluster.identity import identify
 from whyhang.collect.probe_files import ProbeFolder
 from whyhang.model.evidence import Ending
+from whyhang.supervise.alarm import Alarm
 from whyhang.supervise.injection import job_environment, probe_folder
-from whyhang.supervise.outputs import ReportFiles, say
+from whyhang.supervise.looks import Look
+from whyhang.supervise.memory import Memory, mark_of
+from whyhang.supervise.notifying import VARIABLES, Notifier
+from whyhang.supervise.outputs import ReportFiles, say, shown
 from whyhang.supervise.patience import Patience
+from whyhang.supervise.restarts import Restarts
 from whyhang.supervise.runs import RunFolder, new_run_name
 from whyhang.supervise.signals import ENDING, Signals
 from whyhang.supervise.teller import Teller
 from whyhang.supervise.tree import Tree
-from whyhang.supervise.watch import Look, News, Watch
+from whyhang.supervise.watch import News, Watch
 
 STOPPED_A_HANG = 124
 STOP_GRACE_S = 5.0
@@ -35,35 +43,53 @@ class Settings(NamedTuple):
     folder: Path
     run_id: str | None
     files: ReportFiles
+    max_restarts: int
+    notifier: Notifier
 
 
 def supervise(command: list[str], settings: Settings) -> int:
     """Returns the exit status."""
-    signals = Signals()
+    signals, restarts = Signals(), Restarts(settings.max_restarts)
     try:
-        with probe_folder() as probes:
-            folder = RunFolder(settings.folder, settings.run_id or new_run_name())
-            return _Attempt(command, settings, signals, probes, folder).run()
+        while True:
+            with probe_folder() as probes:
+                if (status := _Attempt(command, settings, signals, probes, restarts).run()) is not None:
+                    return status
+            if signals.count(*ENDING):
+                return STOPPED_A_HANG
+            signals.received.clear()
     finally:
+        settings.notifier.close()
         signals.close()
 
 
 class _Attempt:
     def __init__(
-        self, command: list[str], settings: Settings, signals: Signals, probes: ProbeFolder, folder: RunFolder
+        self, command: list[str], settings: Settings, signals: Signals, probes: ProbeFolder, restarts: Restarts
     ) -> None:
-        self._settings, self._signals = settings, signals
-        self._tree = Tree(command, job_environment(probes), signals.helpers)
+        self._settings, self._signals, self._restarts = settings, signals, restarts
+        environment = {name: value for name, value in job_environment(probes).items() if name not in VARIABLES}
+        self._tree = Tree(command, environment, signals.helpers)
         signals.pass_on_to(self._tree.pass_on)
         patience = Patience(settings.patience_s, settings.max_quiet_s)
-        self._watch = Watch(self._tree, probes, patience, command, lambda: len(signals.received) + signals.continued)
-        self._teller = Teller(folder, settings.files, probes)
+        run_id = f"{settings.run_id}-restart{restarts.count}" if settings.run_id and restarts.count else settings.run_id
+        self._folder = folder = RunFolder(settings.folder, run_id or new_run_name())
+        identity = identify(run_id, command, os.environ)
+        self._exchange = exchange = Exchange(settings.folder, identity, folder.node, bool(settings.notifier))
+        self._watch = Watch(
+            self._tree, probes, patience, command, lambda: len(signals.received) + signals.continued, exchange
+        )
+        self._alarm, memory = Alarm(settings.notifier, exchange), Memory(folder, command)
+        self._teller = Teller(folder, settings.files, probes, exchange, self._alarm, memory, restarts.notes)
+        self._ready: tuple[Look, float] | None = None
+        """The hang that we will stop once the other nodes have their evidence, and since when."""
         self._heard = self._own_errors = 0
         self._held: Look | None = None
         """The stall that the job was in when it was asked to end."""
         self._stopping: Literal["hang", "interrupt"] | None = None
 
-    def run(self) -> int:
+    def run(self) -> int | None:
+        """Returns the exit status, or None if the command is to be started again."""
         while self._tree.status is None and not self._stopping:
             self._wait()
             self._hear_signals()
@@ -72,14 +98,41 @@ class _Attempt:
                     self._tick()
                 except Exception:  # A fault of ours must not cost the job its supervisor.
                     self._own_up()
+        if self._ready and not self._stopping and self._tree.status and not self._signals.count(*ENDING):
+            self._stopping, self._held = "hang", self._ready[0]  # Another node was quicker to stop its part.
+        self._exchange.declare(stopping=self._stopping == "hang")
         closing = self._end_processes()
         status = 1 if self._tree.status is None else self._tree.status
+        outcome: int | None = STOPPED_A_HANG if self._stopping == "hang" else status if status >= 0 else 128 - status
         try:
             ending = Ending(status, self._ending_signal(status), self._stopping == "hang")
-            self._teller.sign_off(self._watch.conclude(ending, self._held), closing)
+            look = self._watch.conclude(ending, self._held, self._is_asked_to_end)
+            self._teller.record(look, final=True)
+            if look.diagnosis.verdict == "hung" and not ending.signal:
+                outcome, closing = self._after_a_hang(look, outcome, closing)
+            self._teller.sign_off(look, closing)
+            self._alarm.settle(self._is_asked_to_end)
         except Exception:
             self._own_up()
-        return STOPPED_A_HANG if self._stopping == "hang" else status if status >= 0 else 128 - status
+        self._exchange.leave(worth_keeping=status != 0)
+        return outcome
+
+    def _is_asked_to_end(self) -> bool:
+        return self._signals.count(*ENDING) > 0
+
+    def _after_a_hang(self, look: Look, outcome: int | None, closing: str) -> tuple[int | None, str]:
+        """Whether we stopped it or its own time-out ended it."""
+        if self._settings.on_hang == "stop" and self._exchange.stopped_elsewhere:
+            return STOPPED_A_HANG, closing
+        if self._settings.on_hang != "restart":
+            return outcome, closing
+        if not self._stopping:
+            closing = "The job's own time-out ended it."
+        if self._tree.stop(STOP_GRACE_S):
+            return STOPPED_A_HANG, f"{closing} It cannot be restarted while one of its processes is left."
+        hang = mark_of(look.evidence, look.diagnosis)
+        again, why = self._restarts.decide(hang, self._exchange.spans, shown(self._folder.path))
+        return None if again else STOPPED_A_HANG, f"{closing} {why}"
 
     def _own_up(self) -> None:
         self._own_errors += 1
@@ -99,21 +152,39 @@ class _Attempt:
 
     def _tick(self) -> None:
         news = self._watch.tick()
-        if self._settings.on_hang != "report" and self._watch.latest is not self._held and self._watch.may_stop():
-            self._stopping, self._held = "hang", self._watch.latest
-            assert self._held
+        watch, exchange, stops = self._watch, self._exchange, self._settings.on_hang != "report"
+        if not watch.hung:
+            self._ready = None
+        elif stops and watch.latest and watch.latest is not self._held and watch.may_stop():
+            self._ready = watch.latest, self._ready[1] if self._ready else time.monotonic()
+        exchange.declare(alarmed=watch.hung, ready=self._ready is not None or (watch.hung and not stops))
+        if self._ready and self._others_are_ready(self._ready[1]):
+            self._stopping, self._held = "hang", self._ready[0]
             self._teller.record(self._held)
         elif news:
             self._announce(news)
+        self._alarm.attend()
         received = self._signals.received
         if received and self._watch.advanced_at > received[-1].time + _SURVIVED_S:
             received.clear()
             self._heard, self._held = 0, None
 
+    def _others_are_ready(self, since: float) -> bool:
+        """Stopping our ranks makes theirs fail, and with that goes the evidence of what they were waiting for."""
+        exchange = self._exchange
+        if not exchange.spans:
+            return True
+        exchange.listen_again()
+        has_all = exchange.sees_all and exchange.all_are(lambda beat: beat.ready)
+        return has_all or exchange.stopped_elsewhere or time.monotonic() - since >= exchange.grace_s
+
     def _announce(self, news: News) -> None:
         self._teller.record(news.look)
         if news.retracts:
-            self._teller.retract(news.retracts)
+            self._teller.retract(news.look, news.retracts)
+        elif self._ready:
+            grace = f"{self._exchange.grace_s:.0f} s"
+            self._teller.report(news.look, f"Stopping it once the other nodes have their evidence, or in {grace}.")
         else:
             self._teller.report(news.look, "The job is still running." if self._watch.hung else "Still watching.")
 

@@ -1,18 +1,36 @@
 """What the user of `whyhang run` is told, and what is saved, as a job goes on."""
 
 import contextlib
-from collections.abc import Hashable
+import os
+from collections.abc import Hashable, Sequence
 
+from msgspec.structs import replace
+
+from whyhang.cluster.exchange import Exchange
 from whyhang.collect.probe_files import TIMEOUT_PREFIX, ProbeFolder
 from whyhang.model.evidence import Recovery
+from whyhang.supervise.alarm import Alarm
+from whyhang.supervise.looks import Look
+from whyhang.supervise.memory import Memory, mark_of
 from whyhang.supervise.outputs import ReportFiles, report_text, say, shown, tell
 from whyhang.supervise.runs import RunFolder
-from whyhang.supervise.watch import Look
 
 
 class Teller:
-    def __init__(self, folder: RunFolder, files: ReportFiles, probes: ProbeFolder) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        files: ReportFiles,
+        probes: ProbeFolder,
+        exchange: Exchange,
+        alarm: Alarm,
+        memory: Memory,
+        notes: Sequence[str],
+    ) -> None:
+        """`notes` go into every report."""
         self._folder, self._files, self._probes = folder, files, probes
+        self._exchange, self._alarm, self._memory, self._notes = exchange, alarm, memory, tuple(notes)
+        self._summarised = False
         self._whereabouts = ""
         self._told: set[Hashable] = set()
         self._standing: Hashable = None
@@ -20,13 +38,25 @@ class Teller:
 
     def record(self, look: Look, final: bool = False) -> None:
         healthy = final and look.diagnosis.verdict == "healthy"
-        failure = self._folder.save(look.evidence, healthy, {} if healthy else self._timeout_dumps())
+        if name := self._exchange.shared_name:
+            self._folder.share(name, prunes=0 in self._exchange.seat.members)
+        failure = self._folder.save(look.saved, healthy, {} if healthy else self._timeout_dumps())
+        look, saved_in = self._with_notes(look), None if failure else self._folder.path
+        if not failure:
+            self._memory.keep(mark_of(look.evidence, look.diagnosis) if look.diagnosis.verdict == "hung" else None)
         where = shown(self._folder.path)
         self._whereabouts = f"Cannot save evidence in {where}: {failure}." if failure else f"Evidence: {where}"
-        for complaint in self._files.write(*look, None if failure else self._folder.path):
+        for complaint in self._files.write(look.evidence, look.diagnosis, saved_in):
             if complaint not in self._complaints:
                 self._complaints.add(complaint)
                 say(complaint)
+        self._alarm.note(look, saved_in)
+
+    def _with_notes(self, look: Look) -> Look:
+        evidence, diagnosis = look.evidence, look.diagnosis
+        hung = diagnosis.verdict == "hung"
+        recalled = self._memory.notes(mark_of(evidence, diagnosis), evidence.peers or ()) if hung else ()
+        return look._replace(diagnosis=replace(diagnosis, notes=(*recalled, *self._notes, *diagnosis.notes)))
 
     def report(self, look: Look, closing: str) -> None:
         """A slow spell at a line that we have named before, such as each epoch's checkpoint, is not told again."""
@@ -34,24 +64,42 @@ class Teller:
         if gist != self._standing and not (look.diagnosis.verdict == "slow" and gist in self._told):
             self._told.add(gist)
             self._standing = gist
-            tell("\n" + report_text(*look, f"{closing} {self._whereabouts}".strip(), fd=2) + "\n")
+            diagnosis, closing = self._with_notes(look).diagnosis, f"{closing} {self._whereabouts}".strip()
+            tell("\n" + report_text(look.evidence, diagnosis, closing, fd=2) + "\n")
+            self.summarise(look)
 
-    def retract(self, recovery: Recovery) -> None:
+    def summarise(self, look: Look) -> None:
+        """For `whyhang explain` to find in the log. A person at a terminal whose nodes all met has no use for it."""
+        if self._exchange.spans and not (os.isatty(2) and self._exchange.sees_all):
+            from whyhang.cluster.summary import summary_line
+
+            self._summarised = True
+            tell("\n" + summary_line(look.saved))
+
+    def retract(self, look: Look, recovery: Recovery) -> None:
         from whyhang.report.contents import duration
 
         if self._standing:
             wrong = " The report of a hang is retracted." if recovery.reported_as == "hung" else ""
             say(f"The job has resumed, after {duration(recovery.quiet_for_s)} of quiet.{wrong}")
-        self._standing = None
+        if self._summarised:
+            self.summarise(look)
+        self._standing, self._summarised = None, False
+        self._alarm.retract(look, self._folder.path)
 
     def sign_off(self, look: Look, closing: str) -> None:
-        self.record(look, final=True)
+        """After `record`."""
         if look.diagnosis.verdict == "healthy":
             steps = f" in {look.diagnosis.step:,} steps" if look.diagnosis.step else ""
             unsaved = self._whereabouts if not self._whereabouts.startswith("Evidence") else ""
-            say(" ".join(filter(None, [f"No hang{steps}.", closing, unsaved])))
+            verdict = f"No hang{steps} since the restart." if self._notes else f"No hang{steps}."
+            say(" ".join(filter(None, [verdict, closing, unsaved])))
+            if self._summarised:
+                self.summarise(look._replace(own=replace(look.own, processes=())))
         elif _gist(look) == self._standing:
             say(f"{closing or 'The job has ended.'} {self._whereabouts}")
+            if look.diagnosis.verdict != "hung":
+                self.summarise(look)
         else:
             self._told.clear()
             self.report(look, closing)

@@ -6,10 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
+from whyhang.cluster.beats import PERIOD_S
+from whyhang.cluster.exchange import Exchange
+from whyhang.cluster.seats import has_ranks_elsewhere, seat_of, seat_of_probes
+from whyhang.collect import procfs
 from whyhang.collect.probe_files import ProbeFolder
 from whyhang.collect.progress import Progress
 from whyhang.model.diagnosis import Diagnosis
 from whyhang.model.evidence import Ending, Evidence, Recovery, Stall
+from whyhang.supervise.looks import Look
 from whyhang.supervise.patience import Patience
 from whyhang.supervise.tree import Tree
 
@@ -17,12 +22,8 @@ if TYPE_CHECKING:
     from whyhang.supervise.inquiry import Inquiry
 
 _SWEEP_S = 5.0
+_SEATING_S = 1.0
 _MAX_RECOVERIES = 50
-
-
-class Look(NamedTuple):
-    evidence: Evidence
-    diagnosis: Diagnosis
 
 
 class News(NamedTuple):
@@ -32,11 +33,20 @@ class News(NamedTuple):
 
 class Watch:
     def __init__(
-        self, tree: Tree, probes: ProbeFolder, patience: Patience, command: list[str], disturbances: Callable[[], int]
+        self,
+        tree: Tree,
+        probes: ProbeFolder,
+        patience: Patience,
+        command: list[str],
+        disturbances: Callable[[], int],
+        exchange: Exchange,
     ) -> None:
         """`disturbances` counts what spoils a capture if it happens meanwhile: signals, and being suspended."""
         self._tree, self._probes, self._patience, self._command = tree, probes, patience, command
-        self._disturbances = disturbances
+        self._disturbances, self._exchange = disturbances, exchange
+        self._seated: set[int] = set()
+        self._seated_at = 0.0
+        self._judged_for_stopping: tuple[Look, bool] | None = None
         self.progress = Progress(probes)
         self.advanced_at = self._quiet_since = self._swept_at = time.monotonic()
         self._due_at = self._quiet_since + patience.first_look_s
@@ -54,14 +64,33 @@ class Watch:
         if now - self._swept_at > _SWEEP_S:
             self._swept_at = now
             self.progress.sweep()
-        if self.progress.advanced(doubt=self.latest is not None):
+        advanced = self.progress.advanced(doubt=self.latest is not None)
+        self._take_seat(now)
+        if advanced:
             return self._advance()
+        if self._exchange.heard_progress() or (now >= self._due_at and self._exchange.followed_peer_advances()):
+            return self._advance(elsewhere=True)
         return self._look() if now >= self._due_at else None
+
+    def _take_seat(self, now: float) -> None:
+        """Tells the other nodes which ranks are ours, so that they can name them if we vanish."""
+        pids = set(self.progress.statuses)
+        if pids != self._seated or (not self._exchange.seat.joined and now - self._seated_at > _SEATING_S):
+            self._seated, self._seated_at = pids, now
+            ranks = {pid: own for pid in sorted(pids) if (own := self._probes.facts(pid)) and own.rank is not None}
+            if ranks:
+                seat = seat_of_probes(ranks.values())
+                self._exchange.sit(seat, has_ranks_elsewhere(seat, procfs.environment(max(ranks))))
+
+    def _take_seat_in(self, sample: Evidence) -> None:
+        seat, environments = seat_of(sample), (p.environment for p in sample.processes if p.rank is not None)
+        self._exchange.sit(seat, has_ranks_elsewhere(seat, next(environments, {})))
 
     def restart_clock(self) -> None:
         """Time spent suspended shows nothing about the job."""
         self._quiet_since, self._inquiry = time.monotonic(), None
-        self._due_at = self._quiet_since + self._patience.first_look_s
+        self._due_at = self._quiet_since + max(self._patience.first_look_s, self._exchange.pause_s)
+        self._exchange.end_stall()
 
     @property
     def hung(self) -> bool:
@@ -71,14 +100,21 @@ class Watch:
         """Without a proof, stopping takes more patience than reporting."""
         if not (self.hung and self.latest and self._inquiry):
             return False
-        return self._inquiry.holds_with(self.latest, self._patience.before_stopping_s)
+        if self._judged_for_stopping is None or self._judged_for_stopping[0] is not self.latest:
+            holds = self._inquiry.holds_with(self.latest, self._patience.before_stopping_s)
+            self._judged_for_stopping = self.latest, holds
+        return self._judged_for_stopping[1]
 
-    def _advance(self) -> News | None:
+    def _advance(self, elsewhere: bool = False) -> News | None:
+        if not elsewhere:
+            self._exchange.note_progress()
         self.advanced_at = time.monotonic()
         self._patience.learn(self.advanced_at - self._quiet_since)
         news = self._retract()
-        self.latest = None
+        self.latest = self._judged_for_stopping = None
         self.restart_clock()
+        if elsewhere:
+            self._due_at = max(self._due_at, self._quiet_since + 1.5 * PERIOD_S)
         return news
 
     def _retract(self) -> News | None:
@@ -89,9 +125,8 @@ class Watch:
         recovery = Recovery(round(quiet, 1), was.verdict, was.findings[0].summary, was.step)
         self._recoveries = [*self._recoveries, recovery][-_MAX_RECOVERIES:]
         evidence = self._stamped(Evidence("run", taken_at=time.time()))
-        return News(
-            Look(evidence, Diagnosis("healthy", step=self.progress.step, recoveries=evidence.recoveries)), recovery
-        )
+        diagnosis = Diagnosis("healthy", step=self.progress.step, recoveries=evidence.recoveries)
+        return News(Look(evidence, diagnosis, evidence), recovery)
 
     def _look(self) -> News | None:
         inquiry, began, disturbances = self._open_inquiry(), time.monotonic(), self._disturbances()
@@ -104,16 +139,27 @@ class Watch:
         if inquiry.is_suspended(sample):
             self.restart_clock()
             return None
-        retraction = None
-        if inquiry.advances_unprobed(sample):
+        retraction, exchange = None, self._exchange
+        self._take_seat_in(sample)
+        if advances := inquiry.advances_unprobed(sample):
             retraction, self._quiet_since = self._retract(), time.monotonic()
+            exchange.note_progress()
+            exchange.end_stall()
+        else:
+            exchange.listen()
+            if exchange.heard_progress():
+                return self._advance(elsewhere=True)
         now, patience = time.monotonic(), self._patience
         stall = Stall(now - self._quiet_since, inquiry.samples, patience.before_reporting_s, patience.max_quiet_s)
         stall = replace(stall, watched_for_s=inquiry.watched_for_s)
-        self.latest = look = Look(*inquiry.judge(self._stamped(replace(sample, stall=stall))))
+        view = exchange.view(stall.patience_s)
+        self.latest = look = inquiry.judge(self._stamped(replace(sample, stall=stall)), view)
+        if not advances:
+            exchange.publish(look.own)
+        stall = look.evidence.stall or stall
         pause = patience.next_look_in_s(stall, look.diagnosis.idle_for_s, now - began, self.hung)
-        self._due_at = time.monotonic() + (1.0 if inquiry.awaits_confirmation else pause)
-        return retraction or (None if inquiry.awaits_confirmation else self._news(look, stall))
+        self._due_at = time.monotonic() + max(1.0 if inquiry.awaits_confirmation else pause, exchange.pause_s)
+        return retraction or (None if inquiry.awaits_confirmation or not view.settled else self._news(look, stall))
 
     def _news(self, look: Look, stall: Stall) -> News | None:
         """A hang at once; anything else once, when patience runs out."""
@@ -138,15 +184,16 @@ class Watch:
     def _stamped(self, evidence: Evidence) -> Evidence:
         from whyhang.supervise.inquiry import with_command
 
-        return replace(with_command(evidence, self._command), recoveries=tuple(self._recoveries))
+        evidence = self._exchange.signed(with_command(evidence, self._command))
+        return replace(evidence, recoveries=tuple(self._recoveries))
 
-    def conclude(self, ending: Ending, held: Look | None = None) -> Look:
+    def conclude(self, ending: Ending, held: Look | None, hurry: Callable[[], bool]) -> Look:
         """The last word on a job that has ended. `held` is the stall that a signal or we ourselves ended."""
-        from whyhang.supervise.endings import last_word
+        from whyhang.supervise.conclusion import last_look
 
         if ending.status == 0 and not ending.signal and not ending.stopped_by_whyhang:
             self._retract()
         inquiry = self._open_inquiry()
         remains = self._stamped(inquiry.sample([], self._tree.exits))
-        stall = held or self.latest
-        return Look(*last_word(remains, ending, stall.evidence if stall else None, self.hung))
+        self._take_seat_in(remains)
+        return last_look(remains, ending, held or self.latest, inquiry.intact, self.hung, self._exchange, hurry)

@@ -1,5 +1,6 @@
 """Ranks that are waited for and are not running: dead, suspended, never started, or out of sight."""
 
+import re
 import signal
 from collections.abc import Sequence
 
@@ -16,11 +17,31 @@ from whyhang.model.diagnosis import Finding
 from whyhang.model.process import Error, Process
 from whyhang.model.ranks import name_ranks
 
+TIMED_OUT = re.compile(
+    r"Timed out waiting|collective operation timeout|wait timeout after|Socket Timeout|clients joined"
+    r"|[Tt]imed out after|failed to pass monitoredBarrier"
+)
+_LOST_A_PEER = re.compile(
+    r"Connection (closed|reset) by|Broken pipe|Read error|remote process exited|ncclRemoteError|was aborted"
+    r"|Failed to recv|Connection was likely closed|Application timeout caused pair closure|Socket closed"
+)
+_PASSED_ON = frozenset({
+    "ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException",
+    "RendezvousConnectionError", "RendezvousClosedError",
+})  # fmt: skip
+_SENT_BY_LAUNCHERS = frozenset({-15, -2, -1})
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 
 def fatal_error(process: Process) -> Error | None:
     return next((error for error in process.errors if error.fate == "fatal"), None)
+
+
+def is_victim(process: Process) -> bool:
+    """It ended only because another rank had, or because its launcher told it to."""
+    if error := fatal_error(process):
+        return error.type in _PASSED_ON or bool(_LOST_A_PEER.search(error.message) or TIMED_OUT.search(error.message))
+    return process.exit is not None and process.exit.status in _SENT_BY_LAUNCHERS
 
 
 def describe_exit(process: Process) -> str:
@@ -66,6 +87,11 @@ def _exited(job: Job, bottom: Bottom, base: Finding) -> Finding:
     process = bottom.nodes[0].process
     assert process
     status = process.exit.status if process.exit else None
+    if are_victims(job, bottom):
+        who = words.sentence(name_ranks(base.culprit_ranks))
+        summary = f"{who} {describe_exit(process)}, after something else had gone wrong."
+        step = "Read the job's output from the first error on, on every node."
+        return replace(base, confidence="possible", summary=summary, culprit_ranks=(), next_steps=(step,))
     if process.finished and not status and not fatal_error(process):
         return finished_early(job, bottom, base)
     who = name_ranks(base.culprit_ranks) if process.rank is not None else words.who(bottom.nodes[0])
@@ -78,6 +104,17 @@ def _exited(job: Job, bottom: Bottom, base: Finding) -> Finding:
         evidence=(*([f"It was raised at {words.chain(job, error.stack)}."] if error else []), *base.evidence),
         next_steps=(exit_remedy(process), "Use a launcher that ends the other ranks when one fails, as torchrun does."),
     )
+
+
+def are_victims(job: Job, bottom: Bottom) -> bool:
+    """Exited ranks that lost a peer, or that were ended when another rank, or their whole node, was."""
+    gone = [node.process for node in bottom.nodes if node.kind == "exited" and node.process and node.rank is not None]
+    if not gone or not job.evidence.live or not all(map(is_victim, gone)):
+        return False
+    exited = [process for process in job.ranks.values() if process.state == "exited"]
+    beside_victims = {p.host for p in gone} <= {p.host for p in exited if fatal_error(p)}
+    lost_out_of_sight = beside_victims and (bool(job.silent_hosts) or len(job.ranks) < job.world_size)
+    return all(map(fatal_error, gone)) or lost_out_of_sight or not all(map(is_victim, exited))
 
 
 def finished_early(job: Job, bottom: Bottom, base: Finding) -> Finding:
@@ -164,10 +201,13 @@ def _unseen(job: Job, bottom: Bottom, base: Finding) -> Finding:
 def is_never_started(job: Job, bottom: Bottom) -> bool:
     """A rank is absent, and not just unseen, only if it would have to be on a machine that we see."""
 
+    evidence = job.evidence
+    sees_every_node = evidence.node_count is not None and len(evidence.peers or ()) + 1 >= evidence.node_count
+
     def meets_here(node: Node) -> bool:
         rendezvous = node.process.rendezvous if node.process else None
         at_start = node.position is not None and node.position.call.op in RENDEZVOUS
-        return at_start and rendezvous is not None and not rendezvous.joined and bool(rendezvous.local)
+        return at_start and rendezvous is not None and not rendezvous.joined and (rendezvous.local or sees_every_node)
 
     return any(map(meets_here, bottom.waiters))
 

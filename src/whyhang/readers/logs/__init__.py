@@ -1,7 +1,7 @@
 """Logs, and whatever else people paste about a job, as evidence. docs/logs.md says how to add a format."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -36,7 +36,11 @@ _RANK_IN_NAME = re.compile(r"(?<!local.)(?<!node.)(?<![a-z])rank[-_]?(\d{1,6})(?
 _MAX_GAPS = 5
 
 
-def read_logs(paths: Sequence[Path], progress: Callable[[int], None] | None = None) -> Evidence:
+def read_logs(
+    paths: Sequence[Path],
+    progress: Callable[[int], None] | None = None,
+    tap: Callable[[Iterator[bytes]], Iterator[bytes]] = iter,
+) -> Evidence:
     """Files, gzip files, folders, or `-` for standard input. `progress` gets the bytes read since its last call."""
     families = [family() for family in FAMILIES]
     scanner, sightings = Scanner(families), Sightings()
@@ -44,7 +48,8 @@ def read_logs(paths: Sequence[Path], progress: Callable[[int], None] | None = No
     for path in files:
         named = _RANK_IN_NAME.search(path.name)
         try:
-            sightings.add(scanner.scan(read_blocks(path, progress), Speaker(name_of(path), named and int(named[1]))))
+            blocks = tap(read_blocks(path, progress))
+            sightings.add(scanner.scan(blocks, Speaker(name_of(path), named and int(named[1]))))
         except NotALog as error:
             passed_over.append(str(error))
     for family in families:

@@ -1,0 +1,239 @@
+"""One supervisor's dealings with the others, through a shared folder. It writes only files of its own."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from whyhang.cluster import beats
+from whyhang.cluster.beats import Beat, Heart
+from whyhang.cluster.identity import Identity, by_address
+from whyhang.cluster.merge import merge, with_unseen_ranks
+from whyhang.cluster.packing import pack
+from whyhang.cluster.roll import CAPTURE_SUFFIX, Folder, Peer, Roll
+from whyhang.cluster.seats import Seat
+from whyhang.model.evidence import Evidence, Gap, Machine
+from whyhang.model.process import Process
+from whyhang.model.storage import write_atomically
+
+GRACE_S = 20.0
+_READS_PER_S = 20
+_LEAVING_S = 3.0
+_MAX_GAPS = 3
+
+
+class View(NamedTuple):
+    """The other nodes, at one moment."""
+
+    own: Callable[[Evidence], Evidence] = lambda evidence: evidence
+    """Adds what we ourselves observed of them: who they are, and who fell silent."""
+    captures: tuple[Evidence, ...] = ()
+    spans: bool = False
+    settled: bool = True
+    """No node is about to be heard from, or about to be found silent."""
+
+    def whole(self, evidence: Evidence) -> Evidence:
+        if not self.spans:
+            return evidence
+        return with_unseen_ranks(replace(merge([self.own(evidence), *self.captures]), ending=evidence.ending))
+
+
+class Exchange:
+    def __init__(self, root: Path, identity: Identity, node: str, notifies: bool) -> None:
+        self._root, self._identity, self._node, self._notifies = Path(os.path.abspath(root)), identity, node, notifies
+        self.seat = Seat(meets=identity.one_job)
+        self._heart: Heart | None = None
+        self._folder: Folder | None = None
+        self._roll: Roll | None = None
+        self._followed: tuple[Roll, Peer] | None = None
+        self._captures = 0
+        self._called_at = self._troubled_at = 0.0
+        self._has_met = self._heard_progress = False
+        self._open()
+
+    def _open(self) -> None:
+        if self._identity.run_id:
+            self._folder = Folder(self._root / self._identity.run_id)
+            first = Beat(beats.FORMAT, socket.gethostname(), self.seat, notifies=self._notifies)
+            self._heart = Heart(self._folder.path / f"{self._node}{beats.SUFFIX}", first)
+
+    def sit(self, seat: Seat, has_ranks_elsewhere: bool = False) -> None:
+        """Ranks that have ended and been forgotten keep their seat."""
+        if self.seat.joined and not seat.ranks:
+            return
+        self.seat = replace(seat, meets=seat.meets or self.seat.meets)
+        self._set(seat=self.seat)
+        if self._heart is None and has_ranks_elsewhere and seat.address:
+            self._identity = Identity(by_address(seat.address), True, True)
+            self._open()
+
+    @property
+    def spans(self) -> bool:
+        """Whether a part of the job is under other supervisors, or under none."""
+        seat, identity = self.seat, self._identity
+        partial = seat.meets and bool(seat.ranks) and identity.run_id is not None
+        return not seat.whole and (identity.many_nodes or partial or self._has_met)
+
+    @property
+    def shared_name(self) -> str | None:
+        """The run id, unless the job has turned out to be ours alone."""
+        return self._identity.run_id if self.spans else None
+
+    @property
+    def peers(self) -> list[Peer]:
+        return self._roll.peers if self._roll else []
+
+    @property
+    def sees_all(self) -> bool:
+        return len(self.seat.members) + sum(len(p.beat.seat.members) for p in self.peers) >= self.seat.world_size > 0
+
+    @property
+    def pause_s(self) -> float:
+        """Between two readings of every node's files, so that a larger job does not read faster."""
+        return self.seat.world_size / max(len(self.seat.members), 1) / _READS_PER_S if self.spans else 0.0
+
+    @property
+    def grace_s(self) -> float:
+        return GRACE_S + round(4 * self.pause_s)
+
+    def signed(self, evidence: Evidence) -> Evidence:
+        return replace(evidence, node=self._node, node_count=self._identity.node_count if self.spans else None)
+
+    def note_progress(self) -> None:
+        self._followed = None
+        if self._heart:
+            self._heart.note_progress()
+
+    def end_stall(self) -> None:
+        self._roll, self._troubled_at = None, 0.0
+        self._set(capture=0)
+
+    def declare(self, **stance: bool) -> None:
+        """Sets `alarmed`, `ready`, `stopping`, `ended` or `notified`, which `Beat` describes."""
+        self._set(**stance)
+
+    def _set(self, **changes: Any) -> None:
+        if self._heart:
+            self._heart.set(**changes)
+
+    def heard_progress(self) -> bool:
+        """Of another node, since the last call."""
+        heard, self._heard_progress = self._heard_progress, False
+        return heard
+
+    def followed_peer_advances(self) -> bool:
+        """While another node works and we wait for it, as through an evaluation, only its beat is read."""
+        if self._followed and not self._followed[0].advances_again(self._followed[1]):
+            self._followed = None
+        return self._followed is not None
+
+    def listen(self) -> None:
+        if self._heart is None or self._folder is None or self.seat.whole:
+            self._roll = None
+            return
+        self._roll = roll = self._roll or Roll(self._heart, self._folder)
+        roll.call()
+        self._called_at = time.monotonic()
+        self._has_met |= any(peer.overlaps for peer in roll.peers)
+        self._troubled_at = (self._troubled_at or self._called_at) if roll.trouble else 0.0
+        if roll.mover:
+            self._followed, self._heard_progress = (roll, roll.mover), True
+
+    def listen_again(self) -> None:
+        if time.monotonic() - self._called_at >= max(self.pause_s, 0.5):
+            self.listen()
+
+    def publish(self, evidence: Evidence) -> None:
+        if self._heart is None or self._folder is None or self.seat.whole:
+            return
+        self._captures += 1
+        path = self._folder.path / f"{self._node}{CAPTURE_SUFFIX}"
+        data = b"%d %d\n" % (self._heart.beat.advances, self._captures) + pack(evidence)
+        with contextlib.suppress(OSError):
+            self._folder.within_deadline(lambda: write_atomically(path, data))
+            self._set(capture=self._captures)
+
+    def view(self, patience_s: float = 0.0) -> View:
+        """A node whose steps are long takes up to `patience_s` over its first capture."""
+        if not self.spans or self._roll is None:
+            return View(spans=self.spans, settled=not (self.spans and self._heart))
+        now, peers, trouble = time.monotonic(), self.peers, self._roll.trouble
+        heard = [peer for peer in peers if peer.evidence]
+        silent = [peer for peer in peers if peer.overlaps and peer.silent_for_s is not None]
+        awaited = [p for p in peers if p.lives and not p.evidence and now - p.moved_at < max(self.grace_s, patience_s)]
+        hosts = {socket.gethostname(), *(peer.beat.host for peer in heard)}
+        machines, stubs = _fallen_silent(silent, hosts)
+        gaps = [gap for peer in heard if (gap := _ended_early(peer))][:_MAX_GAPS]
+        if trouble and self._folder:
+            gaps.append(Gap("the other nodes", f"the shared folder {self._folder.path} fails: {trouble}"))
+
+        def own(evidence: Evidence) -> Evidence:
+            return replace(
+                evidence,
+                processes=(*evidence.processes, *stubs),
+                machines=(*evidence.machines, *machines),
+                gaps=(*gaps, *evidence.gaps),
+                peers=tuple(peer.name for peer in heard) if heard or silent else None,
+            )
+
+        hiccup = self._has_met and bool(trouble) and now - self._troubled_at < self.grace_s
+        return View(own, tuple(peer.evidence for peer in heard if peer.evidence), True, not awaited and not hiccup)
+
+    def all_are(self, stance: Callable[[Beat], bool]) -> bool:
+        """Of the nodes that still beat."""
+        return all(stance(peer.beat) or peer.beat.ended for peer in self.peers if peer.lives)
+
+    @property
+    def stopped_elsewhere(self) -> bool:
+        return any(peer.beat.stopping and peer.overlaps for peer in self.peers)
+
+    def is_our_turn(self, waited_s: float) -> bool | None:
+        """To notify: the node with the lowest rank does. None while it is too early to tell."""
+        if any(peer.beat.notified and peer.overlaps for peer in self.peers):
+            return False
+        place = (self.seat.members[:1] or (self.seat.world_size,), self._node)
+        before = [
+            peer.beat
+            for peer in self.peers
+            if peer.lives
+            and peer.beat.notifies
+            and (peer.beat.seat.members[:1] or (self.seat.world_size,), peer.name) < place
+        ]
+        return None if any(beat.alarmed or waited_s < self.grace_s for beat in before) else True
+
+    def leave(self, worth_keeping: bool) -> None:
+        """A job that was ours alone leaves nothing in the shared folder."""
+        if self._heart is None or self._folder is None:
+            return
+        self._heart.stop(_LEAVING_S)
+        if not self.spans and (self.seat.whole or not worth_keeping):
+            with contextlib.suppress(OSError):
+                self._folder.within_deadline(self._tidy)
+
+    def _tidy(self) -> None:
+        assert self._folder
+        for suffix in (beats.SUFFIX, CAPTURE_SUFFIX):
+            (self._folder.path / f"{self._node}{suffix}").unlink(missing_ok=True)
+        self._folder.path.rmdir()
+
+
+def _fallen_silent(silent: list[Peer], living_hosts: set[str]) -> tuple[list[Machine], list[Process]]:
+    machines, stubs = {}, []
+    for peer in silent:
+        host, seat = peer.name if peer.beat.host in living_hosts else peer.beat.host, peer.beat.seat
+        machines[host] = Machine(host, silent_for_s=peer.silent_for_s)
+        stubs += [Process(rank, seat.world_size, host) for rank in seat.members]
+    return list(machines.values()), stubs
+
+
+def _ended_early(peer: Peer) -> Gap | None:
+    ending = peer.evidence.ending if peer.evidence else None
+    if ending is None or ending.stopped_by_whyhang or (peer.beat.seat.joined and not ending.signal):
+        return None
+    why = f"was asked to end by signal {ending.signal}" if ending.signal else f"ended with status {ending.status}"
+    return Gap(f"the job on {peer.beat.host}", f"its command {why}", "Read that node's output.")

@@ -1,0 +1,28 @@
+"""Evidence in transit: compressed, and unpacked within a limit."""
+
+import zlib
+
+from whyhang.model.errors import InputError
+from whyhang.model.evidence import Evidence
+from whyhang.model.storage import decode, encode
+
+MAX_BYTES = 64 << 20
+
+
+def pack(evidence: Evidence) -> bytes:
+    return zlib.compress(encode(evidence))
+
+
+def inflate(data: bytes, name: str, limit: int = MAX_BYTES) -> bytes:
+    unpacker = zlib.decompressobj()
+    try:
+        plain = unpacker.decompress(data, limit)
+    except zlib.error:
+        raise InputError(f"{name} is damaged.") from None
+    if not unpacker.eof:
+        raise InputError(f"{name} is cut short, or is larger than {limit >> 20} MiB.")
+    return plain
+
+
+def unpack(data: bytes, name: str) -> Evidence:
+    return decode(inflate(data, name), name)

@@ -1,0 +1,111 @@
+"""Making a node's evidence small. What goes is detail, and nothing that is left may look more certain for it."""
+
+import math
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from whyhang.analysis.graph import Graph
+from whyhang.analysis.job import Job
+from whyhang.analysis.stacks import own_code
+from whyhang.model.code import Stack
+from whyhang.model.evidence import Evidence, Gap, Machine
+from whyhang.model.history import History, pack_calls, unpack_calls
+from whyhang.model.process import Activity, Process, Thread
+
+_SHORTENED = Gap("some detail", "a summary line has no room for it", "A shared `--dir` keeps all of the evidence.")
+_SETTINGS = ("NCCL_", "GLOO_", "TORCH_NCCL_")
+_LEVELS = ((400, 8, 24), (64, 3, 12), (16, 1, 6))
+"""Collectives to a group, errors to a process, and library frames to a stack."""
+
+
+def ever_smaller(evidence: Evidence) -> Iterator[Evidence]:
+    """The last holds little more than the node's name."""
+    if not evidence.processes:
+        yield evidence
+    graph = Graph(Job(evidence))
+    involved = {id(node.process) for node in graph.involved}
+    holding_up = {node.rank for bottom in graph.bottoms for node in bottom.path}
+    needed = [_rounded(p) for p in evidence.processes if p.rank is not None or id(p) in involved or p.errors or p.exit]
+    machines = tuple(replace(machine, checks=()) for machine in evidence.machines)
+    base = replace(evidence, machines=machines, peers=None, recoveries=(), events=evidence.events[-16:])
+    yield _with(base, needed)
+    base = replace(base, command=(), gaps=(*base.gaps[:2], _SHORTENED), events=base.events[-4:])
+    for level in _LEVELS:
+        needed = [_shortened(process, *level) for process in needed]
+        yield _with(base, needed)
+    # From here on a rank may wait for a process that is left out, so no wait may count as endless.
+    ranks = sorted((_unproven(p) for p in needed if p.rank is not None), key=lambda p: p.rank not in holding_up)
+    base = replace(base, events=(), machines=tuple(Machine(m.host, silent_for_s=m.silent_for_s) for m in machines))
+    while ranks:
+        yield _with(base, ranks)
+        ranks = ranks[: len(ranks) * 3 // 4]
+    yield Evidence(evidence.source, taken_at=evidence.taken_at, gaps=(_SHORTENED,), node=evidence.node)
+
+
+def _with(evidence: Evidence, processes: list[Process]) -> Evidence:
+    stacks = {stack for process in processes for stack in _stacks(process)}
+    places = {(frame.file, frame.line) for stack in stacks for frame in own_code(stack)}
+    snippets = tuple(snippet for snippet in evidence.snippets if (snippet.file, snippet.line) in places)
+    return replace(evidence, processes=tuple(processes), snippets=snippets)
+
+
+def _stacks(process: Process) -> list[Stack]:
+    history = process.history or History("probe")
+    calls = (*history.calls, *(pending.call for pending in history.pending))
+    return [*(t.stack for t in process.threads), *(e.stack for e in process.errors), *(call.stack for call in calls)]
+
+
+def _rounded(process: Process) -> Process:
+    """Digits that mean nothing do not compress, and neither do sockets that no thread waits on."""
+    awaited = {file for thread in process.threads if thread.syscall for file in thread.syscall.files}
+    return replace(
+        process,
+        threads=tuple(replace(t, activity=t.activity and _rounded_activity(t.activity)) for t in process.threads),
+        files=tuple(file for file in process.files if file.name in awaited or file.name.startswith("pipe:")),
+        environment={name: value for name, value in process.environment.items() if name.startswith(_SETTINGS)},
+        command=process.command[:8],
+    )
+
+
+def _rounded_activity(activity: Activity) -> Activity:
+    times = ("window_s", "still_for_s", "computed_ago_s", "moved_data_ago_s", "advanced_ago_s")
+    values = {name: value for name in times if (value := getattr(activity, name))}
+    return replace(activity, **{name: math.ceil(value * 10) / 10 for name, value in values.items()})
+
+
+def _shortened(process: Process, collectives: int, errors: int, frames: int) -> Process:
+    latest = sorted(process.errors, key=lambda error: (error.fate == "fatal", error.time or 0))[-errors:]
+    return replace(
+        process,
+        history=process.history and _recent(process.history, collectives, frames),
+        errors=tuple(replace(e, message=e.message[:300], stack=_shallow(e.stack, frames)) for e in latest),
+        command=tuple(word[-80:] for word in process.command),
+        environment={},
+        versions={},
+    )
+
+
+def _recent(history: History, count: int, frames: int) -> History:
+    lists = [unpack_calls(packed)[-count:] for packed in (history.order, *(log.recent for log in history.groups))]
+    places = {old: new for new, old in enumerate(sorted({place for places in lists for place in places}))}
+    order, *recents = (pack_calls(places[old] for old in kept) for kept in lists)
+    return replace(
+        history,
+        calls=tuple(replace(history.calls[old], stack=_shallow(history.calls[old].stack, frames)) for old in places),
+        groups=tuple(replace(log, recent=recent) for log, recent in zip(history.groups, recents, strict=True)),
+        pending=history.pending[: 4 * count],
+        order=order,
+    )
+
+
+def _shallow(stack: Stack, frames: int) -> Stack:
+    own = set(own_code(stack))
+    return tuple(frame for depth, frame in enumerate(stack) if depth < frames or frame in own)
+
+
+def _unproven(process: Process) -> Process:
+    def timed(thread: Thread) -> Thread:
+        return replace(thread, syscall=thread.syscall and replace(thread.syscall, timed=True))
+
+    return replace(process, threads=tuple(map(timed, process.threads)), files=(), command=())
