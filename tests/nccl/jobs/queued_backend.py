@@ -17,6 +17,7 @@ import types
 import zlib
 
 import torch
+import torch._dynamo  # DDP and the optimizers import this; once, before forking, is enough.
 import torch.distributed as dist
 from recorder import Recorder
 
@@ -136,6 +137,14 @@ def _create(store, rank, size, timeout):
 
     torch.Tensor.item, torch._C._broadcast_coalesced = item, copy_to_every_device
     return group
+
+
+def fault_strikes(here):
+    """In the healthy twin the rank computes instead, until the file that QUEUED_SLOW_UNTIL names is there."""
+    until = os.environ.get("QUEUED_SLOW_UNTIL")
+    while here and until and not os.path.exists(until):
+        torch.ones(200, 200) @ torch.ones(200, 200)
+    return here and not until
 
 
 def launch(main, ranks):

@@ -1,11 +1,11 @@
 """Rank 0 evaluates on both GPUs, while rank 1 already waits on one of them in the next epoch's all_reduce."""
 
 import torch
-from queued_backend import launch
+from queued_backend import fault_strikes, launch
 
 
 def evaluate(model):
-    torch.nn.parallel.replicate(model, [0, 1], detach=True)  # stuck
+    torch.nn.parallel.replicate(model, [0, 1], detach=True)  # <- stuck
 
 
 def main(rank):
@@ -17,7 +17,7 @@ def main(rank):
             loss.backward()
             optimizer.step()
             loss.item()
-        if rank == 0:
+        if fault_strikes(rank == 0):
             evaluate(model.module)
 
 

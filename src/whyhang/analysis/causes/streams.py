@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from whyhang.analysis.causes import words
 from whyhang.analysis.devices import describe_gpus
 from whyhang.analysis.frontier import ROOTED, call_at
@@ -55,6 +57,13 @@ def explain_arrived(job: Job, bottom: Bottom, operations: Sequence[Operation]) -
         summary += " nothing moves. No rank is to blame; the rest wait behind them."
     source = words.excerpt(job, at)
     return Finding("transport", "likely", summary, (), waiting, None, at, evidence, tuple(steps), source)
+
+
+def still_running(finding: Finding) -> Finding:
+    summary = "Every member has issued the same operation, and data or earlier GPU work is still under way."
+    return replace(
+        finding, summary=summary, next_steps=("Nothing, if this is meant to take long.", *finding.next_steps)
+    )
 
 
 def _unequal_transfer(waiters: list[Node]) -> tuple[Node, Node] | None:
