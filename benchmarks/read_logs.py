@@ -1,9 +1,11 @@
 """How long `whyhang explain` takes on a large training log, against a bare Python loop over its lines.
 
-Usage: python benchmarks/read_logs.py [--megabytes 1000] [--prose]
+Usage: python benchmarks/read_logs.py [--megabytes 1000] [--style plain|prose|verbose]
+       python benchmarks/read_logs.py --hostile
 """
 
 import argparse
+import contextlib
 import random
 import resource
 import subprocess
@@ -14,6 +16,8 @@ from pathlib import Path
 
 MAX_RATIO = 10
 MAX_MEGABYTES = 200
+HOSTILE_BYTES = 50_000
+MAX_GROWTH = 8
 LOOP = "import sys\nfor line in open(sys.argv[1], encoding='utf-8'): pass"
 EXPLAIN = """
 import sys
@@ -28,9 +32,13 @@ TIMEOUT = (
     " timeout: WorkNCCL(SeqNum=90210, OpType=ALLREDUCE, NumelIn=64, NumelOut=64, Timeout(ms)=600000) ran for 600010"
     " milliseconds before timing out.\n"
 )
+CALL = (
+    "gpu-a:80{0}:90{0} [{0}] NCCL INFO AllReduce: opCount {1:x} sendbuff 0x7f00 recvbuff 0x7f00 count 64 datatype 7 op 0"
+    " root 0 comm 0x55{0} [nranks=8] stream 0x99\n"
+)
 
 
-def write_log(path: Path, megabytes: int, prose: bool) -> None:
+def write_log(path: Path, megabytes: int, style: str) -> None:
     """Eight ranks train, with bars, checkpoints and warnings; at the end all but rank 5 time out."""
     rng, step = random.Random(0), 0
     words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=rng.randint(2, 9))) for _ in range(5000)]
@@ -40,8 +48,10 @@ def write_log(path: Path, megabytes: int, prose: bool) -> None:
                 step += 1
                 stamp = f"2025-03-01 {step // 3600 % 24:02}:{step // 60 % 60:02}:{step % 60:02},{step % 997:03}"
                 numbers = f"loss {rng.random():.4f} | lr {rng.random() / 1e4:.2e} | grad_norm {rng.random() * 9:.3f}"
-                tail = " ".join(rng.choices(words, k=8)) if prose else f"{rng.randrange(10**5)} tokens/s"
+                tail = " ".join(rng.choices(words, k=8)) if style == "prose" else f"{rng.randrange(10**5)} tokens/s"
                 log.write(f"[rank{step % 8}]: {stamp} INFO train: step {step} | {numbers} | {tail}\n")
+                if style == "verbose":
+                    log.write(CALL.format(step % 8, step // 8))
             log.write("".join(f"\rEval: {n}%|{'█' * (n // 10):10}| {n}/100 [00:{n // 2:02}<00:09]" for n in range(99)))
             log.write(f"\nSaved checkpoints/{rng.getrandbits(64):x}.pt\ntrain.py:88: UserWarning: lr is very small\n")
         log.writelines(TIMEOUT.format(rank) for rank in range(8) if rank != 5)
@@ -56,19 +66,59 @@ def best_time(code: str, path: Path) -> float:
     return min(times)
 
 
+def hostile() -> int:
+    """Repeat the start of a known line without end, as would make a pattern backtrack. Time must grow with size."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    from logs import other_cases, watchdog_cases, writers
+
+    from whyhang.model.errors import InputError
+    from whyhang.readers.logs import FAMILIES
+
+    def seconds(text: str) -> float:
+        start = time.process_time()
+        with contextlib.suppress(InputError):
+            writers.explain(Path(folder), cues + text)
+        return time.process_time() - start
+
+    rng = random.Random(0)
+    texts = [case.text for case in (watchdog_cases.CASES | other_cases.CASES).values()]
+    cues = "\n".join(cue for family in FAMILIES for cue in family.cues) + "\n"
+    lines = sorted({line for text in texts for line in text.splitlines() if line})
+    units = [*" 1a.[(-:>", "1, ", "1:", "1: ", "a.", " \n", "Error:", "Process 1: ", "rank 1 "]
+    for line in rng.sample(lines, 150):
+        start = rng.randrange(len(line)) * rng.randrange(2)
+        units.append(line[start : rng.randint(start + 1, len(line))] + rng.choice(("", "\n", " " * 150, "1" * 30)))
+    with tempfile.TemporaryDirectory() as folder:
+        times = sorted((seconds(unit * (HOSTILE_BYTES // len(unit))), unit) for unit in units)
+        growth = [(seconds(unit * (4 * HOSTILE_BYTES // len(unit))) / took, took, unit) for took, unit in times[-5:]]
+    for ratio, took, unit in growth:
+        print(
+            f"{took:.2f} s for {HOSTILE_BYTES // 1000} kB, {ratio:.1f} times that for 4 times the size: {unit[:60]!r}"
+        )
+    return int(max(growth)[0] > MAX_GROWTH)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1000)
-    parser.add_argument("--prose", action="store_true", help="different words on every line: the slow case")
+    parser.add_argument(
+        "--style",
+        choices=("plain", "prose", "verbose"),
+        default="plain",
+        help="prose: different words on every line; verbose: NCCL logs every collective, so no line can be skipped",
+    )
+    parser.add_argument("--hostile", action="store_true", help="look for input whose time grows faster than its size")
     options = parser.parse_args()
+    if options.hostile:
+        return hostile()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "train.log")
-        write_log(path, options.megabytes, options.prose)
+        write_log(path, options.megabytes, options.style)
         loop_s, explain_s = best_time(LOOP, path), best_time(EXPLAIN, path)
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
     ratio = explain_s / loop_s
     print(f"{options.megabytes} MB: loop {loop_s:.2f} s, explain {explain_s:.2f} s, {ratio:.1f} times, {peak:.0f} MB")
-    return int(peak > MAX_MEGABYTES or (ratio > MAX_RATIO and not options.prose))
+    return int(peak > MAX_MEGABYTES or (ratio > MAX_RATIO and options.style == "plain"))
 
 
 if __name__ == "__main__":

@@ -64,8 +64,8 @@ def notebook(_, text):
 
 def windows(rng, text):
     mark, encoding = rng.choice(
-        [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be"),
-         (b"", "utf-16-le")]
+        [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"),
+         (codecs.BOM_UTF16_BE, "utf-16-be"), (b"", "utf-16-le")]
     )  # fmt: skip
     return mark + text.replace("\n", "\r\n").encode(encoding)
 

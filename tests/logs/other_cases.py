@@ -284,6 +284,28 @@ ENDINGS = {
     "no end after training": Case(steps(1, 5) + DONE + py_spy(800, IN_EXIT), "hung", "exit_hang"),
 }
 STACKS = {
+    "headers merged above one stack": Case(
+        "".join(f"Process {800 + rank}: python fit.py --local_rank={rank}\n" for rank in (0, 3))
+        + py_spy(801, IN_BACKWARD, "--local_rank=1")
+        + py_spy(802, IN_LOADER, "--local_rank=2"),
+        "hung",
+        "dataloader",
+        (2,),
+        "ranks 0,1,3",
+    ),
+    "hexadecimal threads with no headers": Case(
+        "".join(
+            py_spy(800, stack).split("\n\n")[1].replace("Thread 800", f"Thread 0x7F4{n}A700")
+            for n, stack in enumerate((IN_BARRIER, IN_SAVE, IN_BARRIER))
+        ),
+        "hung",
+        "rank_stuck",
+        (),
+        "upload.py:12",
+    ),
+    "a lock of logging": Case(
+        py_spy(800, [MAIN, (STDLIB + "logging/__init__.py", 9, "acquire")]), "hung", "lock_deadlock"
+    ),
     "a second Ctrl-C": Case(
         traceback(IN_SPAWN, "KeyboardInterrupt") + traceback(IN_EXIT, "KeyboardInterrupt"), "unknown", "unknown"
     ),
@@ -329,6 +351,17 @@ STACKS = {
     ),
 }
 MACHINE = {
+    "NCCL says whose GPU it is": Case(
+        init(0, 2) + init(1, 2).replace("busId 3000", "busId 44000") + timeout(0) + XID.format(79),
+        "hung",
+        "gpu_fault",
+        (1,),
+    ),
+    "the same bus id on another host": Case(
+        init(1, 2).replace("busId 3000", "busId 44000") + XID.format(79).replace("gpu-a", "gpu-b"),
+        "failed",
+        "gpu_fault",
+    ),
     "off the bus": Case(timeout(0) + XID.format(79), "hung", "gpu_fault", (), "44:00"),
     "off the bus, with no Xid": Case(
         "[ 81.2] NVRM: The NVIDIA GPU 0000:29:00.0\n[ 81.2] NVRM: (PCI ID: 10de:26b5) installed in this system has\n"
@@ -361,6 +394,10 @@ MACHINE = {
     "collect_env alone": Case("PyTorch version: 2.6.0+cu124\nIs debug build: False\n", "unknown", "unknown"),
 }
 HEALTHY = {
+    "a logger's thread fails": Case(
+        steps(1, 5) + traceback([(SITE + "wandb/sdk/sender.py", 3, "send")], "BrokenPipeError: Broken pipe") + DONE,
+        "healthy",
+    ),
     "noise, then training": Case(NOISE + steps(1, 9) + DONE, "healthy"),
     "an unknown name, then training": Case(GAI + steps(1, 9) + DONE, "healthy"),
     "a wait at the store that ends": Case(

@@ -228,6 +228,23 @@ CASES = {
         "BARRIER",
     ),
     "gloo, unlabelled": Case(traceback(IN_ALL_REDUCE, GLOO_TIMEOUT), "hung", "unknown", (), "all_reduce"),
+    "gloo, both of two, shuffled": Case(
+        "".join(line * 2 for line in traceback(IN_ALL_REDUCE, GLOO_TIMEOUT).splitlines(keepends=True))
+        + torchrun(1, 1, (0,)),
+        "hung",
+        "unknown",
+    ),
+    "gloo, one of two": Case(traceback(IN_ALL_REDUCE, GLOO_TIMEOUT) + torchrun(1, 1, (0,)), "hung", "rank_stuck", (0,)),
+    "one finished first": Case("[rank0]: Training finished\n" + each(timeout, (1, 2)), "hung", "uneven_work", (0,)),
+    "Slurm reports the kill last": Case(
+        each(timeout, (0, 1, 3)) + "slurmstepd: error: Detected 1 oom-kill event(s)\n", "hung", "rank_died", (2,)
+    ),
+    "srun's labels, padded": Case(
+        "".join(labelled(f"{rank:2}: ", timeout(rank, torch=OLD)) for rank in range(12) if rank != 10),
+        "hung",
+        "rank_stuck",
+        (10,),
+    ),
     "gloo, one gap": Case(each(rank_traceback, (0, 2), IN_ALL_REDUCE, GLOO_TIMEOUT), "hung", "rank_stuck", (1,)),
     "a monitored barrier": Case(
         "RuntimeError: [Rank 0]: Ranks 4, 5, 6, 7 failed to pass monitoredBarrier in 1800000 ms\n",

@@ -59,7 +59,7 @@ def _gpu_faults(evidence: Evidence) -> Iterator[Finding]:
     for (host, bus), events in sorted(by_gpu.items(), key=lambda item: _gravity(item[1][0]))[:_MAX_GPUS]:
         code = events[0].values.get("code", "")
         words, remedy = _XIDS.get(code, ("is lost to the driver", _REBOOT))
-        ranks = _ranks_on(evidence, host, bus)
+        ranks = _ranks_on(evidence, host, bus) or _ranks(events)
         name = f"GPU {events[0].values['bus_id']}" if bus else "A GPU"
         summary = f"{name}{f' on {host}' if host else ''} {words}{f' (Xid {code})' if code else ''}."
         steps = [remedy]

@@ -35,7 +35,9 @@ class Sightings:
             routine = seen.kind in ("progress", "bar", "finished")
             kept = self._kinds[f"{seen.kind} {seen.quote.file}" if routine else seen.kind]
             key = (seen.speaker, *seen.values.items(), seen.stack)
-            kept.pop(key, None)
+            earlier = kept.pop(key, None)
+            if earlier and seen.kind in ("gloo_timeout", "peer_gone"):  # Unlabelled ranks write the very same line.
+                seen.values["times"] = str((earlier.number("times") or 1) + 1)
             kept[key] = seen
             if len(kept) > (_RECENT_PROGRESS if routine else MAX_OF_A_KIND):
                 del kept[next(iter(kept))]

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from whyhang.model.evidence import Evidence, Gpu, Machine
+from whyhang.model.evidence import Event, Evidence, Gpu, Machine
 from whyhang.readers.logs.family import Family, Passage, Sighting, rule
 
 _BUS = r"(?P<bus_id>(?:[0-9A-Fa-f]{4,8}:)?[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}(?:\.\d)?)"
 _MAX_GPUS = 64
+_MAX_USERS = 2500
+_OF_A_GPU = ("gpu", "xid", "gpu_lost", "iommu_fault")
 
 
 class Kernel(Family):
@@ -35,14 +37,25 @@ class Kernel(Family):
     )
 
     def amend(self, evidence: Evidence) -> Evidence:
+        """Join the kernel's lines to the job's by the bus id."""
         events = evidence.events
-        gpus = {_bus(e.values["bus_id"]) for e in events if e.kind in ("gpu", "xid", "gpu_lost", "iommu_fault")}
-        gpus |= {int(e.values["bus"], 16) >> 4 & 0xFFFF for e in events if e.kind == "comm" and "bus" in e.values}
-        named = (
-            replace(e, kind="iommu_fault") if e.kind == "dma_fault" and _bus(e.values["bus_id"]) in gpus else e
-            for e in events
-        )
-        return replace(evidence, events=tuple(named))
+        users: dict[int, list[Event]] = {_bus(e.values["bus_id"]): [] for e in events if e.kind in _OF_A_GPU}
+        comms = [event for event in events if event.kind == "comm" and "bus" in event.values]
+        for comm in comms:
+            users.setdefault(int(comm.values["bus"], 16) >> 4 & 0xFFFF, []).append(comm)
+        hosts = {event.host for event in comms}
+
+        def joined(event: Event) -> Event:
+            if event.kind == "dma_fault" and _bus(event.values["bus_id"]) in users:
+                return replace(event, kind="iommu_fault")
+            if event.kind not in ("xid", "gpu_lost"):
+                return event
+            # Every node has the same bus ids.
+            there = {event.host} if event.host or len(hosts) > 1 else hosts
+            ranks = {comm.rank for comm in users[_bus(event.values["bus_id"])][:_MAX_USERS] if comm.host in there}
+            return replace(event, rank=ranks.pop() if len(ranks) == 1 else None)
+
+        return replace(evidence, events=tuple(map(joined, events)))
 
 
 def _bus(bus_id: str) -> int:

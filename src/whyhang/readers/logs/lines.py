@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -32,6 +32,7 @@ _DATE = r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d"
 _MPI = r"\[(?:[\w.@-]{1,80},)?(?P<rank_mpi>\d{1,6})\] ?<std(?:out|err)>:"
 _RAY = r"\((?:[\w.<>-]{1,80} ){0,3}pid=(?P<pid_ray>\d{1,9})(?:, ip=(?P<host_ray>[\w.:]{1,64}))?\)"
 _NCCL = r"(?:(?P<host_nccl>[\w.-]{0,64}):)?(?P<pid_nccl>\d{1,9}):\d{1,9} \[\d{1,3}\]"
+_SYSLOG = r"[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d (?P<host_syslog>[\w.-]{1,64}) kernel:"
 # Horovod lists missing ranks as `0: [allreduce.x]`.
 _TASK = r"(?P<task>\d{1,6}):(?: |$)(?!\[\S{0,80}(?i:horovod|allreduce|allgather|broadcast))"
 _LABELS = (
@@ -41,6 +42,7 @@ _LABELS = (
     _RAY,
     r"\[pod/(?P<host_pod>[\w.-]{1,253})/[\w.-]{1,64}\]",
     rf"\[?{_DATE}(?:[.,]\d{{1,9}})?(?:Z|[+-]\d\d:?\d\d)?\]?:?",
+    _SYSLOG,
     _NCCL,
     _TASK,
     r"(?P<host_shell>[a-z][\w.-]{0,60}\d|\d{1,3}(?:\.\d{1,3}){3})(?:: | >> | +\| )",
@@ -59,21 +61,21 @@ _HEADS = r"Traceback \(most|(?:Current t|T)hread 0x|Process \d{1,9}: |Timeout \(
 _GLUED = re.compile(
     _unnamed(
         rf"\[(?:rank|default)[ =]?\d{{1,6}}\](?::| \|\|)|{_MPI}|{_RAY}|\[pod/|{_GLOG}|{_HEADS}|(?<![\w.:-]){_NCCL}"
-        rf"|(?<= )(?<!(?i: at) )(?<!(?i: to) )(?:{_DATE}|[EWI]\d{{4}} \d\d:|(?:ERROR|WARNING|INFO):torch)"
+        rf"|(?<= )(?<!(?i: at) )(?<!(?i: to) )(?:{_DATE}|{_SYSLOG}|[EWI]\d{{4}} \d\d:|(?:ERROR|WARNING|INFO):torch)"
         r"|(?<= )(?<!(?i:task|rank|step|iter) )(?<!(?i:epoch) )(?<![Pp]rocess )\d{1,6}: {1,8}"
         rf"""(?=\[rank|\[default|{_GLOG}|{_DATE}|File "|{_HEADS}|what\(|terminate |[\w.]{{1,80}}Error: |{_NCCL})"""
     ),
     re.ASCII,
 )
 _SURE_START = re.compile(
-    _unnamed(rf"\[(?:rank|default)\d{{1,6}}\]:|{_MPI}|{_RAY}|\[pod/|{_GLOG}|{_HEADS}|\[?{_DATE}"),
+    _unnamed(rf"\[(?:rank|default)\d{{1,6}}\]:|{_MPI}|{_RAY}|\[pod/|{_GLOG}|{_HEADS}|\[?{_DATE}|{_SYSLOG}"),
     re.ASCII,
 )
 _TASK_START = re.compile(_unnamed(rf" {{0,5}}{_TASK}"), re.ASCII)
 LIKELY_START = re.compile(
     _unnamed(
-        rf"{_SURE_START.pattern}|{_TASK_START.pattern}|{_NCCL}|\s\s|\s?$|\[ *[\d+]|[EWI]\d{{4}} |(?:ERROR|WARNING|INFO)\b|={{4}}|Thread "
-        r"|[\w.]{0,80}(?:Error|Exception)\b|KeyboardInterrupt"
+        rf"{_SURE_START.pattern}|{_TASK_START.pattern}|{_NCCL}|\s\s|\s?$|\[ *[\d+]|[EWI]\d{{4}} "
+        r"|(?:ERROR|WARNING|INFO)\b|={4}|Thread |[\w.]{0,80}(?:Error|Exception)\b|KeyboardInterrupt"
     ),
     re.ASCII,
 )
@@ -83,6 +85,7 @@ _QUOTING = re.compile(r"(?:>(?: |$)){1,4}")
 _RICH_COLUMN = re.compile(r"(?<=\s)api\.py:\d{1,6}(?=\s|$)")
 """Through rich, torchrun's lines have their source in a column, which may fall in the middle of a sentence."""
 _JSON_STRING = re.compile(r'\s{0,20}(?:\{"log":)?"(.*\\n)"(?:,.{0,200})?$')
+_ESCAPES = {"r": "\r", "n": "\r", '"': '"', "u003c": "<", "u003e": ">"}
 _WIDTHS = range(40, 400)
 _MAX_LABELS = 12
 
@@ -92,9 +95,7 @@ def split_lines(text: str, first_number: int, unlabelled: Speaker) -> Iterator[L
         if not whole.isascii():
             whole = whole.replace("\xa0", " ").replace("“", '"').replace("”", '"').rstrip("│ ")
         if '\\n"' in whole and (string := _JSON_STRING.match(whole)):  # Notebooks, and Docker's own log files.
-            whole = (
-                re.sub(r"\\[rn]", "\r", string[1]).replace('\\"', '"').replace("\\u003c", "<").replace("\\u003e", ">")
-            )
+            whole = re.sub(r'\\(?:[rn"]|u003[ce])', lambda escape: _ESCAPES[escape[0][1:]], string[1])
         if " api.py:" in whole:
             whole = _RICH_COLUMN.sub("", whole)
         speaker = unlabelled
@@ -142,9 +143,13 @@ def _starts_anew(line: str, row: str) -> bool:
 def _wrap_widths(lengths: list[int], rows: list[str]) -> set[int]:
     """The lengths after which the next row mostly starts as no line does."""
     votes: Counter[int] = Counter()
+    after: dict[str, set[int]] = defaultdict(set)
+    for length, row in zip([0, *lengths], rows, strict=False):
+        after[row[:6]].add(length)
     for length, row, following in zip(lengths, rows, rows[1:], strict=False):
         if length in _WIDTHS and not following.startswith("  "):
-            votes[length] += -1 if LIKELY_START.match(following) or following[:4] == row[:4] != row[0:1] * 4 else 1
+            familiar = len(after[following[:6]]) > 1 or following[:4] == row[:4] != row[:1] * 4
+            votes[length] += -1 if familiar or LIKELY_START.match(following) else 1
     ordered = sorted(lengths)
     longer = {length: len(ordered) - bisect.bisect_right(ordered, length) for length in votes}
     # A terminal leaves no longer row, though other text may have been pasted beside its own.

@@ -37,9 +37,9 @@ class Nccl(Family):
         ),
         rule(
             "call",
-            r"INFO (?P<op>AllReduce|AllGather|ReduceScatter|Broadcast|Reduce): opCount (?P<number>[0-9a-f]{1,16}) sendbuff"
-            r"[^:]{1,100}?count <count> datatype <datatype> op \d{1,10} root \d{1,6} comm (?P<comm>0x[0-9a-f]{1,16})"
-            r"(?: \[nranks=<size>)?",
+            r"INFO (?P<op>AllReduce|AllGather|ReduceScatter|Broadcast|Reduce): opCount (?P<number>[0-9a-f]{1,16}) "
+            r"sendbuff[^:]{1,100}?count <count> datatype <datatype> op \d{1,10} root \d{1,6} "
+            r"comm (?P<comm>0x[0-9a-f]{1,16})(?: \[nranks=<size>)?",
         ),
         rule("link", r"via (?P<via>P2P|SHM|direct shared memory|NET/IB|NET/Socket)"),
         rule("link", r"INFO (?:Bootstrap|NET/Socket|NET) : Using"),

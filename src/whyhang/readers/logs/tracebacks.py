@@ -33,6 +33,8 @@ _LAUNCHER_FILE = re.compile(
 )
 _LAUNCHER_TYPES = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException",
                    "ActorDiedError", "RayActorError", "ActorUnavailableError")  # fmt: skip
+_LOGGERS = frozenset({"wandb", "tqdm", "tensorboard", "tensorboardX", "mlflow", "clearml", "comet_ml", "sentry_sdk"})
+"""Training goes on when a thread of theirs fails."""
 _DOWNLOAD_FILE = re.compile(r"/(?:requests|urllib3?|httpx|botocore|aiohttp)/")
 _NETWORK = re.compile(r"(?i)connect|unreachable|no route|resol|timed out|timeout|socket")
 _PROGRAM_TOPS = ("<module>", "_run_module_as_main", "_wrap")
@@ -129,7 +131,8 @@ class Tracebacks(Family):
         if not writer.unfinished:
             writer.frames = []
         previous, chained = writer.last, context.pop("chained", None)
-        if "ignored" in context and role != "interrupt":
+        packages = {frame.package for frame in stack} - {"stdlib"}
+        if ("ignored" in context and role != "interrupt") or (packages and packages <= _LOGGERS):
             return
         if previous and chained and previous.values["role"] not in ("own", "launcher"):
             # What a waiting rank raises while it handles its error is no news, but shows who called.

@@ -138,6 +138,9 @@ def nothing_wrong(log: Log) -> Claim:
     elif events := comms[-2:]:
         summary = "NCCL initialised without an error, and then the log ends. That proves neither a hang nor health."
         steps = (TAKE_STACKS, NO_P2P, RERUN)
+    elif events := log.of("store_passed")[-1:]:
+        summary = "The ranks met, and the log ends before any training: the first collective may not get through."
+        steps = (TAKE_STACKS, NO_P2P, RERUN)
     elif events := log.of("link", "version")[-2:]:
         summary = "NCCL began to start up, and the log ends before any `Init COMPLETE`."
         steps = (TAKE_STACKS, "Check that NCCL_SOCKET_IFNAME names an interface that joins the nodes.", NO_P2P)

@@ -47,9 +47,9 @@ class Log:
         """Those of `events` that none of `others` precedes in their own file. Across files, order means nothing."""
         first: dict[str | None, float] = defaultdict(lambda: math.inf)
         for other in others:
-            file = other.quote and other.quote.file
+            file = _file(other)
             first[file] = min(first[file], sign * self._order[id(other)])
-        return [e for e in events if sign * self._order[id(e)] <= first[e.quote and e.quote.file]]
+        return [e for e in events if sign * self._order[id(e)] <= first[_file(e)]]
 
     def not_before(self, events: list[Event], others: list[Event]) -> list[Event]:
         return self.not_after(events, others, -1)
@@ -100,6 +100,10 @@ class Log:
         return any(p.world_size for p in self.evidence.processes) or bool(self.of("stopped"))
 
 
+def _file(event: Event) -> str | None:
+    return event.quote.file if event.quote else None
+
+
 def _is_worker(event: Event) -> bool:
     return "pid" in event.values or "index" in event.values
 
@@ -122,6 +126,12 @@ def ranks_of(events: Iterable[Event]) -> tuple[int, ...]:
 def who(ranks: Iterable[int], otherwise: str = "A rank") -> str:
     ranks = tuple(ranks)
     return name_ranks(ranks).capitalize() if ranks else otherwise
+
+
+def lone_silent(log: Log) -> tuple[int, ...]:
+    """The one rank that does not say it waited, where all the others, and at least two, do."""
+    silent = silent_ranks(log, log.waiting)
+    return tuple(silent) if len(silent) == 1 < len(log.waiting) and not log.of("folded") else ()
 
 
 def silent_ranks(log: Log, waiting: set[int]) -> set[int]:

@@ -4,7 +4,7 @@ import re
 import signal
 from collections.abc import Iterator
 
-from whyhang.analysis.causes.logged.facts import ALL_LOGS, RERUN, Claim, Log, number, ranks_of, silent_ranks, who
+from whyhang.analysis.causes.logged.facts import ALL_LOGS, RERUN, Claim, Log, lone_silent, number, ranks_of, who
 from whyhang.analysis.causes.machine import cite
 from whyhang.model.code import Frame, user_frame
 from whyhang.model.diagnosis import Cause, Confidence, Finding
@@ -71,9 +71,8 @@ def _raised(log: Log, events: list[Event], errors: list[Event]) -> Claim:
         summary = f"{who(ranks)} {what} and carried on, and {who(waiting, 'the others').lower()} timed out waiting."
         steps = ("Do not skip a step on one rank alone: let the error end the job, or have all ranks skip it.", *steps)
         confidence = "likely" if waiting and not log.waiting & set(ranks) else "possible"
-        silent = silent_ranks(log, log.waiting)
-        if not ranks and len(silent) == 1 < len(waiting) and not log.of("folded"):
-            ranks, confidence = tuple(silent), "possible"
+        if not ranks and (ranks := lone_silent(log)):
+            confidence = "possible"
             summary += f" {who(ranks)} alone reports no timeout, so it was probably that one."
     elif caught and not raised and not log.of("exit"):
         cause, confidence = "swallowed_exception", "possible"
@@ -132,7 +131,8 @@ def _killed(log: Log) -> Iterator[Claim]:
         *log.not_after([e for e in crashed if "tasks" in e.values], [*log.time_outs, *log.of("cancelled"), *others]),
     ]
     pids = {event.values.get("pid") for event in exits}
-    memory = log.not_after(log.of("host_oom"), log.time_outs) + [
+    # Slurm reports a kill for memory only when the step ends.
+    memory = log.of("host_oom") + [
         event
         for event in log.of("kernel_oom")
         if event.values.get("pid") in pids or re.match("python|pt_|ray::", event.values.get("name", ""))
@@ -152,7 +152,15 @@ def _killed(log: Log) -> Iterator[Claim]:
     elif memory:
         summary = "The host ran out of memory, and the kernel's OOM killer ended a process with SIGKILL."
         confidence: Confidence = "likely" if exits or log.of("host_oom") else "possible"
-        yield Claim("failed", Finding("rank_died", confidence, summary, evidence=cite(memory), next_steps=_HOST_MEMORY))
+        if ranks := lone_silent(log):
+            summary, confidence = (
+                f"{summary} {who(ranks)} alone reports no wait, so it was probably that one.",
+                "possible",
+            )
+        evidence = cite([*memory[:2], *(e for e in exits if "word" in e.values), *log.time_outs])
+        yield Claim(
+            "failed", Finding("rank_died", confidence, summary, ranks, evidence=evidence, next_steps=_HOST_MEMORY)
+        )
     elif crashes := log.not_after(log.of("crash"), [*log.time_outs, *log.of("size_mismatch")]):
         ranks = ranks_of(crashes)
         summary = f"{who(ranks, 'A process')} crashed in native code."

@@ -25,6 +25,8 @@ from whyhang.model.ranks import name_ranks
 
 _NAMED_CAUSES = ("dataloader", "blocked_io", "lock_deadlock", "exit_hang")
 _MAX_QUOTES = 3
+_MAX_UNSEEN = 1 << 15
+"""The graph has a node for every rank below the highest, and a garbled number can be very high."""
 # A live job shows these by its system calls. Innermost file, what it waits for, what to try.
 _BLOCKING_FILES = (
     (
@@ -40,7 +42,10 @@ _BLOCKING_FILES = (
 
 
 def _causes(processes: Iterable[Process]) -> tuple[Finding, ...]:
-    return find_causes(Evidence("logs", tuple(replace(p, state="unknown", exit=None, errors=()) for p in processes)))
+    waits = tuple(replace(process, state="unknown", exit=None, errors=()) for process in processes)
+    if any((process.rank or 0) > len(waits) + _MAX_UNSEEN for process in waits):
+        return ()
+    return find_causes(Evidence("logs", tuple(replace(process, world_size=None) for process in waits)))
 
 
 def _quotes(quotes: Iterable[Quote | None]) -> tuple[str, ...]:
@@ -176,6 +181,12 @@ def _blocked(log: Log, process: Process) -> Finding | None:
             summary = f"{words.sentence(_name([process]))} waits for {what}."
             steps = (step.format(extensions=folder),)
             return Finding("blocked_io", "likely", summary, stuck_at=words.place_of(stack), next_steps=steps)
+    if has(stack[:1], "logging/__init__.py", "acquire"):
+        summary = f"{words.sentence(_name([process]))} waits for a lock of the logging module."
+        steps = (
+            "A fork or a signal handler may have left it held: start workers with `spawn`, and log in no handler.",
+        )
+        return Finding("lock_deadlock", "possible", summary, stuck_at=words.place_of(stack), next_steps=steps)
     finding = next((finding for finding in _causes([process]) if finding.cause in _NAMED_CAUSES), None)
     if finding and finding.cause == "dataloader":
         workers = (_stack(p) for p in log.evidence.processes if in_loader_worker(_stack(p)))

@@ -93,7 +93,8 @@ def _late(log: Log, cause: Cause, summary: str, ranks: tuple[int, ...], events: 
 
 
 def _horovod(log: Log, stalls: list[Event]) -> Claim:
-    missing, ready = set(), set()
+    missing: set[tuple[int, ...]] = set()
+    ready: set[tuple[int, ...]] = set()
     for event in stalls:
         listed = ",".join(re.findall(r"(\d+)!?:\s?\[", event.values.get("block", ""))) or event.values.get("ranks", "")
         (ready if event.kind == "horovod_ready" else missing).add(listed_ranks(listed))

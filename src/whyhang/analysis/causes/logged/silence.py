@@ -58,10 +58,15 @@ def timed_out(log: Log) -> Iterator[Claim]:
         went_on = earliest.call.op in ROOTED and len({p.seq for p in pending}) > 1
         if one_group and not went_on and not ops & TRANSFERS:
             cause = "collective_mismatch"
-    elif one_group and len(silent) == 1 and (len(waiting) > 1 or log.size_is_stated or silent <= _seen_behind(log)):
+    elif one_group and _is_the_one_gap(log, events, waiting, silent):
         cause, culprits = "rank_stuck", tuple(silent)
         summary = f"{wait}. {who(silent)} alone reports no timeout, so it probably never arrived."
-        evidence += cite(_long_bars(log, events), 1)
+        evidence += cite([*_long_bars(log, events), *log.of("finished")], 1)
+        if silent <= set(ranks_of(log.of("finished"))) and events[0].values.get("numel") != "1":
+            cause, summary = (
+                "uneven_work",
+                f"{wait}. {who(silent)} says that it had finished: it ran out of work first.",
+            )
         steps.insert(0, f"If {name_ranks(silent)} has long work of its own, do it before the job or raise the timeout.")
     elif not silent and len(log.waiting) > 1 and len(log.waiting) == log.size and pending:
         cause = "transport" if log.size_is_stated else "unknown"
@@ -86,6 +91,13 @@ def timed_out(log: Log) -> Iterator[Claim]:
     yield Claim("hung", finding)
 
 
+def _is_the_one_gap(log: Log, events: list[Event], waiting: set[int], silent: set[int]) -> bool:
+    nameless = sum(number(event, "times") or 1 for event in events if event.rank is None)
+    if len(silent) != 1 or nameless > len(waiting - log.waiting):
+        return False
+    return len(waiting) > 1 or log.size_is_stated or silent <= _seen_behind(log)
+
+
 def _seen_behind(log: Log) -> set[int]:
     """A signal's counters are those of the default group, so they say nothing where another group timed out."""
     return set(ranks_of(log.of("dump_signal"))) - log.waiting if log.blocked_at else set()
@@ -102,10 +114,10 @@ def _what(log: Log, events: list[Event], alike: bool) -> str:
     limit = number(events[0], "timeout_ms")
     text = f"until the timeout{f' of {duration(limit / 1000)}' if limit else ''}"
     if not alike:
-        calls = dict.fromkeys(
+        waits = dict.fromkeys(
             f"{e.values.get('op')} {e.values.get('seq', '')}".strip() for e in events if "op" in e.values
         )
-        return f"{text} in different collectives ({', '.join(list(calls)[:4])})"
+        return f"{text} in different collectives ({', '.join(list(waits)[:4])})"
     if "op" not in values:
         stacks = (thread.stack for process in log.evidence.processes for thread in process.threads if thread.main)
         calls = [frame.function for frame in next(stacks, ()) if frame.basename == "distributed_c10d.py"]
