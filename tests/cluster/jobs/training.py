@@ -1,0 +1,45 @@
+"""Trains on gloo. On step 5 the last rank does what the first argument says."""
+
+import datetime
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.1)  # <- sleeps
+
+
+def train(fault, timeout_s=600):
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=float(timeout_s)))
+    alone = dist.new_group([dist.get_world_size() - 1])
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(100_000 if fault == "endless" else 10):
+        now = fault if step == 5 and dist.get_rank() == dist.get_world_size() - 1 else None
+        if now == "sleeps":
+            wait_for("go")
+        if now == "raises":
+            raise ValueError("a bad sample")  # <- raises
+        while now == "evaluates" and not os.path.exists("go"):
+            dist.barrier(alone)
+            time.sleep(0.1)
+        while now == "computes" and not os.path.exists("go"):
+            sum(range(100_000))
+        loss = model(torch.ones(4)).sum()
+        if now != "skips":
+            dist.all_reduce(loss.detach().clone())  # <- skips
+        loss.backward()
+        dist.barrier()
+        optimizer.step()
+        print(f"step {step} done\n", end="", flush=True)
+        time.sleep(0.1 if fault == "endless" else 0)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    train(*sys.argv[1:])
