@@ -33,8 +33,8 @@ TIMEOUT = (
     " milliseconds before timing out.\n"
 )
 CALL = (
-    "gpu-a:80{0}:90{0} [{0}] NCCL INFO AllReduce: opCount {1:x} sendbuff 0x7f00 recvbuff 0x7f00 count 64 datatype 7 op 0"
-    " root 0 comm 0x55{0} [nranks=8] stream 0x99\n"
+    "gpu-a:80{0}:90{0} [{0}] NCCL INFO AllReduce: opCount {1:x} sendbuff 0x7f00 recvbuff 0x7f00 count 64 datatype 7"
+    " op 0 root 0 comm 0x55{0} [nranks=8] stream 0x99\n"
 )
 
 
@@ -69,7 +69,8 @@ def best_time(code: str, path: Path) -> float:
 def hostile() -> int:
     """Repeat the start of a known line without end, as would make a pattern backtrack. Time must grow with size."""
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-    from logs import other_cases, watchdog_cases, writers
+    from logs import writers
+    from logs.cases import CASES
 
     from whyhang.model.errors import InputError
     from whyhang.readers.logs import FAMILIES
@@ -81,7 +82,7 @@ def hostile() -> int:
         return time.process_time() - start
 
     rng = random.Random(0)
-    texts = [case.text for case in (watchdog_cases.CASES | other_cases.CASES).values()]
+    texts = [case.text for case in CASES.values()]
     cues = "\n".join(cue for family in FAMILIES for cue in family.cues) + "\n"
     lines = sorted({line for text in texts for line in text.splitlines() if line})
     units = [*" 1a.[(-:>", "1, ", "1:", "1: ", "a.", " \n", "Error:", "Process 1: ", "rank 1 "]

@@ -1,18 +1,20 @@
-"""Made-up logs of failed starts, dead ranks, stacks, sick machines and healthy jobs."""
+"""Made-up logs of dead ranks, stacks, sick machines and healthy jobs."""
 
 from logs.writers import (
-    C10D,
+    DONE,
+    GAI,
     IN_ALL_REDUCE,
     IN_BACKWARD,
+    IN_BARRIER,
     IN_LOADER,
     MAIN,
+    NOISE,
     OUT_OF_MEMORY,
     PEER_GONE,
     SITE,
     STDLIB,
     STEP,
     Case,
-    calls,
     each,
     faulthandler,
     init,
@@ -26,26 +28,14 @@ from logs.writers import (
     timeout,
     torchrun,
     traceback,
-    warn,
 )
 
-IN_INIT = [MAIN, (C10D, 900, "init_process_group"), (SITE + "torch/distributed/rendezvous.py", 170, "_create_store")]
 IN_SPAWN = [MAIN, (SITE + "torch/multiprocessing/spawn.py", 110, "join"), (STDLIB + "selectors.py", 416, "select")]
 IN_LAUNCH = [(SITE + "torch/distributed/launch.py", 256, "main"), (STDLIB + "subprocess.py", 1200, "wait")]
-IN_BARRIER = [MAIN, ("/proj/fit.py", 70, "fit"), (C10D, 3000, "barrier")]
 IN_SAVE = [MAIN, ("/proj/fit.py", 66, "fit"), ("/proj/upload.py", 12, "push")]
 IN_REPLICAS = [MAIN, STEP, (SITE + "torch/nn/parallel/parallel_apply.py", 78, "parallel_apply")]
 IN_JOIN = [(STDLIB + "threading.py", 1096, "join"), (STDLIB + "threading.py", 1116, "_wait_for_tstate_lock")]
 IN_EXIT = [(STDLIB + "threading.py", 1567, "_shutdown")]
-GAI = "[W socket.cpp:601] [c10d] The IPv6 network addresses of (gpu-a, 29500) cannot be retrieved (gai error: -2 - Name"
-GAI += " or service not known).\n"
-NOISE = (
-    "[W socket.cpp:426] [c10d] The server socket cannot be initialized on [::]:29500 (errno: 97 - Address family).\n"
-    "[W reducer.cpp:1300] Warning: find_unused_parameters=True was specified in DDP constructor\n"
-    + warn(0, "Failed to open libibverbs.so[.1]")
-    + nccl(0, "NCCL INFO misc/socket.cc:47 -> 2")
-    + each(init, (0, 1), 2)
-)
 DEEPSPEED = "[2025-07-12 09:31:00,100] [INFO] [launch.py:428:sigkill_handler] "
 XID = "Jul 12 09:30:01 gpu-a kernel: NVRM: Xid (PCI:0000:44:00): {}, pid=811, name=python, Ch 00000008\n"
 PS = (
@@ -53,135 +43,12 @@ PS = (
 )
 PS += "   3:10 python fit.py\n"
 CANCELLED = "slurmstepd: error: *** JOB 12 ON gpu-a CANCELLED AT 2025-07-12T{} DUE TO TIME LIMIT ***\n"
-DONE = "Training finished\n"
-
-
-def _store_error(message):
-    return traceback(IN_INIT, f"torch.distributed.DistStoreError: {message}")
-
-
-def _ras(ahead, behind):
-    size = ahead + len(behind)
-    return (
-        f"Group Comms Nodes Ranks Ranks Ranks Status Errors\n0 1 1 {size} {size} {size} RUNNING MISMATCH\n"
-        f"#0-0 (ab12) MISMATCH\n  Communicator ranks have different AllReduce operation counts\n"
-        f"  {ahead} ranks have launched up to operation 31\n  {len(behind)} ranks have launched up to operation 30\n"
-    ) + "".join(f"  Rank {r} -- GPU {r} managed by process {800 + r} on node 192.0.2.4\n" for r in behind)
 
 
 def _dumps(*stacks):
     return "".join(py_spy(800 + rank, stack, f"--local_rank={rank}") for rank, stack in enumerate(stacks))
 
 
-START_UP = {
-    "no network": Case(traceback(IN_INIT, "RuntimeError: Network is unreachable"), "failed", "rendezvous"),
-    "too few at the store": Case(store_wait(0, 8, 1) * 3, "hung", "rendezvous", (), "1 of 8"),
-    "all but one at the store": Case(each(store_wait, (0, 1, 3), 4, 3), "hung", "rendezvous", (2,)),
-    "too many at the store": Case(store_wait(0, 4, 8) * 3, "hung", "rendezvous", (), "stale"),
-    "too few clients": Case(
-        _store_error("Timed out after 901 seconds waiting for clients. 1/3 clients joined."),
-        "hung",
-        "rendezvous",
-        (),
-        "1/3",
-    ),
-    "no server": Case(
-        _store_error("The client socket has timed out after 900s while trying to connect to (gpu-a, 29500)."),
-        "hung",
-        "rendezvous",
-        (),
-        "29500",
-    ),
-    "an unknown name": Case(GAI * 4, "hung", "rendezvous", (), "Name or service not known"),
-    "a port in use": Case(traceback(IN_INIT, "RuntimeError: Address already in use"), "failed", "rendezvous"),
-    "one member of two": Case(
-        "Initializing distributed: GLOBAL_RANK: 0, MEMBER: 1/2\n", "hung", "rendezvous", (), "srun"
-    ),
-    "interrupted at start-up": Case(traceback(IN_INIT, "KeyboardInterrupt"), "hung", "rendezvous", (), "MASTER_ADDR"),
-    "no unique id": Case(
-        rank_traceback(
-            3,
-            IN_BARRIER,
-            "torch.distributed.DistBackendError: [3] is setting up NCCL communicator and retrieving ncclUniqueId from"
-            " [0] via c10d key-value store by key '0', but store->get('0') got error: Socket Timeout",
-        ),
-        "hung",
-        "rendezvous",
-    ),
-}
-NCCL = {
-    "a Docker bridge": Case(
-        warn(0, "Connect to 172.17.0.1<4100> failed : Connection refused"), "failed", "transport", (), "docker0"
-    ),
-    "no shared memory": Case(
-        warn(0, "Call to posix_fallocate failed : No space left on device")
-        + traceback(IN_BARRIER, "RuntimeError: NCCL error in: ProcessGroupNCCL.cpp:825, unhandled system error"),
-        "failed",
-        "transport",
-        (),
-        "shm-size",
-    ),
-    "an old completion error": Case(
-        warn(0, "NET/IB : Got completion with error 12, opcode 1, len 0, vendor err 129"),
-        "failed",
-        "transport",
-        (),
-        "129",
-    ),
-    "a port error is the writer's": Case(
-        init(5, 8) + warn(5, "NET/IB : mlx5_0:1 Got async event : port error"), "failed", "transport", (5,), "gpu-a"
-    ),
-    "initialised, then nothing": Case(NOISE, "unknown", "unknown"),
-    "one never initialises": Case(each(init, (0, 1, 3), 4, "Init START"), "unknown", "unknown", (), "rank 2"),
-    "calls of another size": Case(
-        each(init, range(3), 3) + each(calls, (0, 2), [8, 8, 8]) + calls(1, [8, 8, 3]),
-        "hung",
-        "collective_mismatch",
-        (1,),
-        "count 3",
-    ),
-    "calls that agree": Case(each(init, range(3), 3) + each(calls, range(3), [8, 4]), "unknown", "unknown"),
-}
-NCCL |= {
-    "calls with no start-up lines": Case(
-        each(calls, (0, 2), [8, 8, 8]) + calls(1, [8, 8, 3]), "hung", "collective_mismatch", (), "process 801"
-    ),
-    "one is a call behind": Case(
-        each(init, range(3), 3) + each(calls, (0, 2), [8, 8, 8]) + calls(1, [8, 8]), "unknown", "rank_stuck", (1,)
-    ),
-    "no route": Case(
-        warn(0, "socketPollConnect: Connect to 192.0.2.4<4100> returned 113(No route to host) errno 115"),
-        "failed",
-        "transport",
-        (),
-        "No route",
-    ),
-    "retries, then nothing": Case(
-        nccl(0, "NCCL INFO Call to connect returned Connection refused, retrying") * 3, "hung", "transport"
-    ),
-    "retries that succeed": Case(
-        nccl(0, "NCCL INFO Call to connect returned Connection refused, retrying") + NOISE + steps(1, 9) + DONE,
-        "healthy",
-    ),
-    "a rank twice": Case(warn(0, "Bootstrap Root : rank 1 of 8 ranks has already checked in"), "failed", "rendezvous"),
-    "only the first lines": Case(nccl(0, "NCCL INFO Bootstrap : Using eth0:192.0.2.4<0>"), "unknown", "unknown"),
-    "a screenshot's letters": Case(
-        init(5, 8).replace("nccl", "ncc1").replace("nranks", "nranlks")
-        + warn(5, "NET/IB : Got async event : port error"),
-        "failed",
-        "transport",
-        (5,),
-    ),
-    "a warning from a late buffer": Case(
-        timeout(1)
-        + nccl(1, "NCCL INFO Bootstrap : Using eth0:192.0.2.4<0>")
-        + warn(1, "Connect to 172.17.0.1<4100> failed : Connection timed out"),
-        "hung",
-        "transport",
-    ),
-    "RAS finds one rank behind": Case(_ras(3, [1]), "hung", "rank_stuck", (1,)),
-    "RAS catches a running job": Case(_ras(6, [0, 3]), "unknown", "rank_stuck", (0, 3)),
-}
 ENDINGS = {
     "a closed terminal": Case(
         steps(1, 5) + "WARNING:torch.distributed.elastic.agent.server.api:Received 1 death signal, shutting down\n",
@@ -394,6 +261,7 @@ MACHINE = {
     "collect_env alone": Case("PyTorch version: 2.6.0+cu124\nIs debug build: False\n", "unknown", "unknown"),
 }
 HEALTHY = {
+    "an error caught at the top": Case(traceback([MAIN], "OSError: bad image") + steps(1, 9) + DONE, "healthy"),
     "a logger's thread fails": Case(
         steps(1, 5) + traceback([(SITE + "wandb/sdk/sender.py", 3, "send")], "BrokenPipeError: Broken pipe") + DONE,
         "healthy",
@@ -430,4 +298,4 @@ HEALTHY = {
     ),
     "training until the log ends": Case(NOISE + steps(1, 9), "unknown", "unknown", (), "advances"),
 }  # fmt: skip
-CASES = START_UP | NCCL | ENDINGS | STACKS | MACHINE | HEALTHY
+CASES = ENDINGS | STACKS | MACHINE | HEALTHY

@@ -1,10 +1,8 @@
 import re
 
 import pytest
-from logs import other_cases, watchdog_cases
+from logs.cases import CASES
 from logs.writers import answer, explain
-
-CASES = watchdog_cases.CASES | other_cases.CASES
 
 
 @pytest.mark.parametrize("name", CASES)

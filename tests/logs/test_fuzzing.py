@@ -6,13 +6,13 @@ import re
 
 import msgspec
 import pytest
-from logs import other_cases, watchdog_cases
+from logs.cases import CASES
 from logs.writers import explain
 
 from whyhang.model.errors import InputError
 from whyhang.model.ranks import MAX_RANKS
 
-TEXTS = [case.text for case in (watchdog_cases.CASES | other_cases.CASES).values()]
+TEXTS = [case.text for case in CASES.values()]
 NUMBERS = ("0", "1", "-1", "-9", "007", "99999", "1048576", "9" * 19, "9" * 5000, "٣", "", "1 1")
 
 

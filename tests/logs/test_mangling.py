@@ -1,10 +1,9 @@
 import random
 
 import pytest
-from logs import mangling, other_cases, watchdog_cases
+from logs import mangling
+from logs.cases import CASES
 from logs.writers import answer, explain
-
-CASES = watchdog_cases.CASES | other_cases.CASES
 
 
 @pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 12), marks=pytest.mark.extended)])

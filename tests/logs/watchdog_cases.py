@@ -7,6 +7,7 @@ from logs.writers import (
     IN_LOADER,
     MAIN,
     OUT_OF_MEMORY,
+    SITE,
     STEP,
     Case,
     dump_signal,
@@ -143,6 +144,21 @@ CASES = {
     ),
     "a caught error of nobody": Case(
         f"skipping a batch: {OUT_OF_MEMORY}\n" + each(timeout, (0, 1, 3)), "hung", "swallowed_exception", (2,)
+    ),
+    "a caught error, then a bar": Case(
+        f"[rank0]: skipping: {OUT_OF_MEMORY}\n"
+        + "".join(f"\r 1%|          | {n}/900 [00:{n}<41:00,  2.80s/it]" for n in range(10, 15))
+        + each(timeout, (0, 1, 3)),
+        "hung",
+        "rank_stuck",
+        (2,),
+    ),
+    "a library's optional import": Case(
+        traceback([(SITE + "xformers/__init__.py", 9, "<module>")], "ModuleNotFoundError: No module named 'triton'")
+        + each(timeout, (0, 1, 3)),
+        "hung",
+        "rank_stuck",
+        (2,),
     ),
     "a caught error long ago": Case(
         f"[rank0]: skipping: {OUT_OF_MEMORY}\n" + steps(1, 9) + each(timeout, (0, 1, 3)), "hung", "rank_stuck", (2,)

@@ -12,6 +12,7 @@ C10D = SITE + "torch/distributed/distributed_c10d.py"
 MAIN = ("/proj/fit.py", 90, "<module>")
 STEP = ("/proj/fit.py", 52, "fit")
 IN_ALL_REDUCE = [MAIN, STEP, (C10D, 2050, "all_reduce")]
+IN_BARRIER = [MAIN, ("/proj/fit.py", 70, "fit"), (C10D, 3000, "barrier")]
 IN_BACKWARD = [MAIN, ("/proj/fit.py", 48, "fit"), (SITE + "torch/autograd/__init__.py", 250, "backward")]
 IN_LOADER = [
     MAIN,
@@ -201,3 +202,15 @@ def nvidia_smi(*loads):
         "| NVIDIA-SMI 535.104.05   Driver Version: 535.104.05   CUDA Version: 12.2     |\n"
         f"| GPU  Name        Persistence-M| Bus-Id        Disp.A | Volatile Uncorr. ECC |\n{rows}"
     )
+
+
+GAI = "[W socket.cpp:601] [c10d] The IPv6 network addresses of (gpu-a, 29500) cannot be retrieved (gai error: -2 - Name"
+GAI += " or service not known).\n"
+NOISE = (
+    "[W socket.cpp:426] [c10d] The server socket cannot be initialized on [::]:29500 (errno: 97 - Address family).\n"
+    "[W reducer.cpp:1300] Warning: find_unused_parameters=True was specified in DDP constructor\n"
+    + warn(0, "Failed to open libibverbs.so[.1]")
+    + nccl(0, "NCCL INFO misc/socket.cc:47 -> 2")
+    + each(init, (0, 1), 2)
+)
+DONE = "Training finished\n"

@@ -91,7 +91,8 @@ _MAX_LABELS = 12
 
 
 def split_lines(text: str, first_number: int, unlabelled: Speaker) -> Iterator[Line]:
-    for number, whole in _unwrapped(_COLOUR.sub("", text).replace("\r\n", "\n").split("\n"), first_number):
+    text = _STRAY.sub("", _COLOUR.sub("", text)).replace("\r\n", "\n")
+    for number, whole in _unwrapped(text.split("\n"), first_number):
         if not whole.isascii():
             whole = whole.replace("\xa0", " ").replace("“", '"').replace("”", '"').rstrip("│ ")
         if '\\n"' in whole and (string := _JSON_STRING.match(whole)):  # Notebooks, and Docker's own log files.
@@ -99,7 +100,7 @@ def split_lines(text: str, first_number: int, unlabelled: Speaker) -> Iterator[L
         if " api.py:" in whole:
             whole = _RICH_COLUMN.sub("", whole)
         speaker = unlabelled
-        for drawn in _STRAY.sub("", whole).split("\r"):
+        for drawn in whole.split("\r"):
             start = 0
             while start < len(drawn):
                 speaker, body = _read_labels(drawn, start, speaker)

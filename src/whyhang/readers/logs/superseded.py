@@ -58,20 +58,27 @@ def _last_restart(file: list[Sighting]) -> int:
 def _outlived(file: list[Sighting], trains_elsewhere: bool, ends_well_elsewhere: bool) -> Iterator[Sighting]:
     """Progress counts up to the next fatal line only: after that it may be a buffer that is flushed late."""
     later: dict[str, set[str]] = defaultdict(set)
+    bars: set[str] = set()
     started, finished, end = trains_elsewhere, ends_well_elsewhere, file[-1].order
     for seen in reversed(file):
         steps = max(map(len, later.values()), default=0)
         if seen.kind == "progress":
             for name in seen.values.keys() & {"loss", "step", "epoch", "done"}:
                 later[name].add(seen.values[name])
+        elif seen.kind == "bar":
+            bars.add(seen.values["done"])
+        elif "uncaught" in seen.values and finished and steps >= _STEPS_THAT_CANCEL:
+            yield seen  # It was caught after all, at the top of the script.
         elif seen.kind in _FATAL or "uncaught" in seen.values:
-            later, finished = defaultdict(set), False
+            later, bars, finished = defaultdict(set), set(), False
         elif seen.kind in _START_UP:
             if started or steps or (seen.kind == "name_unknown" and end - seen.order > _LAST_WORDS_CHARACTERS):
                 yield seen
         elif seen.kind.startswith(_SURVIVABLE) and "state" not in seen.values:  # py-spy's dumps are pasted anywhere.
             ended_well = finished and (steps or seen.kind not in ("thread", "error"))
-            if steps >= _STEPS_THAT_CANCEL or ended_well:
+            # A bar with no name may be the very work that others wait for, so it outlives errors but not waits.
+            moved = max(steps, len(bars) if seen.kind in ("error", "out_of_memory") else 0)
+            if moved >= _STEPS_THAT_CANCEL or ended_well:
                 yield seen
         started = started or seen.kind in _PAST_START_UP or seen.values.get("state") == "initcomplete"
         finished = finished or seen.kind == "finished"

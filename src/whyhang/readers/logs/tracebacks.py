@@ -56,6 +56,11 @@ def frame_of(seen: Sighting) -> Frame:
     )
 
 
+def _is_a_library_trying(stack: Stack) -> bool:
+    """Libraries print the failed imports of their optional parts, and go on."""
+    return bool(stack) and "-packages/" in stack[-1].file and stack[-1].function != "_wrap"
+
+
 def _role(kind: str, message: str, stack: Stack) -> str:
     if is_launcher(stack) or kind.endswith(_LAUNCHER_TYPES):
         return "launcher"
@@ -132,7 +137,8 @@ class Tracebacks(Family):
             writer.frames = []
         previous, chained = writer.last, context.pop("chained", None)
         packages = {frame.package for frame in stack} - {"stdlib"}
-        if ("ignored" in context and role != "interrupt") or (packages and packages <= _LOGGERS):
+        optional = kind in ("ImportError", "ModuleNotFoundError") and _is_a_library_trying(stack)
+        if ("ignored" in context and role != "interrupt") or (packages and packages <= _LOGGERS) or optional:
             return
         if previous and chained and previous.values["role"] not in ("own", "launcher"):
             # What a waiting rank raises while it handles its error is no news, but shows who called.

@@ -31,7 +31,10 @@ _WARNINGS: dict[str, tuple[Cause, str, tuple[str, ...]]] = {
     "nccl_shm": (
         "transport",
         "NCCL cannot get shared memory: /dev/shm is too small or full.",
-        ("Give the container more: --shm-size=1g or --ipc=host; in Kubernetes, a Memory emptyDir at /dev/shm.",),
+        (
+            "Give the container more: --shm-size=1g or --ipc=host; in Kubernetes, a Memory emptyDir at /dev/shm.",
+            "NCCL_SHM_DISABLE=1 avoids it, at some cost in speed.",
+        ),
     ),
     "nccl_memlock": (
         "transport",
