@@ -77,4 +77,5 @@ def test_a_job_that_dies_of_its_watchdog_was_hung(box):
     assert run.status not in (0, 124), run.stderr
     assert (run.report["verdict"], run.finding["culprit_ranks"]) == ("hung", [1]), run.stderr
     assert line_of(run.finding, "stuck_at") == marked_lines(HERE / "jobs" / "late_rank.py")
-    assert [dump.name for dump in box.runs.glob("*/dumps/*")] == ["timeout_rank_0"]
+    (dump,) = box.runs.glob("*/dumps/*")
+    assert box.whyhang("explain", dump.parent).wait().finding["culprit_ranks"] == [1]

@@ -16,14 +16,14 @@ def deciding_evidence(remains: Evidence, ending: Ending, stall: Evidence | None,
     elif stall and ending.signal:
         evidence = stall if ending.status or hung else remains
     elif stall and ending.status:
-        if timed_out(remains) or _reached_its_time_out(stall, remains):
+        if timed_out(remains) or reached_its_time_out(stall, remains):
             evidence = marked_as_timed_out(stall)
         elif hung and not _was_failing(stall):
             evidence = stall
     return replace(evidence, ending=ending, recoveries=remains.recoveries)
 
 
-def _reached_its_time_out(stall: Evidence, remains: Evidence) -> bool:
+def reached_its_time_out(stall: Evidence, remains: Evidence) -> bool:
     """NCCL's watchdog aborts the process, which leaves no Python error."""
     since = (remains.taken_at or 0) - (stall.taken_at or 0)
     pending = (p for process in stall.processes if process.history for p in process.history.pending)

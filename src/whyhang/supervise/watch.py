@@ -54,6 +54,8 @@ class Watch:
         self._recoveries: list[Recovery] = []
         self.latest: Look | None = None
         """Of the stall that is going on."""
+        self._last_in_time: Look | None = None
+        """Once a time-out has passed, captures show only how the job is torn down."""
         self.reported: Look | None = None
         """What the user was last told of it."""
 
@@ -111,7 +113,7 @@ class Watch:
         self.advanced_at = time.monotonic()
         self._patience.learn(self.advanced_at - self._quiet_since)
         news = self._retract()
-        self.latest = self._judged_for_stopping = None
+        self.latest = self._last_in_time = self._judged_for_stopping = None
         self.restart_clock()
         if elsewhere:
             self._due_at = max(self._due_at, self._quiet_since + 1.5 * PERIOD_S)
@@ -129,6 +131,8 @@ class Watch:
         return News(Look(evidence, diagnosis, evidence), recovery)
 
     def _look(self) -> News | None:
+        from whyhang.supervise.endings import reached_its_time_out
+
         inquiry, began, disturbances = self._open_inquiry(), time.monotonic(), self._disturbances()
         sample = inquiry.sample(self._tree.processes(), self._tree.exits)
         self._tree.reap()
@@ -153,6 +157,8 @@ class Watch:
         stall = Stall(now - self._quiet_since, inquiry.samples, patience.before_reporting_s, patience.max_quiet_s)
         stall = replace(stall, watched_for_s=inquiry.watched_for_s)
         view = exchange.view(stall.patience_s)
+        if self.latest and not self._last_in_time and reached_its_time_out(self.latest.own, sample):
+            self._last_in_time = self.latest
         self.latest = look = inquiry.judge(self._stamped(replace(sample, stall=stall)), view)
         if not advances:
             exchange.publish(look.own)
@@ -196,4 +202,5 @@ class Watch:
         inquiry = self._open_inquiry()
         remains = self._stamped(inquiry.sample([], self._tree.exits))
         self._take_seat_in(remains)
-        return last_look(remains, ending, held or self.latest, inquiry.intact, self.hung, self._exchange, hurry)
+        stall = held or self._last_in_time or self.latest
+        return last_look(remains, ending, stall, inquiry.intact, self.hung, self._exchange, hurry)

@@ -162,3 +162,7 @@ def launch(main, ranks):
 dist.Backend.register_backend("queued", _create, devices=["cpu"])
 if os.environ.get("QUEUED_RECORDER") != "0":
     c10d._dump_nccl_trace = _dump
+    # The probe looked for a recorder as torch was imported, when a build with NCCL has one already.
+    for name, module in list(sys.modules.items()):
+        if "whyhang" in name and name.endswith(".flight"):
+            module.switch_on((2, 13))
