@@ -54,7 +54,8 @@ def find_gaps(seen: Sequence[Observation], facts: Mapping[int, Facts], launched:
     """`launched` says that the job was started under `whyhang run`."""
     alive = [one for one in seen if one.process.state != "exited"]
     gaps = []
-    if blind := [one for one in alive if one.dump.failure and (one.has_torch or one.process.rank is not None)]:
+    trainers = [one for one in alive if one.has_torch or one.process.rank is not None]
+    if blind := [one for one in trainers or alive if one.dump.failure]:
         reason = tracing_gap(blind[0].stat.pid) or Gap(WHAT, blind[0].dump.failure or "")
         gaps.append(Gap(f"{WHAT} of {_name(blind)}", reason.why, reason.remedy))
     elif refused := [one for one in alive if one.dump.failure and tracing_gap(one.stat.pid)]:

@@ -11,12 +11,20 @@ _SECRET_WORD = (
     r"|(?:api|access|private|auth|account|wandb)[-_]?key)"
 )
 _SECRET_NAME = re.compile(rf"{_SECRET_WORD}|(?:^|[-_])(?:key|auth|pass|pwd|notify(?:.command)?)$", re.I)
+_NAMED = rf"{_SECRET_WORD}[\w-]{{0,32}}[\"']?\]?"
+_VALUE = r"(?![=<\s]|[\w.]{1,80}[(\[])[^\s\"',;)]+"
+"""Not a call or a subscript: `token = queue.get()` is a line that a report must be able to show."""
 _PATTERNS = [
+    (re.compile(r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----.*?(?:-----END [A-Z ]{0,32}-----|\Z)", re.S), HIDDEN),
+    (re.compile(r"(://)[^/\s:@]{0,128}:(?!\d{1,5}/)[^\s\"']{1,512}@"), rf"\1{HIDDEN}@"),
     (re.compile(r"(://)[^/\s@]{1,512}@"), rf"\1{HIDDEN}@"),
     (re.compile(r"(://[^\s?\"']{1,2048}\?)[^\s\"']+"), rf"\1{HIDDEN}"),
     (re.compile(r"(://(?:hooks\.slack\.com|discord(?:app)?\.com/api/webhooks)/)[^\s\"']+"), rf"\1{HIDDEN}"),
+    (re.compile(r"(authorization: \w{1,16} )[\w.~+/=-]{8,}", re.I), rf"\1{HIDDEN}"),
     (re.compile(r"\b(Bearer|Basic) [\w.~+/=-]{8,}"), rf"\1 {HIDDEN}"),
-    (re.compile(rf"({_SECRET_WORD}[\w-]{{0,32}}[\"']?\s?[=:]\s?[\"']?)(?![=<\s])[^\s\"',;)]+", re.I), rf"\1{HIDDEN}"),
+    (re.compile(rf"({_NAMED}\s?[=:]\s?[\"'])(?![<\s])[^\"'\n]+", re.I), rf"\1{HIDDEN}"),
+    (re.compile(rf"({_NAMED}\s?[=:]\s?){_VALUE}", re.I), rf"\1{HIDDEN}"),
+    (re.compile(r"(\bkey\s?=\s?[\"'])(?=[\w-]{0,128}\d)[\w-]{10,}", re.I), rf"\1{HIDDEN}"),
     (re.compile(rf"(--[\w-]{{0,32}}{_SECRET_WORD}[\w-]{{0,32}} )(?!-)\S+", re.I), rf"\1{HIDDEN}"),
     (re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abprs]-|wandb_v1_)[\w-]{16,}"), HIDDEN),
     (re.compile(r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+"), HIDDEN),

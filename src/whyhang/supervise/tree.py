@@ -83,8 +83,8 @@ class Tree:
         return self._end(grace_s, lambda entry: True, lambda: False)
 
     def clear(self, grace_s: float, had: int | None, hurry: Callable[[], bool]) -> list[int]:
-        """End what the command left. Launchers tell their own children; a handler of the signal `had` is at work."""
-        return self._end(grace_s, lambda entry: entry.parent == os.getpid() and not _handles(entry.pid, had), hurry)
+        """End what the command left. Launchers tell their own children; one that got `had` too is acting on it."""
+        return self._end(grace_s, lambda entry: entry.parent == os.getpid() and not _has_had(entry.pid, had), hurry)
 
     def _end(self, grace_s: float, needs_asking: Callable[[procfs.Stat], bool], hurry: Callable[[], bool]) -> list[int]:
         asked, deadline = set(), time.monotonic() + grace_s
@@ -130,9 +130,10 @@ def _has_threads(pid: int) -> bool:
     return len(procfs.listing(f"/proc/{pid}/task")) > 1
 
 
-def _handles(pid: int, number: int | None) -> bool:
+def _has_had(pid: int, number: int | None) -> bool:
+    """Its handlers do not tell: many put the default back as they begin, and a second signal would then kill."""
     with contextlib.suppress(OSError):
-        return number is not None and os.getpgid(pid) == os.getpgrp() and procfs.in_mask(pid, "SigCgt", number)
+        return number is not None and os.getpgid(pid) == os.getpgrp() and not procfs.in_mask(pid, "SigIgn", number)
     return False
 
 

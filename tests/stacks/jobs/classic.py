@@ -44,6 +44,7 @@ def skipped_scalar(rank):
         dist.all_reduce(total)
         if HEALTHY or (rank, step) != (1, 10):
             dist.all_reduce(positives)  # <- skipped_scalar
+    work(5 * (HEALTHY and rank == 1))
     dist.broadcast(torch.zeros(3), 0)
 
 
@@ -160,14 +161,6 @@ def receive_ring(rank):
     dist.recv(value, (rank - 1) % 3)  # <- receive_ring
     if rank:
         dist.send(value, (rank + 1) % 3)
-
-
-def subgroup(rank):
-    pair = dist.new_group([0, 2])
-    for step in range(8):
-        if rank == 0 or (rank == 2 and (HEALTHY or step != 5)):
-            dist.all_reduce(torch.zeros(2), group=pair)  # <- subgroup
-        dist.barrier()  # <- subgroup
 
 
 class Samples(torch.utils.data.Dataset):

@@ -11,7 +11,7 @@ def main(rank):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     loader = torch.utils.data.DataLoader(torch.randn(72, 4), batch_size=4)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-    for epoch in range(4):
+    for epoch in range(4):  # <- early_stop
         for step, batch in enumerate(loader):  # <- early_stop
             has_converged = NAME == "early_stop" and (epoch, step) == (3, 2) and (rank == 2 or HEALTHY)
             if has_converged:  # <- early_stop

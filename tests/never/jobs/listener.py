@@ -1,0 +1,23 @@
+"""Prints each signal that it gets, and ends on URG. `daemon` leaves a process behind; `apart` leaves our group.
+
+whyhang passes signals on in order, so a test that sends it URG last has then seen every copy of the others.
+"""
+
+import os
+import signal
+import sys
+
+HEARD = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGURG}
+
+if "daemon" in sys.argv and os.fork() == 0:
+    os.setsid()
+    if os.fork() == 0:
+        signal.pause()
+    os._exit(0)
+if "apart" in sys.argv:
+    os.setsid()
+signal.pthread_sigmask(signal.SIG_BLOCK, HEARD)
+print(f"listening under {os.getppid()}.")
+while (number := signal.sigwait(HEARD)) != signal.SIGURG:
+    print(f"got {number.name}")
+sys.exit(7)

@@ -1,0 +1,92 @@
+"""A job that shuts the probe out is diagnosed from outside, told how to let it in, and never stopped while healthy."""
+
+import shlex
+import shutil
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from harness import JOBS, PYTHON, lines_of, marked_lines
+
+OVERWRITING = ("sh", "-c", 'PYTHONPATH=. exec "$@"', "sh")
+PACKAGES = sysconfig.get_path("purelib")
+SKIPPER = """
+    import sys
+    sys.path.insert(0, {jobs!r})
+    import torch, torch.distributed as dist
+    from common import launch
+
+    def main(rank):
+        for step in range(9):
+            if (rank, step) != (2, 5):
+                dist.all_reduce(torch.ones(3))  # <-
+            dist.barrier()
+
+    launch(main, 3)
+"""
+
+
+def missing_history(run):
+    return [gap for gap in run.report["gaps"] if "history" in gap["what"]]
+
+
+def test_the_remedy_lets_the_probe_in(box):
+    script = box.write("job.py", SKIPPER.format(jobs=str(JOBS)))
+    outside = box.run(*OVERWRITING, PYTHON, script, options=["--on-hang", "stop", "--patience", "2"])
+    assert (outside.status, outside.finding["culprit_ranks"]) == (124, [2]), outside.stderr
+    assert outside.finding["confidence"] != "proven"
+    (gap,) = missing_history(outside)
+    assert gap["why"] == "PYTHONPATH was overwritten"
+    source, target = shlex.split(gap["remedy"].partition(": cp ")[2])
+    assert Path(target).samefile(PACKAGES)
+
+    venv.create(own := box.folder / "own", symlinks=True)  # It borrows our packages, so that ours stay as they are.
+    (packages,) = own.glob("lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text(PACKAGES)
+    shutil.copy(source, packages)
+    inside = box.run(*OVERWRITING, own / "bin" / "python", "-I", script)
+    assert (inside.status, inside.finding["culprit_ranks"], inside.finding["confidence"]) == (124, [2], "proven")
+    assert marked_lines(script)[0] in lines_of(inside.finding)
+    assert not missing_history(inside)
+    alone = box.start(own / "bin" / "python", "-c", "import sys; print('whyhang_boot' in sys.modules)")
+    assert (alone.status, alone.stdout, alone.stderr) == (0, "False\n", "")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("command", "why"),
+    [
+        ((PYTHON, "-uI"), "Python was started with -I"),
+        (("sh", "-c", 'exec env -i TEST_BOX="$TEST_BOX" "$@"', "sh", PYTHON), "its environment was cleared"),
+        (("sh", "-c", 'PYTHONPATH="own:$PYTHONPATH" exec "$@"', "sh", PYTHON), "another sitecustomize"),
+    ],
+)
+def test_the_gap_says_what_shut_it_out(box, command, why):
+    box.write("own/sitecustomize.py", "")
+    script = box.write("job.py", "import threading, torch\nthreading.Event().wait()\n")
+    run = box.run(*command, script, options=["--on-hang", "stop", "--patience", "2"])
+    assert (run.status, lines_of(run.finding)) == (124, [2]), run.stderr
+    assert why in missing_history(run)[0]["why"]
+
+
+def test_a_healthy_job_without_the_probe_is_not_stopped(box):
+    script = f"""
+        import sys, time
+        sys.path.insert(0, {str(JOBS)!r})
+        import torch, torch.distributed as dist
+        from common import launch
+
+        def main(rank):
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+            stop, end = torch.zeros(1), time.monotonic() + 10
+            while not stop:
+                time.sleep(0.05)  # As if it waited for its data.
+                model(torch.ones(64, 64)).sum().backward()
+                dist.all_reduce(stop.add_(time.monotonic() > end))
+
+        launch(main, 2)
+    """
+    run = box.run(*OVERWRITING, PYTHON, box.write("job.py", script))
+    assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
+    assert "HUNG" not in run.stderr

@@ -1,0 +1,43 @@
+"""A report points at the user's line, names the framework's call, and gives the fix in the framework's terms."""
+
+import pytest
+from harness import python_of
+from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for
+
+pytestmark = pytest.mark.extended
+
+MISMATCH, UNEVEN = "collective_mismatch", "uneven_work"
+
+
+@pytest.mark.parametrize(
+    ("job", "cause", "culprit", "call", "advice"),
+    [
+        ("lightning lone_checkpoint ddp", MISMATCH, 0, "save_checkpoint", "Lightning: call `trainer.save_checkpoint`"),
+        ("lightning lone_log ddp_fork", MISMATCH, 0, "compute", "rank_zero_only=True"),
+        ("lightning short_stream ddp_fork", UNEVEN, 1, "on_epoch_end", "limit_train_batches"),
+        ("accelerate lone_gather", MISMATCH, 0, "gather_for_metrics", "Accelerate: gather on every process"),
+        ("accelerate early_stop", UNEVEN, 2, "wait_for_everyone", "set_trigger"),
+        ("trainer should_evaluate", MISMATCH, 0, "evaluate", "control.should_evaluate"),
+        ("trainer should_log", MISMATCH, 0, "nested_gather", "control.should_log"),
+        ("trainer should_training_stop", UNEVEN, 0, "training_step", "control.should_training_stop"),
+        ("fsdp skipped_head", MISMATCH, 1, "unshard", "every rank must run every sharded module"),
+        ("fsdp lone_weights", MISMATCH, 0, "full_tensor", "gathering sharded weights"),
+        ("fsdp lone_checkpoint", MISMATCH, 0, "save", "torch.distributed.checkpoint.save"),
+    ],
+)
+def test_the_hang_is_named_in_the_frameworks_terms(box, job, cause, culprit, call, advice):
+    framework, name, *rest = job.split()
+    script = JOBS / f"with_{framework}.py"
+    run = box.run(python_of("frameworks"), script, name, *rest)
+    # A process that Lightning has forked has none of the user's lines on its stack, outside their hooks.
+    check_hang(box, run, cause, [culprit], None if rest == ["ddp_fork"] else lines_marked_for(script, name))
+    assert call in " ".join(run.finding["evidence"]), run.stderr
+    assert advice in " ".join(run.finding["next_steps"]), run.stderr
+
+
+@pytest.mark.parametrize(
+    "job", ["lightning lone_log ddp_fork", "accelerate early_stop", "trainer should_evaluate", "fsdp lone_checkpoint"]
+)
+def test_its_twin_is_left_alone(box, job):
+    framework, *rest = job.split()
+    check_healthy(box.run(python_of("frameworks"), JOBS / f"with_{framework}.py", *rest, "healthy"))

@@ -1,0 +1,88 @@
+"""Pythons with sys.monitoring, and one that the probe cannot run on."""
+
+import pytest
+from harness import lines_of, marked_lines, python_of
+from never.comparing import check_compilation_is_unchanged, check_training_is_unchanged
+from stacks.checking import check_hang
+
+pytestmark = pytest.mark.extended
+
+# All that the probe takes hold of as torch is imported. There is no torch for the newest Python here.
+STAND_IN = """
+    import sys, types
+
+    def module(name, **contents):
+        sys.modules[name] = made = types.ModuleType(name)
+        vars(made).update(contents)
+        return made
+
+    __version__, _C, _utils = "2.13.0", None, None
+    autograd = module("torch.autograd", backward=lambda: None)
+    module("torch.optim.optimizer", register_optimizer_step_post_hook=lambda hook: None)
+    module("torch.utils.data.dataloader", DataLoader=None)
+"""
+
+
+def test_training_is_unchanged_under_monitoring(box):
+    check_training_is_unchanged(box, python_of("python-3.12"))
+
+
+def test_compilation_is_unchanged_under_monitoring(box):
+    check_compilation_is_unchanged(box, python_of("python-3.12"))
+
+
+def test_monitoring_sees_an_error_that_no_hook_would_among_routine_ones(box):
+    script = """
+        import tempfile, torch, torch.distributed as dist
+
+        def main(rank, store):
+            dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=3)
+            for step in range(8):
+                for key in range(1000 + rank):
+                    try:
+                        {}[key]
+                    except KeyError:
+                        pass
+                dist.barrier()
+                try:
+                    int("corrupt" if (rank, step) == (1, 5) else "1")  # <-
+                    dist.all_reduce(torch.ones(3))
+                except ValueError:
+                    pass
+
+        torch.multiprocessing.start_processes(main, (f"{tempfile.mkdtemp()}/store",), 3, start_method="fork")
+    """
+    path = box.write("job.py", script)
+    run = box.run(python_of("python-3.12"), path)
+    check_hang(box, run, "swallowed_exception", [1], set(marked_lines(path)))
+    assert "corrupt" in run.finding["summary"]
+
+
+def test_the_probe_runs_on_the_newest_python(box):
+    script = """
+        import concurrent.futures, threading, torch
+
+        def produce(ready):
+            raise MemoryError("no room")  # <-
+
+        torch.autograd.backward()
+        concurrent.futures.ThreadPoolExecutor().submit(produce, ready := threading.Event())
+        ready.wait()
+    """
+    box.write("torch/__init__.py", STAND_IN)
+    path = box.write("job.py", script)
+    run = box.run(python_of("python-3.14"), "-W", "error", path)
+    check_hang(box, run, "swallowed_exception", [], set(marked_lines(path)))
+
+
+def test_python_2_runs_in_silence_with_its_own_sitecustomize(box):
+    box.write("own/sitecustomize.py", "ANSWER = 42\n")
+    program = "import sitecustomize; print sitecustomize.ANSWER"
+    run = box.run(python_of("python-2.7"), "-Bc", program, env={"PYTHONPATH": str(box.folder / "own")})
+    assert (run.status, run.stdout, run.stderr.count("\n")) == (0, "42\n", 1), run.stderr
+
+
+def test_python_2_is_seen_from_outside(box):
+    script = box.write("job.py", "import threading\nthreading.Event().wait()\n")
+    run = box.run(python_of("python-2.7"), "-B", script)
+    assert (run.status, lines_of(run.finding)) == (124, [2]), run.stderr
