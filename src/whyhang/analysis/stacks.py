@@ -104,6 +104,11 @@ def waits_for_other_nodes(stack: Stack) -> bool:
     return has(stack, "elastic/agent/server/api.py", "_rendezvous", "_exit_barrier")
 
 
+def runs_ray_train(stack: Stack) -> bool:
+    """Ray Train calls the user's function on a thread of its own."""
+    return has(stack, "thread_runner.py", "_run_target") or has(stack, "air/_internal/util.py", "run")
+
+
 def in_loader_worker(stack: Stack) -> bool:
     return has(stack, "data/_utils/worker.py", "_worker_loop")
 

@@ -1,6 +1,7 @@
 """`whyhang attach`."""
 
 import contextlib
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,12 +27,16 @@ if TYPE_CHECKING:
     show_default=True,
     help="Watch for this long, unless there is a proof sooner.",
 )
+@option("--slurm", "slurm_job", metavar="JOBID", help="Look at every node of this Slurm job, through srun.")
+@option("--ray", is_flag=True, help="Look at the Ray Train job on every node of the Ray cluster; needs whyhang[ray].")
 @option("--watch", is_flag=True, help="Show a live table of the ranks, until Ctrl-C.")
 @dir_option
 @report_options
 def attach(
     pid: int | None,
     patience_s: float,
+    slurm_job: str | None,
+    ray: bool,
     watch: bool,
     folder: Path,
     json_file: Path | None,
@@ -52,10 +57,14 @@ def attach(
     from whyhang.supervise.outputs import ReportFiles, shown
     from whyhang.supervise.runs import RunFolder, new_run_name
 
-    job = job_of(pid) if pid else _only_job()
-    if watch:
-        evidence, diagnosis = _watch(job, patience_s)
+    if slurm_job is not None or ray:
+        if pid or watch or (ray and slurm_job):
+            raise InputError("--slurm and --ray look at a whole cluster job once: give one, with no pid or --watch.")
+        evidence, diagnosis = _on_every_node(slurm_job, patience_s)
+    elif watch:
+        evidence, diagnosis = _watch(job_of(pid) if pid else _only_job(), patience_s)
     else:
+        job = job_of(pid) if pid else _only_job()
         with progress_bar() as update:
             label = f"Watching the job of process {job.pid}"
             evidence, diagnosis = examine(job, patience_s, lambda spent: update(label, patience_s, spent))
@@ -64,6 +73,16 @@ def attach(
     where = f"Cannot save evidence in {shown(run.path)}: {failure}." if failure else f"Evidence: {shown(run.path)}"
     files = ReportFiles(json_file, markdown_file, html_file)
     return conclude(evidence, diagnosis, files, f"The job was left as it is. {where}", None if failure else run.path)
+
+
+def _on_every_node(slurm_job: str | None, patience_s: float) -> tuple[Evidence, Diagnosis]:
+    from whyhang.cluster import schedulers
+    from whyhang.supervise.gathering import examine_nodes
+
+    scheduler = schedulers.ray() if slurm_job is None else schedulers.slurm(slurm_job)
+    if sys.stderr.isatty():
+        click.echo(f"Looking at every node of {scheduler.label}.", err=True)
+    return examine_nodes(scheduler, patience_s)
 
 
 def _only_job() -> "RunningJob":

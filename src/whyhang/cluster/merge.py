@@ -9,6 +9,7 @@ from whyhang.model.process import Process
 from whyhang.model.ranks import name_ranks
 
 _NEVER_HEARD = "no word from their node"
+_SHARE = "Give every node one shared `--dir`, or pass all the nodes' logs to `whyhang explain`."
 
 
 def merge(nodes: Sequence[Evidence]) -> Evidence:
@@ -52,12 +53,11 @@ def unseen_ranks(evidence: Evidence) -> set[int]:
     return set(range(max((p.world_size or 0 for p in ranks), default=0))) - {process.rank for process in ranks}
 
 
-def with_unseen_ranks(evidence: Evidence) -> Evidence:
+def with_unseen_ranks(evidence: Evidence, remedy: str = _SHARE) -> Evidence:
     """For a job that is known to span nodes."""
     unseen = unseen_ranks(evidence)
     if not unseen or len(evidence.peers or ()) + 1 == evidence.node_count:
         return evidence
-    remedy = "Give every node one shared `--dir`, or pass all the nodes' logs to `whyhang explain`."
     others = (gap for gap in evidence.gaps if gap.why != _NEVER_HEARD)
     return replace(evidence, gaps=(Gap(name_ranks(unseen), _NEVER_HEARD, remedy), *others))
 

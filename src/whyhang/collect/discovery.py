@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from whyhang.collect import procfs
-from whyhang.collect.probe_files import FOLDER_VARIABLE, SUPERVISOR_VARIABLE, ProbeFolder
+from whyhang.collect import live_environment, procfs
+from whyhang.collect.probe_files import FOLDER_VARIABLE, HOME_VARIABLE, SUPERVISOR_VARIABLE, ProbeFolder, home_of
 from whyhang.collect.ranks import rank_in
 from whyhang.collect.sockets import read_sockets
 from whyhang.model.errors import InputError
@@ -45,7 +45,8 @@ class RunningJob:
 
     def probes(self) -> ProbeFolder | None:
         """If it runs under `whyhang run`. The way through /proc also leads into a container."""
-        folder = procfs.environment(self.pid).get(FOLDER_VARIABLE)
+        environment = procfs.environment(self.pid)
+        folder = environment.get(FOLDER_VARIABLE) if environment.get(HOME_VARIABLE) in ("", home_of(self.pid)) else None
         paths = (Path(f"{root}{folder}") for root in ("", f"/proc/{self.pid}/root") if folder)
         return next((ProbeFolder(path) for path in paths if os.access(path / "request", os.W_OK)), None)
 
@@ -96,7 +97,7 @@ class _Finder:
     def __init__(self) -> None:
         self.table = _others()
         self.libraries = functools.cache(procfs.libraries)
-        self._environment = functools.cache(procfs.environment)
+        self._environment = functools.cache(live_environment.environment)
         self._command = functools.cache(procfs.command)
 
     def roots_of(self, entry: procfs.Stat) -> list[procfs.Stat]:

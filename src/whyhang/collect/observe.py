@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from whyhang.collect import procfs
+from whyhang.collect import live_environment, procfs
 from whyhang.collect.activity import Counters, Meter, read_counters, read_positions
 from whyhang.collect.locks import with_locks
 from whyhang.collect.probe_files import Snapshot
@@ -83,7 +83,7 @@ def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets
         files=_open_files(pid, files, sockets),
     )
     communicates = any(mark in task.name for task in tasks.values() for mark in _COMMUNICATORS)
-    return Observation(process, entry, procfs.environment(pid), directory, dump, loaded.torch, communicates)
+    return Observation(process, entry, live_environment.environment(pid), directory, dump, loaded.torch, communicates)
 
 
 def _probe_threads(pid: int, snapshot: Snapshot, tasks: Mapping[int, procfs.Stat]) -> tuple[Thread, ...]:

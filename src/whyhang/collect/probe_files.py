@@ -10,6 +10,7 @@ from typing import TypeVar
 import msgspec
 
 import whyhang.probe
+from whyhang.collect import procfs
 from whyhang.model.code import Frame, Stack
 from whyhang.model.process import Error
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 BOOT_FOLDER = str(Path(whyhang.probe.__file__).with_name("boot"))
 BOOT_VARIABLE = "WHYHANG_PROBE_BOOT"
 FOLDER_VARIABLE = "WHYHANG_PROBE_DIR"
+HOME_VARIABLE = "WHYHANG_PROBE_HOME"
 SUPERVISOR_VARIABLE = "WHYHANG_PROBE_SUPERVISOR"
 TIMEOUT_PREFIX = "timeout_rank_"
 
@@ -104,6 +106,12 @@ class Snapshot(msgspec.Struct):
     recorder: OwnHistory
     out_of_memory: int | None
     allocations: int | None = None
+
+
+def home_of(pid: int) -> str:
+    """Equal for processes to which a pid means the same. Empty where the kernel does not say."""
+    parts = procfs.read("/proc/sys/kernel/random/boot_id").strip(), procfs.link(f"/proc/{pid}/ns/pid")
+    return "".join(parts) if all(parts) else ""
 
 
 class ProbeFolder:

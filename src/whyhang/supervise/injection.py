@@ -8,7 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from whyhang.collect import procfs
-from whyhang.collect.probe_files import BOOT_FOLDER, BOOT_VARIABLE, FOLDER_VARIABLE, SUPERVISOR_VARIABLE, ProbeFolder
+from whyhang.collect.probe_files import (
+    BOOT_FOLDER,
+    BOOT_VARIABLE,
+    FOLDER_VARIABLE,
+    HOME_VARIABLE,
+    SUPERVISOR_VARIABLE,
+    ProbeFolder,
+    home_of,
+)
 
 
 @contextlib.contextmanager
@@ -34,5 +42,6 @@ def job_environment(probes: ProbeFolder) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")])),
         BOOT_VARIABLE: BOOT_FOLDER,
         FOLDER_VARIABLE: str(probes.path),
+        HOME_VARIABLE: home_of(os.getpid()),
         SUPERVISOR_VARIABLE: str(os.getpid()),
     }

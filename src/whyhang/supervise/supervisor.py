@@ -155,7 +155,12 @@ class _Attempt:
         watch, exchange, stops = self._watch, self._exchange, self._settings.on_hang != "report"
         if not watch.hung:
             self._ready = None
-        elif stops and watch.latest and watch.latest is not self._held and watch.may_stop():
+        elif (
+            stops
+            and watch.latest
+            and watch.latest is not self._held
+            and (watch.may_stop() or exchange.stopped_elsewhere)
+        ):
             self._ready = watch.latest, self._ready[1] if self._ready else time.monotonic()
         exchange.declare(alarmed=watch.hung, ready=self._ready is not None or (watch.hung and not stops))
         if self._ready and self._others_are_ready(self._ready[1]):

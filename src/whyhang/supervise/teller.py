@@ -66,7 +66,8 @@ class Teller:
             self._standing = gist
             diagnosis, closing = self._with_notes(look).diagnosis, f"{closing} {self._whereabouts}".strip()
             tell("\n" + report_text(look.evidence, diagnosis, closing, fd=2) + "\n")
-            self.summarise(look)
+            if diagnosis.verdict != "slow" or not self._exchange.sees_all:
+                self.summarise(look)
 
     def summarise(self, look: Look) -> None:
         """For `whyhang explain` to find in the log. A person at a terminal whose nodes all met has no use for it."""
@@ -98,7 +99,7 @@ class Teller:
                 self.summarise(look._replace(own=replace(look.own, processes=())))
         elif _gist(look) == self._standing:
             say(f"{closing or 'The job has ended.'} {self._whereabouts}")
-            if look.diagnosis.verdict != "hung":
+            if look.diagnosis.verdict != "hung" or not self._summarised:
                 self.summarise(look)
         else:
             self._told.clear()

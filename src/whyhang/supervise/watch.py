@@ -176,7 +176,8 @@ class Watch:
             return self._retract() if diagnosis.verdict == "slow" else None
         else:
             settled = diagnosis.verdict == "slow" or idle is None or idle >= stall.patience_s
-            is_news = self.reported is None and settled and stall.quiet_for_s >= stall.patience_s and stall.samples > 1
+            told = self.reported and (self.reported.diagnosis.verdict, diagnosis.verdict) != ("slow", "unknown")
+            is_news = not told and settled and stall.quiet_for_s >= stall.patience_s and stall.samples > 1
         if is_news:
             self.reported = look
         return News(look) if is_news else None

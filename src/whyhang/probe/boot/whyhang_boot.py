@@ -10,8 +10,19 @@ if TYPE_CHECKING:
 PACKAGE = "_whyhang_probe"
 
 
+def _has_moved() -> bool:
+    """srun takes the environment to other nodes, which may see the folder too. Their pids mean nothing here."""
+    home = os.environ.get("WHYHANG_PROBE_HOME")
+    if not home or not os.path.exists("/proc/self/ns/pid"):
+        return False
+    with open("/proc/sys/kernel/random/boot_id") as stream:
+        return home != stream.read().strip() + os.readlink("/proc/self/ns/pid")
+
+
 def _start() -> None:
     try:
+        if _has_moved():
+            return
         import importlib.util
 
         folder = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))

@@ -1,0 +1,83 @@
+"""A real Slurm, with two nodes in network namespaces. Each node runs two ranks under torchrun."""
+
+import json
+import shlex
+
+import pytest
+from cluster.beds import Slurm
+from cluster.nodes import NOTIFY, TRAINING, answer, explain, line_of, notifications
+from harness import WHYHANG, wait_for
+
+pytestmark = pytest.mark.extended
+
+TORCHRUN = f"torchrun --nnodes 2 --node-rank $SLURM_NODEID --master-addr n1 --nproc-per-node 2 {TRAINING}"
+WATCH = f"whyhang run --json $SLURMD_NODENAME.json {shlex.join(NOTIFY)}"
+
+
+@pytest.fixture
+def slurm(box):
+    return Slurm(box)
+
+
+def srun(command, *options):
+    return f'srun {" ".join(options)} sh -c {shlex.quote(f"exec {command}")}; echo "srun ended with $?"'
+
+
+def report_of(box, node, verdict):
+    def read():
+        path = box.folder / f"{node}.json"
+        report = json.loads(path.read_text()) if path.exists() else {}
+        return report.get("verdict") == verdict and report
+
+    return wait_for(read, lambda: "".join(path.read_text() for path in box.folder.glob("slurm-*.out")))
+
+
+def test_a_culprit_on_the_second_node_is_named_by_run_by_attach_and_from_the_log(box, slurm):
+    job = slurm.submit(srun(f"{WATCH} -- {TORCHRUN} skips", "--label"))
+    right = ("hung", "collective_mismatch", [3], line_of("skips"))
+    assert [answer(report_of(box, node, "hung")) for node in ("n1", "n2")] == [right, right]
+    attached = slurm.head.start(WHYHANG, "attach", "--slurm", job)
+    assert (attached.status, answer(attached.report)) == (1, right)
+    slurm.head.ask("scancel", job)
+    wait_for(lambda: not slurm.head.ask("squeue", "-h"), "the job to end")
+    assert [answer(report) for report in notifications(box)] == [right]
+    assert answer(explain(box, box.runs / f"slurm-{job}.0").report) == right
+    assert answer(explain(box, f"slurm-{job}.out").report) == right
+    refused = slurm.head.start(WHYHANG, "attach", "--slurm", job)
+    assert refused.status == 2
+    assert f"job {job}" in refused.stderr
+
+
+def test_attach_needs_no_whyhang_in_the_job_and_the_client_is_never_called_hung(box, slurm):
+    job = slurm.submit(f"whyhang run --on-hang stop --patience 3 -- {srun(f'{TORCHRUN} sleeps')}")
+    slurm.wait_for_text(job, "step 4 done", 4)
+    attached = slurm.head.start(WHYHANG, "attach", "--slurm", job, "--patience", "4")
+    assert (attached.status, *answer(attached.report)[2:]) == (1, [3], line_of("sleeps"))
+    box.write("go", "")
+    slurm.wait_for_text(job, "srun ended with")
+    assert "srun ended with 0" in slurm.log(job)
+    assert "type `srun [OPTIONS] whyhang run -- COMMAND`" in slurm.log(job)
+
+
+def test_a_cut_link_blames_no_rank(box, slurm):
+    job = slurm.submit(srun(f"{WATCH} --on-hang stop --patience 6 -- {TORCHRUN} endless"))
+    slurm.wait_for_text(job, "step 20 done")
+    slurm.cut_link()
+    slurm.wait_for_text(job, "srun ended with")
+    assert "srun ended with 124" in slurm.log(job)
+    for node in ("n1", "n2"):
+        assert answer(report_of(box, node, "hung"))[1:3] == ("transport", [])
+    assert len(notifications(box)) == 1
+
+
+@pytest.mark.parametrize(("unplugged", "verdict"), [(True, "hung"), (False, "failed")])
+def test_a_node_that_is_killed_outright_has_its_ranks_named(box, slurm, unplugged, verdict):
+    """Unplugged first, it is as after a power cut. Otherwise its kernel still closes the connections."""
+    job = slurm.submit(srun(f"{WATCH} --patience 6 -- {TORCHRUN} endless"))
+    slurm.wait_for_text(job, "step 20 done")
+    if unplugged:
+        slurm.unplug(slurm.nodes[1])
+    slurm.nodes[1].switch_off()
+    report = report_of(box, "n1", verdict)
+    assert answer(report)[1:3] == answer(explain(box).report)[1:3] == ("rank_died", [2, 3])
+    assert "Node n2" in report["findings"][0]["summary"]
