@@ -60,6 +60,11 @@ HANGS = [
     Hang("endless_regex", "busy_loop", [1]),
     Hang("lingering_thread", "exit_hang", [], proof=True, quick=True),
     Hang("unread_results", "exit_hang", []),
-    Hang("unset_event", "rank_stuck", [2], quick=True),
+    Hang("unset_event", "lock_deadlock", [2]),
+    Hang("endless_sleep", "rank_stuck", [1], quick=True),
+    Hang("wrong_port", "rendezvous", [2]),
+    Hang("skipped_send", "group_cycle", [1], proof=True),
+    Hang("dead_producer", "swallowed_exception", [], proof=True),
+    Hang("exit_handler", "exit_hang", [], proof=True),
     Hang("wrong_tag", "transport", []),
 ]

@@ -137,10 +137,16 @@ def _first_shift(one: list[Hashable], other: list[Hashable]) -> tuple[int, int] 
         # Lists that agree again at once may differ by one swapped call, so then a shift has to fit to the very end.
         ahead = slice(place + 1, place + 1 + _LOOKAHEAD)
         reach = len(one) if one[ahead] == other[ahead] else _LOOKAHEAD
-        for shift in range(1, min(_MAX_SHIFT, len(one) - place - 1) + 1):
-            for sign, longer, shorter in ((1, one, other), (-1, other, one)):
-                if longer[place + shift] == shorter[place]:
-                    rest = longer[place + shift : place + shift + reach]
-                    if rest == shorter[place : place + len(rest)]:
-                        return place, sign * shift
+        shifts = (sign * size for size in range(1, min(_MAX_SHIFT, len(one) - place - 1) + 1) for sign in (1, -1))
+        if fitting := [shift for shift in shifts if _fits(one, other, place, shift, reach)]:
+            # In a loop of two calls, skipping one looks like adding the other until the end.
+            rivals = [shift for shift in fitting if abs(shift) <= abs(fitting[0]) + _LOOKAHEAD]
+            whole = (s for s in rivals if len(one) - place > abs(s) + 1 and _fits(one, other, place, s, len(one)))
+            return place, next(whole, fitting[0])
     return None
+
+
+def _fits(one: list[Hashable], other: list[Hashable], place: int, shift: int, reach: int) -> bool:
+    longer, shorter, start = (one, other, place + shift) if shift > 0 else (other, one, place - shift)
+    rest = longer[start : start + reach] if longer[start] == shorter[place] else None
+    return rest is not None and rest == shorter[place : place + len(rest)]

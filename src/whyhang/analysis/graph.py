@@ -13,6 +13,7 @@ from whyhang.analysis.job import Job, trainer_of
 from whyhang.analysis.nodes import Node
 from whyhang.analysis.operations import link_operations
 from whyhang.analysis.positions import Positions
+from whyhang.analysis.stacks import RENDEZVOUS
 from whyhang.analysis.waits import Wait, idle_for, wait_of
 from whyhang.model.process import Process
 
@@ -171,7 +172,16 @@ class Graph:
         below = self.involved if nodes is None else self.reachable(nodes, lambda node: node.targets)
         return min((idle for node in below if (idle := self._idle(node)) is not None), default=None)
 
+    def busiest_below(self, node: Node) -> Node:
+        """Of a thread and whatever could end its wait, the one that worked last."""
+        below = self.reachable([node], lambda other: other.targets if other.kind != "collective" else ())
+        idle = {other: own for other in below if other.thread and (own := self._idle(other)) is not None}
+        return min(idle, key=lambda other: (idle[other], not other.frame), default=node)
+
     def _idle(self, node: Node) -> float | None:
+        position = node.operation.position if node.operation else node.position
+        if node.kind == "store" or (position and position.call.op in RENDEZVOUS):  # These poll a store.
+            return node.thread.activity.still_for_s if node.thread and node.thread.activity else None
         if node.operation and not node.targets:
             # Everyone is there, so bytes on the wire, or kernels ahead of it, are its work.
             queued = (w.process for w in node.operation.waiters if w.process and w.position and w.position.on_device)

@@ -17,6 +17,8 @@ _DDP_BROADCASTS = frozenset({
 _HOUSEKEEPERS = frozenset(
     {"tqdm", "wandb", "tensorboard", "tensorboardX", "sentry_sdk", "debugpy", "mlflow", "clearml"}
 )
+_COMPLETE_BELOW = 100
+"""The probe cuts deeper stacks short."""
 _PLUMBING = re.compile(r"_|<|wrap|decorate|inner|call_|run$|func$|new_f|forward$")
 
 
@@ -51,7 +53,7 @@ def own_frame(stack: Stack) -> Frame | None:
 def function_at(stack: Stack) -> str:
     """The user's innermost function that has a name, unlike a comprehension."""
     names = [name_of(frame) for frame in own_code(stack) or own_stack(stack)[:1]]
-    return next((name for name in names if not name.startswith("<")), "the top level")
+    return next((name for name in names if not name.startswith("<")), "<module>")
 
 
 def library_part(stack: Stack) -> Stack:
@@ -107,6 +109,12 @@ def waits_for_other_nodes(stack: Stack) -> bool:
 def runs_ray_train(stack: Stack) -> bool:
     """Ray Train calls the user's function on a thread of its own."""
     return has(stack, "thread_runner.py", "_run_target") or has(stack, "air/_internal/util.py", "run")
+
+
+def in_exit_handler(stack: Stack) -> bool:
+    """For a main thread. Once its program has returned, its stack no longer starts with one."""
+    starts = ("<module>", "_run_module_as_main", "_bootstrap")
+    return 0 < len(stack) < _COMPLETE_BELOW and name_of(stack[-1]) not in starts
 
 
 def in_loader_worker(stack: Stack) -> bool:

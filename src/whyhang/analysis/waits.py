@@ -15,6 +15,8 @@ SETTLED_S = 1.0
 """A thread that has stood still for this long was seen in the same wait at least twice."""
 _SYNCHRONISES = re.compile(r"\.(item|cpu|tolist|numpy|synchronize|cuda|nonzero|backward|step)\(")
 _POLLS_A_FILE = re.compile(r"exists|is_?file|is_?dir|listdir|glob|O_EXCL|flock|lockf|[Ll]ock|mkdir")
+_READS_A_STORE = re.compile(r"store\w*\.(get|wait)\(|\.get\((f?[\"']|\w*key)[^,]*\)\S*$|\.wait\(\[", re.I)
+"""On a line that blocks in native code, with no Python frame below it."""
 _SIGNALS = (
     ("queue.py", "get", "an item from a queue"),
     ("queue.py", "put", "room in a queue"),
@@ -120,7 +122,7 @@ def _wait_in_kernel(job: Job, stack: Stack, call: Syscall, line: str) -> Wait:
         return Wait("child", "a child process to end", endless)
     if call.kind == "file_lock":
         return Wait("file_lock", f"the file lock on {call.files[0]}" if call.files else "a file lock", endless)
-    if re.search(r"store\w*\.(get|wait)\(", line, re.I) or has(stack[:1], "elastic/utils/store.py"):
+    if (_READS_A_STORE.search(line) and "sleep(" not in line) or has(stack[:1], "elastic/utils/store.py"):
         return Wait("store", "a key in the distributed store")
     prompting = has(stack, "pdb.py") or has(stack, "getpass.py") or bool(re.search(r"\binput\(|stdin\.read", line))
     prompt = "a debugger's prompt" if has(stack, "pdb.py") else "a prompt"
@@ -129,7 +131,11 @@ def _wait_in_kernel(job: Job, stack: Stack, call: Syscall, line: str) -> Wait:
         return Wait("prompt", f"a person to answer {prompt} on {files[0]}")
     if any(file.startswith("pipe:") for file in files) and not has(stack, "asyncio/base_events.py"):
         need = "someone to read a full pipe" if call.kind == "write" else "data from a pipe"
-        return Wait("pipe", f"an answer to {prompt} on stdin, which is a pipe" if prompting else need, endless)
+        if has(stack, "multiprocessing/queues.py"):
+            need = f"{'someone to read' if call.kind == 'write' else 'an item from'} a multiprocessing queue (a pipe)"
+        return Wait("pipe", f"an answer to {prompt} (stdin is a pipe)" if prompting else need, endless)
+    if has(stack[:2], "asyncio/base_events.py"):
+        return Wait("socket", "something that its asyncio tasks await")
     if any(file.startswith("socket:") for file in files) or call.kind in ("accept", "connect"):
         needs = {"write": "room in a socket", "accept": "a connection to its socket", "connect": "a socket to connect"}
         return Wait("socket", needs.get(call.kind, "data from a socket"))
@@ -141,6 +147,8 @@ def _wait_in_kernel(job: Job, stack: Stack, call: Syscall, line: str) -> Wait:
         loops = [block.text for block in job.source(own_frame(stack)).blocks if block.kind in ("loop", "except")]
         if any(_POLLS_A_FILE.search(text) or "FileExistsError" in text or "BlockingIOError" in text for text in loops):
             return Wait("poll", "a file or lock file that it polls")
+        if loops and loops[0].lstrip().startswith("except"):
+            return Wait("poll", "a retry to succeed")
         sleeps = call.kind == "sleep" or "sleep" in line or any(name_of(frame) == "sleep" for frame in stack[:1])
         return Wait("poll", "something that it polls" if loops or not sleeps else "a sleep to end")
     return Wait("native", "something in native code")

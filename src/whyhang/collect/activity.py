@@ -93,6 +93,9 @@ class Meter:
         flows = {name: total - self._sockets.get(name, 0) for name, total in totals.items()} if window else {}
         logged = sum(size for name, size in grown.items() if name in logs)
         filed = sum(size for name, size in grown.items() if name not in logs)
+        # Gloo's own thread watches its sockets, so a heartbeat's collectives are no work of the thread that calls them.
+        watched = {name for t in threads if t.native and t.syscall for name in t.syscall.files}
+        unwatched = {name: flow for name, flow in flows.items() if name not in watched}
         measured = []
         for thread in threads:
             if thread.tid is None or thread.tid not in counters:
@@ -101,7 +104,11 @@ class Meter:
             current = counters[thread.tid]
             track = self._tracks.setdefault(thread.tid, _Track(current, now, thread.stack, {thread.stack}))
             change = Counters._make(new - old for new, old in zip(current, track.counters, strict=True))
-            moved = _data_moved(thread, change, window, logged, filed, flows) if window else 0
+            moved = (
+                _data_moved(thread, change, window, logged, filed, flows if thread.native else unwatched)
+                if window
+                else 0
+            )
             _update(track, thread, change, window, moved, now, spins)
             track.counters = current
             ago = (None if at is None else now - at for at in (track.computed_at, track.moved_at, track.advanced_at))
@@ -128,7 +135,11 @@ def _update(
         track.still_since = now
     sleeps_in_collective = operation_in(thread.stack) and call is not None and call.kind == "futex" and not call.timed
     moved_on = thread.stack != track.stack and bool(thread.stack and track.stack) and change.running_s > 0
-    was_training = in_training(track.stack) and operation_in(track.stack) not in ("init_process_group", "new_group")
+    was_training = (
+        (thread.main or thread.trains)
+        and in_training(track.stack)
+        and operation_in(track.stack) not in ("init_process_group", "new_group")
+    )
     if was_training and (moved_on or (sleeps_in_collective and change.wakeups and not spins)):
         track.advanced_at = now
     track.stack = thread.stack

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import signal
 import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,6 +36,8 @@ _GpuReading = tuple[tuple[Gpu, ...], tuple[Event, ...], dict[str, str], tuple[Ga
 PROBE_DEADLINE_S = 1.5
 PROCESS_DEADLINE_S = 12.0
 GPU_DEADLINE_S = 5.0
+_CRASHES = frozenset({-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT})
+_MAX_CRASHES = 4
 _PARALLEL = max(4, min(16, os.cpu_count() or 1))
 
 
@@ -70,7 +73,7 @@ class Sampler:
         label_ranks(seen)
         self.unprobed = any(one.has_torch and not one.process.probed and not one.stat.forked for one in seen)
         living = {one.process.rank for one in seen if one.process.state != "exited"}
-        processes = [one.process for one in seen if one.process.state != "exited" or one.process.rank is not None]
+        processes = [one.process for one in seen if _matters(one.process)]
         processes += [process for process in gone if process.rank is None or process.rank not in living]
         if self._source == "attach" or self.unprobed:
             known = {process.rank for process in processes}
@@ -156,6 +159,9 @@ class Sampler:
                 known = exits.get(pid, Exit())
                 exit_ = Exit(known.status if status is None else status, own.finished_at or known.time)
                 gone.append(self._with_probe(Process(pid=pid, parent=parent, state="exited", exit=exit_), own, None))
+        killed = {pid: found for pid, found in statuses.items() if found[1] in _CRASHES and pid not in present}
+        for pid in sorted(killed.keys() - {process.pid for process in gone})[-_MAX_CRASHES:]:
+            gone.append(Process(pid=pid, parent=killed[pid][0], state="exited", exit=Exit(killed[pid][1])))
         return sorted(gone, key=lambda process: (process.exit and process.exit.time) or 0)
 
     def _assemble(self, processes: list[Process], gpus: Task[_GpuReading], gaps: list[Gap]) -> Evidence:
@@ -187,6 +193,12 @@ class Sampler:
         places = sorted({(frame.file, frame.line) for stack in stacks for frame in own_code(stack)})
         found = (read_snippet(os.path.join(self._directory, file), file, line) for file, line in places)
         return tuple(scrub_snippet(snippet, secrets) for snippet in found if snippet)
+
+
+def _matters(process: Process) -> bool:
+    """A worker that has ended matters only if it failed."""
+    crashed = process.exit is not None and process.exit.status in _CRASHES
+    return process.state != "exited" or process.rank is not None or crashed or bool(process.errors)
 
 
 def _stacks(process: Process) -> Iterator[Stack]:

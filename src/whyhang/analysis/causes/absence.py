@@ -150,6 +150,7 @@ def _stopped(job: Job, bottom: Bottom, base: Finding) -> Finding:
         cause="dataloader" if any(above.kind == "loader" for above in bottom.path) else "rank_stopped",
         summary=f"{words.sentence(who)} stopped, by a signal or a debugger.{base.summary}",
         went_wrong_at=node.frame if node.frame != base.stuck_at else None,
+        stuck_at=bottom.path[0].frame if bottom.path[0] is not node else base.stuck_at,
         evidence=(*([f"It was stopped at {words.chain(job, node.stack)}."] if node.stack else []), *base.evidence),
         next_steps=(
             f"Resume it with `kill -CONT {pids}` on {node.process.host or 'its node'}.",

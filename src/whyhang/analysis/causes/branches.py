@@ -44,17 +44,31 @@ def guard_of(job: Job, stack: Stack, other: Stack) -> Guard | None:
         guards += [
             Guard(frame, block, False)
             for block in snippet.blocks
-            if block.kind in ("if", "else", "except") and block not in theirs.blocks
+            if block.kind in ("if", "else", "except")
+            and block not in theirs.blocks
+            and not _tests_the_call(block, frame)
         ]
         guards += [Guard(frame, block, True) for block in snippet.bypasses]
     guards = [guard for guard in guards if guard.about_rank or not _SAME_EVERYWHERE.search(guard.block.text.strip())]
     return next((guard for guard in guards if guard.about_rank), guards[0] if guards else None)
 
 
+def _tests_the_call(block: Block, frame: Frame) -> bool:
+    """As in `if not step(): break`, where the call is made either way."""
+    return block.line == frame.line and bool(re.search(r":\s*(break|continue|return)\s*(#.*)?$", block.text))
+
+
 def break_before(job: Job, stack: Stack, other: Stack) -> Guard | None:
     """A branch that leaves the loop which `stack` is in, before its call."""
     frames = (frame for frame, _ in own_part(stack, other))
     return next((Guard(f, block, True) for f in frames for block in job.source(f).bypasses if block.breaks), None)
+
+
+def try_around(job: Job, stack: Stack, loop: Frame | None) -> Guard | None:
+    """A `try` inside the loop, whose handler can pass over the call."""
+    frame = next((f for f in own_code(stack) if loop and (f.file, f.function) == (loop.file, loop.function)), None)
+    tries = (block for block in job.source(frame).blocks if block.kind == "try" and loop and block.line > loop.line)
+    return next((Guard(frame, block, True) for block in tries if frame), None)
 
 
 def loop_left(job: Job, stack: Stack, other: Stack, previous: Stack | None) -> Frame | None:

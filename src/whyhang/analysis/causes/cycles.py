@@ -44,7 +44,10 @@ def explain_cycle(job: Job, bottom: Bottom) -> Finding:
     inside = [node for node in bottom.nodes if node.kind == "collective"]
     inside = [node for node in inside if node in awaited and node.targets[0] in in_core] or inside
     transfers = any(operation.op in TRANSFERS for operation in operations)
-    odd = None if transfers else _odd_one_out(job, inside, operations, lapses)
+    if transfers:
+        odd = None if lapses else _left_waiting(job, inside)
+    else:
+        odd = _odd_one_out(job, inside, operations, lapses)
     culprits, skipped = odd or _Odd(words.ranks_of(lapses or inside))
     first = next((node for node in inside if node.rank in culprits), inside[0])
     links = [_link(job, node) for node in inside[: words.MAX_GROUPS]]
@@ -55,6 +58,11 @@ def explain_cycle(job: Job, bottom: Bottom) -> Finding:
     if skipped:
         guard = guard_of(job, words.stack_of(skipped.waiters[0]), words.stack_of(first))
         at = guard.frame if guard else words.place_of(words.stack_of(skipped.waiters[0]))
+        if transfers:
+            guard, at = None, words.place_of(words.stack_of(skipped.waiters[0]))
+            step = f"Find why {name_ranks(culprits)} went on without its half of this {skipped.op}."
+        elif guard:
+            step = f"Every member of the group must get past `{words.clip(guard.block.text, 70)}` the same way."
     return Finding(
         "collective_mismatch" if guard and not guard.about_rank else "group_cycle",
         _confidence(job, bottom, core),
@@ -179,6 +187,16 @@ def _link(job: Job, node: Node) -> str:
     if operation.op in TRANSFERS or operation.group is None:
         return f"rank {node.rank} in {words.describe_call(node.position.call, node.position.peer)}"
     return f"rank {node.rank} in {operation.op} on {words.name_group(job, operation.group)}"
+
+
+def _left_waiting(job: Job, inside: list[Node]) -> _Odd | None:
+    """A rank that went on to a collective, while its peer waits in a transfer that no condition of its own led to."""
+    moving = [node for node in inside if node.position and node.position.call.op in TRANSFERS]
+    gone = [node for node in inside if node not in moving]
+    if len(words.ranks_of(gone)) != 1 or not moving or any(n.position and n.position.on_device for n in inside):
+        return None
+    guard = guard_of(job, words.stack_of(moving[0]), words.stack_of(gone[0]))
+    return None if guard and not guard.about_rank else _Odd(words.ranks_of(gone), moving[0].targets[0].operation)
 
 
 def _odd_one_out(job: Job, inside: list[Node], operations: list[Operation], lapses: dict[Node, Lapse]) -> _Odd | None:

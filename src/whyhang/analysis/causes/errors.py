@@ -18,6 +18,7 @@ _FATES = {
     "caught": "caught the error and went on without the others",
     "parked": "the error was stored and never raised, so others wait for what it cut short",
     "ended_thread": "the error ended a thread that others wait for",
+    "fatal": "the error ended a child process that others wait for",
 }
 _RECENT_S = 10.0
 
@@ -36,7 +37,7 @@ def blame_errors(job: Job, bottom: Bottom, finding: Finding) -> Finding:
     ranks = tuple(sorted({rank for p, _ in suspects if (rank := job.rank_of(p)) is not None}))
     who = name_ranks(ranks) if ranks else "the job"
     at, handler = words.place_of(error.stack), _handler(job, error)
-    evidence = f"{error.type} ({_gist(error.message, 160)}) was raised at {words.chain(job, error.stack)}"
+    evidence = f"{error.type} ({_gist(error.message, 240)}) was raised at {words.chain(job, error.stack)}"
     evidence += f", in {error.thread}" if error.thread and error.thread != "MainThread" else ""
     evidence += f", and caught by the `try` at {handler[0].basename}:{handler[1].line}" if handler else ""
     evidence += f" ({error.count} times)." if error.count > 1 else "."
@@ -120,10 +121,13 @@ def _abandoned_by_error(job: Job, bottom: Bottom) -> list[tuple[Process, Error]]
         for process in processes.values()
         for error in process.errors
         if (process.rank is None or any(node.process is process for node in nodes))
-        and (error.fate == "ended_thread" or ((error.time or 0) >= began and _may_have_abandoned(process, error)))
+        and (error.fate != "fatal" or process.state == "exited")
+        and (
+            error.fate in ("ended_thread", "fatal")
+            or ((error.time or 0) >= began and _may_have_abandoned(process, error))
+        )
     ]
-    fatal = [(p, replace(e, fate="ended_thread")) if e.fate == "fatal" else (p, e) for p, e in found]
-    return sorted(fatal, key=lambda pair: (not _is_out_of_memory(pair[1]), -(pair[1].time or 0)))
+    return sorted(found, key=lambda pair: (not _is_out_of_memory(pair[1]), -(pair[1].time or 0)))
 
 
 def _may_have_abandoned(process: Process, error: Error) -> bool:

@@ -43,6 +43,9 @@ def _rendezvous(job: Job, bottom: Bottom, meetings: list[Operation], operations:
         summary = f"Every rank is in {op}, but they do not connect."
         step = "Check that all ranks use one address, port and world size, and that GLOO_SOCKET_IFNAME and "
         step += "NCCL_SOCKET_IFNAME name an interface that the others can reach: `whyhang doctor` tests it."
+        if culprits:
+            summary = f"Every rank is in {op}, but {name_ranks(culprits)} got another address or world size."
+            step = "Give every rank the same address, port and world size. Choose a free port once, before they start."
     else:
         if len(parties[0].waiters) < len(parties[-1].waiters):
             culprits = [rank for party in parties[:-1] for rank in party.ranks]

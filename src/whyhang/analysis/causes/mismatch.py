@@ -8,12 +8,12 @@ from typing import Literal
 
 from whyhang.analysis.alignment import Parting, Side, first_parting, site
 from whyhang.analysis.causes import words
-from whyhang.analysis.causes.branches import Guard, break_before, guard_of, loop_left, own_part
+from whyhang.analysis.causes.branches import Guard, break_before, guard_of, loop_left, own_part, try_around
 from whyhang.analysis.causes.remedies import framework_advice, is_an_errand
 from whyhang.analysis.graph import Bottom
 from whyhang.analysis.job import Job, trainer_of
 from whyhang.analysis.nodes import Operation
-from whyhang.analysis.stacks import own_frame
+from whyhang.analysis.stacks import in_backward, own_frame
 from whyhang.model.code import Frame, Stack
 from whyhang.model.diagnosis import Confidence, Divergence, Finding
 from whyhang.model.ranks import name_ranks
@@ -101,6 +101,8 @@ def _read(job: Job, many: Side, few: Side) -> _Reading:
         return _Reading("size", culprit, culprit or few, other[culprit or few], own_frame(stacks[few]))
     guards = {side: guard_of(job, stacks[side], stacks[other[side]]) for side in other}
     extra = next((side for side in other if side.surplus), None)
+    if extra and extra is unusual and not guards[extra] and guards[other[extra]] and _made_before(extra):
+        extra = other[extra]  # A usual call that comes early is no addition: the guarded one was left out.
     if extra is None and (ran_out := _ran_out(job, many, few, stacks, guards)):
         return ran_out
     extra = extra or _who_has_the_extra_call(many, few, guards, unusual)
@@ -126,6 +128,10 @@ def _habits(one: Side, two: Side) -> dict[Side, int]:
     return {side: followers[site(side.call)] for side in (one, two)}
 
 
+def _made_before(side: Side) -> bool:
+    return site(side.call) in map(site, side.before)
+
+
 def _fork(stack: Stack, other: Stack) -> Frame | None:
     part = own_part(stack, other)
     return part[0][0] if part else own_frame(stack)
@@ -140,7 +146,7 @@ def _who_has_the_extra_call(
         return by_rank[0]
     if unusual:
         # A call that it has made before came early, so it skipped the other side's. A new one is an addition.
-        if any(site(call) == site(unusual.call) for call in unusual.before) and guarded != [unusual]:
+        if _made_before(unusual) and guarded != [unusual]:
             return many if unusual is few else few
         if unusual in guarded or not guarded:
             return unusual
@@ -161,7 +167,7 @@ def _ran_out(
         if guards[past] or (guard and guard.about_rank) or (loop is None and (own_part(*stacks.values()) or not fewer)):
             continue
         known = bool(inside.before) or len(past.ranks) <= len(inside.ranks)
-        guard = break_before(job, stacks[inside], stacks[past]) or guard
+        guard = break_before(job, stacks[inside], stacks[past]) or guard or try_around(job, stacks[inside], loop)
         if guard and not fewer and not guard.block.breaks:
             return _Reading("skipped", past if known else inside, inside, past, guard.frame, guard)
         return _Reading("ran_out", past if known else inside, inside, past, loop, guard)
@@ -215,10 +221,20 @@ def _remedy(reading: _Reading) -> str:
             "Give every rank the same number of batches (pad or drop the rest), agree on when to stop with an "
             "all_reduce of a flag, or wrap the loop in DDP's `model.join()`."
         )
+    if guard and guard.block.kind in ("try", "except") and guard.jumps:
+        return (
+            f"An error caught at line {guard.block.line} jumps over this call. Let it end the job, or have all ranks "
+            "agree to skip the step with an all_reduce of a flag."
+        )
     if guard and guard.jumps:
         return (
             f"Every rank must make this call, and {branch} jumps over it. Let all ranks agree on that condition first."
         )
     if guard:
         return f"Every rank must make this call. Move it out of {branch}, or have all ranks take that branch together."
+    if in_backward(reading.extra.call.stack) and reading.how == "skipped" and reading.culprit:
+        return (
+            "Every rank must run this backward pass, with a gradient for every parameter. If some go unused, give DDP "
+            "`find_unused_parameters=True`."
+        )
     return "Every rank must make the same collectives in the same order. Look for a condition that differs by rank."

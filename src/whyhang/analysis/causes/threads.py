@@ -3,44 +3,19 @@
 from msgspec.structs import replace
 
 from whyhang.analysis.causes import words
-from whyhang.analysis.causes.absence import finished_early
+from whyhang.analysis.causes.absence import describe_exit, finished_early
+from whyhang.analysis.causes.thread_remedies import remedies_for
 from whyhang.analysis.devices import describe_gpus
 from whyhang.analysis.graph import Bottom, Graph
 from whyhang.analysis.job import Job
 from whyhang.analysis.nodes import Node
-from whyhang.analysis.stacks import function_at, has, in_shutdown
+from whyhang.analysis.stacks import function_at, in_exit_handler, in_shutdown
 from whyhang.analysis.waits import computes
 from whyhang.model.diagnosis import Cause, Confidence, Finding
 from whyhang.model.process import Thread
 from whyhang.model.ranks import name_ranks
 
 _IO = frozenset({"pipe", "socket", "file_lock", "disk", "prompt"})
-_REMEDIES = {
-    "pipe": "Read a child's stdout and stderr while it runs (`communicate()`, a thread), or send them to a file. "
-    "For a read, see why the other end neither writes nor closes.",
-    "socket": "See whether the other end is alive, and give the call a time-out.",
-    "file_lock": "Release the file lock before any collective or long wait, and see why its holder keeps it.",
-    "disk": "See whether the mount answers (`ls` on it), or who should open the other end of the named pipe.",
-    "prompt": "Answer the prompt, or remove the `breakpoint()` or `input()`.",
-    "poll": "Find out what should end this wait. If it is a lock file that a dead run left behind, delete it.",
-    "lock": "Take locks in one order everywhere, hold none while waiting for a thread, and release them in `with`.",
-    "signal": "Find the code that should put, set or release this, and why it no longer runs.",
-    "store": "Find the rank that should set this key, and why it does not.",
-    "running": "If this work should have ended by now, look at the loop's exit condition for this rank's data.",
-    "device": "Its own GPU work does not finish: look for Xid lines in `dmesg`, and rerun with CUDA_LAUNCH_BLOCKING=1.",
-}
-_FORKED_LOCK = (
-    "The worker was forked while another thread held this lock, and nobody in the worker will release it. "
-    'Use `multiprocessing_context="spawn"`, or make the lock anew in `worker_init_fn`.'
-)
-_NO_COMPLETION = (
-    "It has issued fewer collectives than its peers, and may be waiting for one that paired wrongly. Rerun with "
-    "TORCH_NCCL_BLOCKING_WAIT=1 (NCCL_BLOCKING_WAIT=1 before torch 2.2), so that each rank stops at the call itself."
-)
-_SEVERAL_GPUS = (
-    "This rank copies between several GPUs while other ranks wait on them. Give each process one GPU, and evaluate "
-    "with `model.module` rather than `replicate` or DataParallel."
-)
 
 
 def explain_threads(graph: Graph, bottom: Bottom, working: bool) -> Finding:
@@ -50,22 +25,26 @@ def explain_threads(graph: Graph, bottom: Bottom, working: bool) -> Finding:
     involved = [node for node in (*above, *threads) if node.kind != "collective"]
     top = next((node for node in involved if node.frame), involved[0])
     deepest = next((node for node in threads[::-1] if node.frame and node is not top), None) or threads[-1]
+    if working and (busiest := graph.busiest_below(deepest)) not in involved:
+        involved, deepest = [*involved, busiest], busiest
     culprits = _culprits(bottom, threads)
     cause = _cause(involved, threads, deepest, working)
-    at = deepest.frame if deepest.frame != top.frame else None
     holders = [node for node in bottom.nodes if node.kind == "collective" and node.rank in culprits]
-    evidence = _describe(job, involved) + words.describe_waiters(job, bottom.waiters)
+    lowest = deepest if deepest.frame else next((node for node in involved[::-1] if node.frame), top)
+    at = next((node.frame for node in (lowest, *holders) if node.frame not in (None, top.frame)), None)
+    subject = lowest if cause == "dataloader" and lowest is not top else deepest
+    evidence = _describe(job, involved) + _dead_children(job, deepest) + words.describe_waiters(job, bottom.waiters)
     evidence += describe_gpus(job, (n.process for n in (top, *bottom.waiters) if n.process))
     finding = Finding(
         cause,
         _confidence(job, bottom, top),
-        _summary(cause, top, deepest, threads, working) + words.held_up(bottom.waiters, culprits),
+        _summary(cause, top, subject, threads, working) + words.held_up(bottom.waiters, culprits),
         culprits,
         words.waiting_ranks([*bottom.waiters, *threads], culprits),
-        at or (holders[0].frame if holders else None),
+        at,
         words.place_of(top.stack),
         tuple(evidence),
-        _remedies(job, cause, threads, deepest, working),
+        remedies_for(job, cause, threads, deepest, working),
         words.excerpt(job, at or top.frame),
     )
     if cause == "exit_hang" and finding.waiting_ranks:
@@ -77,6 +56,8 @@ def explain_threads(graph: Graph, bottom: Bottom, working: bool) -> Finding:
 def _culprits(bottom: Bottom, threads: list[Node]) -> tuple[int, ...]:
     blocked = words.ranks_of(threads) or words.ranks_of(bottom.path)
     holders = words.waiting_ranks(bottom.nodes, blocked)
+    if holders and len(holders) < len(blocked) and any(node.kind == "store" for node in threads):
+        return holders  # One rank went on without setting what the others wait for.
     if holders and any(node.kind == "file_lock" for node in threads):
         # One rank took the lock into a collective, and the others cannot get there without it.
         return holders if len(holders) < len(blocked) else tuple(sorted({*holders, *blocked}))
@@ -84,10 +65,13 @@ def _culprits(bottom: Bottom, threads: list[Node]) -> tuple[int, ...]:
 
 
 def _is_ending(node: Node) -> bool:
-    process = node.process
-    return in_shutdown(node.stack) or (
-        process is not None and process.finished and bool(node.thread and node.thread.main)
+    process, main = node.process, bool(node.thread and node.thread.main)
+    has_returned = (
+        process is not None
+        and main
+        and (process.finished or (process.state == "alive" and process.versions and in_exit_handler(node.stack)))
     )
+    return in_shutdown(node.stack) or bool(has_returned)
 
 
 def _cause(involved: list[Node], threads: list[Node], deepest: Node, working: bool) -> Cause:
@@ -96,6 +80,8 @@ def _cause(involved: list[Node], threads: list[Node], deepest: Node, working: bo
         _is_ending(node) for node in involved if node.rank is None or (node.process and node.process.rank is not None)
     ):
         return "exit_hang"
+    if kinds == {"store"}:
+        return "rank_stuck"
     if any(node.kind == "loader" for node in involved):
         return "dataloader"
     if deepest.kind == "running" or (working and deepest.thread and computes(deepest.thread)):
@@ -109,7 +95,11 @@ def _cause(involved: list[Node], threads: list[Node], deepest: Node, working: bo
         and deepest.rank is not None
     ):
         return "blocked_io"
-    return "lock_deadlock" if len(threads) > 1 or "lock" in kinds else "rank_stuck"
+    return (
+        "lock_deadlock"
+        if len(threads) > 1 or "lock" in kinds or (deepest.kind == "signal" and deepest.certain)
+        else "rank_stuck"
+    )
 
 
 def _moves_data(thread: Thread | None) -> bool:
@@ -135,7 +125,11 @@ def _doing(node: Node) -> str:
 
 def _at(node: Node) -> str:
     frame = words.place_of(node.stack)
-    return f" at {frame.place}, in {function_at(node.stack)}" if frame and frame.file != "<string>" else ""
+    return (
+        f" at {frame.place}, in {function_at(node.stack)}".removesuffix(", in <module>")
+        if frame and frame.file != "<string>"
+        else ""
+    )
 
 
 def _summary(cause: Cause, top: Node, deepest: Node, threads: list[Node], working: bool) -> str:
@@ -152,7 +146,9 @@ def _summary(cause: Cause, top: Node, deepest: Node, threads: list[Node], workin
         return f"{who} gets no batch: a loader worker {_doing(deepest)}{_at(deepest)}."
     if cause == "busy_loop":
         return f"{words.sentence(words.who(deepest))} keeps computing{_at(deepest)}, and makes no progress."
-    if cause == "lock_deadlock" and len(threads) > 1:
+    if len(ranks := words.ranks_of(threads)) > 1 and len({node.what for node in threads}) == 1:
+        return f"{words.sentence(words.verb(ranks, 'waits', 'wait'))} for {top.what}{_at(top)}."
+    if cause == "lock_deadlock" and len(threads) > 1 and len({id(node.process) for node in threads}) == 1:
         names = list(dict.fromkeys(function_at(node.stack) for node in threads if node.frame))[:3]
         owner, where = words.who(top).rpartition("of ")[2], " and ".join(names) or "library code"
         return f"{len(threads)} threads of {owner} wait for each other, in {where}."
@@ -174,6 +170,12 @@ def _describe(job: Job, nodes: list[Node]) -> list[str]:
     return shown if len(shown) <= 6 else shown[:3] + shown[-3:]
 
 
+def _dead_children(job: Job, node: Node) -> list[str]:
+    waits_for_one = node.process and node.kind in ("signal", "pipe", "lock", "loader")
+    dead = [child for child in job.children(node.process) if child.exit] if waits_for_one and node.process else []
+    return [f"Its child, {child.label}, {describe_exit(child)}." for child in dead[-2:] if child.rank is None]
+
+
 def _facts(node: Node, thread: Thread) -> str:
     facts, activity, call = [], thread.activity, thread.syscall
     if activity and computes(thread):
@@ -187,32 +189,3 @@ def _facts(node: Node, thread: Thread) -> str:
     if call and call.pid and node.kind == "file_lock":
         facts.append(f"process {call.pid} holds it")
     return "".join(f"; {fact}" for fact in facts)
-
-
-def _remedies(job: Job, cause: Cause, threads: list[Node], deepest: Node, working: bool) -> tuple[str, ...]:
-    process = deepest.process
-    if working and deepest.kind != "prompt":
-        return ("Nothing, if this is meant to take long. If not, that line is where the time goes.",)
-    if cause == "exit_hang" and deepest.thread and not deepest.thread.main:
-        return ("Tell that thread to stop when training ends, and join it; or start it with `daemon=True`.",)
-    if deepest.kind == "lock" and process and process.forked and len(threads) == 1 and not deepest.leads:
-        return (_FORKED_LOCK,)
-    if any(has(deepest.stack, file) for file in ("parallel/replicate.py", "parallel/data_parallel.py")):
-        return (_SEVERAL_GPUS,)
-    if all(has(node.stack, "futures/thread.py") and node.what == "a future" for node in threads):
-        return (
-            "Tasks wait for other tasks of the same pool, which has no thread left. Give those a pool of their own.",
-        )
-    if deepest.kind == "device" and process and process.history and not process.history.completion_known:
-        return (_NO_COMPLETION, _REMEDIES["device"])
-    kind = next((node.kind for node in (deepest, *threads) if node.kind in _REMEDIES), None)
-    if kind:
-        steps = [_REMEDIES[kind]]
-    elif process and process.pid and job.evidence.live:
-        where = f" on {process.host}" if len(job.evidence.machines) > 1 else ""
-        steps = [f"See which native call does not return: `py-spy dump --native --pid {process.pid}`{where}."]
-    else:
-        steps = ["Read the end of its log. Next time, start the job under `whyhang run`, which sees its line."]
-    if cause == "dataloader":
-        steps.append("`num_workers=0` shows whether the fault needs a worker process.")
-    return tuple(steps)

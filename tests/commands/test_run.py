@@ -1,0 +1,118 @@
+"""`whyhang run` from the outside: statuses, verdicts, and what is saved."""
+
+import os
+import stat
+
+import pytest
+from harness import JOBS, PYTHON, ROOT, lines_of, torchrun
+
+from whyhang.supervise.runs import KEEP_HEALTHY
+
+PATIENT = ["--on-hang", "stop", "--patience", "1h"]
+
+
+def script(box, text):
+    return box.write("job.py", f"import sys; sys.path.insert(0, {str(JOBS)!r}); from common import *\n" + text)
+
+
+def test_the_demo_is_diagnosed_with_no_options(box):
+    example = ROOT / "examples" / "train.py"
+    run = box.run(*torchrun(3, example), options=["--on-hang", "stop"])
+    assert run.status == 124
+    assert (run.finding["cause"], run.finding["confidence"]) == ("collective_mismatch", "proven")
+    assert (run.finding["culprit_ranks"], run.finding["waiting_ranks"]) == ([1], [0, 2])
+    assert "class_weight(labels)" in example.read_text().splitlines()[run.finding["went_wrong_at"]["line"] - 1]
+    report = run.stderr[run.stderr.index("whyhang: HUNG at step 13") :]
+    assert "if labels.any():" in report
+    assert len(report.splitlines()) <= 24
+    assert "whyhang" not in run.stdout
+
+
+def test_a_healthy_job_keeps_its_output_and_gets_one_line(box):
+    run = box.run(PYTHON, script(box, "train(); print('done')"), options=[])
+    assert (run.status, run.stdout, len(run.stderr.splitlines())) == (0, "done\n", 1)
+    assert (run.report["format"], run.report["verdict"], run.report["findings"]) == (1, "healthy", [])
+    assert box.whyhang("explain").status == 0
+    assert not list((box.folder / "tmp").glob("whyhang-*"))
+
+
+@pytest.mark.parametrize(("command", "status"), [("exit 7", 7), ("kill -KILL $$", 137)])
+def test_the_status_is_the_jobs(box, command, status):
+    run = box.run("sh", "-c", command)
+    assert (run.status, run.report["verdict"]) == (status, "failed")
+
+
+def test_a_failure_names_the_rank_that_failed_first(box):
+    job = script(box, "def main(rank):\n    train()\n    1 / (rank - 1)\n    train()\nlaunch(main, 3)")
+    run = box.run(PYTHON, job, options=PATIENT)
+    assert (run.status, run.report["verdict"]) == (1, "failed")
+    assert (run.finding["culprit_ranks"], lines_of(run.finding)) == ([1], [4]), run.stderr
+    assert "ZeroDivisionError" in run.finding["summary"]
+    (folder,) = box.runs.iterdir()
+    assert "ZeroDivisionError: division by zero" in (folder / "rank-1.errors.txt").read_text()
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+def test_a_job_that_dies_of_its_own_time_out_was_hung(box):
+    job = script(
+        box,
+        "import datetime\n"
+        "def main(rank):\n"
+        "    group = dist.new_group(timeout=datetime.timedelta(seconds=8))\n"
+        "    train()\n"
+        "    time.sleep(3600 * rank)\n"
+        "    dist.all_reduce(torch.ones(1), group=group)\n"
+        "launch(main, 2)",
+    )
+    run = box.run(PYTHON, job, options=PATIENT)
+    assert (run.status, run.report["verdict"]) == (1, "hung"), run.stderr
+    assert (run.finding["culprit_ranks"], lines_of(run.finding)) == ([1], [6])
+
+
+def test_a_report_leaves_the_job_alone_and_is_retracted(box):
+    os.mkfifo(box.folder / "gate")
+    run = box.run(PYTHON, script(box, "train(); open('gate').read(); train()"), options=["--patience", "2"])
+    run.wait_for_verdict("hung")
+    assert run.finding["cause"] == "blocked_io"
+    (box.folder / "gate").write_text("open")
+    assert (run.status, run.report["verdict"], run.report["findings"]) == (0, "healthy", [])
+    assert run.report["recoveries"][-1]["reported_as"] == "hung"
+    assert "retracted" in run.stderr
+
+
+def test_slow_work_gets_one_notice_with_its_line(box):
+    job = script(box, "train()\nwhile not os.path.exists('enough'): sum(range(10**6))\ntrain()")
+    run = box.run(PYTHON, job)
+    run.wait_until(lambda: run.report.get("verdict") == "slow" and lines_of(run.finding) == [3], "a notice")
+    assert "% of a core" in " ".join(run.finding["evidence"])
+    (box.folder / "enough").touch()
+    assert run.status == 0
+    assert run.stderr.count("working at job.py:3") == 1
+
+
+def test_old_healthy_runs_are_pruned_and_others_kept(box):
+    assert box.run("false").status == 1
+    (failed,) = box.runs.iterdir()
+    assert box.run("true").status == 0
+    (model,) = set(box.runs.iterdir()) - {failed}
+    for number in range(KEEP_HEALTHY + 3):
+        copy = box.runs / f"old-{number}"
+        copy.mkdir()
+        for file in model.iterdir():
+            (copy / file.name).write_bytes(file.read_bytes())
+        if number == 0:
+            (copy / "notes.txt").write_text("the user's")
+        os.utime(copy, (number, number))
+    os.utime(failed, (0, 0))
+    assert box.run("true").status == 0
+    kept = {folder.name for folder in box.runs.iterdir()}
+    assert {failed.name, model.name, "old-0"} <= kept
+    assert len(kept) == KEEP_HEALTHY + 2
+    assert "old-1" not in kept
+
+
+def test_options_come_from_the_environment_too(box):
+    settings = {"WHYHANG_ON_HANG": "stop", "WHYHANG_MAX_QUIET": "2s", "WHYHANG_DIR": "here", "WHYHANG_RUN_ID": "a1"}
+    run = box.run("sleep", "3600", options=[], env=settings)
+    assert (run.status, run.report["evidence_dir"]) == (124, str(box.folder / "here" / "a1"))
+    assert not box.living()
