@@ -80,6 +80,14 @@ class Exchange:
         return not seat.whole and (identity.many_nodes or partial or self._has_met)
 
     @property
+    def may_have_peers(self) -> bool:
+        return self._heart is not None and not self.seat.whole
+
+    @property
+    def is_listening(self) -> bool:
+        return self._roll is not None
+
+    @property
     def shared_name(self) -> str | None:
         """The run id, unless the job has turned out to be ours alone."""
         return self._identity.run_id if self.spans else None
@@ -95,7 +103,10 @@ class Exchange:
     @property
     def pause_s(self) -> float:
         """Between two readings of every node's files, so that a larger job does not read faster."""
-        return self.seat.world_size / max(len(self.seat.members), 1) / _READS_PER_S if self.spans else 0.0
+        if not self.may_have_peers:
+            return 0.0
+        by_ranks = self.seat.world_size / max(len(self.seat.members), 1)
+        return (self._identity.node_count or by_ranks) / _READS_PER_S
 
     @property
     def grace_s(self) -> float:

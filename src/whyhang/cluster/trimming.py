@@ -1,12 +1,12 @@
 """Making a node's evidence small. What goes is detail, and nothing that is left may look more certain for it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from msgspec.structs import replace
 
 from whyhang.analysis.graph import Graph
-from whyhang.analysis.job import Job
+from whyhang.analysis.job import Job, trainer_of
 from whyhang.analysis.stacks import own_code
 from whyhang.model.code import Stack
 from whyhang.model.evidence import Evidence, Gap, Machine
@@ -25,7 +25,6 @@ def ever_smaller(evidence: Evidence) -> Iterator[Evidence]:
         yield evidence
     graph = Graph(Job(evidence))
     involved = {id(node.process) for node in graph.involved}
-    holding_up = {node.rank for bottom in graph.bottoms for node in bottom.path}
     needed = [_rounded(p) for p in evidence.processes if p.rank is not None or id(p) in involved or p.errors or p.exit]
     machines = tuple(replace(machine, checks=()) for machine in evidence.machines)
     base = replace(evidence, machines=machines, peers=None, recoveries=(), events=evidence.events[-16:])
@@ -35,12 +34,22 @@ def ever_smaller(evidence: Evidence) -> Iterator[Evidence]:
         needed = [_shortened(process, *level) for process in needed]
         yield _with(base, needed)
     # From here on a rank may wait for a process that is left out, so no wait may count as endless.
-    ranks = sorted((_unproven(p) for p in needed if p.rank is not None), key=lambda p: p.rank not in holding_up)
+    ranks = _rarest_first([_unproven(process) for process in needed if process.rank is not None])
     base = replace(base, events=(), machines=tuple(Machine(m.host, silent_for_s=m.silent_for_s) for m in machines))
     while ranks:
         yield _with(base, ranks)
         ranks = ranks[: len(ranks) * 3 // 4]
     yield Evidence(evidence.source, taken_at=evidence.taken_at, gaps=(_SHORTENED,), node=evidence.node)
+
+
+def _rarest_first(ranks: list[Process]) -> list[Process]:
+    """Each state keeps its share of the ranks, so that the odd one out is still that."""
+    alike: dict[Hashable, list[Process]] = {}
+    for process in ranks:
+        trainer = trainer_of(process)
+        alike.setdefault((process.state, trainer and trainer.stack), []).append(process)
+    places = {id(p): place / len(group) for group in alike.values() for place, p in enumerate(group)}
+    return sorted(ranks, key=lambda process: places[id(process)])
 
 
 def _with(evidence: Evidence, processes: list[Process]) -> Evidence:

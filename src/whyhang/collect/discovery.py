@@ -104,7 +104,9 @@ class _Finder:
         supervisor = self._environment(entry.pid).get(SUPERVISOR_VARIABLE, str(entry.pid))
         children = (child for child in self.table.values() if str(child.parent) == supervisor)
         if watched := [c for c in children if self._environment(c.pid).get(SUPERVISOR_VARIABLE) == supervisor]:
-            return watched
+            below = procfs.descendants([int(supervisor)], self.table)
+            if str(entry.pid) == supervisor or entry in below:  # srun's tasks inherit the variable, and are not below.
+                return watched
         roots = {self._top(entry)}
         members = [*roots, *procfs.descendants([root.pid for root in roots], self.table)]
         for member in members:  # Ranks of a shell script, a scheduler or a dead launcher have no common root.

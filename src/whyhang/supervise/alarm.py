@@ -29,7 +29,7 @@ class Alarm:
             self._raised_at, self._pending = time.monotonic(), (look, folder)
 
     def retract(self, look: Look, folder: Path | None) -> None:
-        if self._sent:
+        if self._sent and look.diagnosis.recoveries:
             quiet = look.diagnosis.recoveries[-1].quiet_for_s
             body = f"The job has resumed, after {quiet:.0f} s of quiet. The report of a hang is retracted."
             self._send(look, folder, "resumed", body)

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 
 from whyhang.analysis.diagnose import diagnose
 from whyhang.analysis.failure import lost_a_peer, timed_out
+from whyhang.analysis.graph import Graph
+from whyhang.analysis.job import Job
 from whyhang.cluster.exchange import View
 from whyhang.collect import procfs
 from whyhang.collect.deadline import within
@@ -59,6 +61,10 @@ class Inquiry:
         """Where no counters tell, getting through a backward pass or a collective is progress."""
         threads = (thread for process in evidence.processes if not process.probed for thread in process.threads)
         return self._sampler.unprobed and any(t.main and t.activity and t.activity.advanced_ago_s == 0 for t in threads)
+
+    def shows_work(self, evidence: Evidence) -> bool:
+        """A first sample cannot show that there is none."""
+        return self.samples < 2 or Graph(Job(evidence)).idle_for() == 0
 
     def judge(self, evidence: Evidence, view: View = _ALONE) -> Look:
         if self._previous and timed_out(evidence):  # Ranks that died of waiting no longer show what they waited for.

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _SWEEP_S = 5.0
 _SEATING_S = 1.0
+_LONG_S = 60.0
 _MAX_RECOVERIES = 50
 
 
@@ -149,7 +150,7 @@ class Watch:
             retraction, self._quiet_since = self._retract(), time.monotonic()
             exchange.note_progress()
             exchange.end_stall()
-        else:
+        elif exchange.is_listening or (exchange.may_have_peers and not self._is_at_work(inquiry, sample)):
             exchange.listen()
             if exchange.heard_progress():
                 return self._advance(elsewhere=True)
@@ -166,6 +167,11 @@ class Watch:
         pause = patience.next_look_in_s(stall, look.diagnosis.idle_for_s, now - began, self.hung)
         self._due_at = time.monotonic() + max(1.0 if inquiry.awaits_confirmation else pause, exchange.pause_s)
         return retraction or (None if inquiry.awaits_confirmation or not view.settled else self._news(look, stall))
+
+    def _is_at_work(self, inquiry: "Inquiry", sample: Evidence) -> bool:
+        """A node that imports, compiles or saves has no need to read what the others do, until that takes long."""
+        limit = min(self._patience.before_reporting_s, self._patience.max_quiet_s or _LONG_S, _LONG_S) / 2
+        return time.monotonic() - self._quiet_since < limit and inquiry.shows_work(sample)
 
     def _news(self, look: Look, stall: Stall) -> News | None:
         """A hang at once; anything else once, when patience runs out."""
