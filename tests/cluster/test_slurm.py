@@ -1,15 +1,17 @@
 """A real Slurm, with two nodes in network namespaces. Each node runs two ranks under torchrun."""
 
 import json
+import re
 import shlex
 
 import pytest
 from cluster.beds import Slurm
 from cluster.nodes import NOTIFY, TRAINING, answer, explain, line_of, notifications
-from harness import WHYHANG, wait_for
+from harness import ROOT, WHYHANG, wait_for
 
 pytestmark = pytest.mark.extended
 
+DOCS = ROOT / "docs" / "clusters.md"
 TORCHRUN = f"torchrun --nnodes 2 --node-rank $SLURM_NODEID --master-addr n1 --nproc-per-node 2 {TRAINING}"
 WATCH = f"whyhang run --json $SLURMD_NODENAME.json {shlex.join(NOTIFY)}"
 
@@ -57,6 +59,14 @@ def test_attach_needs_no_whyhang_in_the_job_and_the_client_is_never_called_hung(
     slurm.wait_for_text(job, "srun ended with")
     assert "srun ended with 0" in slurm.log(job)
     assert "type `srun [OPTIONS] whyhang run -- COMMAND`" in slurm.log(job)
+
+
+def test_the_documented_script_requeues_a_job_that_was_stopped(box, slurm):
+    box.write("train.py", "import os, threading\nos.getenv('SLURM_RESTART_COUNT') or threading.Event().wait()\n")
+    recipe = re.search(r"^srun whyhang run --on-hang stop.*?^exit \$status$", DOCS.read_text(), re.S | re.M)[0]
+    job = slurm.submit(re.sub(r"-- torchrun .*", "--patience 3 -- python train.py", recipe), "--open-mode", "append")
+    slurm.wait_for_text(job, "No hang", 2)
+    assert slurm.log(job).count("whyhang: HUNG") == 2
 
 
 def test_a_cut_link_blames_no_rank(box, slurm):

@@ -24,7 +24,7 @@ _AGENT = Finding(
 def waits_elsewhere(job: Job) -> Finding | None:
     """Its silence says nothing about the job, so it is never a hang."""
     living = [process for process in job.processes if process.state != "exited"]
-    if any(process.step for process in living):
+    if any(process.step or (process.rendezvous and process.rendezvous.joined) for process in living):
         return None
     if any(process.command[:1] and process.command[0].rpartition("/")[2] == "srun" for process in living):
         return _SRUN

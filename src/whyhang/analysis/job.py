@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from whyhang.analysis.frontier import Frontier
-from whyhang.analysis.stacks import runs_ray_train
 from whyhang.model.code import Frame, Snippet
 from whyhang.model.evidence import Evidence, Machine
 from whyhang.model.history import DEFAULT_GROUP
@@ -82,6 +81,4 @@ class Job:
 
 def trainer_of(process: Process) -> Thread | None:
     marked = next((thread for thread in process.threads if thread.trains), None)
-    if marked is None and process.command[:1] and process.command[0].startswith("ray::"):
-        marked = next((thread for thread in process.threads if runs_ray_train(thread.stack)), None)
     return marked or process.main_thread or next(iter(process.threads), None)

@@ -76,7 +76,7 @@ class Exchange:
     def spans(self) -> bool:
         """Whether a part of the job is under other supervisors, or under none."""
         seat, identity = self.seat, self._identity
-        partial = seat.meets and bool(seat.ranks) and identity.run_id is not None
+        partial = seat.meets and bool(seat.ranks) and identity.run_id is not None and (seat.joined or not seat.is_local)
         return not seat.whole and (identity.many_nodes or partial or self._has_met)
 
     @property
@@ -150,7 +150,7 @@ class Exchange:
         self._roll = roll = self._roll or Roll(self._heart, self._folder)
         roll.call()
         self._called_at = time.monotonic()
-        self._has_met |= any(peer.overlaps for peer in roll.peers)
+        self._has_met = any(peer.overlaps for peer in roll.peers) or (self._has_met and bool(roll.trouble))
         self._troubled_at = (self._troubled_at or self._called_at) if roll.trouble else 0.0
         if roll.mover:
             self._followed, self._heard_progress = (roll, roll.mover), True

@@ -73,6 +73,7 @@ class Roll:
             read = self._folder.beats(skipping={*done, self._heart.path.stem})
             self.trouble, self.mover = self._heart.trouble, None
             moved = {name for name, (beat, written) in read.items() if self._hear(name, beat, written)}
+            self._known = {name: peer for name, peer in self._known.items() if name in read or name in done}
             self.peers = self._ours()
             self.mover = next((peer for peer in self.peers if peer.name in moved), None)
             if self.mover is None:

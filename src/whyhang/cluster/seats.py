@@ -29,6 +29,10 @@ class Seat(Record, frozen=True):
         return parse_ranks(self.ranks)
 
     @property
+    def is_local(self) -> bool:
+        return self.address is not None and bool(_ON_THIS_MACHINE.match(self.address))
+
+    @property
     def whole(self) -> bool:
         return 0 < self.world_size <= len(self.members)
 
@@ -62,7 +66,7 @@ def has_ranks_elsewhere(seat: Seat, environment: Mapping[str, str]) -> bool:
         return False
     if "LOCAL_WORLD_SIZE" in environment and "WORLD_SIZE" in environment:
         return environment["LOCAL_WORLD_SIZE"] != environment["WORLD_SIZE"]
-    return seat.joined and not _ON_THIS_MACHINE.match(seat.address)
+    return seat.joined and not seat.is_local
 
 
 def _is_meeting(process: Process) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from whyhang.analysis.stacks import runs_ray_train
 from whyhang.collect import live_environment, procfs
 from whyhang.collect.activity import Counters, Meter, read_counters, read_positions
 from whyhang.collect.locks import with_locks
@@ -51,6 +52,9 @@ def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets
     else:
         dump = dump_stacks(pid, tasks) if loaded.python else Dump()
     known = {thread.tid for thread in dump.threads}
+    if live_environment.is_ray_worker(pid):
+        marked = (replace(thread, trains=runs_ray_train(thread.stack)) for thread in dump.threads)
+        dump = dump._replace(threads=tuple(marked))
     is_python = loaded.python and not dump.threads
     others = [
         Thread(name=task.name, tid=tid, main=tid == pid, native=not (is_python and tid == pid))
