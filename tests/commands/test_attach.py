@@ -12,7 +12,15 @@ from jobs.catalogue import HANGS
 BY_NAME = {hang.name: hang for hang in HANGS}
 QUICK = ("killed_rank", "crossed_locks", "forked_lock")
 # These need a history, or more than a few seconds, to name the same ranks as `run`.
-NEED_RUN = ("skipped_sum", "crossed_groups", "endless_regex", "wrong_tag")
+NEED_RUN = (
+    "skipped_sum",
+    "crossed_groups",
+    "endless_regex",
+    "wrong_tag",
+    "members_only_group",
+    "wrong_port",
+    "skipped_send",
+)
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to change user or to make a namespace")
 
 
@@ -47,6 +55,14 @@ def test_the_culprit_is_named_and_nothing_is_touched(box, name):
     assert any("whyhang run" in gap["remedy"] for gap in found.report["gaps"])
     assert {pid: state_of(pid) == "T" for pid in box.living()} == before
     assert box.whyhang("explain").wait().report["findings"] == found.report["findings"]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", [name for name in NEED_RUN if name != "endless_regex"])
+def test_without_the_history_it_needs_it_blames_no_innocent_rank(box, name):
+    found = attach(box, start(box, name).pid)
+    assert found.report["verdict"] == "hung"
+    assert set(found.finding["culprit_ranks"]) <= set(BY_NAME[name].culprits), found.stdout
 
 
 def test_any_process_of_one_of_two_jobs_will_do(box):
@@ -137,7 +153,7 @@ def test_a_process_that_is_no_python_job(box):
 AS_NOBODY = """
 import importlib, os, pkgutil, sys, whyhang
 for module in pkgutil.walk_packages(whyhang.__path__, "whyhang."):
-    if not module.name.startswith(("whyhang.probe", "whyhang.__main__")):
+    if not module.name.startswith(("whyhang.probe", "whyhang.__main__", "whyhang.cluster.ray")):
         importlib.import_module(module.name)
 os.setgroups([]); os.setgid(65534); os.setuid(65534)
 whyhang.cli.main.main()

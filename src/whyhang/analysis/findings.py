@@ -92,6 +92,8 @@ def _explain(graph: Graph, bottoms: list[Bottom], working: bool) -> Finding:
             culprit_ranks=tuple(sorted({*finding.culprit_ranks, *others})),
             waiting_ranks=tuple(sorted(set(finding.waiting_ranks) - set(others))),
         )
+    if working and len(finding.culprit_ranks) == job.world_size > 1:
+        return replace(finding, culprit_ranks=())  # Nobody waits for anybody.
     return finding if working else blame_errors(job, bottom, finding)
 
 

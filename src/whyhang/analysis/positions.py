@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from whyhang.analysis.frontier import call_at
 from whyhang.analysis.job import Job, trainer_of
 from whyhang.analysis.nodes import Position
-from whyhang.analysis.stacks import RENDEZVOUS, has, in_backward, operation_in, own_frame
+from whyhang.analysis.stacks import RENDEZVOUS, has, in_backward, library_part, operation_in, own_frame
 from whyhang.analysis.waits import Wait, computes
 from whyhang.model.history import SYNCHRONOUS_BACKENDS, Call, History, Pending
 from whyhang.model.process import Process, Thread
@@ -19,9 +19,8 @@ _SHADOWS = ("join", "_match_all_reduce_for_bwd_pass")
 _MAX_QUEUED = 1024
 """A host cannot get further ahead of its device than CUDA's queue is long."""
 _MAY_BE_IN_TORCH = frozenset({"native", "unknown", "device", "gil"})
-_WAITS_FOR_WORK = re.compile(
-    r"\b\w*(work|req|handle|op|fut)\w*(\[\w+\])?\.wait\(\)|\b[hwr]\.wait\(\)|async_op=True\)\.wait"
-)
+_WAITS_FOR_WORK = re.compile(r"\.wait\(\)")
+"""With no Python frame below it, as an Event or a process would have."""
 
 
 def signature(call: Call) -> Hashable:
@@ -88,7 +87,11 @@ class Positions:
             return None  # It has nothing unfinished. The exception is for monitored_barrier, which leaves no record.
         if named == "backward" and computes(thread) and wait.kind != "device":
             return None
-        if named is None and _WAITS_FOR_WORK.search(self._job.source(own_frame(stack)).text):
+        if (
+            named is None
+            and not library_part(stack)
+            and _WAITS_FOR_WORK.search(self._job.source(own_frame(stack)).text)
+        ):
             named = "wait"
         if history and self._job.frontier.is_behind(history) and named in (None, "backward"):
             return None  # Whatever it waits for, it is not the call that it lacks.

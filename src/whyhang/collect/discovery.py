@@ -3,8 +3,10 @@
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import psutil
 
 from whyhang.collect import live_environment, procfs
 from whyhang.collect.probe_files import FOLDER_VARIABLE, HOME_VARIABLE, SUPERVISOR_VARIABLE, ProbeFolder, home_of
@@ -118,6 +120,8 @@ class _Finder:
         return [root for root in roots if root.parent not in inside]
 
     def _top(self, entry: procfs.Stat) -> procfs.Stat:
+        if not any(self.libraries(one.pid).torch for one in (entry, *procfs.descendants([entry.pid], self.table))):
+            entry = next((above for above in self._above(entry) if self.libraries(above.pid).torch), entry)
         while (parent := self.table.get(entry.parent)) and parent.pid > 1:
             above = self.table.get(parent.parent)
             if self._serves(entry, parent):
@@ -129,6 +133,12 @@ class _Finder:
             else:
                 break
         return entry
+
+    def _above(self, entry: procfs.Stat) -> Iterator[procfs.Stat]:
+        """Up to, and without, whatever started us too."""
+        ours = {process.pid for process in psutil.Process().parents()}
+        while (parent := self.table.get(entry.parent)) and parent.pid not in ours:
+            yield (entry := parent)
 
     def _rank(self, pid: int) -> int | None:
         return rank_in(self._environment(pid))[0]
@@ -147,8 +157,7 @@ class _Finder:
                 {os.path.basename(word) for word in words if word.endswith(".py")} for words in (command, theirs)
             )
             return self._rank(parent.pid) == self._rank(child.pid) or bool(set.intersection(*scripts))
-        below = (child, *procfs.descendants([child.pid], self.table))
-        return self.libraries(parent.pid).torch and not any(self.libraries(one.pid).torch for one in below)
+        return False
 
     def _meeting(self, pid: int) -> tuple[str | None, ...] | None:
         """Equal for the ranks of one job."""

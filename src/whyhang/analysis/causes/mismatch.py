@@ -42,6 +42,8 @@ def explain_mismatch(job: Job, bottom: Bottom, operations: Sequence[Operation]) 
     culprits = reading.culprit.ranks if reading.culprit else []
     if reading.culprit is parting.sides[1]:
         culprits = [rank for side in parting.sides[1:] for rank in side.ranks]
+    if any(operation.op == "wait" for operation in operations):
+        culprits = []  # It may be a receive, whose sender is the one at fault.
     stuck = next((w for op in operations for w in op.waiters if w.rank in culprits), operations[0].waiters[0])
     evidence = words.describe_waiters(job, bottom.waiters)
     steps = [_remedy(reading), *framework_advice(reading.extra.call.stack, reading.how)]

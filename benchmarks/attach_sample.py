@@ -1,0 +1,61 @@
+"""The time of one `attach` sample of 8 ranks and 64 loader workers, beside running py-spy on each in turn.
+
+Usage: python benchmarks/attach_sample.py
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from whyhang.analysis.diagnose import find_causes
+from whyhang.collect.discovery import job_of
+from whyhang.collect.sampler import Sampler
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from harness import BIN, JOBS, PYTHON, Box
+
+JOB = f"""
+import sys, warnings; sys.path.insert(0, {str(JOBS)!r}); warnings.simplefilter("ignore")
+from common import *
+def main(rank):
+    batches = iter(torch.utils.data.DataLoader(torch.ones(1000, 4), num_workers=8))
+    dist.all_reduce(next(batches))
+    onset()
+    time.sleep(3600 * (rank == 5))
+launch(main, 8)
+"""
+
+
+def median_s(function: Callable[[], object], rounds: int = 7) -> float:
+    times = []
+    for _ in range(rounds):
+        began = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        box = Box(Path(folder))
+        try:
+            started = box.start(PYTHON, box.write("job.py", JOB))
+            started.wait_for_text("onset", times=8)
+            job, sampler = job_of(started.pid), Sampler(None, "attach")
+            pids = [entry.pid for entry in job.processes()]
+            ours = median_s(lambda: find_causes(sampler.sample(job.processes())))
+            dump = [str(BIN / "py-spy"), "dump", "--nonblocking", "--pid"]
+            serial = median_s(lambda: [subprocess.run([*dump, str(pid)], capture_output=True) for pid in pids])
+            assert find_causes(sampler.sample(job.processes()))[0].culprit_ranks == (5,)
+        finally:
+            box.close()
+    print(f"{len(pids)} processes: {ours:.2f} s a sample, with its analysis; py-spy in turn {serial:.2f} s")
+    print(f"ratio {ours / serial:.2f}")
+
+
+if __name__ == "__main__":
+    main()
