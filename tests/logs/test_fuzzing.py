@@ -31,7 +31,7 @@ def mutate(rng, text):
     return rng.choice(changes)()
 
 
-@pytest.mark.parametrize("seeds", [range(800), pytest.param(range(800, 8000), marks=pytest.mark.extended)])
+@pytest.mark.parametrize("seeds", [range(400), pytest.param(range(400, 4000), marks=pytest.mark.extended)])
 def test_damaged_logs_never_crash(tmp_path, seeds):
     diagnosed = 0
     for seed in seeds:

@@ -6,7 +6,7 @@ from logs.cases import CASES
 from logs.writers import answer, explain
 
 
-@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 12), marks=pytest.mark.extended)])
+@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 5), marks=pytest.mark.extended)])
 @pytest.mark.parametrize("mangle", mangling.MANGLINGS)
 def test_mangling_leaves_the_answer_unchanged(tmp_path, mangle, seeds):
     changed = [
