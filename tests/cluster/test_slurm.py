@@ -73,8 +73,7 @@ def test_a_cut_link_blames_no_rank(box, slurm):
     job = slurm.submit(srun(f"{WATCH} --on-hang stop --patience 6 -- {TORCHRUN} endless"))
     slurm.wait_for_text(job, "step 20 done")
     slurm.cut_link()
-    slurm.wait_for_text(job, "srun ended with")
-    assert "srun ended with 124" in slurm.log(job)
+    slurm.wait_for_text(job, "task 0: Exited with exit code 124")  # srun runs on n1, and no longer hears from n2.
     for node in ("n1", "n2"):
         assert answer(report_of(box, node, "hung"))[1:3] == ("transport", [])
     assert len(notifications(box)) == 1

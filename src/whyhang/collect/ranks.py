@@ -21,6 +21,7 @@ _SCHEDULERS = (
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
 _LAUNCHERS = ("distributed/run.py", "distributed/launch.py", "commands/launch.py", "launcher/launch.py")
+_LAUNCHER_NAMES = ("torchrun", "accelerate", "deepspeed", "torch.distributed.run", "torch.distributed.launch")
 _LOCAL_DISKS = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "tmpfs", "overlay", "zfs", "f2fs", "rootfs"})
 
 
@@ -87,11 +88,16 @@ def _is_free(one: Observation, by_pid: Mapping[int, Observation]) -> bool:
     return current.process.rank is None
 
 
+def _is_named_launcher(one: Observation) -> bool:
+    """While it imports torch, its stack does not show it, and srun has given it a task number."""
+    return any(word.rpartition("/")[2] in _LAUNCHER_NAMES for word in one.process.command[1:3])
+
+
 def _by_environment(seen: Sequence[Observation], by_pid: Mapping[int, Observation]) -> None:
     taken = {one.process.rank for one in seen if one.process.state != "exited"}
     for one in seen:
         rank, size = rank_in(one.environment)
-        if rank is None or rank in taken or one.stat.forked or not one.process.python:
+        if rank is None or rank in taken or one.stat.forked or not one.process.python or _is_named_launcher(one):
             continue
         children = [other for other in seen if other.stat.parent == one.stat.pid]
         spawns = has(_stack(one), "multiprocessing/spawn.py", "join") or any(
