@@ -6,9 +6,9 @@ from torch import nn
 
 
 def class_weight(labels):
-    count = labels.sum()
-    dist.all_reduce(count)
-    return dist.get_world_size() * len(labels) / count
+    counts = [torch.zeros(1) for _ in range(dist.get_world_size())]
+    dist.all_gather(counts, labels.sum().view(1))
+    return len(counts) * len(labels) / sum(counts).item()
 
 
 def main():

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from whyhang.analysis.causes.absence import is_never_started
 from whyhang.analysis.causes.streams import BLURRED
+from whyhang.analysis.causes.blind import explain_blindly, is_blind
 from whyhang.analysis.differences import between_ranks
 from whyhang.analysis.elsewhere import waits_elsewhere
 from whyhang.analysis.failure import explain_failure, timed_out
@@ -48,6 +49,8 @@ def _of_a_stall(job: Job, base: Diagnosis) -> Diagnosis:
     if job.evidence.source == "dumps" and job.frontier.is_blurred:
         return replace(base, verdict="unknown", findings=(BLURRED,))
     graph, stall = Graph(job), job.evidence.stall
+    if stall and is_blind(job):
+        return replace(base, verdict="unknown", findings=(explain_blindly(job),), quiet_for_s=stall.quiet_for_s)
     idle = graph.idle_for()
     if stall is None:
         verdict: Verdict = "hung" if graph.bottoms and graph.operations else "unknown"

@@ -89,8 +89,6 @@ def _owner(pid: int) -> int | None:
 
 def _others() -> dict[int, procfs.Stat]:
     table = procfs.all_processes()
-    for entry in procfs.descendants([os.getpid()], table):
-        del table[entry.pid]
     table.pop(os.getpid(), None)
     return table
 

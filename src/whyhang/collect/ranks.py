@@ -79,6 +79,8 @@ def _is_free(one: Observation, by_pid: Mapping[int, Observation]) -> bool:
     stack, current = _stack(one), one
     if not one.process.python or in_loader_worker(stack) or any(has(stack, file) for file in _LAUNCHERS):
         return False
+    if one.stat.forked and "RANK" in one.environment and not one.communicates:
+        return False
     if any("_tracker import main" in word for word in one.process.command) or has(
         stack, "managers.py", "serve_forever"
     ):
