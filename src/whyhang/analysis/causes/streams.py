@@ -113,6 +113,8 @@ def _overtaken(job: Job, bottom: Bottom, operations: Sequence[Operation], behind
         waiting = words.ranks_of(bottom.waiters)
         return Finding("transport", "possible", summary, (), waiting, None, at, tuple(evidence), (_TEST_THE_LINKS,))
     its, nodes = ("its", "its node") if len(ranks) == 1 else ("their", "their nodes")
+    hosts = sorted({node.process.host for node in behind if node.process and node.process.host})
+    nodes = words.clip(", ".join(hosts), 60) or nodes
     ops = " or ".join(list(dict.fromkeys(operation.op for operation in operations))[:2])
     return Finding(
         "gpu_fault",

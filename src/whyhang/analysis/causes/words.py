@@ -101,6 +101,8 @@ def describe_waiters(job: Job, waiters: Sequence[Node]) -> list[str]:
             clash = next((t for t in node.targets[:1] if t.operation and t.operation.rivals), None)
             alike.setdefault((node.position.call.op, own_code(stack_of(node)), clash), []).append(node)
     groups = sorted(alike.values(), key=lambda nodes: -len(nodes))
+    if len(groups) > 2:  # A chain of waits reads from the culprit outwards, as `waiters` are ordered.
+        groups = list(alike.values())
     lines = [_describe_group(job, nodes, nodes[0].position) for nodes in groups[:MAX_GROUPS] if nodes[0].position]
     rest = ranks_of(node for nodes in groups[MAX_GROUPS:] for node in nodes)
     return lines + ([f"{sentence(verb(rest, 'waits', 'wait'))} in other collectives."] if rest else [])
