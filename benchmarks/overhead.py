@@ -108,12 +108,16 @@ print(time.process_time() - began)
 EIGHT_RANKS = """
 def main(rank):
     weight = torch.ones(4, requires_grad=True)
+    for _ in range(2000):  # Fills the Flight Recorders.
+        dist.all_reduce(weight.data.zero_())
+    time.sleep(10 * (rank == 0))  # An evaluation is captured, and that loads the analysis into the supervisor.
+    dist.barrier()
+    print("steady", flush=True)
     while True:
         weight.sum().backward()
         dist.all_reduce(weight.grad)
         time.sleep(0.1)
 
-time.sleep(5)  # A start-up that is captured, as most are, loads the analysis into the supervisor.
 launch(main, 8)
 """
 
@@ -156,11 +160,10 @@ def watched(python, program, *arguments):
             supervisor.wait()
 
 
-def ranks_of(supervisor, folder, count):
-    while len(files := list(folder.glob("whyhang-*/*.status"))) < count:
+def wait_for_output(supervisor, folder, text):
+    while text not in (folder / "output").read_text():
         assert supervisor.poll() is None, "the job has ended"
         time.sleep(0.5)
-    return [psutil.Process(int(file.stem)) for file in files]
 
 
 def cpu_seconds(process):
@@ -206,8 +209,8 @@ def start(options):
 
 def supervisor(options):
     with watched(options.python, EIGHT_RANKS) as (process, folder):
-        ranks_of(process, folder, 8)
-        time.sleep(3)
+        wait_for_output(process, folder, "steady")
+        time.sleep(10)
         used, began = cpu_seconds(process), time.monotonic()
         time.sleep(60)
         share, memory = (cpu_seconds(process) - used) / (time.monotonic() - began), process.memory_info().rss / 1e6
@@ -227,7 +230,11 @@ def flat(options):
     )
     samples = []
     with watched(options.python, SHORT_EPOCHS) as (process, folder):
-        rank, end = ranks_of(process, folder, 2)[0], time.monotonic() + options.seconds
+        wait_for_output(process, folder, "epoch")
+        rank, end = (
+            psutil.Process(int(next(folder.glob("whyhang-*/*.status")).stem)),
+            time.monotonic() + options.seconds,
+        )
         while time.monotonic() < end:
             sizes = []
             for file in folder.glob("whyhang*/**/*"):

@@ -90,3 +90,15 @@ def test_a_healthy_job_without_the_probe_is_not_stopped(box):
     run = box.run(*OVERWRITING, PYTHON, box.write("job.py", script))
     assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
     assert "HUNG" not in run.stderr
+
+
+@pytest.mark.extended
+def test_max_quiet_spares_a_job_without_the_probe_that_only_runs_forward(box):
+    script = """
+        import time, torch
+        model, end = torch.nn.Linear(512, 512), time.monotonic() + 25
+        while time.monotonic() < end:
+            model(torch.ones(512, 512))
+    """
+    run = box.run(*OVERWRITING, PYTHON, box.write("job.py", script), options=["--on-hang", "stop", "--max-quiet", "20"])
+    assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr

@@ -19,8 +19,8 @@ HANGS = [
     (OLDEST, "receive_ring", "group_cycle", [0, 1, 2]),
     (OLD, "short_shard", "uneven_work", [2]),
     (OLD, "caught_in_loss", "swallowed_exception", [2]),
-    (OLD, "stuck_after_one_step", "rank_stuck", [1]),
-    (OLD, "stuck_in_backward", "rank_stuck", [1]),
+    (OLD, "stuck_after_one_step", "lock_deadlock", [1]),
+    (OLD, "stuck_in_backward", "lock_deadlock", [1]),
 ]
 
 

@@ -17,7 +17,14 @@ from .state import STATE, Json, Place, frames_from, is_ours, place_of
 
 MAX_ERRORS = 32
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration, ImportError, Warning)
-_ROUTINE_MODULES = ("torch._dynamo", "torch._inductor", "torch._subclasses", "queue", "_queue")
+_ROUTINE_MODULES = (
+    "torch._dynamo",
+    "torch._inductor",
+    "torch._subclasses",
+    "torch.utils.checkpoint",
+    "queue",
+    "_queue",
+)
 _STDLIB = os.path.dirname(os.__file__)
 _SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSW|CREDENTIAL|_KEY$", re.I)
 _ROUTINE = 20

@@ -12,6 +12,7 @@ from whyhang.analysis.diagnose import diagnose
 from whyhang.analysis.failure import lost_a_peer, timed_out
 from whyhang.analysis.graph import Graph
 from whyhang.analysis.job import Job
+from whyhang.analysis.unprobed import seems_to_advance
 from whyhang.cluster.exchange import View
 from whyhang.collect import procfs
 from whyhang.collect.deadline import within
@@ -59,8 +60,7 @@ class Inquiry:
 
     def advances_unprobed(self, evidence: Evidence) -> bool:
         """Where no counters tell, getting through a backward pass or a collective is progress."""
-        threads = (thread for process in evidence.processes if not process.probed for thread in process.threads)
-        return self._sampler.unprobed and any(t.main and t.activity and t.activity.advanced_ago_s == 0 for t in threads)
+        return self._sampler.unprobed and seems_to_advance([p for p in evidence.processes if not p.probed])
 
     def shows_work(self, evidence: Evidence) -> bool:
         """A first sample cannot show that there is none."""

@@ -1,5 +1,7 @@
 """Watching one job: noticing that it is quiet, capturing it, and deciding when there is something to say."""
 
+import ctypes
+import gc
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -32,6 +34,12 @@ class News(NamedTuple):
     retracts: Recovery | None = None
 
 
+def _give_back_memory() -> None:
+    """glibc keeps what the captures of a stall have used."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
 class Watch:
     def __init__(
         self,
@@ -52,6 +60,7 @@ class Watch:
         self.advanced_at = self._quiet_since = self._swept_at = time.monotonic()
         self._due_at = self._quiet_since + patience.first_look_s
         self._inquiry: Inquiry | None = None
+        self._has_looked = False
         self._recoveries: list[Recovery] = []
         self.latest: Look | None = None
         """Of the stall that is going on."""
@@ -67,6 +76,9 @@ class Watch:
         if now - self._swept_at > _SWEEP_S:
             self._swept_at = now
             self.progress.sweep()
+            if self._has_looked and self._inquiry is None:
+                self._has_looked = False
+                _give_back_memory()
         advanced = self.progress.advanced(doubt=self.latest is not None)
         self._take_seat(now)
         if advanced:
@@ -191,6 +203,7 @@ class Watch:
     def _open_inquiry(self) -> "Inquiry":
         from whyhang.supervise.inquiry import Inquiry  # A short, healthy job never needs the analysis.
 
+        self._has_looked = True
         self._inquiry = self._inquiry or Inquiry(self._probes, "run")
         return self._inquiry
 
