@@ -13,6 +13,7 @@ BY_NAME = {hang.name: hang for hang in HANGS}
 QUICK = ("killed_rank", "crossed_locks", "forked_lock")
 # These need a history, or more than a few seconds, to name the same ranks as `run`.
 NEED_RUN = (
+    "skipped_in_group",
     "skipped_sum",
     "crossed_groups",
     "endless_regex",

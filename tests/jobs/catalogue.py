@@ -48,6 +48,7 @@ HANGS = [
     Hang("missing_rank", "rendezvous", [2], quick=True),
     Hang("receive_ring", "group_cycle", [0, 1, 2], proof=True, quick=True),
     Hang("crossed_groups", "group_cycle", [3], proof=True),
+    Hang("skipped_in_group", "collective_mismatch", [3], proof=True),
     Hang("crossed_locks", "lock_deadlock", [1], proof=True, quick=True),
     Hang("starved_pool", "lock_deadlock", [], proof=True),
     Hang("forked_lock", "dataloader", [1], proof=True, quick=True),

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from whyhang.analysis.causes import words
 from whyhang.analysis.causes.absence import are_victims, explain_absence, is_victim
+from whyhang.analysis.causes.apart import lately_moving
 from whyhang.analysis.causes.errors import blame_errors
 from whyhang.analysis.causes.groups import explain_operations
 from whyhang.analysis.causes.machine import machine_findings
@@ -78,6 +79,8 @@ def _explain(graph: Graph, bottoms: list[Bottom], working: bool) -> Finding:
     if first.threads or not first.operations:
         finding = explain_threads(graph, bottom, working)
         ranks = words.ranks_of(node for other in bottoms for node in (*other.nodes, *other.path[:1]))
+    elif working:
+        return lately_moving(job, bottom)
     else:
         finding = explain_operations(job, bottom)
         ranks = words.ranks_of(w for b in bottoms for n in b.operations if n.operation for w in n.operation.waiters)

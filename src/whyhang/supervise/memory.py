@@ -45,7 +45,7 @@ class Mark(Record, frozen=True):
 
     @property
     def when(self) -> str:
-        return f"step {self.step:,}" if self.step else "no counted step"
+        return f"step {self.step or 0:,}"
 
 
 def mark_of(evidence: Evidence, diagnosis: Diagnosis) -> Mark:
@@ -95,11 +95,19 @@ class Memory:
 
 def _compared(mark: Mark, earlier: list[Mark]) -> tuple[str, ...]:
     if same := [other for other in earlier if other.is_same(mark)]:
-        where = f"at the same step and line ({mark.when}, {mark.place})" if mark.step else f"at the same {mark.place}"
+        where = (
+            f"at the same step and line ({mark.when}, {mark.place})"
+            if mark.step
+            else f"at the same line ({mark.place})"
+        )
         return (f"This command hung {where} {_times(len(same))} before. That points to the code or the data.",)
     if not earlier:
         return ()
-    places = ", ".join(list(dict.fromkeys(f"{other.when} ({other.place})" for other in earlier))[:_MAX_LISTED])
+    places = ", ".join(
+        list(dict.fromkeys(f"{other.when} ({other.place})" if other.step else other.place for other in earlier))[
+            :_MAX_LISTED
+        ]
+    )
     if mark.file and all((other.file, other.line) == (mark.file, mark.line) for other in earlier):
         reading = "The line is the same and the step is not: look for a race, shuffled data or the machine."
     else:

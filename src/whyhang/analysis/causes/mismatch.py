@@ -8,6 +8,7 @@ from typing import Literal
 
 from whyhang.analysis.alignment import Parting, Side, first_parting, site
 from whyhang.analysis.causes import words
+from whyhang.analysis.causes.apart import stacks_cannot_tell, waiting_apart
 from whyhang.analysis.causes.branches import Guard, break_before, guard_of, loop_left, own_part, try_around
 from whyhang.analysis.causes.remedies import framework_advice, is_an_errand
 from whyhang.analysis.graph import Bottom
@@ -39,11 +40,11 @@ def explain_mismatch(job: Job, bottom: Bottom, operations: Sequence[Operation]) 
     parting = first_parting(job, blocked.group or "", blocked.seq or 0) if blocked else None
     parting = parting or _parting_by_waits(job, operations, blocked)
     reading = _read(job, parting.sides[0], parting.sides[1])
+    if not blocked and stacks_cannot_tell(job, parting.sides, bool(reading.guard and reading.guard.about_rank)):
+        return waiting_apart(job, bottom)
     culprits = reading.culprit.ranks if reading.culprit else []
     if reading.culprit is parting.sides[1]:
         culprits = [rank for side in parting.sides[1:] for rank in side.ranks]
-    if any(operation.op == "wait" for operation in operations):
-        culprits = []  # It may be a receive, whose sender is the one at fault.
     stuck = next((w for op in operations for w in op.waiters if w.rank in culprits), operations[0].waiters[0])
     evidence = words.describe_waiters(job, bottom.waiters)
     steps = [_remedy(reading), *framework_advice(reading.extra.call.stack, reading.how)]

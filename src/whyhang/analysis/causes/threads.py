@@ -67,9 +67,7 @@ def _culprits(bottom: Bottom, threads: list[Node]) -> tuple[int, ...]:
 def _is_ending(node: Node) -> bool:
     process, main = node.process, bool(node.thread and node.thread.main)
     has_returned = (
-        process is not None
-        and main
-        and (process.finished or (process.state == "alive" and process.versions and in_exit_handler(node.stack)))
+        process is not None and main and (process.finished or (process.command and in_exit_handler(node.stack)))
     )
     return in_shutdown(node.stack) or bool(has_returned)
 
@@ -150,6 +148,7 @@ def _summary(cause: Cause, top: Node, deepest: Node, threads: list[Node], workin
         return f"{words.sentence(words.verb(ranks, 'waits', 'wait'))} for {top.what}{_at(top)}."
     if cause == "lock_deadlock" and len(threads) > 1 and len({id(node.process) for node in threads}) == 1:
         names = list(dict.fromkeys(function_at(node.stack) for node in threads if node.frame))[:3]
+        names = [name.replace("<module>", "the main program") for name in names]
         owner, where = words.who(top).rpartition("of ")[2], " and ".join(names) or "library code"
         return f"{len(threads)} threads of {owner} wait for each other, in {where}."
     return f"{who} {_doing(top)}{_at(top)}" + ("." if deepest is top else f", and {below}.")
