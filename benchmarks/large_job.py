@@ -131,15 +131,11 @@ def main() -> None:
             write_nodes(Job(layout, [Fault(kind, culprit, 3)], steps=0), folder)
             size = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
             command = [sys.executable, "-m", "whyhang", "explain", "--json", report, folder]
-            seconds, megabytes, output = measure(command, scratch)
-            assert report.exists(), output
-            assert json.loads(report.read_text())["findings"][0]["culprit_ranks"] == [culprit], output
-            lines = sum(len(line) // 120 + 1 for line in output.splitlines())
-            print(output)
-            print(
-                f"{kind}: {options.ranks} ranks, {size:.0f} MB of files: {seconds:.1f} s, {megabytes:.0f} MB,", end=" "
-            )
-            print(f"{lines} lines of 120 columns\n", flush=True)
+            cost = measure(command, scratch)
+            assert report.exists(), cost.output
+            assert json.loads(report.read_text())["findings"][0]["culprit_ranks"] == [culprit], cost.output
+            lines = sum(len(line) // 120 + 1 for line in cost.output.splitlines())
+            print(f"{cost.output}{kind}: {size:.0f} MB of files, {cost}, {lines} lines of 120 columns\n", flush=True)
 
 
 if __name__ == "__main__":

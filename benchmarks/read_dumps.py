@@ -9,6 +9,7 @@ because torchfrtrace cannot read gloo's, and copied for each rank. One rank lack
 import argparse
 import io
 import json
+import os
 import pickle
 import pickletools
 import subprocess
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -61,8 +63,22 @@ def pickled(dump: dict) -> bytes:
     return pickletools.optimize(stream.getvalue())
 
 
-def measure(command: list, folder: Path) -> tuple[float, float, str]:
-    """Wall seconds, the peak of resident megabytes summed over the command's processes, and its output."""
+class Cost(NamedTuple):
+    wall_s: float
+    cpu_s: float
+    megabytes: float
+    """The peak of resident memory, summed over the command's processes."""
+    output: str
+
+    def __str__(self) -> str:
+        return f"{self.wall_s:6.1f} s {self.cpu_s:6.1f} CPU-s {self.megabytes:6.0f} MB"
+
+    def beside(self, other: "Cost") -> str:
+        return f"{self}  {self.wall_s / other.wall_s:.1f}x the time, {self.cpu_s / other.cpu_s:.1f}x the CPU"
+
+
+def measure(command: list, folder: Path) -> Cost:
+    cpu_before = sum(os.times()[2:4])
     with (folder / "output").open("w+") as output:
         started, peak = time.perf_counter(), 0
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
@@ -75,15 +91,16 @@ def measure(command: list, folder: Path) -> tuple[float, float, str]:
                 continue
         seconds = time.perf_counter() - started
         output.seek(0)
-        return seconds, peak / 1e6, output.read()
+        return Cost(seconds, sum(os.times()[2:4]) - cpu_before, peak / 1e6, output.read())
 
 
-def explain(dumps: Path) -> tuple[float, float]:
+def explain(dumps: Path) -> Cost:
     report = dumps.parent / "report.json"
     command = [sys.executable, "-m", "whyhang", "explain", "--json", report, dumps]
-    seconds, megabytes, output = measure(command, dumps.parent)
-    assert report.exists() and json.loads(report.read_text())["findings"][0]["culprit_ranks"] == [CULPRIT], output
-    return seconds, megabytes
+    cost = measure(command, dumps.parent)
+    assert report.exists(), cost.output
+    assert json.loads(report.read_text())["findings"][0]["culprit_ranks"] == [CULPRIT], cost.output
+    return cost
 
 
 def main() -> None:
@@ -98,18 +115,17 @@ def main() -> None:
         write_dumps(dump, options.ranks, folder / "dumps")
         size_kb = (folder / "dumps" / "trace_0").stat().st_size // 1000
         print(f"{len(dump['entries'])} entries a dump, {len(dump['entries'][-1]['frames'])}+ frames each, {size_kb} kB")
-        ours, megabytes = explain(folder / "dumps")
-        print(f"whyhang       {options.ranks:6} ranks {ours:6.1f} s {megabytes:6.0f} MB", flush=True)
+        ours = explain(folder / "dumps")
+        print(f"whyhang       {options.ranks:6} ranks {ours}", flush=True)
         if not options.no_baseline:
             command = [Path(sys.executable).with_name("torchfrtrace"), folder / "dumps", "--prefix", "trace_"]
-            seconds, megabytes, output = measure(command, folder)
-            assert f"{{{CULPRIT}}}" in output, output[-2000:]
-            print(f"torchfrtrace  {options.ranks:6} ranks {seconds:6.1f} s {megabytes:6.0f} MB  {seconds / ours:.1f}x")
+            theirs = measure(command, folder)
+            assert f"{{{CULPRIT}}}" in theirs.output, theirs.output[-2000:]
+            print(f"torchfrtrace  {options.ranks:6} ranks {theirs.beside(ours)}", flush=True)
         if options.scale > 1:
             ranks = options.ranks * options.scale
             write_dumps(dump, ranks, folder / "more")
-            seconds, megabytes = explain(folder / "more")
-            print(f"whyhang       {ranks:6} ranks {seconds:6.1f} s {megabytes:6.0f} MB  {seconds / ours:.1f}x")
+            print(f"whyhang       {ranks:6} ranks {explain(folder / 'more').beside(ours)}")
 
 
 if __name__ == "__main__":

@@ -83,8 +83,11 @@ def read_history(
                 issued, completed = counts.get(name, (unused, unused))
                 logs.append(GroupLog(name, _described(description), _written(ranks), backend, issued, completed))
         pending = tuple(unfinished[key] for key in map(id, entries) if key in unfinished) if unfinished else ()
-        latest = entries[max(len(entries) - min(_ORDER_KEPT, table.room), 0) :] if pending else []
-        order = pack_calls(table.places([entry for entry in latest if not _ends_batch(entry)]))
+        if len(by_group) == 1 and len(logs[0].recent) == 2 * len(entries):
+            order = logs[0].recent[-2 * _ORDER_KEPT :]
+        else:
+            latest = entries[max(len(entries) - min(_ORDER_KEPT, table.room), 0) :]
+            order = pack_calls(table.places([entry for entry in latest if not _ends_batch(entry)]))
         return History("flight_recorder", tuple(table.calls), tuple(logs), pending, order=order)
 
 
