@@ -78,17 +78,17 @@ def measure(nodes, window_s):
                 time.sleep(0.002)
             return dict(counter.counts)
 
-        def window():
-            end = time.monotonic() + window_s
+        def window(seconds):
+            end = time.monotonic() + seconds
             return run_until(lambda: time.monotonic() >= end)
 
         options = ["--dir", shared.parent, "--run-id", "job", "--", sys.executable, "-c", JOB, str(nodes)]
         node = subprocess.Popen([sys.executable, "-m", "whyhang", "run", *options], cwd=root, stderr=subprocess.DEVNULL)
         try:
             run_until(Path(root, "training").exists)
-            healthy = window()
+            healthy = window(window_s)
             Path(root, "stall").touch()
-            return healthy, window()
+            return healthy, window(2 * window_s)
         finally:
             node.terminate()
             node.wait()
@@ -96,10 +96,11 @@ def measure(nodes, window_s):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("nodes", nargs="*", type=int, default=[2, 40, 400])
-    parser.add_argument("--window", type=float, default=24, help="seconds")
+    parser.add_argument("nodes", nargs="*", type=int, default=[2, 20, 200])
+    parser.add_argument("--window", type=float, default=15, help="seconds")
     arguments = parser.parse_args()
-    print(f"Accesses by one node in {arguments.window:.0f} s\nnodes  state     writes  reads  listings")
+    print(f"Accesses by one node in {arguments.window:.0f} s of training, and in twice as long a stall")
+    print("nodes  state     writes  reads  listings")
     totals = []
     for nodes in arguments.nodes:
         healthy, stalled = measure(nodes, arguments.window)

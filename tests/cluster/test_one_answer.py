@@ -1,6 +1,7 @@
 """Real gloo jobs under several supervisors."""
 
 import os
+import re
 import shlex
 import signal
 
@@ -47,7 +48,7 @@ def test_a_rank_that_fails_is_named_by_the_nodes_that_it_takes_down(box):
 def test_without_a_shared_folder_nobody_is_blamed_until_the_logs_are_put_together(box):
     nodes = start_ranks(box, "skips", options=(*STOP, *NOTIFY), shared=False)
     for node in nodes:
-        node.wait_for_text("whyhang-summary/")
+        node.wait_until(lambda node=node: re.search(r"(?s)TELL at step 5.*whyhang-summary/.*\n", node.stderr), "a line")
         assert answer(node.report)[:3] == ("unknown", "unknown", [])
         assert "no word from their node" in node.stderr
     assert answer(explain_logs(box, nodes).report) == ("hung", "collective_mismatch", [1], line_of("skips"))
@@ -62,8 +63,9 @@ def test_a_node_that_waits_for_one_at_work_stops_nothing(box, work):
     nodes = start_ranks(box, work, options=(*STOP, *NOTIFY))
     nodes[0].wait_for_text("step 4 done")
     if work == "computes":
-        nodes[0].wait_for_verdict("slow")
-    else:  # Beats measure the time: five of them are far beyond the patience.
+        nodes[0].wait_for_text("SLOW at step 5")
+        assert nodes[0].finding["culprit_ranks"] == [1]
+    else:  # Beats measure the time: this many take longer than the patience.
         first = _beats(box)
         wait_for(lambda: _beats(box) >= first + 10)
     box.write("go", "")

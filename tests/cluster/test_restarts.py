@@ -52,6 +52,7 @@ def test_the_same_hang_twice_is_given_up(box):
     assert "once before. That points to the code or the data" in job.report["notes"][0]
 
 
+@pytest.mark.extended
 def test_different_hangs_are_restarted_up_to_the_limit(box):
     job = deadlocks(box, "here", "there", options=(*RESTART, "--max-restarts", "1"))
     assert (job.status, launches(box)) == (124, 2)
@@ -64,6 +65,7 @@ def test_a_failure_is_not_restarted(box):
     assert (job.status, launches(box)) == (7, 1)
 
 
+@pytest.mark.extended
 def test_a_job_that_is_asked_to_end_while_it_is_being_stopped_is_not_restarted(box):
     script = "import signal, threading\nsignal.signal(15, signal.SIG_IGN)\nprint('up')\nthreading.Event().wait()\n"
     job = box.run(PYTHON, box.write("job.py", script), options=RESTART)

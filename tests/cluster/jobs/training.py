@@ -1,6 +1,7 @@
 """Trains on gloo. On step 5 the last rank does what the first argument says."""
 
 import datetime
+import glob
 import os
 import sys
 import time
@@ -14,7 +15,16 @@ def wait_for(name):
         time.sleep(0.1)  # <- sleeps
 
 
+def start_together():
+    """Importing torch takes the ranks different times, and waiting in the rendezvous would use up a short patience."""
+    meeting = f"imported-{os.environ['MASTER_PORT']}"
+    open(f"{meeting}-{os.environ['RANK']}", "w").close()
+    while len(glob.glob(f"{meeting}-*")) < int(os.environ["WORLD_SIZE"]):
+        sum(range(100_000))
+
+
 def train(fault, timeout_s=600):
+    start_together()
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=float(timeout_s)))
     alone = dist.new_group([dist.get_world_size() - 1])
     model = torch.nn.Linear(4, 1)
