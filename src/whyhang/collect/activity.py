@@ -28,18 +28,23 @@ class Counters(NamedTuple):
     io_bytes: int
     io_calls: int
     major_faults: int
+    mapped_bytes: int
+    """How much of its mapped files the process has touched."""
+    children_s: float
+    """The processor time of the children that the process has reaped."""
 
 
 def read_counters(pid: int, task: procfs.Stat, tid: int) -> Counters:
     folder = f"/proc/{pid}/task/{tid}"
     running, runnable = (int(word) / 1e9 for word in (procfs.read(f"{folder}/schedstat") + " 0 0").split()[:2])
-    if not running:  # Some kernels and sandboxes keep no scheduler statistics.
-        ticks = procfs.read(f"{folder}/stat").rpartition(")")[2].split()[11:13]
-        running = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+    words = procfs.read(f"{folder}/stat").rpartition(")")[2].split()
+    own, children = (sum(map(int, words[at : at + 2])) / os.sysconf("SC_CLK_TCK") for at in (11, 13))
+    running = running or own  # Some kernels and sandboxes keep no scheduler statistics.
     io, status = procfs.fields(f"{folder}/io"), procfs.fields(f"{folder}/status")
     io_bytes, io_calls = (int(io.get(a, 0)) + int(io.get(b, 0)) for a, b in (("rchar", "wchar"), ("syscr", "syscw")))
     wakeups = int(status.get("voluntary_ctxt_switches", 0))
-    return Counters(running, runnable, wakeups, io_bytes, io_calls, task.major_faults)
+    mapped = 1024 * sum(int(status.get(name, "0").split()[0]) for name in ("RssFile", "RssShmem"))
+    return Counters(running, runnable, wakeups, io_bytes, io_calls, task.major_faults, mapped, children)
 
 
 def read_positions(pid: int, files: Mapping[int, str], writing: Sequence[str]) -> dict[str, int]:
@@ -123,7 +128,7 @@ class Meter:
 def _update(
     track: _Track, thread: Thread, change: Counters, window: float, moved: int, now: float, spins: bool
 ) -> None:
-    if window and _computed(change, window):
+    if window and _computed(change, window, thread.main or thread.trains):
         track.computed_at = now
     if moved:
         track.moved_at = now
@@ -145,9 +150,11 @@ def _update(
     track.stack = thread.stack
 
 
-def _computed(change: Counters, window: float) -> bool:
-    """A poller also runs, and on a crowded machine waits for a core, but only in very short bursts."""
+def _computed(change: Counters, window: float, leads: bool) -> bool:
+    """A poller also runs, but only in very short bursts. A thread that `leads` gets the benefit of the doubt."""
     share, burst_s = change.running_s / window, change.running_s / max(change.wakeups, 1)
+    if leads and ((share >= 0.001 and burst_s >= 0.001) or (change.wakeups and change.children_s >= 0.05 * window)):
+        return True
     return share >= 0.3 or (share >= 0.015 and burst_s >= 0.004) or (share >= 0.1 and burst_s >= 0.0005)
 
 
@@ -167,4 +174,5 @@ def _data_moved(thread: Thread, change: Counters, window: float, logged: int, fi
         on_its_socket if not thread.native or on_its_socket >= 16_000 * window else 0,
         on_any_socket if ran and not thread.native and on_any_socket >= 2048 * max(window, 1) else 0,
         change.major_faults * 4096,
+        change.mapped_bytes if ran and change.mapped_bytes >= 256_000 and not thread.native else 0,
     )

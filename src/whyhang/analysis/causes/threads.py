@@ -118,7 +118,7 @@ def _confidence(job: Job, bottom: Bottom, top: Node) -> Confidence:
 def _doing(node: Node) -> str:
     if node.kind == "running":
         return "computes"
-    return f"waits for {node.what}" if node.what else "is"
+    return f"waits for {node.what}" if node.what else "makes no progress"
 
 
 def _at(node: Node) -> str:

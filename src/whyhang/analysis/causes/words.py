@@ -85,7 +85,11 @@ def who(node: Node) -> str:
     process, thread = node.process, node.thread
     owner = f"rank {node.rank}" if node.rank is not None else "the job"
     if process is not None and process.rank is None and process.pid is not None:
-        name = f" ({clip(process.command[0].rpartition('/')[2], 30)})" if process.command and not process.python else ""
+        name = (
+            f" ({clip(process.command[0].rpartition('/')[2], 30)})"
+            if any(process.command) and not process.python
+            else ""
+        )
         owner = f"process {process.pid}{name}" + (f" of rank {node.rank}" if node.rank is not None else "")
     if thread is None or thread.main or thread.trains:
         return owner

@@ -1,0 +1,43 @@
+"""Work that uses next to no processor time is still work."""
+
+import pytest
+from harness import JOBS, PYTHON
+
+pytestmark = pytest.mark.extended
+
+# Each is done twice a second, for three times the patience.
+PIECES = {
+    "small writes": ("file = open('weights.bin', 'wb', buffering=0)", "file.write(bytes(512))"),
+    "a mapped file": (
+        "file = open('weights.bin', 'w+b'); file.truncate(1 << 27); view = mmap.mmap(file.fileno(), 0)",
+        "view[turn << 22 : (turn << 22) + 500_000] = bytes(500_000)",
+    ),
+    "a trickle from a socket": (
+        "listener = socket.create_server(('127.0.0.1', 0)); near = socket.create_connection(listener.getsockname())"
+        "; far = listener.accept()[0]",
+        "threading.Timer(0.4, far.sendall, [bytes(300)]).start(); near.recv(300); continue",
+    ),
+    "short children": ("", "subprocess.run('head -c 20000000 /dev/zero | gzip > /dev/null', shell=True)"),
+    "short bursts": ("", "sum(range(300_000))"),
+}
+
+
+@pytest.mark.parametrize("kind", PIECES)
+def test_it_is_never_stopped(box, kind):
+    setup, piece = PIECES[kind]
+    job = box.write(
+        "job.py",
+        f"""
+        import mmap, socket, subprocess, sys, threading
+        sys.path.insert(0, {str(JOBS)!r})
+        from common import *
+        train()
+        {setup}
+        for turn in range(24):
+            {piece}
+            time.sleep(0.5)
+        """,
+    )
+    run = box.run(PYTHON, job)
+    assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
+    assert "SLOW" in run.stderr
