@@ -115,6 +115,34 @@ def test_a_collective_that_times_out_is_a_hang_with_the_absent_rank_named(box):
 
 
 @extended
+def test_a_node_that_hangs_on_a_rank_that_failed_elsewhere_names_it_and_one_notifies(box):
+    nodes = start_ranks(box, "raises unheard", options=("--on-hang", "stop", *NOTIFY))
+    assert [node.status for node in nodes] == [124, 1]
+    assert [node.report["verdict"] for node in nodes] == ["hung", "failed"]
+    assert len(notifications(box)) == 1
+    for report in (*(node.report for node in nodes), *notifications(box), explain_logs(box, nodes).report):
+        assert answer(report)[1:] == ("rank_died", [1], line_of("raises"))
+
+
+@extended
+def test_a_job_with_a_broken_folder_that_is_cancelled_in_a_stall_leaves_the_answer_in_its_logs(box):
+    nodes = start_ranks(box, "skips", options=("--dir", box.write("full", "") / "runs"))
+    nodes[0].wait_for_text("step 4 done")
+    captured = set()
+
+    def has_been_captured():
+        """Each capture makes the probes write a snapshot."""
+        captured.update((path, path.stat().st_mtime_ns) for path in box.folder.glob("tmp/*/*.snapshot"))
+        return len(captured) >= 12
+
+    wait_for(has_been_captured)
+    os.kill(nodes[1].pid, signal.SIGTERM)
+    assert all(node.status for node in nodes)
+    assert "Cannot save evidence" in nodes[0].stderr
+    assert answer(explain_logs(box, nodes).report) == ("hung", "collective_mismatch", [1], line_of("skips"))
+
+
+@extended
 def test_a_supervisor_that_falls_silent_with_its_rank_is_the_suspect(box):
     nodes = start_ranks(box, "endless", options=STOP)
     nodes[1].wait_for_text("step 30 done")

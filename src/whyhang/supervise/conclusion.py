@@ -39,7 +39,7 @@ def last_look(
     exchange.publish(waiting or own)
     exchange.declare(ended=True, alarmed=True)
     view = _hear_the_others(exchange, hurry)
-    after_a_hang = hung or exchange.stopped_elsewhere or any(map(timed_out, view.captures))
+    after_a_hang = hung or (exchange.stopped_elsewhere and lost_a_peer(remains)) or any(map(timed_out, view.captures))
     if waiting and after_a_hang:
         own = waiting
     elif waiting and exchange.sees_all:

@@ -152,17 +152,7 @@ class _Attempt:
 
     def _tick(self) -> None:
         news = self._watch.tick()
-        watch, exchange, stops = self._watch, self._exchange, self._settings.on_hang != "report"
-        if not watch.hung:
-            self._ready = None
-        elif (
-            stops
-            and watch.latest
-            and watch.latest is not self._held
-            and (watch.may_stop() or exchange.stopped_elsewhere)
-        ):
-            self._ready = watch.latest, self._ready[1] if self._ready else time.monotonic()
-        exchange.declare(alarmed=watch.hung, ready=self._ready is not None or (watch.hung and not stops))
+        self._apply_policy()
         if self._ready and self._others_are_ready(self._ready[1]):
             self._stopping, self._held = "hang", self._ready[0]
             self._teller.record(self._held)
@@ -173,6 +163,15 @@ class _Attempt:
         if received and self._watch.advanced_at > received[-1].time + _SURVIVED_S:
             received.clear()
             self._heard, self._held = 0, None
+
+    def _apply_policy(self) -> None:
+        watch, exchange, stops = self._watch, self._exchange, self._settings.on_hang != "report"
+        look = watch.latest if watch.latest is not self._held else None
+        if not watch.hung:
+            self._ready = None
+        elif stops and look and (watch.may_stop() or exchange.stopped_elsewhere):
+            self._ready = look, self._ready[1] if self._ready else time.monotonic()
+        exchange.declare(alarmed=watch.hung, ready=self._ready is not None or (watch.hung and not stops))
 
     def _others_are_ready(self, since: float) -> bool:
         """Stopping our ranks makes theirs fail, and with that goes the evidence of what they were waiting for."""

@@ -3,6 +3,7 @@
 import datetime
 import glob
 import os
+import signal
 import sys
 import time
 
@@ -33,7 +34,9 @@ def train(fault, timeout_s=600):
         now = fault if step == 5 and dist.get_rank() == dist.get_world_size() - 1 else None
         if now == "sleeps":
             wait_for("go")
-        if now == "raises":
+        if now == "raises unheard" and os.fork() == 0:  # The sockets stay open, so the others wait, as on NCCL.
+            signal.pause()
+        if now in ("raises", "raises unheard"):
             raise ValueError("a bad sample")  # <- raises
         while now == "evaluates" and not os.path.exists("go"):
             dist.barrier(alone)
