@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from whyhang.analysis.diagnose import diagnose
 from whyhang.model.code import user_frame
 from whyhang.readers.dumps import read_dumps
 
@@ -32,3 +33,9 @@ def test_both_forms_show_who_waits(dumps, kind):
 def test_the_pickle_has_the_users_line(dumps):
     (pending,) = read_dumps([dumps / "pickle"]).processes[0].history.pending
     assert "async_op=True" in JOB.read_text().splitlines()[user_frame(pending.call.stack).line - 1]
+
+
+@pytest.mark.parametrize("kind", ["pickle", "json"])
+def test_the_rank_that_never_came_is_named(dumps, kind):
+    (finding,) = diagnose(read_dumps([dumps / kind])).findings
+    assert (finding.cause, finding.culprit_ranks, finding.waiting_ranks) == ("rank_stuck", (1,), (0, 2))
