@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from whyhang.analysis.causes.absence import is_never_started
-from whyhang.analysis.causes.streams import BLURRED
 from whyhang.analysis.causes.blind import explain_blindly, is_blind
+from whyhang.analysis.causes.streams import BLURRED
 from whyhang.analysis.differences import between_ranks
 from whyhang.analysis.elsewhere import waits_elsewhere
 from whyhang.analysis.failure import explain_failure, timed_out
