@@ -33,6 +33,7 @@ def launch(main, size):
     ranks = [multiprocessing.get_context("fork").Process(target=member, args=(rank,)) for rank in range(size)]
     [rank.start() for rank in ranks]
     [rank.join() for rank in ranks]
+    sys.exit(any(rank.exitcode for rank in ranks))
 """
 
 # Two processes differ by more than the probe costs, so one process takes its hooks off and on between steps.
@@ -42,7 +43,7 @@ import gc, random, statistics
 def hooks():
     owners = [o for o in gc.get_objects() if issubclass(type(o), (type, type(sys)))]
     found = [(o, n, f) for o in owners for n, f in list(vars(o).items()) if type(f) is type(hooks)]
-    return [(o, n, f) for o, n, f in found if "_whyhang_probe" in f.__globals__["__name__"] and hasattr(f, "_whyhang")]
+    return [(o, n, f) for o, n, f in found if "whyhang/probe" in f.__code__.co_filename and hasattr(f, "_whyhang")]
 
 def main(rank):
     width = int(sys.argv[2])
@@ -176,7 +177,7 @@ def step(options):
     results = []
     for width, pairs in ((128, options.pairs), (4, 2 * options.pairs)):
         with watched(options.python, STEP, str(pairs), str(width)) as (supervisor, folder):
-            supervisor.wait()
+            assert supervisor.wait() == 0, "the job has failed"
             seconds, low, middle, high, thread = map(float, (folder / "output").read_text().split())
         interval = f"95%: {low:+.2%} to {high:+.2%}"
         print(f"step of {seconds * 1e3:.1f} ms: hooks {middle:+.2%} ({interval}), or {middle * seconds * 1e6:+.0f} us")
