@@ -79,9 +79,7 @@ def remedies_for(job: Job, cause: Cause, threads: list[Node], deepest: Node, wor
     else:
         steps = ["Read the end of its log. Next time, start the job under `whyhang run`, which sees its line."]
     if deepest.kind == "signal" and process and not process.probed:
-        steps.append(
-            "A thread that should answer may have died, often out of memory: `whyhang run` would show it."
-        )
+        steps.append("A thread that should answer may have died, often out of memory: `whyhang run` would show it.")
     if cause == "dataloader":
         steps.append("`num_workers=0` shows whether the fault needs a worker process.")
     return tuple(steps)
