@@ -35,7 +35,7 @@ def marks(fault):
         ("skipped", "collective_mismatch"),
         ("uneven", "uneven_work"),
         ("out-of-memory", "swallowed_exception"),
-        ("blocked", "rank_stuck"),
+        ("blocked", "lock_deadlock"),
         ("stopped", "rank_stopped"),
     ],
 )
