@@ -43,7 +43,7 @@ def main():
     dist.init_process_group("nccl", timeout=datetime.timedelta(seconds=15 if FAULT == "time-out" else 600))
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256).cuda())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for step in range(20):  # <- uneven
+    for step in range(20):
         here = (RANK, step) == (1, 12)
         if here and FAULT == "uneven":  # <- uneven
             break

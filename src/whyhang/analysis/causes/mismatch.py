@@ -173,7 +173,8 @@ def _ran_out(
         guard = break_before(job, stacks[inside], stacks[past]) or guard or try_around(job, stacks[inside], loop)
         if guard and not fewer and not guard.block.breaks:
             return _Reading("skipped", past if known else inside, inside, past, guard.frame, guard)
-        return _Reading("ran_out", past if known else inside, inside, past, loop, guard)
+        at = Frame(guard.frame.file, guard.block.line, guard.frame.function) if guard and guard.block.breaks else None
+        return _Reading("ran_out", past if known else inside, inside, past, loop if fewer else at or loop, guard)
     return None
 
 
