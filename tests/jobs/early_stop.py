@@ -6,7 +6,7 @@ from common import HEALTHY, launch, onset, work
 
 
 def main(rank):
-    for epoch in range(8):
+    for epoch in range(8):  # <-
         dist.all_reduce(torch.ones(16))
         if epoch == 4 and (rank == 1 or HEALTHY):  # <-
             break
