@@ -54,7 +54,7 @@ def attach(
     from whyhang.cli.showing import conclude, progress_bar
     from whyhang.collect.discovery import job_of
     from whyhang.supervise.attaching import examine
-    from whyhang.supervise.outputs import ReportFiles, shown
+    from whyhang.supervise.outputs import ReportFiles, whereabouts
     from whyhang.supervise.runs import RunFolder, new_run_name
 
     if slurm_job is not None or ray:
@@ -70,7 +70,7 @@ def attach(
             evidence, diagnosis = examine(job, patience_s, lambda spent: update(label, patience_s, spent))
     run = RunFolder(folder, new_run_name())
     failure = run.save(evidence, healthy=diagnosis.verdict == "healthy")
-    where = f"Cannot save evidence in {shown(run.path)}: {failure}." if failure else f"Evidence: {shown(run.path)}"
+    where = whereabouts(run.path, failure)
     files = ReportFiles(json_file, markdown_file, html_file)
     return conclude(evidence, diagnosis, files, f"The job was left as it is. {where}", None if failure else run.path)
 

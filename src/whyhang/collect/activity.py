@@ -37,8 +37,7 @@ class Counters(NamedTuple):
 def read_counters(pid: int, task: procfs.Stat, tid: int) -> Counters:
     folder = f"/proc/{pid}/task/{tid}"
     running, runnable = (int(word) / 1e9 for word in (procfs.read(f"{folder}/schedstat") + " 0 0").split()[:2])
-    words = procfs.read(f"{folder}/stat").rpartition(")")[2].split()
-    own, children = (sum(map(int, words[at : at + 2])) / os.sysconf("SC_CLK_TCK") for at in (11, 13))
+    own, children = (ticks / os.sysconf("SC_CLK_TCK") for ticks in (task.own_ticks, task.children_ticks))
     running = running or own  # Some kernels and sandboxes keep no scheduler statistics.
     io, status = procfs.fields(f"{folder}/io"), procfs.fields(f"{folder}/status")
     io_bytes, io_calls = (int(io.get(a, 0)) + int(io.get(b, 0)) for a, b in (("rchar", "wchar"), ("syscr", "syscw")))

@@ -18,6 +18,8 @@ class Stat(NamedTuple):
     started: int
     """In clock ticks since boot. With the pid, it names a process for good."""
     wait_status: int
+    own_ticks: int
+    children_ticks: int
 
     @property
     def ended(self) -> bool:
@@ -46,7 +48,19 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
     if len(fields) < 20:
         return None
     forked, status = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC), int(fields[49]) if len(fields) > 49 else 0
-    return Stat(pid, head.partition("(")[2], fields[0], int(fields[1]), forked, int(fields[9]), int(fields[19]), status)
+    own, children = (int(fields[at]) + int(fields[at + 1]) for at in (11, 13))
+    return Stat(
+        pid,
+        head.partition("(")[2],
+        fields[0],
+        int(fields[1]),
+        forked,
+        int(fields[9]),
+        int(fields[19]),
+        status,
+        own,
+        children,
+    )
 
 
 def all_processes() -> dict[int, Stat]:

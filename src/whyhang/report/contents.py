@@ -98,8 +98,12 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def verdict_word(diagnosis: Diagnosis) -> str:
+    return "Cannot tell" if diagnosis.verdict == "unknown" else diagnosis.verdict.capitalize()
+
+
 def headline_of(diagnosis: Diagnosis) -> str:
-    headline = "Cannot tell" if diagnosis.verdict == "unknown" else diagnosis.verdict.capitalize()
+    headline = verdict_word(diagnosis)
     if diagnosis.verdict != "healthy" and diagnosis.step:
         headline += f" at step {diagnosis.step:,}"
     if diagnosis.verdict != "healthy" and diagnosis.quiet_for_s:

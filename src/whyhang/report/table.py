@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from whyhang.model.diagnosis import Diagnosis, Party
+from whyhang.report.contents import verdict_word
 from whyhang.report.text import printable
 
 
@@ -13,8 +14,7 @@ def rank_table(rows: Sequence[tuple[Party, int | None]], diagnosis: Diagnosis | 
     """`diagnosis` is None until there is one."""
     caption = "Watching; Ctrl-C ends this, and not the job."
     if diagnosis:
-        verdict = "Cannot tell" if diagnosis.verdict == "unknown" else diagnosis.verdict.capitalize()
-        caption = " ".join([f"{verdict}.", *(finding.summary for finding in diagnosis.findings[:1])])
+        caption = " ".join([f"{verdict_word(diagnosis)}.", *(finding.summary for finding in diagnosis.findings[:1])])
     table = Table(
         "who", "state", "place", "step", box=None, caption=_text(caption), caption_justify="left", expand=True
     )

@@ -7,7 +7,7 @@ import click
 from msgspec.structs import replace
 
 from whyhang.model.diagnosis import Diagnosis
-from whyhang.report.contents import Account, Place, account_of, duration
+from whyhang.report.contents import Account, Place, account_of, duration, verdict_word
 from whyhang.report.text import printable
 
 _COLOURS = {"healthy": "green", "slow": "yellow", "unknown": "yellow", "hung": "red", "failed": "red"}
@@ -44,7 +44,7 @@ def render_terminal(
 
 
 def _headline(diagnosis: Diagnosis, best: Account | None, watched: bool) -> str:
-    text = f"whyhang: {'CANNOT TELL' if diagnosis.verdict == 'unknown' else diagnosis.verdict.upper()}"
+    text = f"whyhang: {verdict_word(diagnosis).upper()}"
     text += f" at step {diagnosis.step:,}" if diagnosis.step else ""
     if diagnosis.quiet_for_s and diagnosis.verdict != "healthy":
         text += f", {'watched' if watched else 'quiet'} for {duration(diagnosis.quiet_for_s)}"

@@ -32,9 +32,9 @@ def follow(job: RunningJob, patience_s: float) -> Iterator[tuple[Evidence, Diagn
     inquiry = Inquiry(probes, "attach")
     if progress:
         progress.advanced()
-    while any(not entry.ended for entry in job.processes()):
+    while (tree := job.processes()) and any(not entry.ended for entry in tree):
         began = time.monotonic()
-        sample = with_command(inquiry.sample(job.processes()), job.command, job.directory)
+        sample = with_command(inquiry.sample(tree), job.command, job.directory)
         watched = inquiry.watched_for_s
         trains = progress is not None and progress.advanced(doubt=True)
         stall = None if trains else Stall(watched, inquiry.samples, patience_s, None, watched)

@@ -12,7 +12,7 @@ import msgspec
 
 from whyhang.cluster.identity import lasting_part
 from whyhang.collect import procfs
-from whyhang.collect.deadline import Task
+from whyhang.collect.deadline import Task, within
 from whyhang.model.diagnosis import Diagnosis
 from whyhang.model.evidence import Evidence
 from whyhang.model.record import Record
@@ -81,9 +81,9 @@ class Memory:
         kept, self._kept = self._kept, path if mark else None
         with contextlib.suppress(OSError):
             if mark:
-                Task(lambda: write_atomically(path, msgspec.json.encode(mark))).result(_DEADLINE_S)
+                within(_DEADLINE_S, lambda: write_atomically(path, msgspec.json.encode(mark)))
             elif kept:
-                Task(kept.unlink).result(_DEADLINE_S)
+                within(_DEADLINE_S, kept.unlink)
 
     def _recall(self) -> dict[str, Mark]:
         marks = {}

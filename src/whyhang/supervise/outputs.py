@@ -78,6 +78,10 @@ def say(sentence: str) -> None:
     tell(f"whyhang: {printable(sentence)}")
 
 
+def whereabouts(folder: Path, failure: str | None) -> str:
+    return f"Cannot save evidence in {shown(folder)}: {failure}." if failure else f"Evidence: {shown(folder)}"
+
+
 def shown(path: Path) -> str:
     home = os.path.expanduser("~")
     return f"~/{path.relative_to(home)}" if home != "/" and path.is_relative_to(home) else str(path)

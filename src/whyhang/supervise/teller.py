@@ -12,7 +12,7 @@ from whyhang.model.evidence import Recovery
 from whyhang.supervise.alarm import Alarm
 from whyhang.supervise.looks import Look
 from whyhang.supervise.memory import Memory, mark_of
-from whyhang.supervise.outputs import ReportFiles, report_text, say, shown, tell
+from whyhang.supervise.outputs import ReportFiles, report_text, say, tell, whereabouts
 from whyhang.supervise.runs import RunFolder
 
 
@@ -44,8 +44,7 @@ class Teller:
         look, saved_in = self._with_notes(look), None if failure else self._folder.path
         if not failure:
             self._memory.keep(mark_of(look.evidence, look.diagnosis) if look.diagnosis.verdict == "hung" else None)
-        where = shown(self._folder.path)
-        self._whereabouts = f"Cannot save evidence in {where}: {failure}." if failure else f"Evidence: {where}"
+        self._whereabouts = whereabouts(self._folder.path, failure)
         for complaint in self._files.write(look.evidence, look.diagnosis, saved_in):
             if complaint not in self._complaints:
                 self._complaints.add(complaint)
