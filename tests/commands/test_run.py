@@ -1,10 +1,12 @@
 """`whyhang run` from the outside: statuses, verdicts, and what is saved."""
 
 import os
+import signal
 import stat
 
 import pytest
-from harness import JOBS, PYTHON, ROOT, lines_of, torchrun
+from cluster.nodes import NOTIFY, notifications
+from harness import JOBS, PYTHON, ROOT, lines_of, state_of, torchrun, wait_for
 
 from whyhang.supervise.runs import KEEP_HEALTHY
 
@@ -69,15 +71,42 @@ def test_a_job_that_dies_of_its_own_time_out_was_hung(box):
     assert (run.finding["culprit_ranks"], lines_of(run.finding)) == ([1], [6])
 
 
-def test_a_report_leaves_the_job_alone_and_is_retracted(box):
+def hung_at_a_gate(box, afterwards):
     os.mkfifo(box.folder / "gate")
-    run = box.run(PYTHON, script(box, "train(); open('gate').read(); train()"), options=["--patience", "2"])
-    run.wait_for_verdict("hung")
-    assert run.finding["cause"] == "blocked_io"
+    job = script(box, f"train(); print(os.getpid()); open('gate').read()\n{afterwards}")
+    run = box.run(PYTHON, job, options=["--patience", "2", *NOTIFY])
+    run.wait_until(lambda: notifications(box), "a report")
+    assert (run.report["verdict"], run.finding["cause"]) == ("hung", "blocked_io")
+    return run
+
+
+def test_a_report_leaves_the_job_alone_and_is_retracted(box):
+    run = hung_at_a_gate(box, "while not os.path.exists('enough'): train()")
     (box.folder / "gate").write_text("open")
+    run.wait_for_text("retracted")
+    (box.folder / "enough").touch()
     assert (run.status, run.report["verdict"], run.report["findings"]) == (0, "healthy", [])
     assert run.report["recoveries"][-1]["reported_as"] == "hung"
-    assert "retracted" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("afterwards", "status", "verdicts"),
+    [
+        ("pass", 0, ["hung", "healthy"]),
+        ("train(); 1 / 0", 1, ["hung", "healthy", "failed"]),
+        ("1 / 0", 1, ["hung"]),
+    ],
+    ids=["finishes", "trains and fails", "fails"],
+)
+def test_a_hung_job_that_wakes_and_ends_between_two_looks(box, afterwards, status, verdicts):
+    run = hung_at_a_gate(box, afterwards)
+    os.kill(run.pid, signal.SIGSTOP)
+    (box.folder / "gate").write_text("open")
+    wait_for(lambda: state_of(int(run.stdout)) == "Z", "the job's end")
+    os.kill(run.pid, signal.SIGCONT)
+    assert (run.status, run.report["verdict"]) == (status, verdicts[-1]), run.stderr
+    assert run.stderr.count("The report of a hang is retracted") == ("healthy" in verdicts)
+    assert [report["verdict"] for report in notifications(box)] == verdicts
 
 
 def test_slow_work_gets_one_notice_with_its_line(box):

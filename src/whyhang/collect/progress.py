@@ -6,12 +6,14 @@ import time
 from whyhang.collect.probe_files import Facts, ProbeFolder, Status
 
 _MAX_FAILURES_KEPT = 32
+_AT_START = Status(0, 0, 0, 0)
 
 
 class Progress:
     def __init__(self, probes: ProbeFolder) -> None:
         self._probes = probes
         self.statuses: dict[int, Status] = {}
+        self._at_last_advance: dict[int, Status] = {}
         self._first_seen: dict[int, float] = {}
         self._ended: dict[int, float] = {}
 
@@ -24,12 +26,21 @@ class Progress:
         moved = False
         for pid in self._probes.pids("status"):
             self._first_seen.setdefault(pid, time.monotonic())
-            before, now = self.statuses.get(pid, Status(0, 0, 0, 0)), self._probes.status(pid)
+            before, now = self.statuses.get(pid, _AT_START), self._probes.status(pid)
             if now is not None and now != before:
                 self.statuses[pid] = now
                 grew = now.turns > before.turns or now.collectives > before.collectives
                 moved |= grew and not (doubt and _failed(self._probes.facts(pid)))
+        if moved:
+            self._at_last_advance = dict(self.statuses)
         return moved
+
+    def everyone_went_on(self) -> bool:
+        """Since the job last advanced, and counting the dying: unlike a collective, a turn that fails is no turn."""
+        before = self._at_last_advance
+        self.advanced(doubt=True)
+        members = (pid for pid, now in self.statuses.items() if now.turns or _rank(self._probes.facts(pid)) is not None)
+        return {self.statuses[pid].turns > before.get(pid, _AT_START).turns for pid in members} == {True}
 
     def newly_ended(self) -> list[int]:
         ended = [pid for pid in self._first_seen if pid not in self._ended and not _exists(pid)]

@@ -106,6 +106,8 @@ class _Attempt:
         outcome: int | None = STOPPED_A_HANG if self._stopping == "hang" else status if status >= 0 else 128 - status
         try:
             ending = Ending(status, self._ending_signal(status), self._stopping == "hang")
+            if news := self._watch.last_news(ending):
+                self._announce(news)
             look = self._watch.conclude(ending, self._held, self._is_asked_to_end)
             self._teller.record(look, final=True)
             if look.diagnosis.verdict == "hung" and not ending.signal:

@@ -94,7 +94,6 @@ class Teller:
             unsaved = self._whereabouts if not self._whereabouts.startswith("Evidence") else ""
             verdict = f"No hang{steps} since the restart." if self._notes else f"No hang{steps}."
             say(" ".join(filter(None, [verdict, closing, unsaved])))
-            self._alarm.retract(look, self._folder.path)
             if self._summarised:
                 self.summarise(look._replace(own=replace(look.own, processes=())))
         elif _gist(look) == self._standing:

@@ -213,12 +213,18 @@ class Watch:
         evidence = self._exchange.signed(with_command(evidence, self._command))
         return replace(evidence, recoveries=tuple(self._recoveries))
 
+    def last_news(self, ending: Ending) -> News | None:
+        """A job can resume and come to its end between two ticks."""
+        if self.reported is None or ending.signal or ending.stopped_by_whyhang:
+            return None
+        if ending.status == 0:
+            return self._retract()
+        return self._advance() if self.progress.everyone_went_on() else None
+
     def conclude(self, ending: Ending, held: Look | None, hurry: Callable[[], bool]) -> Look:
         """The last word on a job that has ended. `held` is the stall that a signal or we ourselves ended."""
         from whyhang.supervise.conclusion import last_look
 
-        if ending.status == 0 and not ending.signal and not ending.stopped_by_whyhang:
-            self._retract()
         inquiry = self._open_inquiry()
         remains = self._stamped(inquiry.sample([], self._tree.exits))
         self._take_seat_in(remains)
