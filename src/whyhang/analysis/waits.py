@@ -140,7 +140,9 @@ def _wait_in_kernel(job: Job, stack: Stack, call: Syscall, line: str) -> Wait:
         needs = {"write": "room in a socket", "accept": "a connection to its socket", "connect": "a socket to connect"}
         return Wait("socket", needs.get(call.kind, "data from a socket"))
     if call.kind == "open":
-        return Wait("disk", f"{files[0] if files else 'a file'} to open: a named pipe, or a mount that does not answer")
+        return Wait(
+            "disk", f"{files[0] if files else 'a file'} to open (a named pipe, or a mount that does not answer)"
+        )
     if call.kind in ("disk", "read", "write"):
         return Wait("disk", f"I/O on {files[0]}" if files else "a disk or mount")
     if call.kind in ("sleep", "poll"):
