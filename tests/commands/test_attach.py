@@ -141,7 +141,7 @@ def test_watch_shows_each_rank_and_an_interrupt_leaves_them_running(box):
     assert rows[0][4].startswith("receive_ring.py:")
     os.killpg(watch.pid, signal.SIGINT)
     assert watch.status == 1
-    assert [state_of(pid) for pid in box.living()] == ["S"] * 4
+    wait_for(lambda: [state_of(pid) for pid in box.living()] == ["S"] * 4, "all four to be asleep, and none stopped")
 
 
 def test_a_process_that_is_no_python_job(box):

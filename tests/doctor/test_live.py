@@ -2,13 +2,10 @@
 
 import json
 import os
-import sys
-from pathlib import Path
 
 import pytest
-from doctor.doctoring import DOCTOR, doctor, finish, started
-
-OLD_ENVIRONMENTS = Path.home() / ".cache/whyhang-test-envs"
+from doctor.doctoring import doctor
+from harness import python_of
 
 
 def test_a_healthy_machine_passes_a_live_trial_and_keeps_no_trace_of_it(tmp_path):
@@ -30,18 +27,6 @@ def test_an_interface_that_does_not_exist_is_named_and_cured(tmp_path):
 @pytest.mark.extended
 @pytest.mark.parametrize("name", ["torch-1.3", "torch-1.7"])
 def test_the_job_s_torch_may_be_old(tmp_path, name):
-    visit = doctor(tmp_path, python=OLD_ENVIRONMENTS / name / "bin/python")
+    visit = doctor(tmp_path, python=python_of(name))
     assert visit.status == 0, visit.output
     assert name.replace("-", " ") in visit.checks["versions"]["finding"]
-
-
-@pytest.mark.gpu
-def test_nccl_works_on_this_machine_s_gpus(tmp_path):
-    report = tmp_path / "doctor.json"
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    restore = ["env", "-u", "CUDA_VISIBLE_DEVICES"] if visible is None else ["env", f"CUDA_VISIBLE_DEVICES={visible}"]
-    with started([*restore, *DOCTOR, "--python", sys.executable, "--json", report]) as process:
-        visit = finish(process, report)
-    assert visit.status == 0, visit.output
-    assert visit.checks["trial_nccl"]["status"] == visit.checks["driver"]["status"] == "ok"
-    assert "NCCL 2." in visit.checks["versions"]["finding"]

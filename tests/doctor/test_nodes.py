@@ -4,15 +4,14 @@ import contextlib
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from doctor.doctoring import DOCTOR, finish, started
+from harness import python_of
 
 pytestmark = pytest.mark.extended
 
 MASTER = "10.77.0.1"
-OLD_TORCH = Path.home() / ".cache/whyhang-test-envs/torch-1.3/bin/python"
 
 
 def ip(words):
@@ -56,8 +55,9 @@ def by_hand(**more):
     return lambda n: {"RANK": n, "WORLD_SIZE": 2, "MASTER_ADDR": MASTER, "MASTER_PORT": 29500, **more}
 
 
-@pytest.mark.parametrize("python", [sys.executable, OLD_TORCH], ids=["new", "old"])
-def test_the_interface_that_works_is_found(nodes, tmp_path, python):
+@pytest.mark.parametrize("torch", ["new", "old"])
+def test_the_interface_that_works_is_found(nodes, tmp_path, torch):
+    python = python_of("torch-1.3") if torch == "old" else sys.executable
     first, second = on_both(nodes, tmp_path, lambda n: [], by_hand(), python)
     assert (first.status, second.status, second.output) == (1, 1, ""), first.output
     assert first.checks["trial_gloo"]["remedy"].startswith("export GLOO_SOCKET_IFNAME=real0\n"), first.output

@@ -78,5 +78,6 @@ def test_attach_names_a_blocked_rank(box):
 
 def test_the_doctor_completes_a_collective(box):
     doctor = box.whyhang("doctor", "--python", PYTHON).wait()
-    trials = [check for check in doctor.report["checks"] if "NCCL" in check["finding"] and check["status"] == "ok"]
-    assert trials, doctor.stdout
+    checks = {check["id"]: check for check in doctor.report["checks"]}
+    assert checks["trial_nccl"]["status"] == checks["driver"]["status"] == "ok", doctor.stdout
+    assert "NCCL 2." in checks["versions"]["finding"]
