@@ -1,5 +1,6 @@
 """`whyhang run` from the outside: statuses, verdicts, and what is saved."""
 
+import contextlib
 import os
 import signal
 import stat
@@ -71,18 +72,35 @@ def test_a_job_that_dies_of_its_own_time_out_was_hung(box):
     assert (run.finding["culprit_ranks"], lines_of(run.finding)) == ([1], [6])
 
 
-def hung_at_a_gate(box, afterwards):
+def hung_at_a_gate(box, text):
     os.mkfifo(box.folder / "gate")
-    job = script(box, f"train(); print(os.getpid()); open('gate').read()\n{afterwards}")
+    job = script(box, f"print(os.getpid())\n{text}")
     run = box.run(PYTHON, job, options=["--patience", "2", *NOTIFY])
     run.wait_until(lambda: notifications(box), "a report")
     assert (run.report["verdict"], run.finding["cause"]) == ("hung", "blocked_io")
     return run
 
 
+def open_the_gate(box):
+    def has_a_reader():
+        with contextlib.suppress(OSError):
+            os.close(os.open(box.folder / "gate", os.O_WRONLY | os.O_NONBLOCK))
+            return True
+
+    wait_for(has_a_reader, "the job to come to the gate")
+
+
+def wake_unseen(box, run):
+    """The supervisor gets to look again only once the job has ended."""
+    os.kill(run.pid, signal.SIGSTOP)
+    open_the_gate(box)
+    wait_for(lambda: state_of(int(run.stdout)) == "Z", "the job's end")
+    os.kill(run.pid, signal.SIGCONT)
+
+
 def test_a_report_leaves_the_job_alone_and_is_retracted(box):
-    run = hung_at_a_gate(box, "while not os.path.exists('enough'): train()")
-    (box.folder / "gate").write_text("open")
+    run = hung_at_a_gate(box, "train(); open('gate').read()\nwhile not os.path.exists('enough'): train()")
+    open_the_gate(box)
     run.wait_for_text("retracted")
     (box.folder / "enough").touch()
     assert (run.status, run.report["verdict"], run.report["findings"]) == (0, "healthy", [])
@@ -99,14 +117,41 @@ def test_a_report_leaves_the_job_alone_and_is_retracted(box):
     ids=["finishes", "trains and fails", "fails"],
 )
 def test_a_hung_job_that_wakes_and_ends_between_two_looks(box, afterwards, status, verdicts):
-    run = hung_at_a_gate(box, afterwards)
-    os.kill(run.pid, signal.SIGSTOP)
-    (box.folder / "gate").write_text("open")
-    wait_for(lambda: state_of(int(run.stdout)) == "Z", "the job's end")
-    os.kill(run.pid, signal.SIGCONT)
+    run = hung_at_a_gate(box, f"train(); open('gate').read(); {afterwards}")
+    wake_unseen(box, run)
     assert (run.status, run.report["verdict"]) == (status, verdicts[-1]), run.stderr
     assert run.stderr.count("The report of a hang is retracted") == ("healthy" in verdicts)
     assert [report["verdict"] for report in notifications(box)] == verdicts
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("afterwards", "verdict", "culprit"),
+    [("train(); 1 / rank; train()", "failed", 0), ("1 / (rank - 1); train()", "hung", 1)],
+    ids=["all train on", "the culprit fails"],
+)
+def test_a_failure_is_not_put_down_to_a_hang_that_was_over(box, afterwards, verdict, culprit):
+    main = f"def main(rank):\n    train(); rank == 1 and open('gate').read(); {afterwards}\n"
+    run = hung_at_a_gate(box, main + "launch(main, 3)")
+    wake_unseen(box, run)
+    assert (run.status, run.report["verdict"], run.finding["culprit_ranks"]) == (1, verdict, [culprit]), run.stderr
+
+
+@pytest.mark.extended
+def test_a_last_step_after_a_time_out_is_no_recovery(box):
+    run = hung_at_a_gate(
+        box,
+        "import datetime\n"
+        "def main(rank):\n"
+        "    group = dist.new_group(timeout=datetime.timedelta(seconds=20))\n"
+        "    train(); rank == 1 and open('shut').read()\n"
+        "    try: dist.all_reduce(torch.ones(1), group=group)\n"
+        "    finally: open('gate').read(); torch.ones(1, requires_grad=True).backward()\n"
+        "os.mkfifo('shut'); launch(main, 2)",
+    )
+    wake_unseen(box, run)
+    assert (run.status, run.report["verdict"], run.finding["culprit_ranks"]) == (1, "hung", [1]), run.stderr
+    assert "retracted" not in run.stderr
 
 
 def test_slow_work_gets_one_notice_with_its_line(box):

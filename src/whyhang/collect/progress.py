@@ -13,7 +13,7 @@ class Progress:
     def __init__(self, probes: ProbeFolder) -> None:
         self._probes = probes
         self.statuses: dict[int, Status] = {}
-        self._at_last_advance: dict[int, Status] = {}
+        self._marked: dict[int, Status] = {}
         self._first_seen: dict[int, float] = {}
         self._ended: dict[int, float] = {}
 
@@ -31,16 +31,15 @@ class Progress:
                 self.statuses[pid] = now
                 grew = now.turns > before.turns or now.collectives > before.collectives
                 moved |= grew and not (doubt and _failed(self._probes.facts(pid)))
-        if moved:
-            self._at_last_advance = dict(self.statuses)
         return moved
 
-    def everyone_went_on(self) -> bool:
-        """Since the job last advanced, and counting the dying: unlike a collective, a turn that fails is no turn."""
-        before = self._at_last_advance
-        self.advanced(doubt=True)
-        members = (pid for pid, now in self.statuses.items() if now.turns or _rank(self._probes.facts(pid)) is not None)
-        return {self.statuses[pid].turns > before.get(pid, _AT_START).turns for pid in members} == {True}
+    def mark(self) -> None:
+        self._marked = dict(self.statuses)
+
+    def turned_since_mark(self) -> bool:
+        """The dying count too: unlike a collective, a batch or a step that fails is not counted as done."""
+        self.advanced()
+        return any(now.turns > self._marked.get(pid, _AT_START).turns for pid, now in self.statuses.items())
 
     def newly_ended(self) -> list[int]:
         ended = [pid for pid in self._first_seen if pid not in self._ended and not _exists(pid)]

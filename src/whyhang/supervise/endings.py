@@ -16,11 +16,15 @@ def deciding_evidence(remains: Evidence, ending: Ending, stall: Evidence | None,
     elif stall and ending.signal:
         evidence = stall if ending.status or hung else remains
     elif stall and ending.status:
-        if timed_out(remains) or reached_its_time_out(stall, remains):
+        if ended_in_a_time_out(stall, remains):
             evidence = marked_as_timed_out(stall)
         elif hung and not _was_failing(stall):
             evidence = stall
     return replace(evidence, ending=ending, recoveries=remains.recoveries)
+
+
+def ended_in_a_time_out(stall: Evidence, remains: Evidence) -> bool:
+    return timed_out(remains) or reached_its_time_out(stall, remains)
 
 
 def reached_its_time_out(stall: Evidence, remains: Evidence) -> bool:

@@ -198,6 +198,7 @@ class Watch:
             is_news = not told and settled and stall.quiet_for_s >= stall.patience_s and stall.samples > 1
         if is_news:
             self.reported = look
+            self.progress.mark()
         return News(look) if is_news else None
 
     def _open_inquiry(self) -> "Inquiry":
@@ -214,19 +215,25 @@ class Watch:
         return replace(evidence, recoveries=tuple(self._recoveries))
 
     def last_news(self, ending: Ending) -> News | None:
-        """A job can resume and come to its end between two ticks."""
+        """A job can resume and come to its end between two ticks. A wait that timed out was not overcome."""
+        from whyhang.supervise.endings import ended_in_a_time_out
+
         if self.reported is None or ending.signal or ending.stopped_by_whyhang:
             return None
         if ending.status == 0:
             return self._retract()
-        return self._advance() if self.progress.everyone_went_on() else None
+        if not self.progress.turned_since_mark() or ended_in_a_time_out(self.reported.own, self._remains()):
+            return None
+        return self._advance()
+
+    def _remains(self) -> Evidence:
+        return self._stamped(self._open_inquiry().sample([], self._tree.exits))
 
     def conclude(self, ending: Ending, held: Look | None, hurry: Callable[[], bool]) -> Look:
         """The last word on a job that has ended. `held` is the stall that a signal or we ourselves ended."""
         from whyhang.supervise.conclusion import last_look
 
-        inquiry = self._open_inquiry()
-        remains = self._stamped(inquiry.sample([], self._tree.exits))
+        inquiry, remains = self._open_inquiry(), self._remains()
         self._take_seat_in(remains)
         stall = held or self._last_in_time or self.latest
         return last_look(remains, ending, stall, inquiry.intact, self.hung, self._exchange, hurry)
