@@ -81,3 +81,4 @@ def test_the_doctor_completes_a_collective(box):
     checks = {check["id"]: check for check in doctor.report["checks"]}
     assert checks["trial_nccl"]["status"] == checks["driver"]["status"] == "ok", doctor.stdout
     assert "NCCL 2." in checks["versions"]["finding"]
+    assert doctor.status == 0, doctor.stdout

@@ -7,7 +7,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from harness import JOBS, PYTHON, lines_of, marked_lines
+from harness import JOBS, PYTHON, ROOT, lines_of, marked_lines
 
 OVERWRITING = ("sh", "-c", 'PYTHONPATH=. exec "$@"', "sh")
 PACKAGES = sysconfig.get_path("purelib")
@@ -51,6 +51,11 @@ def test_the_remedy_lets_the_probe_in(box):
     assert not missing_history(inside)
     alone = box.start(own / "bin" / "python", "-c", "import sys; print('whyhang_boot' in sys.modules)")
     assert (alone.status, alone.stdout, alone.stderr) == (0, "False\n", "")
+
+
+def test_the_manual_gives_the_line_that_we_ship():
+    shipped = (ROOT / "src/whyhang/probe/boot/whyhang.pth").read_text().strip()
+    assert shipped in (ROOT / "docs/safety.md").read_text().splitlines()
 
 
 @pytest.mark.extended
