@@ -183,6 +183,15 @@ def test_gloo_needs_every_interface_that_it_is_given(good, value, fault):
     assert result.status == "problem" and fault in result.finding and "GLOO_SOCKET_IFNAME" in result.remedy
 
 
+@pytest.mark.parametrize("variable", ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"])
+@pytest.mark.parametrize("state", ["down", "lowerlayerdown"])
+@pytest.mark.parametrize(("carrier", "status", "listed"), [("1", "ok", True), ("0", "problem", False)])
+def test_a_link_that_has_only_just_come_up_is_up(good, variable, state, carrier, status, listed):
+    write(good.root, {"sys/class/net/eth1/operstate": f"{state}\n", "sys/class/net/eth1/carrier": f"{carrier}\n"})
+    result = check("interfaces", good, environment={variable: "eth1"})
+    assert (result.status, "eth1 (10.1.0.5)" in result.finding) == (status, listed)
+
+
 @pytest.mark.parametrize(
     ("setting", "chosen"),
     [("eth", "eth1 eth10"), ("=eth1", "eth1"), ("^eth,lo", "ib0"), ("^=eth1,lo", "eth10 ib0"), ("ib,x", "ib0")],

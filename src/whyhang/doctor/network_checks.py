@@ -25,7 +25,9 @@ def usable_interfaces(host: Host) -> list[str]:
 
 
 def _is_up(host: Host, name: str) -> bool:
-    return host.read(f"sys/class/net/{name}/operstate") not in ("down", "lowerlayerdown")
+    """`operstate` follows the carrier by up to a second, so a container that has just started can still say down."""
+    folder = f"sys/class/net/{name}"
+    return host.read(f"{folder}/carrier") == "1" or host.read(f"{folder}/operstate") not in ("down", "lowerlayerdown")
 
 
 def _fault(host: Host, variable: str, value: str) -> str | None:
