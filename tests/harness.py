@@ -1,5 +1,6 @@
 """Starting real processes in tests, waiting for them, and leaving none behind."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -34,9 +35,12 @@ def wait_for(condition, what="the condition", deadline_s=DEADLINE_S):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """It stays bound and never listens: torch's store can take it, but the kernel gives it to no other test."""
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def torchrun(ranks, script, *arguments):
@@ -103,8 +107,13 @@ class Started:
 
     def wait_until(self, condition, what):
         """Fails at once if the process ends first."""
-        wait_for(lambda: condition() or self.popen.poll() is not None, lambda: f"{what}:\n{self.stdout}{self.stderr}")
-        assert condition(), f"it ended before {what}:\n{self.stdout}{self.stderr}"
+
+        def holds():
+            ended, value = self.popen.poll() is not None, condition()
+            assert value or not ended, f"it ended before {what}:\n{self.stdout}{self.stderr}"
+            return value
+
+        wait_for(holds, lambda: f"{what}:\n{self.stdout}{self.stderr}")
 
     def wait_for_text(self, text, times=1):
         self.wait_until(lambda: (self.stdout + self.stderr).count(text) >= times, repr(text))

@@ -44,7 +44,7 @@ def test_a_url_gets_the_hang_and_its_retraction_and_stays_a_secret(box, hook):
     environment = {"WHYHANG_NOTIFY": url, "NO_PROXY": "*", "no_proxy": "*"}
     job = box.run(PYTHON, box.write("job.py", script), url, options=("--patience", "2"), env=environment)
     job.wait_until(lambda: received, "the notification")
-    saved = "".join(path.read_text() for path in box.runs.glob("*/*"))
+    saved = "".join(path.read_text() for path in box.runs.glob("*/[!.]*"))  # Dot files are mid-write.
     box.write("go", "")
     assert job.status == 0
     assert [(path, message["title"].split()[2]) for path, message in received] == [

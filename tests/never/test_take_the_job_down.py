@@ -38,7 +38,8 @@ def test_the_job_does_not_wait_for_a_stopped_supervisor(box):
 def test_the_job_goes_on_when_the_probes_folder_is_removed(box):
     run = box.run(*TRAINER, options=())
     run.wait_for_text("training")
-    shutil.rmtree(wait_for(lambda: list((box.folder / "tmp").glob("whyhang-*/*.status")), "counters")[0].parent)
+    folder = wait_for(lambda: list((box.folder / "tmp").glob("whyhang-*/*.status")), "counters")[0].parent
+    wait_for(lambda: shutil.rmtree(folder, ignore_errors=True) or not folder.exists(), "a moment between its writes")
     (box.folder / "done").touch()
     assert (run.status, run.stdout, run.report["verdict"]) == (0, "training\nfinished\n", "healthy")
 
