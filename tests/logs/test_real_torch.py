@@ -33,7 +33,6 @@ def explain_run(folder, launcher, fault, **variables):
         job = subprocess.Popen(
             [sys.executable, *LAUNCHERS[launcher], JOB, fault],
             cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )  # fmt: skip
     family = [psutil.Process(job.pid)]
     try:

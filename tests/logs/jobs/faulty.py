@@ -27,7 +27,6 @@ def go_wrong(fault):
 
 
 def train(rank, fault, address):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit "ignore".
     dist.init_process_group("gloo", address, rank=rank, world_size=RANKS)
     for step in range(8):
         group, size = None, 6
