@@ -109,6 +109,13 @@ def test_an_error_is_told_from_its_echoes(tmp_path, launcher):
 
 
 @pytest.mark.extended
+def test_an_echo_that_is_all_that_spawn_prints_blames_nobody(tmp_path):
+    diagnosis = explain_run(tmp_path, "spawn", "raises", ECHO_FIRST="1")
+    first = diagnosis.findings[0]
+    assert (diagnosis.verdict, first.cause, first.culprit_ranks) == ("failed", "rank_died", ())
+
+
+@pytest.mark.extended
 def test_the_detail_report_singles_out_the_odd_size(tmp_path):
     first = explain_run(tmp_path, "torchrun", "mismatch", TORCH_DISTRIBUTED_DEBUG="DETAIL").findings[0]
     assert first.cause == "collective_mismatch"

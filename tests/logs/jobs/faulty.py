@@ -3,6 +3,7 @@
 import datetime
 import os
 import pathlib
+import re
 import signal
 import sys
 import time
@@ -45,8 +46,19 @@ def train(rank, fault, address):
         print("Training finished", flush=True)
 
 
+def exit_in_order(rank, fault, address):
+    """mp.spawn prints only the error of the first rank to exit. That is a race, which ECHO_FIRST decides."""
+    try:
+        train(rank, fault, address)
+    except Exception as error:
+        if bool(re.search("by peer|Broken pipe", str(error))) != ("ECHO_FIRST" in os.environ):
+            dist.destroy_process_group()
+            time.sleep(600)
+        raise
+
+
 if __name__ == "__main__":
     if "RANK" in os.environ:
         train(int(os.environ["RANK"]), sys.argv[1], "env://")
     else:
-        torch.multiprocessing.spawn(train, (sys.argv[1], f"file://{os.getcwd()}/store"), RANKS)
+        torch.multiprocessing.spawn(exit_in_order, (sys.argv[1], f"file://{os.getcwd()}/store"), RANKS)
