@@ -125,6 +125,30 @@ def test_stopping_one_job_touches_neither_another_nor_what_our_shell_had_started
     assert healthy.report["evidence_dir"] != hung.report["evidence_dir"]
 
 
+def test_a_notifier_that_starts_or_ends_during_a_scan_is_not_taken_for_the_job(box):
+    script = """
+        import concurrent.futures, os, subprocess
+        from whyhang.collect import procfs
+        from whyhang.supervise.tree import Tree
+
+        tree, thread = Tree(["sleep", "600"], os.environ, ()), concurrent.futures.ThreadPoolExecutor(1)
+        helpers = [thread.submit(subprocess.Popen, ["sleep", "600"]).result()]
+
+        def scan(real=procfs.all_processes):
+            helpers.append(thread.submit(subprocess.Popen, ["sleep", "600"]).result())
+            table = real()
+            helpers[0].kill(), helpers[0].wait()
+            return table
+
+        procfs.all_processes = scan
+        assert [entry.pid for entry in tree.processes()] == [tree.pid]
+        tree.stop(5)
+        print(tree.status, {helper.poll() for helper in helpers[1:]})
+    """
+    run = box.start(PYTHON, box.write("scan.py", script))
+    assert (run.status, run.stdout) == (0, "-15 {None}\n"), run.stderr
+
+
 def test_it_needs_no_root(box):
     """Root becomes an ordinary user of a namespace, without capabilities, who can still read this checkout."""
     demoted = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []

@@ -61,13 +61,17 @@ class Tree:
 
     def processes(self) -> list[procfs.Stat]:
         """Parents before their children."""
+        ours = self._own_children()
+        table = procfs.all_processes()
+        ours |= self._own_children()  # A notifier may start, or end, while the table is read.
+        job = {pid: e for pid, e in table.items() if pid not in ours and (pid, e.started) not in self._strangers}
+        return procfs.descendants([os.getpid()], job)
+
+    def _own_children(self) -> set[int]:
         us = os.getpid()
         threads = (tid for tid in procfs.listing(f"/proc/{us}/task") if tid != us)
-        ours = {int(pid) for tid in threads for pid in procfs.read(f"/proc/{us}/task/{tid}/children").split()}
-        ours.update(self._helpers)
-        table = procfs.all_processes()
-        job = {pid: e for pid, e in table.items() if pid not in ours and (pid, e.started) not in self._strangers}
-        return procfs.descendants([us], job)
+        theirs = {int(pid) for tid in threads for pid in procfs.read(f"/proc/{us}/task/{tid}/children").split()}
+        return theirs.union(self._helpers)
 
     def living(self) -> list[procfs.Stat]:
         self.reap()
