@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from harness import JOBS, PYTHON, ROOT, lines_of, marked_lines
 
+from whyhang.collect import tracing
+
 OVERWRITING = ("sh", "-c", 'PYTHONPATH=. exec "$@"', "sh")
 PACKAGES = sysconfig.get_path("purelib")
 SKIPPER = """
@@ -24,6 +26,22 @@ SKIPPER = """
             dist.barrier()
 
     launch(main, 3)
+"""
+NO_TORCH = "import queue\nqueue.Queue().get()\n"
+TWO_CAMPS = """
+    import sys
+    sys.path.insert(0, {jobs!r})
+    import torch, torch.distributed as dist
+    from common import launch
+
+    def main(rank):
+        labels = torch.tensor([rank % 2])
+        if labels.any():
+            dist.all_reduce(torch.ones(3))
+        dist.barrier()
+        dist.all_gather([torch.ones(1)] * 4, torch.ones(1))
+
+    launch(main, 4)
 """
 
 
@@ -51,6 +69,22 @@ def test_the_remedy_lets_the_probe_in(box):
     assert not missing_history(inside)
     alone = box.start(own / "bin" / "python", "-c", "import sys; print('whyhang_boot' in sys.modules)")
     assert (alone.status, alone.stdout, alone.stderr) == (0, "False\n", "")
+
+
+@pytest.mark.parametrize(
+    ("script", "advice"),
+    [
+        pytest.param(NO_TORCH, "look for its traceback in the log", id="no torch"),
+        pytest.param(TWO_CAMPS, "Rerun with the probe in every rank", id="two camps", marks=pytest.mark.extended),
+    ],
+)
+def test_a_job_under_run_is_not_told_to_use_run(box, script, advice):
+    job = box.write("job.py", script.format(jobs=str(JOBS)))
+    run = box.run(*OVERWRITING, PYTHON, job, options=["--on-hang", "stop", "--patience", "2"])
+    assert run.status == 124, run.stderr
+    steps = " ".join(run.finding["next_steps"])
+    assert advice in steps
+    assert "whyhang run" not in steps
 
 
 def test_the_manual_gives_the_line_that_we_ship():
@@ -107,3 +141,12 @@ def test_max_quiet_spares_a_job_without_the_probe_that_only_runs_forward(box):
     """
     run = box.run(*OVERWRITING, PYTHON, box.write("job.py", script), options=["--on-hang", "stop", "--max-quiet", "20"])
     assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
+
+
+@pytest.mark.parametrize("scope", ["0", "1", "3"])
+@pytest.mark.parametrize("launched", [True, False])
+def test_refused_tracing_suggests_run_only_to_a_job_started_without_it(monkeypatch, scope, launched):
+    monkeypatch.setattr(tracing, "_may_read", lambda pid: False)
+    monkeypatch.setattr(tracing.procfs, "read", lambda path: scope if path.endswith("ptrace_scope") else "")
+    monkeypatch.setattr(tracing.os, "geteuid", lambda: 1000)
+    assert ("whyhang run" in tracing.tracing_gap(1, launched).remedy) is not launched

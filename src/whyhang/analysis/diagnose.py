@@ -15,13 +15,6 @@ from whyhang.analysis.parties import fold
 from whyhang.model.diagnosis import Diagnosis, Finding, Verdict
 from whyhang.model.evidence import Evidence, Stall
 
-_NOTHING_SEEN = Finding(
-    "unknown",
-    "possible",
-    "Nothing in this evidence shows what the job is waiting for.",
-    next_steps=("Start the job under `whyhang run`, or run `whyhang attach` while it is stuck.",),
-)
-
 
 def find_causes(evidence: Evidence) -> tuple[Finding, ...]:
     """What holds the job up, supposing that it is stuck."""
@@ -61,9 +54,19 @@ def _of_a_stall(job: Job, base: Diagnosis) -> Diagnosis:
     if stall and (elsewhere := waits_elsewhere(job)):
         verdict = "hung" if stall.quiet_for_s >= (stall.max_quiet_s or float("inf")) else "unknown"
         return replace(base, verdict=verdict, findings=(elsewhere,), quiet_for_s=stall.quiet_for_s)
-    findings = find(graph, _lately(job, stall) if stall and verdict == "slow" else None) or (_NOTHING_SEEN,)
+    findings = find(graph, _lately(job, stall) if stall and verdict == "slow" else None) or (_nothing_seen(job),)
     quiet = stall.quiet_for_s if stall else None
     return replace(base, verdict=verdict, findings=findings, quiet_for_s=quiet, idle_for_s=idle, parties=fold(graph))
+
+
+def _nothing_seen(job: Job) -> Finding:
+    step = "Start the job under `whyhang run`"
+    if job.evidence.source == "run":
+        step = "Read the end of its log, and `py-spy dump --native` of its processes while it is stuck"
+    elif not job.evidence.live:
+        step += ", or run `whyhang attach` while it is stuck"
+    summary = "Nothing in this evidence shows what the job is waiting for."
+    return Finding("unknown", "possible", summary, next_steps=(f"{step}.",))
 
 
 def _verdict(graph: Graph, stall: Stall, idle: float | None) -> Verdict:

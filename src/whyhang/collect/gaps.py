@@ -56,10 +56,10 @@ def find_gaps(seen: Sequence[Observation], facts: Mapping[int, Facts], launched:
     gaps = []
     trainers = [one for one in alive if one.has_torch or one.process.rank is not None]
     if blind := [one for one in trainers or alive if one.dump.failure]:
-        reason = tracing_gap(blind[0].stat.pid) or Gap(WHAT, blind[0].dump.failure or "")
+        reason = tracing_gap(blind[0].stat.pid, launched) or Gap(WHAT, blind[0].dump.failure or "")
         gaps.append(Gap(f"{WHAT} of {_name(blind)}", reason.why, reason.remedy))
     elif refused := [one for one in alive if one.dump.failure and tracing_gap(one.stat.pid)]:
-        gaps += filter(None, [tracing_gap(refused[0].stat.pid)])
+        gaps += filter(None, [tracing_gap(refused[0].stat.pid, launched)])
     unprobed = [one for one in alive if one.has_torch and not one.process.probed and not one.stat.forked]
     if not launched:
         remedy = "`whyhang run -- COMMAND` records them, and shows where a job went wrong, not only where it is stuck."

@@ -28,7 +28,7 @@ def waiting_apart(job: Job, bottom: Bottom) -> Finding:
     summary = "The ranks wait in different places, and their stacks do not show which of them left the others."
     steps = (
         "Look for a condition between those lines that can differ by rank.",
-        "Start the job under `whyhang run`, which compares the calls of every group and names the first that differs.",
+        f"{words.get_inside(job)}, to compare the calls of every group and find the first that differs.",
     )
     return _blameless(job, bottom, Finding("collective_mismatch", "possible", summary, next_steps=steps))
 

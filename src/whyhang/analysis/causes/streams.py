@@ -44,7 +44,7 @@ def explain_arrived(job: Job, bottom: Bottom, operations: Sequence[Operation]) -
         steps = ["`whyhang doctor` tests the link."]
         if first.group is not None:
             return Finding("transport", "possible", summary, (), waiting, None, at, evidence, tuple(steps))
-        steps.append("Start the job under `whyhang run`, which compares their calls.")
+        steps.append(f"{words.get_inside(job)}, so that their calls can be compared.")
         return Finding("unknown", "possible", summary, (), waiting, None, at, evidence, tuple(steps))
     summary = f"Every member has entered the same {first.op}, and nothing moves. No rank is to blame."
     steps = [_TEST_THE_LINKS]

@@ -76,10 +76,13 @@ def remedies_for(job: Job, cause: Cause, threads: list[Node], deepest: Node, wor
     elif process and process.pid and job.evidence.live:
         where = f" on {process.host}" if len(job.evidence.machines) > 1 else ""
         steps = [f"See which native call does not return: `py-spy dump --native --pid {process.pid}`{where}."]
+    elif job.evidence.source == "run":
+        steps = ["Read the end of its log."]
     else:
         steps = ["Read the end of its log. Next time, start the job under `whyhang run`, which sees its line."]
     if deepest.kind == "signal" and process and not process.probed:
-        steps.append("A thread that should answer may have died, often out of memory: `whyhang run` would show it.")
+        sign = "look for its traceback in the log" if job.evidence.source == "run" else "`whyhang run` would show it"
+        steps.append(f"A thread that should answer may have died, often out of memory: {sign}.")
     if cause == "dataloader":
         steps.append("`num_workers=0` shows whether the fault needs a worker process.")
     return tuple(steps)

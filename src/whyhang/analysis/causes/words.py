@@ -142,6 +142,13 @@ def waiting_ranks(waiters: Sequence[Node], culprits: Iterable[int]) -> tuple[int
     return tuple(sorted(set(ranks_of(waiters)) - set(culprits)))
 
 
+def get_inside(job: Job) -> str:
+    """How to have the ranks' calls recorded next time. A job that is under whyhang already needs its probe."""
+    if job.evidence.source == "run":
+        return 'Rerun with the probe in every rank (see "Not seen")'
+    return "Start the job under `whyhang run`"
+
+
 def excerpt(job: Job, frame: Frame | None, *also: tuple[int, str]) -> tuple[tuple[int, str], ...]:
     """A line, under the statements that lead to it."""
     snippet = job.source(frame)
