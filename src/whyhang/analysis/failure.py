@@ -2,6 +2,7 @@
 
 import signal
 
+from whyhang.analysis.aborts import explain_abort
 from whyhang.analysis.causes import words
 from whyhang.analysis.causes.absence import TIMED_OUT, describe_exit, exit_remedy, fatal_error, is_victim
 from whyhang.analysis.job import Job
@@ -67,7 +68,7 @@ def explain_failure(job: Job) -> Finding:
         evidence.append(f"{words.sentence(name_ranks(lost))} only failed, or were ended, after that.")
     early = first.finished and not error and not (first.exit and first.exit.status)
     who = name_ranks(culprits) if culprits else "the job"
-    return Finding(
+    finding = Finding(
         "uneven_work" if early else "rank_died",
         "likely" if error or early or len(candidates) == 1 else "possible",
         f"{words.sentence(who)} {'finished while the others still needed it' if early else describe_exit(first)}.",
@@ -80,6 +81,9 @@ def explain_failure(job: Job) -> Finding:
         ),
         source=words.excerpt(job, at),
     )
+    if culprits and job.world_size > 1 and _was_aborted(first) and not first.finished:
+        return explain_abort(job, [p.rank for p in alike if p.rank is not None], finding)
+    return finding
 
 
 def _node_lost(job: Job, victims: list[Process]) -> Finding:

@@ -49,6 +49,9 @@ class Facts(msgspec.Struct):
     environment: dict[str, str]
     lost_count: bool = False
     """Its own numbering of collectives no longer matches the other ranks'."""
+    came_at: float = 0.0
+    """When it came to the rendezvous. Every rank of one launch does so before any has joined."""
+    joined_at: float = 0.0
 
 
 class SeenLock(msgspec.Struct):

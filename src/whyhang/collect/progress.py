@@ -50,11 +50,15 @@ class Progress:
         """Drop the files of processes that ended and cannot matter: workers, and the ranks of an earlier launch."""
         pids = {*self._probes.pids("facts"), *self._first_seen}
         gone = {pid: self._probes.facts(pid) for pid in sorted(pids) if not _exists(pid)}
-        newcomers = (pid for pid in self._first_seen if pid not in gone and gone)
-        launch = max((self._first_seen[p] for p in newcomers if _rank(self._probes.facts(p)) is not None), default=0)
+        living = {pid: self._probes.facts(pid) for pid in self._first_seen if pid not in gone and gone}
+        ranks = {pid: facts for pid, facts in living.items() if facts and facts.rank is not None}
+        launch = max((self._first_seen[pid] for pid in ranks), default=0)
+        came_at = max((facts.came_at for facts in ranks.values()), default=0)
         failures = [pid for pid, facts in gone.items() if _rank(facts) is None and _failed(facts)]
         for pid, facts in gone.items():
-            superseded = facts is not None and facts.joined and self._ended.get(pid, launch) < launch
+            # A rank that dies as it starts can be seen to end before its own peers are first seen.
+            met_earlier = facts is not None and facts.joined and facts.joined_at < came_at
+            superseded = met_earlier and self._ended.get(pid, launch) < launch
             if superseded or (_rank(facts) is None and pid not in failures[-_MAX_FAILURES_KEPT:]):
                 self._probes.forget(pid)
                 for table in (self.statuses, self._first_seen, self._ended):

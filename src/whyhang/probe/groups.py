@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 import threading
+import time
 from typing import Any, Optional, Tuple
 
 from . import flight, recorder
@@ -30,7 +31,7 @@ def _note_rendezvous(function: Function, args: Any, kwargs: Json) -> None:
     STATE.rank = _number(given.get("rank"), "RANK")
     STATE.world_size = _number(given.get("world_size"), "WORLD_SIZE")
     STATE.trainer, STATE.joined, STATE.lost_count = threading.get_ident(), False, False
-    STATE.new_groups, STATE.members = [], {}
+    STATE.new_groups, STATE.members, STATE.came_at = [], {}, time.time()
     recorder.RECORDER.reset()
     address, store = given.get("init_method") or "env://", given.get("store")
     if store is not None:
@@ -48,6 +49,7 @@ def _note_rendezvous(function: Function, args: Any, kwargs: Json) -> None:
 @harmless
 def _note_arrival(c10d: Any) -> None:
     STATE.rank, STATE.world_size, STATE.joined = c10d.get_rank(), c10d.get_world_size(), True
+    STATE.joined_at = time.time()
     STATE.members.setdefault("0", list(range(STATE.world_size or 0)))
     STATE.save()
 

@@ -34,6 +34,7 @@ class State:
         self.world_size: Optional[int] = None
         self.address: Optional[str] = None
         self.joined = self.lost_count = False
+        self.came_at = self.joined_at = 0.0
         self.new_groups: List[List[int]] = []
         self.members: Dict[str, List[int]] = {}
         self.errors: Dict[Any, Json] = {}
@@ -51,7 +52,7 @@ class State:
         if self.pid != os.getpid():  # Python 3.6 has no fork hooks.
             self.reset()
         self.unsaved = False
-        names = ("rank", "world_size", "address", "joined", "lost_count", "finished_at")
+        names = ("rank", "world_size", "address", "joined", "came_at", "joined_at", "lost_count", "finished_at")
         facts = {name: getattr(self, name) for name in names}
         facts.update(
             new_groups=list(self.new_groups),
