@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import threading
+from types import FrameType
 from typing import Any, Optional
 
 from . import flight
@@ -22,6 +23,7 @@ from .state import STATE
 
 _PR_SET_PTRACER = 0x59616D61
 _MAX_CHILD_EXITS = 256
+_MAX_NESTING = 6
 
 
 def install() -> None:
@@ -49,9 +51,19 @@ def _configure_the_flight_recorder(torch: Any) -> None:
     flight.switch_on(tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2])))
 
 
+def _is_nested(step: FrameType) -> bool:
+    """An optimizer that wraps another, as ZeRO and Lookahead do, makes one step and not two."""
+    frame = step.f_back
+    for _ in range(_MAX_NESTING):
+        if frame is None or frame.f_code is step.f_code:
+            return frame is not None
+        frame = frame.f_back
+    return False
+
+
 @harmless
 def _note_step() -> None:
-    STATE.steps += 1
+    STATE.steps += not _is_nested(sys._getframe(3))  # Past the guard and the hook, to the caller of the hook.
     STATE.trainer = threading.get_ident()
     if not STATE.reporting:
         start_reporting()
