@@ -19,6 +19,7 @@ def test_the_hang_is_named(box, hang):
     if marked := marked_lines(hang.script):
         assert set(lines_of(finding)) & set(marked), run.stderr
     assert finding["next_steps"]
+    assert hang.advice in " ".join(finding["next_steps"]), run.stderr
     assert not box.living()
     again = box.whyhang("explain")
     assert (again.status, again.report["findings"]) == (1, run.report["findings"])

@@ -15,6 +15,7 @@ class Hang(NamedTuple):
     ranks: int = 0
     quick: bool = False
     """Part of `make test`, which has one job for each cause."""
+    advice: str = ""
 
     @property
     def script(self):
@@ -39,7 +40,7 @@ HANGS = [
     Hang("skipped_sum", "collective_mismatch", [0], proof=True),
     Hang("lone_evaluation", "collective_mismatch", [0], proof=True, launcher="torchrun", ranks=2),
     Hang("short_shard", "uneven_work", [3], proof=True, quick=True),
-    Hang("early_stop", "uneven_work", [1], proof=True),
+    Hang("early_stop", "uneven_work", [1], proof=True, advice="(rank == 1 or HEALTHY): # <-` at line 11"),
     Hang("caught_allocation", "swallowed_exception", [1], proof=True),
     Hang("parked_future", "swallowed_exception", [], proof=True, quick=True),
     Hang("killed_rank", "rank_died", [2], proof=True, launcher="shell", ranks=3, quick=True),

@@ -35,4 +35,5 @@ def scrub_snippet(snippet: Snippet, known: tuple[str, ...]) -> Snippet:
         text=scrub(snippet.text, known),
         blocks=tuple(replace(block, text=scrub(block.text, known)) for block in snippet.blocks),
         bypasses=tuple(replace(block, text=scrub(block.text, known)) for block in snippet.bypasses),
+        later_breaks=tuple(replace(block, text=scrub(block.text, known)) for block in snippet.later_breaks),
     )

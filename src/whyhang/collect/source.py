@@ -83,7 +83,7 @@ def read_snippet(path: str, file: str, line: int) -> Snippet | None:
         text = source.lines[node.lineno - 1].rstrip()[:_MAX_TEXT]
         return Block(kind, node.lineno, end or node.end_lineno or line, text, breaks)  # type: ignore[arg-type]
 
-    blocks, bypasses = [], []
+    blocks, bypasses, breaks = [], [], []
     for node, body, place in _enclosing(source.tree, line):
         if isinstance(node, ast.If):
             blocks.append(block("if" if body is node.body else "else", node))
@@ -98,7 +98,10 @@ def read_snippet(path: str, file: str, line: int) -> Snippet | None:
         for earlier in body[:place]:
             for kind, branch, jump in _jumps(earlier):
                 bypasses.append(block(kind, branch, breaks=isinstance(jump, ast.Break)))
-    return Snippet(file, line, source.lines[line - 1].rstrip()[:_MAX_TEXT], tuple(blocks[::-1]), tuple(bypasses[::-1]))
+        later = (jump for statement in body[place + 1 :] for jump in _jumps(statement))
+        breaks += [block(kind, branch, breaks=True) for kind, branch, jump in later if isinstance(jump, ast.Break)]
+    text, nearest = source.lines[line - 1].rstrip()[:_MAX_TEXT], sorted(breaks, key=lambda found: found.line)
+    return Snippet(file, line, text, tuple(blocks[::-1]), tuple(bypasses[::-1]), tuple(nearest))
 
 
 def _jumps(statement: ast.stmt) -> Iterator[tuple[str, ast.If | ast.ExceptHandler, ast.AST]]:

@@ -52,6 +52,8 @@ class Snippet(Record, frozen=True):
     """What encloses the line within its function, innermost first."""
     bypasses: tuple[Block, ...] = ()
     """Earlier branches whose `continue`, `break` or `return` jumps over the line, nearest first."""
+    later_breaks: tuple[Block, ...] = ()
+    """Branches after the line that `break` out of a loop around it, nearest first."""
 
 
 FRAMEWORKS = frozenset({

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from whyhang.analysis.causes import words
-from whyhang.analysis.causes.branches import guard_of, loop_left
+from whyhang.analysis.causes.branches import advice_on_breaks, guard_of, loop_left
 from whyhang.analysis.causes.groups import settings_that_differ
 from whyhang.analysis.graph import Bottom
 from whyhang.analysis.job import Job
@@ -119,17 +119,18 @@ def are_victims(job: Job, bottom: Bottom) -> bool:
 
 def finished_early(job: Job, bottom: Bottom, base: Finding) -> Finding:
     stack = words.stack_of(bottom.waiters[0]) if bottom.waiters else ()
-    guard = guard_of(job, stack, ())
+    guard, loop = guard_of(job, stack, ()), loop_left(job, stack, (), None)
     return replace(
         base,
         cause="uneven_work",
         summary=f"{words.sentence(name_ranks(base.culprit_ranks))} finished early.{base.summary}",
-        went_wrong_at=guard.frame if guard else loop_left(job, stack, (), None),
+        went_wrong_at=guard.frame if guard else loop,
         evidence=(*_steps(job, base.culprit_ranks, base.waiting_ranks), *base.evidence),
         next_steps=(
             f"Every rank must get past `{words.clip(guard.block.text, 70)}` at line {guard.block.line} the same way."
             if guard
             else "Give every rank the same number of batches, or agree on when to stop with an all_reduce of a flag.",
+            *advice_on_breaks(job, stack, loop),
         ),
     )
 

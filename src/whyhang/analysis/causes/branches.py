@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from whyhang.analysis.causes.words import clip
 from whyhang.analysis.job import Job
 from whyhang.analysis.stacks import own_code
 from whyhang.model.code import Block, Frame, Stack
@@ -62,6 +63,17 @@ def break_before(job: Job, stack: Stack, other: Stack) -> Guard | None:
     """A branch that leaves the loop which `stack` is in, before its call."""
     frames = (frame for frame, _ in own_part(stack, other))
     return next((Guard(f, block, True) for f in frames for block in job.source(f).bypasses if block.breaks), None)
+
+
+def advice_on_breaks(job: Job, stack: Stack, loop: Frame | None) -> tuple[str, ...]:
+    """On a branch that can leave `loop` after the call of `stack`. Nothing shows whether it was taken."""
+    for frame in own_code(stack):
+        snippet = job.source(frame)
+        ends = [block.end for block in snippet.blocks if Frame(frame.file, block.line, frame.function) == loop]
+        if found := next((block for block in snippet.later_breaks if ends and block.line <= ends[0]), None):
+            branch = f"`{clip(found.text, 70)}` at line {found.line}"
+            return (f"If it left the loop by {branch}, have all ranks agree on that condition first.",)
+    return ()
 
 
 def try_around(job: Job, stack: Stack, loop: Frame | None) -> Guard | None:

@@ -9,7 +9,15 @@ from typing import Literal
 from whyhang.analysis.alignment import Parting, Side, first_parting, site
 from whyhang.analysis.causes import words
 from whyhang.analysis.causes.apart import stacks_cannot_tell, waiting_apart
-from whyhang.analysis.causes.branches import Guard, break_before, guard_of, loop_left, own_part, try_around
+from whyhang.analysis.causes.branches import (
+    Guard,
+    advice_on_breaks,
+    break_before,
+    guard_of,
+    loop_left,
+    own_part,
+    try_around,
+)
 from whyhang.analysis.causes.remedies import framework_advice, is_an_errand
 from whyhang.analysis.graph import Bottom
 from whyhang.analysis.job import Job, trainer_of
@@ -48,6 +56,8 @@ def explain_mismatch(job: Job, bottom: Bottom, operations: Sequence[Operation]) 
     stuck = next((w for op in operations for w in op.waiters if w.rank in culprits), operations[0].waiters[0])
     evidence = words.describe_waiters(job, bottom.waiters)
     steps = [_remedy(reading), *framework_advice(reading.extra.call.stack, reading.how)]
+    if reading.how == "ran_out" and not (reading.guard and reading.guard.block.breaks):
+        steps[1:1] = advice_on_breaks(job, _stack(job, reading.extra), reading.at)
     silent = (blocked.seq or 0) - (parting.seq or 0) if blocked and parting.seq else 0
     if silent:
         evidence[:0] = _describe_parting(job, parting, blocked.group or "" if blocked else "")
