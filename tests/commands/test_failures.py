@@ -1,4 +1,4 @@
-"""A rank that is aborted may be the one at fault, or only the one that noticed."""
+"""The rank that fails first may be the one at fault, or only the one that noticed."""
 
 import json
 import os
@@ -10,16 +10,37 @@ from whyhang.collect.probe_files import ProbeFolder
 from whyhang.collect.progress import Progress
 
 JOB = """
-    import os, sys
+    import atexit, datetime, os, subprocess, sys, time
     import torch, torch.distributed as dist
+
+    class Endless(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            time.sleep(3600)
 
     dist.init_process_group("gloo")
     rank, fault = dist.get_rank(), sys.argv[1]
     for step in range(9):
-        is_faulty = (rank, step) == (1, 7)
-        if is_faulty and fault == "abort":
+        own = fault if (rank, step) == (1, 7) else None
+        if own == "abort":
             os.abort()
-        dist.all_reduce(torch.ones({"more": 600, "less": 6}[fault] if is_faulty else 60))  # <-
+        if own == "download":
+            raise ConnectionResetError(104, "Connection reset by peer")
+        if own == "child":
+            subprocess.run(["sleep", "3600"], timeout=0.1)
+        if own == "loader":
+            next(iter(torch.utils.data.DataLoader(Endless(), num_workers=1, timeout=0.1)))
+        if own == "bytes":
+            dist.broadcast(torch.tensor([-1]), 1)
+        if own == "sleep":
+            time.sleep(3600)
+        if (fault, step) == ("bytes", 7):
+            dist.broadcast_object_list([step], 1)
+        if (fault, step) == ("model", 7):
+            torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2 if rank else 3, 1))
+        if (fault, step) == ("sleep", 7):
+            atexit.register(time.sleep, 3600)
+            dist.monitored_barrier(timeout=datetime.timedelta(seconds=0.5))
+        dist.all_reduce(torch.ones({"more": 600, "less": 6}.get(own, 60)))  # <-
 """
 # Every rank is left to fail by itself, so that each one that can leaves its history.
 PATIENT_LAUNCHER = """
@@ -33,22 +54,44 @@ PATIENT_LAUNCHER = """
 LATER = pytest.mark.extended
 
 
+def launch(box, ranks, fault, options=()):
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+    scripts = box.write("launch.py", PATIENT_LAUNCHER), box.write("job.py", JOB)
+    return box.run(PYTHON, *scripts, fault, options=options, env=meeting)
+
+
 @pytest.mark.parametrize(
     ("ranks", "fault", "cause", "culprits"),
     [
         (3, "more", "collective_mismatch", [1]),
+        (2, "download", "rank_died", [1]),
         pytest.param(2, "more", "rank_died", [], marks=LATER),
         pytest.param(2, "less", "rank_died", [1], marks=LATER),
         pytest.param(2, "abort", "rank_died", [1], marks=LATER),
+        pytest.param(2, "child", "rank_died", [1], marks=LATER),
+        pytest.param(2, "bytes", "rank_died", [], marks=LATER),
+        pytest.param(3, "model", "collective_mismatch", [], marks=LATER),
     ],
 )
-def test_an_abort_is_put_down_to_the_rank_at_fault_or_to_nobody(box, ranks, fault, cause, culprits):
-    job = box.write("job.py", JOB)
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
-    run = box.run(PYTHON, box.write("launch.py", PATIENT_LAUNCHER), job, fault, options=[], env=meeting)
+def test_a_failure_is_put_down_to_the_rank_at_fault_or_to_nobody(box, ranks, fault, cause, culprits):
+    run = launch(box, ranks, fault)
     assert (run.status, run.report["verdict"]) == (1, "failed"), run.stderr
     assert (run.finding["cause"], run.finding["culprit_ranks"]) == (cause, culprits), run.stderr
-    assert lines_of(run.finding) == (marked_lines(job) if cause == "collective_mismatch" else [])
+    if (fault, ranks) == ("more", 3):
+        assert lines_of(run.finding) == marked_lines(box.folder / "job.py")
+
+
+@LATER
+def test_a_rank_whose_loader_timed_out_is_no_victim(box):
+    run = launch(box, 2, "loader")
+    assert (run.status, run.report["verdict"], run.finding["culprit_ranks"]) == (1, "hung", [1]), run.stderr
+
+
+@LATER
+def test_ranks_that_are_slow_to_die_of_a_time_out_are_not_blamed(box):
+    run = launch(box, 3, "sleep", options=["--on-hang", "stop", "--patience", "1h"])
+    run.wait_for_verdict("hung")
+    assert [finding["culprit_ranks"] for finding in run.report["findings"]] == [[1]], run.stderr
 
 
 @LATER

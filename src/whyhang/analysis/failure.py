@@ -2,10 +2,10 @@
 
 import signal
 
-from whyhang.analysis.aborts import explain_abort
 from whyhang.analysis.causes import words
-from whyhang.analysis.causes.absence import TIMED_OUT, describe_exit, exit_remedy, fatal_error, is_victim
+from whyhang.analysis.causes.absence import describe_exit, died_waiting, exit_remedy, fatal_error, is_victim
 from whyhang.analysis.job import Job
+from whyhang.analysis.noticed import explain_abort, explain_error
 from whyhang.model.diagnosis import Finding
 from whyhang.model.evidence import Evidence
 from whyhang.model.process import Process
@@ -15,7 +15,7 @@ from whyhang.model.ranks import name_ranks
 def timed_out(evidence: Evidence) -> bool:
     """Whether the job died of a collective's own time-out."""
     return bool(evidence.stall and evidence.stall.timed_out) or any(
-        any(error.fate == "fatal" and TIMED_OUT.search(error.message) for error in process.errors)
+        died_waiting(process)
         or (process.history is not None and any(pending.timed_out for pending in process.history.pending))
         for process in evidence.processes
     )
@@ -64,8 +64,7 @@ def explain_failure(job: Job) -> Finding:
     at = words.place_of(error.stack) if error else None
     evidence = [f"It was raised at {words.chain(job, error.stack)}."] if error else []
     lost = tuple(rank for rank in lost if rank not in culprits)
-    if lost:
-        evidence.append(f"{words.sentence(name_ranks(lost))} only failed, or were ended, after that.")
+    evidence += _followed(lost)
     early = first.finished and not error and not (first.exit and first.exit.status)
     who = name_ranks(culprits) if culprits else "the job"
     finding = Finding(
@@ -83,7 +82,12 @@ def explain_failure(job: Job) -> Finding:
     )
     if culprits and job.world_size > 1 and _was_aborted(first) and not first.finished:
         return explain_abort(job, [p.rank for p in alike if p.rank is not None], finding)
-    return finding
+    return explain_error(error, finding) if error and culprits and job.world_size > 1 else finding
+
+
+def _followed(ranks: tuple[int, ...]) -> tuple[str, ...]:
+    were = "was" if len(ranks) == 1 else "were"
+    return (f"{words.sentence(name_ranks(ranks))} only failed, or {were} ended, after that.",) if ranks else ()
 
 
 def _node_lost(job: Job, victims: list[Process]) -> Finding:
@@ -96,7 +100,7 @@ def _node_lost(job: Job, victims: list[Process]) -> Finding:
         f"Node {names}, with {name_ranks(culprits)}, reported and then fell silent.",
         culprits,
         lost,
-        evidence=(f"{words.sentence(name_ranks(lost))} only failed, or were ended, after that.",) * bool(lost),
+        evidence=_followed(lost),
         next_steps=(
             f"See whether {names} is up, and read its `dmesg` and the scheduler's log. If not, run without it.",
         ),

@@ -5,13 +5,14 @@ from collections.abc import Hashable
 from msgspec.structs import replace
 
 from whyhang.analysis.causes import words
-from whyhang.analysis.causes.absence import are_victims, explain_absence, is_victim
+from whyhang.analysis.causes.absence import are_dying_victims, are_victims, explain_absence, fatal_error, is_victim
 from whyhang.analysis.causes.apart import lately_moving
 from whyhang.analysis.causes.errors import blame_errors
 from whyhang.analysis.causes.groups import explain_operations
 from whyhang.analysis.causes.machine import machine_findings
 from whyhang.analysis.causes.streams import explain_idle, still_running
 from whyhang.analysis.causes.threads import explain_threads
+from whyhang.analysis.failure import explain_failure, timed_out
 from whyhang.analysis.graph import Bottom, Graph
 from whyhang.analysis.stacks import own_code
 from whyhang.model.diagnosis import CONFIDENCES, Finding
@@ -23,8 +24,10 @@ _ABSENT = frozenset({"exited", "stopped", "silent", "unseen"})
 
 def find(graph: Graph, idle_enough_s: float | None = None) -> tuple[Finding, ...]:
     """With `idle_enough_s`, a bottom that has worked more recently than that is described as working."""
+    if _is_being_torn_down(graph):
+        return _with_machine_findings(graph, [explain_failure(graph.job)])
     alike: dict[Hashable, list[Bottom]] = {}
-    for bottom in graph.bottoms:
+    for bottom in [bottom for bottom in graph.bottoms if not are_dying_victims(bottom)] or graph.bottoms:
         alike.setdefault(_likeness(bottom), []).append(bottom)
     causes = [bottoms for bottoms in alike.values() if not are_victims(graph.job, bottoms[0])]
     ranked = sorted(causes or alike.values(), key=_weakness)[: 4 * MAX_FINDINGS]
@@ -40,6 +43,15 @@ def find(graph: Graph, idle_enough_s: float | None = None) -> tuple[Finding, ...
         )
     findings.sort(key=lambda pair: (pair[0], CONFIDENCES.index(pair[1].confidence)))
     return _with_machine_findings(graph, [finding for _, finding in findings])[:MAX_FINDINGS]
+
+
+def _is_being_torn_down(graph: Graph) -> bool:
+    """The capture came after a time-out: every rank has failed or ended, and what is left is not stuck for good."""
+    job, ranks, stall = graph.job, graph.job.ranks.values(), graph.job.evidence.stall
+    if stall is None or not any(map(fatal_error, ranks)) or any(bottom.proven for bottom in graph.bottoms):
+        return False
+    is_over = all(rank.state == "exited" or fatal_error(rank) for rank in ranks)
+    return is_over and timed_out(job.evidence) and (graph.idle_for() or 0) < stall.patience_s
 
 
 def _likeness(bottom: Bottom) -> Hashable:

@@ -12,12 +12,12 @@ from whyhang.analysis.causes.groups import settings_that_differ
 from whyhang.analysis.graph import Bottom
 from whyhang.analysis.job import Job
 from whyhang.analysis.nodes import Node
-from whyhang.analysis.stacks import RENDEZVOUS
+from whyhang.analysis.stacks import RENDEZVOUS, has
 from whyhang.model.diagnosis import Finding
 from whyhang.model.process import Error, Process
 from whyhang.model.ranks import name_ranks
 
-TIMED_OUT = re.compile(
+_TIMED_OUT = re.compile(
     r"Timed out waiting|collective operation timeout|wait timeout after|Socket Timeout|clients joined"
     r"|[Tt]imed out after|failed to pass monitoredBarrier"
 )
@@ -25,6 +25,8 @@ _LOST_A_PEER = re.compile(
     r"Connection (closed|reset) by|Broken pipe|Read error|remote process exited|ncclRemoteError|was aborted"
     r"|Failed to recv|Connection was likely closed|Application timeout caused pair closure|Socket closed"
 )
+_TORCHS_TYPES = re.compile(r"RuntimeError|Dist\w*Error")
+_NAMES_A_BACKEND = re.compile(r"gloo|nccl|c10d|clients joined|client socket", re.I)
 _PASSED_ON = frozenset({
     "ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException",
     "RendezvousConnectionError", "RendezvousClosedError",
@@ -37,10 +39,24 @@ def fatal_error(process: Process) -> Error | None:
     return next((error for error in process.errors if error.fate == "fatal"), None)
 
 
+def _is_torchs(error: Error) -> bool:
+    """A download or a child process also times out and loses connections, and those errors are a rank's own."""
+    return bool(_TORCHS_TYPES.fullmatch(error.type) or _NAMES_A_BACKEND.search(error.message))
+
+
+def died_waiting(process: Process) -> bool:
+    """Of the time-out of a collective, a rendezvous or a loader."""
+    error = fatal_error(process)
+    return error is not None and _is_torchs(error) and bool(_TIMED_OUT.search(error.message))
+
+
 def is_victim(process: Process) -> bool:
     """It ended only because another rank had, or because its launcher told it to."""
     if error := fatal_error(process):
-        return error.type in _PASSED_ON or bool(_LOST_A_PEER.search(error.message) or TIMED_OUT.search(error.message))
+        is_a_worker = process.rank is None and has(error.stack, "multiprocessing/connection.py")
+        lost_a_peer = (is_a_worker or _is_torchs(error)) and bool(_LOST_A_PEER.search(error.message))
+        waited_for_a_peer = died_waiting(process) and not has(error.stack[:1], "data/dataloader.py")
+        return error.type in _PASSED_ON or lost_a_peer or waited_for_a_peer
     return process.exit is not None and process.exit.status in _SENT_BY_LAUNCHERS
 
 
@@ -115,6 +131,12 @@ def are_victims(job: Job, bottom: Bottom) -> bool:
     beside_victims = {p.host for p in gone} <= {p.host for p in exited if fatal_error(p)}
     lost_out_of_sight = beside_victims and (bool(job.silent_hosts) or len(job.ranks) < job.world_size)
     return all(map(fatal_error, gone)) or lost_out_of_sight or not all(map(is_victim, exited))
+
+
+def are_dying_victims(bottom: Bottom) -> bool:
+    """Ranks that have raised a time-out or lost a peer, and are still shutting down."""
+    living = [node.process for node in bottom.path[:1] if node.process and node.process.state == "alive"]
+    return any(process.rank is not None and fatal_error(process) and is_victim(process) for process in living)
 
 
 def finished_early(job: Job, bottom: Bottom, base: Finding) -> Finding:

@@ -1,10 +1,11 @@
-"""A rank that was aborted with no Python error. It may have crashed, or only have been the one to notice.
+"""A rank that fails first may only be the one that noticed another's mistake.
 
 Gloo aborts the rank that receives more than it expects, and NCCL's watchdog one that waits. An aborted rank leaves no
 history, so the last calls of its peers have to tell.
 """
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,12 +15,19 @@ from whyhang.analysis.causes import words
 from whyhang.analysis.causes.absence import fatal_error
 from whyhang.analysis.job import Job
 from whyhang.analysis.positions import signature
+from whyhang.analysis.stacks import has
 from whyhang.model.diagnosis import Finding
 from whyhang.model.history import Call, unpack_calls
-from whyhang.model.process import Process
+from whyhang.model.process import Error, Process
 from whyhang.model.ranks import name_ranks
 
 _HABIT = 3
+_MODELS_DIFFER = re.compile(r"DDP expects same model|appears not to match (sizes|strides)")
+_CALLS_DIFFER = re.compile(r"mismatch between collectives|op\.preamble")
+_RECEIVING_OBJECTS = (
+    "all_gather_object", "broadcast_object_list", "gather_object", "recv_object_list", "scatter_object_list"
+)  # fmt: skip
+_SAME_CALLS = "Every rank must make the same collectives, in the same order, with the same size and type."
 _READ_THE_LOG = (
     "Its last output says why, and `whyhang explain` on the job's log reads it. If that is `op.preamble.length`, the "
     "ranks passed different sizes: rerun with TORCH_DISTRIBUTED_DEBUG=DETAIL, which lists them."
@@ -38,6 +46,28 @@ class _Witness(NamedTuple):
     @property
     def is_usual(self) -> bool:
         return self.usual is not None and signature(self.usual) == signature(self.call)
+
+
+def explain_error(error: Error, failure: Finding) -> Finding:
+    """`failure` blames the ranks that raised `error`, and stands unless that error is about their peers."""
+    blameless = replace(failure, culprit_ranks=(), went_wrong_at=None, stuck_at=failure.went_wrong_at)
+    if _MODELS_DIFFER.search(error.message):
+        step = "Build the same model on every rank. Look for a size or a layer that depends on the rank or its data."
+    elif _CALLS_DIFFER.search(error.message):
+        step = _SAME_CALLS
+    elif _was_receiving_an_object(error):
+        summary = f"{failure.summary} That was while receiving an object, so the sender may be at fault."
+        step = "See whether an earlier collective was made by some ranks only: this one then gets its bytes."
+        return replace(blameless, confidence="possible", summary=summary, next_steps=(step,))
+    else:
+        return failure
+    summary = f"{failure.summary} Whoever raises this has only noticed that the ranks differ."
+    return replace(blameless, cause="collective_mismatch", summary=summary, next_steps=(step,))
+
+
+def _was_receiving_an_object(error: Error) -> bool:
+    c10d = "distributed/distributed_c10d.py"
+    return has(error.stack, c10d, *_RECEIVING_OBJECTS) and not has(error.stack, c10d, "_object_to_tensor")
 
 
 def explain_abort(job: Job, aborted: Sequence[int], crash: Finding) -> Finding:
@@ -95,6 +125,6 @@ def _mismatch(job: Job, odd: _Witness, peers: Sequence[_Witness], abort: str) ->
         tuple(sorted(set(job.ranks) - {odd.rank})),
         at,
         evidence=(_last_call(job, odd), _last_call(job, peers[0]), abort),
-        next_steps=("Every rank must make the same collectives, in the same order, with the same size and type.",),
+        next_steps=(_SAME_CALLS,),
         source=words.excerpt(job, at),
     )
