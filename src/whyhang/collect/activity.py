@@ -106,7 +106,8 @@ class Meter:
                 measured.append(replace(thread, activity=Activity(window)))
                 continue
             current = counters[thread.tid]
-            track = self._tracks.setdefault(thread.tid, _Track(current, now, thread.stack, {thread.stack}))
+            places = {thread.stack} if _leads(thread) else set()
+            track = self._tracks.setdefault(thread.tid, _Track(current, now, thread.stack, places))
             change = Counters._make(new - old for new, old in zip(current, track.counters, strict=True))
             moved = (
                 _data_moved(thread, change, window, logged, filed, flows if thread.native else unwatched)
@@ -124,23 +125,29 @@ class Meter:
         return measured
 
 
+def _leads(thread: Thread) -> bool:
+    return thread.main or thread.trains
+
+
 def _update(
     track: _Track, thread: Thread, change: Counters, window: float, moved: int, now: float, spins: bool
 ) -> None:
-    if window and _computed(change, window, thread.main or thread.trains):
+    if window and _computed(change, window, _leads(thread)):
         track.computed_at = now
     if moved:
         track.moved_at = now
-    if thread.stack not in track.places and (thread.syscall or spins) and len(track.places) < _MAX_PLACES:
+    # A heartbeat may be caught awake or in its collective, first or later. Only its second resting place is news.
+    rests = (thread.syscall or spins) and (_leads(thread) or not operation_in(thread.stack))
+    if rests and thread.stack not in track.places and len(track.places) < _MAX_PLACES:
+        track.still_since = now if track.places else track.still_since
         track.places.add(thread.stack)
-        track.still_since = now
     call = thread.syscall
     if spins and call is None and thread.stack != track.stack:  # A host that waits for its device stays on one line.
         track.still_since = now
     sleeps_in_collective = operation_in(thread.stack) and call is not None and call.kind == "futex" and not call.timed
     moved_on = thread.stack != track.stack and bool(thread.stack and track.stack) and change.running_s > 0
     was_training = (
-        (thread.main or thread.trains)
+        _leads(thread)
         and in_training(track.stack)
         and operation_in(track.stack) not in ("init_process_group", "new_group")
     )
