@@ -109,7 +109,8 @@ def _probe_threads(pid: int, snapshot: Snapshot, tasks: Mapping[int, procfs.Stat
 
 
 def _has_worked(thread: Thread) -> bool:
-    activity = thread.activity
+    """A store's server answers its launcher's keep-alives for ever. What it moves for a rank shows on that rank."""
+    activity = None if (thread.name or "").startswith("pt_tcpstore") else thread.activity
     return activity is not None and (activity.computed_ago_s is not None or activity.moved_data_ago_s is not None)
 
 

@@ -118,7 +118,10 @@ def _confidence(job: Job, bottom: Bottom, top: Node) -> Confidence:
 def _doing(node: Node) -> str:
     if node.kind == "running":
         return "computes"
-    return f"waits for {node.what}" if node.what else "makes no progress"
+    if node.what:
+        return f"waits for {node.what}"
+    activity = node.thread.activity if node.thread else None
+    return "reads or writes" if activity and activity.data_bytes else "makes no progress"
 
 
 def _at(node: Node) -> str:
