@@ -30,7 +30,7 @@ _RECEIVING_OBJECTS = (
 _SAME_CALLS = "Every rank must make the same collectives, in the same order, with the same size and type."
 _READ_THE_LOG = (
     "Its last output says why, and `whyhang explain` on the job's log reads it. If that is `op.preamble.length`, the "
-    "ranks passed different sizes: rerun with TORCH_DISTRIBUTED_DEBUG=DETAIL, which lists them."
+    "ranks passed different sizes to one collective: pad to a common size, or exchange the sizes first."
 )
 
 

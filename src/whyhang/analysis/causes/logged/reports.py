@@ -32,7 +32,7 @@ def mismatch_reports(log: Log) -> Iterator[Claim]:
         )
         if events[0].kind == "model_differs":
             summary = "DDP found that the ranks built different models, or were in different collectives: a mismatch."
-        step = "TORCH_DISTRIBUTED_DEBUG=DETAIL prints each rank's operation and shape."
+        step = "TORCH_DISTRIBUTED_DEBUG=DETAIL prints each rank's call, but crashes DDP on gloo in torch 2.13."
         finding = Finding("collective_mismatch", "likely", summary, evidence=cite(events), next_steps=(RERUN, step))
         yield Claim("failed", finding)
 
