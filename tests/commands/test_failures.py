@@ -25,6 +25,8 @@ JOB = """
             os.abort()
         if own == "download":
             raise ConnectionResetError(104, "Connection reset by peer")
+        if own == "server":
+            raise RuntimeError("Timed out waiting for the reward server: timed out after 30 s")
         if own == "child":
             subprocess.run(["sleep", "3600"], timeout=0.1)
         if own == "loader":
@@ -51,6 +53,16 @@ PATIENT_LAUNCHER = """
     ranks = [subprocess.Popen([sys.executable, *sys.argv[1:]], env=dict(os.environ, RANK=str(n))) for n in numbers]
     sys.exit(any([rank.wait() for rank in ranks]))
 """
+WORKS_THEN_TIMES_OUT = """
+    import atexit, datetime, os, sys, time
+
+    while not os.path.exists("go"): sum(range(10_000))  # <-
+    import torch.distributed as dist  # <-
+
+    atexit.register(time.sleep, int(sys.argv[1]))
+    briefly = datetime.timedelta(seconds=0.1)
+    dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=0, world_size=2, timeout=briefly)
+"""
 LATER = pytest.mark.extended
 
 
@@ -69,6 +81,7 @@ def launch(box, ranks, fault, options=()):
         pytest.param(2, "less", "rank_died", [1], marks=LATER),
         pytest.param(2, "abort", "rank_died", [1], marks=LATER),
         pytest.param(2, "child", "rank_died", [1], marks=LATER),
+        pytest.param(2, "server", "rank_died", [1], marks=LATER),
         pytest.param(2, "bytes", "rank_died", [], marks=LATER),
         pytest.param(3, "model", "collective_mismatch", [], marks=LATER),
     ],
@@ -85,6 +98,16 @@ def test_a_failure_is_put_down_to_the_rank_at_fault_or_to_nobody(box, ranks, fau
 def test_a_rank_whose_loader_timed_out_is_no_victim(box):
     run = launch(box, 2, "loader")
     assert (run.status, run.report["verdict"], run.finding["culprit_ranks"]) == (1, "hung", [1]), run.stderr
+
+
+@pytest.mark.parametrize("linger", [0, pytest.param(3600, marks=LATER)])
+def test_work_that_ended_before_a_short_time_out_is_not_blamed_for_it(box, linger):
+    run = box.run(PYTHON, box.write("job.py", WORKS_THEN_TIMES_OUT), str(linger), options=["--patience", "4"])
+    run.wait_for_verdict("slow")
+    box.write("go", "")
+    run.wait_for_verdict("hung")
+    assert run.finding["culprit_ranks"] == [], run.stderr
+    assert not set(lines_of(run.finding)) & set(marked_lines(box.folder / "job.py")), run.stderr
 
 
 @LATER

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from whyhang.analysis.stacks import has
+from whyhang.analysis.stacks import has, in_exit_handler
 from whyhang.collect import procfs
 from whyhang.collect.observe import Observation
 from whyhang.collect.probe_files import BOOT_FOLDER, BOOT_VARIABLE, FOLDER_VARIABLE, Facts
@@ -47,6 +47,8 @@ def _why_unprobed(one: Observation) -> tuple[str, str] | None:
     if not environment["PYTHONPATH"].startswith(BOOT_FOLDER):
         why = "the probe did not start, as when another sitecustomize comes first on PYTHONPATH"
         return why, f"Put $PYTHONPATH first where it is set, or run this {way_in}"
+    if main and (in_exit_handler(main.stack) or has(main.stack, "importlib._bootstrap>")):
+        return None  # A stack that changes as it is read loses its outer frames, and may be that of `import torch`.
     return "the probe did not start, or cannot write to its folder", "Point TMPDIR at a local disk with room."
 
 

@@ -9,7 +9,7 @@ from whyhang.analysis.diagnose import diagnose
 from whyhang.analysis.failure import lost_a_peer, timed_out
 from whyhang.cluster.exchange import Exchange, View
 from whyhang.model.evidence import Ending, Evidence
-from whyhang.supervise.endings import deciding_evidence
+from whyhang.supervise.endings import came_too_early, deciding_evidence
 from whyhang.supervise.looks import Look
 from whyhang.supervise.outputs import say
 
@@ -34,6 +34,7 @@ def last_look(
         view = stall.view if stall and own.stall else View()
         evidence = view.whole(own)
         return Look(evidence, diagnose(evidence), own, view)
+    intact = None if intact and came_too_early(intact, remains) else intact
     # Ranks that have lost a peer no longer show what they were waiting for, which matters if a hang ended the peer.
     waiting = replace(intact, ending=ending) if intact and own.stall is None and lost_a_peer(remains) else None
     exchange.publish(waiting or own)

@@ -2,8 +2,12 @@
 
 from msgspec.structs import replace
 
+from whyhang.analysis.causes.absence import died_waiting, fatal_error
 from whyhang.analysis.failure import timed_out
+from whyhang.analysis.stacks import name_of, own_stack
+from whyhang.model.code import Frame
 from whyhang.model.evidence import Ending, Evidence
+from whyhang.model.process import Process
 
 _LAUNCHER_DELAY_S = 60.0
 """A launcher may take this long to end the other ranks when one has failed."""
@@ -24,7 +28,31 @@ def deciding_evidence(remains: Evidence, ending: Ending, stall: Evidence | None,
 
 
 def ended_in_a_time_out(stall: Evidence, remains: Evidence) -> bool:
-    return timed_out(remains) or reached_its_time_out(stall, remains)
+    return (timed_out(remains) and not came_too_early(stall, remains)) or reached_its_time_out(stall, remains)
+
+
+def came_too_early(capture: Evidence, later: Evidence) -> bool:
+    """A short time-out can begin and pass between two captures. The earlier one then shows something else."""
+    dead = [process for process in later.processes if died_waiting(process)]
+    dead = [process for process in dead if process.rank is not None] or dead  # A launcher only repeats the error.
+    before = {process.pid: process for process in capture.processes}
+    return bool(dead) and not any(_may_have_been_waiting(before.get(process.pid), process) for process in dead)
+
+
+def _may_have_been_waiting(before: Process | None, dead: Process) -> bool:
+    if before is None:
+        return False
+    if fatal_error(before) or before.uses_gpu or (before.history and before.history.pending):
+        return True  # A queued operation can time out on any later line.
+    frames = [frame for thread in before.threads for frame in thread.stack]
+    error = fatal_error(dead)
+    raised = own_stack(error.stack) if error else ()
+    return not frames or not raised or _place(raised[0]) in map(_place, frames)
+
+
+def _place(frame: Frame) -> tuple[str, str, int | None]:
+    """A library waits on one line of a function and raises on another."""
+    return frame.basename, name_of(frame), None if frame.package else frame.line
 
 
 def reached_its_time_out(stall: Evidence, remains: Evidence) -> bool:

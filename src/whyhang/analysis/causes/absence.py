@@ -18,8 +18,10 @@ from whyhang.model.process import Error, Process
 from whyhang.model.ranks import name_ranks
 
 _TIMED_OUT = re.compile(
-    r"Timed out waiting|collective operation timeout|wait timeout after|Socket Timeout|clients joined"
-    r"|[Tt]imed out after|failed to pass monitoredBarrier"
+    r"Timed out waiting (\d+ms|on barrier)|collective operation timeout|Operation timed out!|NCCL Operation Timed Out"
+    r"|(wait|barrier) timeout after|^Wait timeout$|Socket Timeout|Timeout waiting for key|clients joined"
+    r"|Timed out initializing process group|(socket|to connect) has timed out|connect\(\) timed out|Connect timeout \["
+    r"|DataLoader timed out after|failed to pass monitoredBarrier|timed out in (monitoredBarrier|blocking wait)"
 )
 _LOST_A_PEER = re.compile(
     r"Connection (closed|reset) by|Broken pipe|Read error|remote process exited|ncclRemoteError|was aborted"
