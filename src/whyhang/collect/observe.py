@@ -48,9 +48,10 @@ def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets
     )
     if snapshot is not None and snapshot.threads:
         dump = Dump(_probe_threads(pid, snapshot, tasks))
-        tasks.pop(find_tid(pid, snapshot.reporter, tasks) or 0, None)
     else:
         dump = dump_stacks(pid, tasks) if loaded.python else Dump()
+    if snapshot is not None:  # The probe's answers are not the job's work.
+        tasks.pop(find_tid(pid, snapshot.reporter, tasks) or 0, None)
     known = {thread.tid for thread in dump.threads}
     if live_environment.is_ray_worker(pid):
         marked = (replace(thread, trains=runs_ray_train(thread.stack)) for thread in dump.threads)

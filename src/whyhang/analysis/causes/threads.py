@@ -69,7 +69,9 @@ def _is_ending(node: Node) -> bool:
     has_returned = (
         process is not None and main and (process.finished or (process.command and in_exit_handler(node.stack)))
     )
-    return in_shutdown(node.stack) or bool(has_returned)
+    was_read = node.thread is not None and node.thread.ident is not None
+    has_no_program = main and was_read and not node.stack and process is not None and process.probed
+    return in_shutdown(node.stack) or bool(has_returned) or has_no_program
 
 
 def _cause(involved: list[Node], threads: list[Node], deepest: Node, working: bool) -> Cause:
