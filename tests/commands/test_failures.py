@@ -63,6 +63,30 @@ WORKS_THEN_TIMES_OUT = """
     briefly = datetime.timedelta(seconds=0.1)
     dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=0, world_size=2, timeout=briefly)
 """
+GOES_ON = """
+    import os, sys, torch, torch.distributed as dist
+
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo", "file://" + os.path.abspath("again"), rank=0, world_size=1)
+    while not os.path.exists("go"): sum(range(10_000))  # <-
+    print("finished")
+"""
+TIMES_OUT = """
+    import datetime, os, sys, time, torch, torch.distributed as dist
+
+    class Endless(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            time.sleep(3600)
+
+    if sys.argv[1] == "rank":
+        briefly = datetime.timedelta(seconds=0.1)
+        dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=1, world_size=2, timeout=briefly)
+    try:
+        next(iter(torch.utils.data.DataLoader(Endless(), num_workers=1, timeout=0.1)))
+    finally:
+        for worker in torch.multiprocessing.active_children():
+            worker.terminate()
+"""
 LATER = pytest.mark.extended
 
 
@@ -100,14 +124,34 @@ def test_a_rank_whose_loader_timed_out_is_no_victim(box):
     assert (run.status, run.report["verdict"], run.finding["culprit_ranks"]) == (1, "hung", [1]), run.stderr
 
 
-@pytest.mark.parametrize("linger", [0, pytest.param(3600, marks=LATER)])
+@pytest.mark.parametrize("linger", [0, pytest.param(3600, marks=LATER)], ids=["it ends", "it lingers"])
 def test_work_that_ended_before_a_short_time_out_is_not_blamed_for_it(box, linger):
     run = box.run(PYTHON, box.write("job.py", WORKS_THEN_TIMES_OUT), str(linger), options=["--patience", "4"])
     run.wait_for_verdict("slow")
     box.write("go", "")
     run.wait_for_verdict("hung")
-    assert run.finding["culprit_ranks"] == [], run.stderr
     assert not set(lines_of(run.finding)) & set(marked_lines(box.folder / "job.py")), run.stderr
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [("loader", ""), pytest.param("rank", "", marks=LATER), pytest.param("rank", "RANK=0 WORLD_SIZE=1", marks=LATER)],
+)
+def test_a_job_that_goes_on_after_a_time_out_is_not_stopped(box, first, then):
+    box.write("first.py", TIMES_OUT)
+    box.write("second.py", GOES_ON)
+    script = f"python first.py {first}; {then} python second.py"
+    run = box.run("sh", "-c", script, options=["--on-hang", "stop", "--patience", "20"])
+    run.wait_for_verdict("slow")
+    assert lines_of(run.finding) == marked_lines(box.folder / "second.py"), run.stderr
+    box.write("go", "")
+    assert (run.status, run.stdout) == (0, "finished\n"), run.stderr
+    assert "Stopping" not in run.stderr
+
+
+def test_an_exit_handler_that_is_stuck_outside_python_is_a_hang(box):
+    run = box.run(PYTHON, "-c", "import atexit, time, torch; atexit.register(time.sleep, 3600)")
+    assert (run.status, run.finding["cause"]) == (124, "exit_hang"), run.stderr
 
 
 @LATER

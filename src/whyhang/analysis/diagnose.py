@@ -7,7 +7,7 @@ from whyhang.analysis.causes.blind import explain_blindly, is_blind
 from whyhang.analysis.causes.streams import BLURRED
 from whyhang.analysis.differences import between_ranks
 from whyhang.analysis.elsewhere import waits_elsewhere
-from whyhang.analysis.failure import explain_failure, timed_out
+from whyhang.analysis.failure import explain_failure, is_left_hanging, timed_out
 from whyhang.analysis.findings import find
 from whyhang.analysis.graph import Graph
 from whyhang.analysis.job import Job
@@ -73,7 +73,9 @@ def _verdict(graph: Graph, stall: Stall, idle: float | None) -> Verdict:
     job = graph.job
     if any(bottom.proven for bottom in graph.bottoms):
         return "hung"
-    if (stall.max_quiet_s is not None and stall.quiet_for_s >= stall.max_quiet_s) or timed_out(job.evidence):
+    if stall.max_quiet_s is not None and stall.quiet_for_s >= stall.max_quiet_s:
+        return "hung"
+    if stall.timed_out or is_left_hanging(job):
         return "hung"
     if job.evidence.source == "attach" and _all_advance(graph):
         return "healthy"

@@ -14,11 +14,20 @@ from whyhang.model.ranks import name_ranks
 
 def timed_out(evidence: Evidence) -> bool:
     """Whether the job died of a collective's own time-out."""
-    return bool(evidence.stall and evidence.stall.timed_out) or any(
-        died_waiting(process)
-        or (process.history is not None and any(pending.timed_out for pending in process.history.pending))
-        for process in evidence.processes
-    )
+    return bool(evidence.stall and evidence.stall.timed_out) or any(map(_has_timed_out, evidence.processes))
+
+
+def is_left_hanging(job: Job) -> bool:
+    """A time-out has broken the launch that still runs. One that a job has got past says nothing of it now."""
+    ranks = job.ranks.values()
+    broken = [process for process in ranks if _has_timed_out(process) and not process.replaceable]
+    survivors = [process for process in ranks if process.state != "exited" and not fatal_error(process)]
+    # A later launch takes over the rank numbers of an earlier one, unless it is smaller.
+    return bool({process.world_size for process in broken} & {process.world_size for process in survivors})
+
+
+def _has_timed_out(process: Process) -> bool:
+    return died_waiting(process) or any(p.timed_out for p in (process.history.pending if process.history else ()))
 
 
 def lost_a_peer(evidence: Evidence) -> bool:

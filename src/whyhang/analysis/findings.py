@@ -24,7 +24,7 @@ _ABSENT = frozenset({"exited", "stopped", "silent", "unseen"})
 
 def find(graph: Graph, idle_enough_s: float | None = None) -> tuple[Finding, ...]:
     """With `idle_enough_s`, a bottom that has worked more recently than that is described as working."""
-    if _is_being_torn_down(graph):
+    if idle_enough_s is None and _is_being_torn_down(graph):
         return _with_machine_findings(graph, [explain_failure(graph.job)])
     alike: dict[Hashable, list[Bottom]] = {}
     for bottom in [bottom for bottom in graph.bottoms if not are_dying_victims(bottom)] or graph.bottoms:

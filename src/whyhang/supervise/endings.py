@@ -3,7 +3,8 @@
 from msgspec.structs import replace
 
 from whyhang.analysis.causes.absence import died_waiting, fatal_error
-from whyhang.analysis.failure import timed_out
+from whyhang.analysis.failure import is_left_hanging, timed_out
+from whyhang.analysis.job import Job
 from whyhang.analysis.stacks import name_of, own_stack
 from whyhang.model.code import Frame
 from whyhang.model.evidence import Ending, Evidence
@@ -29,6 +30,25 @@ def deciding_evidence(remains: Evidence, ending: Ending, stall: Evidence | None,
 
 def ended_in_a_time_out(stall: Evidence, remains: Evidence) -> bool:
     return (timed_out(remains) and not came_too_early(stall, remains)) or reached_its_time_out(stall, remains)
+
+
+def before_the_time_out(previous: Evidence, capture: Evidence) -> Evidence:
+    """Ranks that died of waiting no longer show what they waited for, so the capture before stands in."""
+    kept, job = replace(previous, stall=capture.stall), Job(capture)
+    if is_left_hanging(job):
+        return marked_as_timed_out(kept)
+    known = {process.pid for process in previous.processes}
+    if any(p.python and p.state == "alive" and p.pid not in known for p in capture.processes):
+        return capture  # The job goes on without those that died.
+    if previous.stall and previous.stall.timed_out:
+        return marked_as_timed_out(kept)
+    if timed_out(previous):
+        return capture
+    time_to_end = min(_LAUNCHER_DELAY_S, capture.stall.patience_s if capture.stall else 0)
+    if (capture.taken_at or 0) - (previous.taken_at or 0) < time_to_end:
+        return kept
+    lingers = any(rank.state != "exited" and died_waiting(rank) for rank in job.ranks.values())
+    return marked_as_timed_out(kept) if lingers else capture
 
 
 def came_too_early(capture: Evidence, later: Evidence) -> bool:

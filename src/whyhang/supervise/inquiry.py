@@ -23,7 +23,7 @@ from whyhang.model.diagnosis import Diagnosis
 from whyhang.model.evidence import Check, Event, Evidence, Gap
 from whyhang.model.process import Exit
 from whyhang.model.secrets import known_secrets
-from whyhang.supervise.endings import came_too_early, marked_as_timed_out
+from whyhang.supervise.endings import before_the_time_out, came_too_early
 from whyhang.supervise.looks import Look
 
 _EXTRAS_DEADLINE_S = 8.0
@@ -69,8 +69,8 @@ class Inquiry:
     def judge(self, evidence: Evidence, view: View = _ALONE) -> Look:
         if self._previous and came_too_early(self._previous, evidence):
             self._previous = self.intact = None
-        if self._previous and timed_out(evidence):  # Ranks that died of waiting no longer show what they waited for.
-            evidence = replace(marked_as_timed_out(self._previous), stall=evidence.stall)
+        if self._previous and timed_out(evidence):
+            evidence = before_the_time_out(self._previous, evidence)
         elif self._previous and self._proof and view.spans and lost_a_peer(evidence):
             evidence = replace(self._previous, stall=evidence.stall)
         self._previous = evidence
