@@ -65,13 +65,14 @@ def _culprits(bottom: Bottom, threads: list[Node]) -> tuple[int, ...]:
 
 
 def _is_ending(node: Node) -> bool:
-    process, main = node.process, bool(node.thread and node.thread.main)
-    has_returned = (
-        process is not None and main and (process.finished or (process.command and in_exit_handler(node.stack)))
-    )
-    was_read = node.thread is not None and node.thread.ident is not None
-    has_no_program = main and was_read and not node.stack and process is not None and process.probed
-    return in_shutdown(node.stack) or bool(has_returned) or has_no_program
+    process, thread = node.process, node.thread
+    if in_shutdown(node.stack):
+        return True
+    if process is None or thread is None or not thread.main:
+        return False
+    if not node.stack and process.probed and thread.ident is not None:
+        return True  # Its stack was read and is empty, as in an exit handler that is native code.
+    return process.finished or (bool(process.command) and in_exit_handler(node.stack))
 
 
 def _cause(involved: list[Node], threads: list[Node], deepest: Node, working: bool) -> Cause:
