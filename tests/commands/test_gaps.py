@@ -30,4 +30,4 @@ def test_a_probe_is_called_missing_only_once_it_should_have_started(tmp_path, st
     environment = {FOLDER_VARIABLE: str(tmp_path), BOOT_VARIABLE: BOOT_FOLDER, "PYTHONPATH": BOOT_FOLDER}
     process = Process(pid=os.getpid(), state="alive", threads=(Thread(stack, main=True),))
     seen = Observation(process, procfs.stat(os.getpid()), environment, has_torch=True)
-    assert any("did not start" in gap.why for gap in find_gaps([seen], {}, launched=True)) is is_missing
+    assert any("did not start" in gap.why for gap in find_gaps([seen], {}, {}, launched=True)) is is_missing

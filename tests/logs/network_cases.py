@@ -144,4 +144,48 @@ NCCL = {
     "RAS finds one rank behind": Case(_ras(3, [1]), "hung", "rank_stuck", (1,)),
     "RAS catches a running job": Case(_ras(6, [0, 3]), "unknown", "rank_stuck", (0, 3)),
 }
-CASES = START_UP | NCCL
+# The wordings of NCCL 2.23 to 2.30.7.
+RECENT = {
+    name: Case(warn(0, line), "failed", cause, (), mentions)
+    for name, (line, cause, mentions) in {
+        "one GPU twice, 2.30.3": (
+            "Multiple ranks detected using the same GPU on this node.",
+            "rendezvous",
+            "set_device",
+        ),
+        "one GPU twice, 2.30.7": ("Multiple Ranks are using the same GPU/Partition.", "rendezvous", "set_device"),
+        "a fatal adapter": ("NET/IB : mlx5_0:1 async fatal event: local catastrophic error", "transport", "adapter"),
+        "a fatal queue": (
+            "NET/IB : mlx5_0:1 async fatal event on QP (0x7f00): access error",
+            "transport",
+            "either end",
+        ),
+        "a missing segment": (
+            "Error while attaching to shared memory segment /dev/shm/nccl-ab (size 0), error: No such file (2)",
+            "transport",
+            "RemoveIPC",
+        ),
+        "no NVLS": (
+            "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152",
+            "transport",
+            "NVLS_ENABLE=0",
+        ),
+        "a peer that stopped answering": (
+            "ncclOsSocketProgressOpt: Call to recv from 192.0.2.4<4410> failed : Connection timed out",
+            "rank_died",
+            "peer at 192.0.2.4",
+        ),
+    }.items()
+} | {
+    "an all_to_all against an all_reduce": Case(
+        each(init, range(3), 3)
+        + each(calls, (0, 2), [8, 8])
+        + "AlltoAll".join(calls(1, [8, 8]).rsplit("AllReduce", 1)),
+        "hung",
+        "collective_mismatch",
+        (1,),
+        "AlltoAll",
+    )
+}
+
+CASES = RECENT | START_UP | NCCL

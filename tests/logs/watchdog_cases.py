@@ -186,6 +186,31 @@ CASES = {
         "gpu_fault",
         (1,),
     ),
+    "a blocking wait from torch 2.6": Case(
+        "".join(
+            f"{header(r)}{tag(r)}Work WorkNCCL(SeqNum=77, OpType=ALLREDUCE, NumelIn=8, NumelOut=8, Timeout(ms)=600000)"
+            " timed out in blocking wait.\n"
+            for r in (0, 2, 3)
+        ),
+        "hung",
+        "rank_stuck",
+        (1,),
+        "collective 77",
+    ),
+    "an error on another rank": Case(
+        "".join(f"{header(r)}{tag(r)} remote error detected from rank: 2\n" for r in (0, 1)),
+        "failed",
+        "unknown",
+        (),
+        "first error was on rank 2.",
+    ),
+    "a thread that keeps the GIL": Case(
+        f"{header(1)}Could not acquire GIL within 300 ms on exit, possible GIL induced hang\n",
+        "hung",
+        "unknown",
+        (),
+        "rank 1, a thread kept the GIL",
+    ),
     "a stuck watchdog": Case(
         "".join(f"{header(r)}{tag(r)}ProcessGroupNCCL's watchdog got stuck for 480 seconds, GIL\n" for r in (1, 2)),
         "hung",

@@ -77,3 +77,32 @@ def _process(job, rank, recorder, node, device):
 def _gpu(rank, process):
     load, power_w = (100, 75.0) if rank.stream else (0, 55.0)
     return Gpu(process.devices[0], "V100", None, None, load, power_w, 300.0, 9000, 32768, (process.pid,), 0)
+
+
+def in_call(name):
+    """A main thread that spins inside one of `torch.distributed`'s functions."""
+    stack = (Frame("/env/site-packages/torch/distributed/distributed_c10d.py", 2000, name), Frame(FILE, 12, "main"))
+    return Thread(stack, main=True, activity=SPINNING)
+
+
+def waiting_in(name, history):
+    return Process(threads=(in_call(name),), history=history, uses_gpu=True)
+
+
+def job_of(*ranks):
+    """A stalled run on one node, whose ranks are these processes in order."""
+    meeting = Rendezvous("tcp://a:29500", joined=True)
+    processes = (
+        replace(
+            p,
+            rank=n,
+            world_size=len(ranks),
+            host="a",
+            pid=n + 10,
+            state="alive",
+            probed=True,
+            rendezvous=p.rendezvous or meeting,
+        )
+        for n, p in enumerate(ranks)
+    )
+    return Evidence("run", tuple(processes), (Machine("a"),), taken_at=1e9, stall=STALL)

@@ -12,6 +12,12 @@ class Recorder:
         """`groups` maps each name to its members' global ranks."""
         self.groups, self.size = dict(groups), size
         self.entries, self._counts, self._status = [], {}, {}
+        self._earlier_groups = 0
+
+    def begin_again(self, groups):
+        """As `destroy_process_group` and a second `init_process_group` do: the entries stay, and the names repeat."""
+        self._earlier_groups += len(self.groups)
+        self.groups, self._counts = dict(groups), {}
 
     def record(self, group, title, shape=(8,), *, dtype="Float", frames=(), finished=False, batched=False):
         """`title` is NCCL's: "all_reduce", "send 0->1". Members of a batch share the number that its end takes."""
@@ -21,7 +27,7 @@ class Recorder:
         counts["p2p_seq_id" if is_p2p else "collective_seq_id"] += not batched
         entry = {
             "record_id": len(self.entries),
-            "pg_id": list(self.groups).index(group),
+            "pg_id": self._earlier_groups + list(self.groups).index(group),
             "process_group": (group, "default_pg" if group == "0" else "undefined"),
             **counts,
             "p2p_seq_id": counts["p2p_seq_id"] + batched,

@@ -27,6 +27,7 @@ def rank(**fields):
         ({"power_w": 280}, True),
         ({"memory_busy_percent": 40}, True),
         ({"power_w": 160}, None),
+        ({"power_w": 152, "power_limit_w": 250, "memory_busy_percent": 0}, False),
         ({"power_w": 160, "memory_busy_percent": 0}, False),
         ({"utilisation_percent": 40}, None),
         ({"power_w": None}, None),
@@ -64,6 +65,19 @@ def test_in_a_container_the_visible_gpus_in_use_are_taken():
     process = rank(environment={"CUDA_VISIBLE_DEVICES": "1"})
     evidence = node(process, replace(WAITING, power_w=290, pids=(900,)), replace(WAITING, index=1, pids=(901,)))
     assert is_computing(evidence, process) is False
+
+
+BUSY = replace(WAITING, index=1, memory_busy_percent=50, pids=(901,))
+
+
+@pytest.mark.parametrize(
+    ("devices", "pids", "computing"),
+    [((0,), (901,), False), ((1,), (901,), True), ((1,), (901, 902), None), ((), (901,), None)],
+    ids=["a neighbour's GPU", "its own", "its own, shared with a neighbour", "either may be its own"],
+)
+def test_in_a_container_a_gpu_counts_only_for_the_process_that_uses_it(devices, pids, computing):
+    process = rank(devices=devices)
+    assert is_computing(node(process, replace(WAITING, pids=(900,)), replace(BUSY, pids=pids)), process) is computing
 
 
 def test_many_gpus_fold_into_a_sentence_a_state():

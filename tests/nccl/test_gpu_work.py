@@ -35,9 +35,15 @@ def on_one_line(gpu):
         ([(SHARED, 50), (WAITING, 50)], "slow"),
         ([(IDLE, 50), (IDLE, 50)], "slow"),
     ],
-    ids=["nothing changes", "new tensors", "memory traffic", "traffic a sample ago", "the host works alone"],
+    ids=[
+        "nothing changes",
+        "the host gets past its waits",
+        "memory traffic",
+        "traffic a sample ago",
+        "the host works alone",
+    ],
 )
 def test_the_verdict(samples, verdict):
     work = GpuWork()
-    seen = [work.add_to(on_one_line(gpu), {7: allocations}) for gpu, allocations in samples]
+    seen = [work.add_to(on_one_line(gpu), {7: resumptions}) for gpu, resumptions in samples]
     assert diagnose(seen[-1]).verdict == verdict

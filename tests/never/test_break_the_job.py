@@ -139,6 +139,25 @@ def test_a_part_of_the_probe_that_fails_becomes_a_gap(box):
     ]
 
 
+def test_a_group_written_in_python_can_call_its_base_class(box):
+    script = """
+        import torch, torch.distributed as dist
+
+        class Logging(dist.ProcessGroup):
+            def allreduce(self, *arguments):
+                print("allreduce")
+                return super().allreduce(*arguments)
+
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        group, cpu = Logging(0, 1), torch.device("cpu")
+        group._register_backend(cpu, group.BackendType.GLOO, dist.group.WORLD._get_backend(cpu))
+        group.allreduce([torch.ones(1)]).wait()
+        group.broadcast([torch.ones(1)]).wait()
+    """
+    run = box.run(PYTHON, box.write("job.py", script))
+    assert (run.status, run.stdout) == (0, "allreduce\n"), run.stderr
+
+
 def test_a_reader_that_goes_away_is_the_jobs_affair(box):
     run = box.run("yes", stdout=subprocess.PIPE)
     assert os.read(run.popen.stdout.fileno(), 2) == b"y\n"

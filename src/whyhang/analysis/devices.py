@@ -25,24 +25,38 @@ _WORDS: dict[State, str] = {
 
 def is_computing(job: Job, process: Process) -> bool | None:
     """Whether any GPU of the process computes. None where its GPUs are unknown, or the readings cannot tell."""
-    gpus = _gpus(job.machine(process.host), process)
+    gpus = _telling(job, process)
     states = list(map(_state, gpus))
     if busy := [gpu for gpu, state in zip(gpus, states, strict=True) if state == "computing"]:
-        ours = ({job.find(process.host, pid) is not None for pid in gpu.pids} for gpu in busy)
-        # Another job's load says nothing of ours. In a container, none of the pids may be ours.
-        return True if any(len(answers) < 2 for answers in ours) else None
+        return True if not all(_is_shared(job, process.host, gpu) for gpu in busy) else None
     return None if not gpus or "unclear" in states else False
+
+
+def _is_shared(job: Job, host: str | None, gpu: Gpu) -> bool:
+    """Another job's load says nothing of ours. In a container, NVML's pids may be the host's, but they do count."""
+    ours = {job.find(host, pid) is not None for pid in gpu.pids}
+    if ours != {False}:
+        return len(ours) > 1
+    users = sum(process.host == host and gpu.index in process.devices for process in job.processes)
+    return 0 < users < len(gpu.pids)
+
+
+def _telling(job: Job, process: Process) -> list[Gpu]:
+    """Where it is not known which GPU is the process's, those that may be tell something only if they agree."""
+    machine = job.machine(process.host)
+    gpus = gpus_of(machine, process)
+    return gpus if known_gpus(machine, process) or len(set(map(_state, gpus))) == 1 else []
 
 
 def is_idle(job: Job, process: Process) -> bool:
     """Whether its GPUs are known to run nothing, so that its host cannot be waiting for one."""
-    gpus = _gpus(job.machine(process.host), process)
+    gpus = _telling(job, process)
     return bool(gpus) and all(_state(gpu) == "idle" for gpu in gpus)
 
 
 def is_spinning(job: Job, process: Process) -> bool:
     """Whether a GPU of the process runs a kernel that only waits."""
-    return any(_state(gpu) == "waiting" for gpu in _gpus(job.machine(process.host), process))
+    return any(_state(gpu) == "waiting" for gpu in _telling(job, process))
 
 
 def describe_gpus(job: Job, processes: Iterable[Process]) -> tuple[str, ...]:
@@ -50,8 +64,8 @@ def describe_gpus(job: Job, processes: Iterable[Process]) -> tuple[str, ...]:
     alike: dict[State, dict[tuple[str | None, int], tuple[Gpu, int | None]]] = {}
     for process in processes:
         machine = job.machine(process.host)
-        visible = _visible(machine, process)
-        for gpu in _gpus(machine, process):
+        visible = visible_gpus(machine, process)
+        for gpu in gpus_of(machine, process):
             if gpu.utilisation_percent is not None:
                 number = visible.index(gpu) if gpu in visible and _numbers_hold(machine, process) else None
                 alike.setdefault(_state(gpu), {})[process.host, gpu.index] = gpu, number
@@ -67,24 +81,30 @@ def _state(gpu: Gpu) -> State:
         return "unclear"
     if gpu.utilisation_percent < _IDLE_PERCENT:
         return "idle"
-    power = gpu.power_w / gpu.power_limit_w if gpu.power_w is not None and gpu.power_limit_w else None
-    if (gpu.memory_busy_percent or 0) >= _TRAFFIC_PERCENT or (power or 0) >= _COMPUTING_POWER:
-        return "computing"
-    low = _COMPUTING_POWER if gpu.memory_busy_percent == 0 else _WAITING_POWER
-    spins = gpu.utilisation_percent >= _SPINNING_PERCENT and power is not None and power < low
-    return "waiting" if spins else "unclear"
+    spins = gpu.utilisation_percent >= _SPINNING_PERCENT
+    if gpu.memory_busy_percent is not None:  # Power misleads: a hung H100 draws 152 W, and may be capped at 250 W.
+        return "computing" if gpu.memory_busy_percent >= _TRAFFIC_PERCENT else "waiting" if spins else "unclear"
+    if gpu.power_w is None or not gpu.power_limit_w:
+        return "unclear"
+    power = gpu.power_w / gpu.power_limit_w
+    return "computing" if power >= _COMPUTING_POWER else "waiting" if spins and power < _WAITING_POWER else "unclear"
 
 
-def _gpus(machine: Machine, process: Process) -> list[Gpu]:
-    own = [gpu for gpu in machine.gpus if gpu.index in process.devices or process.pid in gpu.pids]
+def known_gpus(machine: Machine, process: Process) -> list[Gpu]:
+    return [gpu for gpu in machine.gpus if gpu.index in process.devices or process.pid in gpu.pids]
+
+
+def gpus_of(machine: Machine, process: Process) -> list[Gpu]:
+    """Those that it is known to use, or else those that it may."""
+    own = known_gpus(machine, process)
     if own or not process.uses_gpu:
         return own
     # In a container NVML may list the host's pids, so any visible GPU that is in use may be the process's.
-    visible = _visible(machine, process)
+    visible = visible_gpus(machine, process)
     return [gpu for gpu in visible if gpu.pids] or visible
 
 
-def _visible(machine: Machine, process: Process) -> list[Gpu]:
+def visible_gpus(machine: Machine, process: Process) -> list[Gpu]:
     """In CUDA's order. As in CUDA, the list ends at the first name that is no device."""
     names = process.environment.get("CUDA_VISIBLE_DEVICES")
     if names is None:

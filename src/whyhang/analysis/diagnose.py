@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from whyhang.analysis.causes.absence import is_never_started
 from whyhang.analysis.causes.blind import explain_blindly, is_blind
+from whyhang.analysis.causes.machine import other_faults
 from whyhang.analysis.causes.streams import BLURRED
 from whyhang.analysis.differences import between_ranks
 from whyhang.analysis.elsewhere import waits_elsewhere
@@ -12,6 +13,7 @@ from whyhang.analysis.findings import find
 from whyhang.analysis.graph import Graph
 from whyhang.analysis.job import Job
 from whyhang.analysis.parties import fold
+from whyhang.analysis.worlds import each_world
 from whyhang.model.diagnosis import Diagnosis, Finding, Verdict
 from whyhang.model.evidence import Evidence, Stall
 
@@ -26,6 +28,25 @@ def diagnose(evidence: Evidence) -> Diagnosis:
         from whyhang.analysis.causes.logged import diagnose_logs
 
         return diagnose_logs(evidence)
+    worlds = each_world(evidence)
+    if len(worlds) == 1:
+        return _of_one_world(worlds[0])
+    diagnosis, world = min(((_of_one_world(world), world) for world in worlds), key=lambda pair: _urgency(pair[0]))
+    ranks = [process for process in world.processes if process.rank is not None]
+    note = f"This job has {len(worlds)} separate worlds. The ranks named here are of the one that process"
+    note += f" {ranks[0].pid} is in, of size {ranks[0].world_size}."
+    return diagnosis if diagnosis.verdict == "healthy" else replace(diagnosis, notes=(note, *diagnosis.notes))
+
+
+def _urgency(diagnosis: Diagnosis) -> tuple[bool, int, bool]:
+    """Short of a proof, a world that is idle may be waiting for one that works."""
+    best = diagnosis.findings[0] if diagnosis.findings else None
+    proven = diagnosis.verdict == "hung" and best is not None and best.confidence == "proven"
+    order = ("healthy", "slow", "unknown", "hung", "failed").index(diagnosis.verdict)
+    return not proven, order, not (best and best.waiting_ranks)
+
+
+def _of_one_world(evidence: Evidence) -> Diagnosis:
     job, stall, ending = Job(evidence), evidence.stall, evidence.ending
     steps = [process.step for process in evidence.processes if process.step]
     base = Diagnosis("healthy", gaps=evidence.gaps, step=min(steps, default=None), recoveries=evidence.recoveries)
@@ -35,7 +56,11 @@ def diagnose(evidence: Evidence) -> Diagnosis:
     if ending and not ending.signal and not ending.stopped_by_whyhang and diagnosis.verdict != "hung":
         verdict: Verdict = "hung" if timed_out(evidence) else "failed"
         diagnosis = replace(base, verdict=verdict, findings=(explain_failure(job),))
-    return diagnosis if diagnosis.verdict == "healthy" else replace(diagnosis, notes=between_ranks(evidence))
+    return diagnosis if diagnosis.verdict == "healthy" else replace(diagnosis, notes=_notes(job))
+
+
+def _notes(job: Job) -> tuple[str, ...]:
+    return (*between_ranks(job.evidence), *other_faults(job.evidence))
 
 
 def _of_a_stall(job: Job, base: Diagnosis) -> Diagnosis:

@@ -2,9 +2,13 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from whyhang.analysis.frontier import Frontier
+from whyhang.analysis.worlds import each_world
 from whyhang.model.code import Frame, Snippet
 from whyhang.model.evidence import Evidence, Machine
+from whyhang.model.groups import comparable
 from whyhang.model.history import DEFAULT_GROUP
 from whyhang.model.process import Process, Thread
 from whyhang.model.ranks import parse_ranks
@@ -14,7 +18,9 @@ _NO_SOURCE = Snippet("", 0, "")
 
 class Job:
     def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
+        """Where there are several worlds, it is of the largest."""
+        evidence = each_world(evidence)[0]
+        self.evidence = evidence = replace(evidence, processes=comparable(evidence.processes))
         self.processes = evidence.processes
         self.ranks: dict[int, Process] = {}
         self._by_pid = {(p.host, p.pid): p for p in self.processes if p.pid is not None}

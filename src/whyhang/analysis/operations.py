@@ -91,7 +91,9 @@ def _recorded_twin(job: Job, waiter: Node, position: Position, nodes: dict[Hasha
     for node in nodes.values():
         operation = node.operation
         if operation and operation.group is not None and waiter.rank in job.members(operation.group):
-            there = operation.position.call
+            there, view = operation.position.call, job.frontier.views(operation.group).get(waiter.rank)
+            if position.call.op == GPU_WAIT and view and (view.log.issued or 0) < (operation.seq or 0):
+                continue
             backward = position.call.op == "backward" and (there.in_backward or in_backward(there.stack))
             if backward or position.call.op in (there.op, "wait", GPU_WAIT):
                 return node
@@ -192,6 +194,8 @@ def _may_yet_issue(target: Node, operation: Operation) -> bool:
     if target.position and target.position.on_device:
         return True
     log = process.history.group(operation.group or "") if process.history else None
+    if target.position and operation.seq is not None and (log is None or log.issued is None):
+        return True  # Its count is unknown, so what it waits in may be this very operation.
     if log and log.threads and operation.op not in TRANSFERS:
         return False
     return any(thread is not trainer_of(process) and own_frame(thread.stack) for thread in process.threads)

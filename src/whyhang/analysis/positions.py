@@ -3,11 +3,22 @@
 import math
 import re
 from collections.abc import Hashable
+from dataclasses import replace
 
+from whyhang.analysis.devices import is_spinning
 from whyhang.analysis.frontier import call_at
 from whyhang.analysis.job import Job, trainer_of
 from whyhang.analysis.nodes import Position
-from whyhang.analysis.stacks import RENDEZVOUS, has, in_backward, library_part, operation_in, own_frame
+from whyhang.analysis.stacks import (
+    RENDEZVOUS,
+    copies_between_gpus,
+    has,
+    in_backward,
+    library_part,
+    operation_in,
+    own_frame,
+    pickles_for_a_collective,
+)
 from whyhang.analysis.waits import Wait, computes
 from whyhang.model.history import SYNCHRONOUS_BACKENDS, Call, History, Pending
 from whyhang.model.process import Process, Thread
@@ -81,23 +92,42 @@ class Positions:
             history = None  # It is from an earlier stall: the rank has not answered since.
         if history and (recorded := self._recorded(process, history, thread, blocked)):
             return recorded
-        if thread is None or not (blocked or (process.uses_gpu and named not in (None, "backward"))):
+        return self._by_stack(process, thread, wait, history, blocked) if thread else None
+
+    def _by_stack(
+        self, process: Process, thread: Thread, wait: Wait, history: History | None, blocked: bool
+    ) -> Position | None:
+        """No history has every wait: not a communicator's set-up, a graph's replay, or a backend that it cannot see."""
+        stack = thread.stack
+        named: str | None = operation_in(stack)
+        position = Position(Call(named or GPU_WAIT, stack=stack), peer=thread.peer, on_device=process.uses_gpu)
+        if named not in (None, "backward"):
+            spins = process.uses_gpu and not pickles_for_a_collective(stack)
+            return position if blocked or spins else None
+        if not blocked:
             return None
-        if history and history.groups and history.completion_known and named != "barrier":
-            return None  # It has nothing unfinished. The exception is for monitored_barrier, which leaves no record.
+        syncs = wait.kind == "device" and thread is trainer_of(process)
+        if history and syncs and is_spinning(self._job, process) and not copies_between_gpus(stack):
+            return replace(position, call=Call(GPU_WAIT, stack=stack))
+        if history and history.groups and history.completion_known:
+            return self._ahead(history) if wait.kind == "native" and thread is trainer_of(process) else None
         if named == "backward" and computes(thread) and wait.kind != "device":
             return None
-        if (
-            named is None
-            and not library_part(stack)
-            and _WAITS_FOR_WORK.search(self._job.source(own_frame(stack)).text)
-        ):
-            named = "wait"
-        if history and self._job.frontier.is_behind(history) and named in (None, "backward"):
+        line = "" if library_part(stack) else self._job.source(own_frame(stack)).text
+        if named is None and _WAITS_FOR_WORK.search(line):
+            return replace(position, call=Call("wait", stack=stack))
+        if history and self._job.frontier.is_behind(history):
             return None  # Whatever it waits for, it is not the call that it lacks.
-        if named is None and wait.kind == "device" and thread is trainer_of(process):
-            named = GPU_WAIT
-        return Position(Call(named, stack=stack), peer=thread.peer, on_device=process.uses_gpu) if named else None
+        return position if named or syncs else None
+
+    def _ahead(self, history: History) -> Position | None:
+        """The probe does not see a wait for a future. It may be for any collective that a member has yet to issue."""
+        for log in history.groups:
+            views = self._job.frontier.views(log.name).values() if log.by_probe else ()
+            seq = min((view.log.issued or 0 for view in views), default=-1) + 1
+            if seq and (call := call_at(history, log, seq)):
+                return Position(call, Pending(log.name, call, seq), presumed=True)
+        return None
 
     def _recorded(self, process: Process, history: History, thread: Thread | None, blocked: bool) -> Position | None:
         trains = thread is None or thread is trainer_of(process)
@@ -108,7 +138,7 @@ class Positions:
             own = [pending for pending in history.pending if thread.ident and pending.thread == thread.ident]
         if thread and thread.awaits_transfer:
             own = [pending for pending in own if pending.call.op in TRANSFERS] or own
-        if trains and not history.completion_known and (presumed := self._presumed(history, blocked)):
+        if trains and not history.completion_known and (presumed := self._presumed(history, blocked, own)):
             return presumed
         for pending in own:
             # What comes before it in the queue may have finished unnoticed too.
@@ -122,14 +152,16 @@ class Positions:
                 return Position(pending.call, pending, pending.peer, on_device)
         return None
 
-    def _presumed(self, history: History, blocked: bool) -> Position | None:
+    def _presumed(self, history: History, blocked: bool, own: list[Pending]) -> Position | None:
         """Where completion is unknown: the first operation that cannot have finished, or else the last one issued."""
-        for log in history.groups:
+        logs = [log for log in history.groups if log.completed is None and log.issued]
+        for log in logs:
             seq = self._first_that_cannot_finish(log.name)
             if call := call_at(history, log, seq):
                 return Position(call, Pending(log.name, call, seq), on_device=True, presumed=True)
-        busiest = max(history.groups, key=lambda log: log.issued or 0, default=None)
-        if blocked and busiest and self._job.frontier.is_level:
+        seen_waiting = any(pending.group not in {log.name for log in logs} for pending in own)
+        busiest = max(logs, key=lambda log: log.issued or 0, default=None)
+        if blocked and busiest and not seen_waiting and self._job.frontier.is_level:
             call = call_at(history, busiest, busiest.issued or 0)
             if call:
                 return Position(call, Pending(busiest.name, call, busiest.issued), on_device=True, presumed=True)

@@ -10,6 +10,7 @@ _OPERATION = re.compile(
     r"_?(all_reduce|all_gather|reduce_scatter|all_to_all|broadcast|barrier|gather|scatter|reduce|send|recv)"
     r"(?:_(?:object|object_list|into_tensor|tensor|single|base|coalesced|multigpu))?$"
 )
+_CALL_FILES = ("distributed_c10d.py", "_functional_collectives.py")
 _DDP_BROADCASTS = frozenset({
     "_distributed_broadcast_coalesced", "_dist_broadcast_coalesced", "_sync_params_and_buffers",
     "_verify_param_shape_across_processes",
@@ -74,8 +75,10 @@ def operation_in(stack: Stack) -> str | None:
         return "new_group"
     for frame in inside:
         match = _OPERATION.match(name_of(frame).removeprefix("monitored_"))
-        if match and "distributed_c10d" in frame.file:
+        if match and frame.file.endswith(_CALL_FILES):
             return match[1]
+    if has(tuple(inside), "_functional_collectives.py", "wait_tensor"):
+        return "wait"
     if _DDP_BROADCASTS & set(names):
         return "broadcast"
     if in_backward(library_part(stack)):
@@ -86,6 +89,14 @@ def operation_in(stack: Stack) -> str | None:
 
 def in_backward(stack: Stack) -> bool:
     return has(stack, "autograd/__init__.py", "backward", "grad")
+
+
+def pickles_for_a_collective(stack: Stack) -> bool:
+    return has(stack, "distributed_c10d.py", "_object_to_tensor", "_tensor_to_object")
+
+
+def copies_between_gpus(stack: Stack) -> bool:
+    return has(stack, "parallel/comm.py") or has(stack, "cuda/comm.py")
 
 
 def in_training(stack: Stack) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from whyhang.analysis.devices import is_computing, is_idle, is_spinning
 from whyhang.analysis.job import Job
 from whyhang.analysis.nodes import Kind
-from whyhang.analysis.stacks import has, library_part, name_of, own_frame, own_stack
+from whyhang.analysis.stacks import copies_between_gpus, has, library_part, name_of, own_frame, own_stack
 from whyhang.model.code import Stack
 from whyhang.model.process import Process, Syscall, Thread
 
@@ -82,8 +82,8 @@ def _waits_on_device(job: Job, process: Process, thread: Thread) -> bool:
     if process.gpu_worked_ago_s == 0 or (thread.activity and thread.activity.still_for_s < SETTLED_S):
         return False
     line = job.source(own_frame(stack)).text
-    copies = has(stack, "parallel/comm.py") or has(stack, "cuda/comm.py") or has(stack, "cuda/__init__.py")
-    return copies or (bool(_SYNCHRONISES.search(line)) and not is_idle(job, process)) or is_spinning(job, process)
+    in_cuda = copies_between_gpus(stack) or has(stack, "cuda/__init__.py")
+    return in_cuda or (bool(_SYNCHRONISES.search(line)) and not is_idle(job, process)) or is_spinning(job, process)
 
 
 def _starved_of_the_gil(process: Process, thread: Thread) -> bool:

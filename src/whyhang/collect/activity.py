@@ -78,6 +78,8 @@ class Meter:
         self._positions: dict[str, int] = {}
         self._sockets: dict[str, int] = {}
         self._time: float | None = None
+        self._blind = not procfs.shows_system_calls()
+        """No thread is ever seen asleep in a call, so any place where it is seen counts."""
 
     def measure(
         self,
@@ -114,7 +116,7 @@ class Meter:
                 if window
                 else 0
             )
-            _update(track, thread, change, window, moved, now, spins)
+            _update(track, thread, change, window, moved, now, spins, self._blind)
             track.counters = current
             ago = (None if at is None else now - at for at in (track.computed_at, track.moved_at, track.advanced_at))
             cpu = (change.running_s + change.runnable_s) / window if window else 0.0
@@ -130,14 +132,14 @@ def _leads(thread: Thread) -> bool:
 
 
 def _update(
-    track: _Track, thread: Thread, change: Counters, window: float, moved: int, now: float, spins: bool
+    track: _Track, thread: Thread, change: Counters, window: float, moved: int, now: float, spins: bool, blind: bool
 ) -> None:
     if window and _computed(change, window, _leads(thread)):
         track.computed_at = now
     if moved:
         track.moved_at = now
     # A heartbeat may be caught awake or in its collective, first or later. Only its second resting place is news.
-    rests = (thread.syscall or spins) and (_leads(thread) or not operation_in(thread.stack))
+    rests = (thread.syscall or spins or blind) and (_leads(thread) or not operation_in(thread.stack))
     if rests and thread.stack not in track.places and len(track.places) < _MAX_PLACES:
         track.still_since = now if track.places else track.still_since
         track.places.add(thread.stack)

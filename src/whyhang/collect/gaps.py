@@ -6,16 +6,21 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from whyhang.analysis.stacks import has, in_exit_handler
+from whyhang.analysis.stacks import RENDEZVOUS, has, in_exit_handler, operation_in
+from whyhang.analysis.waits import SETTLED_S
 from whyhang.collect import procfs
 from whyhang.collect.observe import Observation
-from whyhang.collect.probe_files import BOOT_FOLDER, BOOT_VARIABLE, FOLDER_VARIABLE, Facts
+from whyhang.collect.probe_files import BOOT_FOLDER, BOOT_VARIABLE, FOLDER_VARIABLE, Facts, Snapshot
 from whyhang.collect.tracing import WHAT, tracing_gap
 from whyhang.model.evidence import Gap
+from whyhang.model.process import Process
 from whyhang.model.ranks import name_ranks
 from whyhang.model.secrets import scrub
 
 _HISTORY = "the history of collectives and caught errors"
+_FOR_NCCL = "Rerun without TORCH_NCCL_BLOCKING_WAIT, torchcomms, nccl2 or a Flight Recorder size of 0."
+_SYSTEM_CALLS = Gap("waits for pipes, children and file locks", "this kernel shows no system calls, as under gVisor")
+AMD_GAP = Gap("GPU load", "AMD's GPUs are not read", "`rocm-smi` shows it.")
 
 
 def _name(seen: Sequence[Observation]) -> str:
@@ -52,7 +57,44 @@ def _why_unprobed(one: Observation) -> tuple[str, str] | None:
     return "the probe did not start, or cannot write to its folder", "Point TMPDIR at a local disk with room."
 
 
-def find_gaps(seen: Sequence[Observation], facts: Mapping[int, Facts], launched: bool) -> list[Gap]:
+def _history_gaps(
+    alive: Sequence[Observation], facts: Mapping[int, Facts], snapshots: Mapping[int, Snapshot]
+) -> list[Gap]:
+    alike: dict[tuple[str, str, str], list[Observation]] = {}
+    for one in alive:
+        own = facts.get(one.stat.pid)
+        joined = own is not None and own.joined and one.process.state == "alive"
+        if own and joined and (lack := _lack(one.process, own, snapshots.get(one.stat.pid))):
+            alike.setdefault(lack, []).append(one)
+    return [Gap(what.format(_name(ranks)), why, remedy) for (what, why, remedy), ranks in alike.items()]
+
+
+def _lack(process: Process, facts: Facts, snapshot: Snapshot | None) -> tuple[str, str, str] | None:
+    history, everything = process.history, "the collectives of {}"
+    if snapshot is None:
+        return None if history else (everything, "its probe did not answer, as when the GIL is held", "")
+    if snapshot.captured_collectives:
+        return "some collectives of {}", "nothing records the replay of a CUDA graph", "Rerun without CUDA graphs."
+    if history is None and facts.lost_count:
+        return everything, "without a Flight Recorder, they cannot be counted after DDP's `join`", ""
+    if history is None or (
+        not history.completion_known and all(not log.by_probe or log.issued is None for log in history.groups)
+    ):
+        return everything, "its Flight Recorder could not be read", ""
+    if backends := sorted(
+        {log.backend or "" for log in history.groups if log.issued and log.completed is None and log.by_probe}
+    ):
+        why = f"no Flight Recorder was seen to record `{backends[0]}`"
+        return "which collectives of {} have finished", why, _FOR_NCCL if backends[0].startswith("nccl") else ""
+    waits = (t for t in process.threads if t.activity and t.activity.still_for_s >= SETTLED_S)
+    if not history.pending and any(operation_in(t.stack) not in (None, "backward", *RENDEZVOUS) for t in waits):
+        return "the group and size of the call that {} made last", "it left no record", ""
+    return None
+
+
+def find_gaps(
+    seen: Sequence[Observation], facts: Mapping[int, Facts], snapshots: Mapping[int, Snapshot], launched: bool
+) -> list[Gap]:
     """`launched` says that the job was started under `whyhang run`."""
     alive = [one for one in seen if one.process.state != "exited"]
     gaps = []
@@ -68,11 +110,8 @@ def find_gaps(seen: Sequence[Observation], facts: Mapping[int, Facts], launched:
         gaps.append(Gap(_HISTORY, "the job was not started under whyhang", remedy))
     elif missed := [(one, cause) for one in unprobed if (cause := _why_unprobed(one))]:
         gaps.append(Gap(f"{_HISTORY} of {_name([one for one, _ in missed])}", *missed[0][1]))
-    silent = [one for one in alive if one.stat.pid in facts and facts[one.stat.pid].joined and not one.process.history]
-    if silent := [one for one in silent if one.process.state == "alive"]:
-        why = "its probe did not answer, as when the GIL is held"
-        if facts[silent[0].stat.pid].lost_count:
-            why = "without a Flight Recorder, they cannot be counted after DDP's `join`"
-        gaps.append(Gap(f"the collectives of {_name(silent)}", why))
-    failures = {part: scrub(why) for one in facts.values() for part, why in one.failures.items()}
-    return gaps + [Gap(f"one part of the probe ({part})", why, "Please report this.") for part, why in failures.items()]
+    gaps += _history_gaps(alive, facts, snapshots)
+    gaps += [AMD_GAP] * any(one.gpu_vendor == "AMD" for one in alive)
+    gaps += [_SYSTEM_CALLS] * (not procfs.shows_system_calls())
+    failures = {scrub(why): part for one in facts.values() for part, why in one.failures.items()}
+    return gaps + [Gap(f"one part of the probe ({part})", why, "Please report this.") for why, part in failures.items()]

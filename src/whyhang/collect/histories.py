@@ -1,33 +1,67 @@
-"""A live rank's history: its Flight Recorders' dumps, joined with what the probe recorded itself."""
+"""A live rank's history: for each group, a Flight Recorder's where it was seen to record, and else the probe's own."""
 
 import contextlib
 
 from msgspec.structs import replace
 
 from whyhang.analysis.stacks import has
-from whyhang.collect.probe_files import TIMEOUT_PREFIX, Facts, OwnHistory, ProbeFolder, SeenThread, Snapshot
+from whyhang.collect.probe_files import TIMEOUT_PREFIX, Facts, OwnGroup, OwnHistory, ProbeFolder, SeenThread, Snapshot
 from whyhang.model.code import Stack
 from whyhang.model.errors import InputError
-from whyhang.model.history import Call, GroupLog, History, Pending, pack_calls, unpack_calls
+from whyhang.model.history import SYNCHRONOUS_BACKENDS, Call, GroupLog, History, Pending, pack_calls, unpack_calls
 from whyhang.model.ranks import format_ranks
 from whyhang.readers.flight_recorder import load_dump, read_history
 
 
 def live_history(folder: ProbeFolder, pid: int, facts: Facts, snapshot: Snapshot) -> History | None:
     own = _without_the_unissued(snapshot)
-    stacks = {thread.ident: thread.stack for thread in snapshot.threads}
-    waits = _waits(own, stacks, snapshot.time)
-    if own.complete:
-        return _from_the_probe(own, facts, waits)
-    parts = [part for kind in ("nccl", "gloo") if (part := _read(folder, f"{pid}.{kind}", facts, snapshot.time))]
-    if not parts:
+    waits = _waits(own, {thread.ident: thread.stack for thread in snapshot.threads}, snapshot.time)
+    parts = []
+    for kind in sorted(snapshot.dumps, reverse=True):  # NCCL's comes first, and gives the order of calls.
+        dump = _read(folder, f"{pid}.{kind}", facts, snapshot.time)
+        if dump and (part := _recorded_part(dump, kind, own)).groups:
+            parts.append(part)
+    recorded = {log.name: log for part in parts for log in part.groups}
+    kept = [_own_log(group, facts, waits) for group in own.groups if group.name not in recorded]
+    counted = {log.name for log in kept if log.issued is not None}
+    # NCCL's recorder has the transfers too, once their communicator is made.
+    queued = {p.group for part in parts for p in part.pending if recorded[p.group].backend not in SYNCHRONOUS_BACKENDS}
+    waits = [wait for wait in waits if (wait.group in counted if wait.seq else wait.group not in queued)]
+    if not recorded and not counted and not waits:
         return None
-    history = _joined(parts)
-    backends = {group.name: group.backend for group in own.groups}
-    groups = tuple(log if log.backend else replace(log, backend=backends.get(log.name)) for log in history.groups)
-    # NCCL's recorder has the transfers already.
-    waits = [wait for wait in waits if "nccl" not in backends.get(wait.group, "") or not history.pending]
-    return replace(history, groups=groups, pending=(*history.pending, *waits))
+    calls = tuple(Call(*call) for call in own.calls) if any(log.recent for log in kept) else ()
+    history = _joined([*parts, History("probe", calls, tuple(kept), tuple(waits))])
+    # A group that has fallen out of a recorder's ring has nothing unfinished.
+    dumped = {group.name for group in own.groups if group.issued is None and group.backend in snapshot.dumps}
+    known = all(log.completed is not None or log.name in dumped for log in kept)
+    return replace(history, completion_known=known and not snapshot.captured_collectives, life=facts.life)
+
+
+def _recorded_part(dump: History, kind: str, own: OwnHistory) -> History:
+    """What a recorder is seen to hold, under the probe's names. It lists groups of other backends too."""
+    names = {group.group: group.name for group in own.groups if (group.backend == "gloo") == (kind == "gloo")}
+    waiting = {pending.group for pending in dump.pending}
+    known = {group.group for group in own.groups}
+    logs = {}
+    for log in dump.groups:
+        if log.name in names and (log.issued or log.threads or log.name in waiting):
+            logs[log.name] = replace(log, name=names[log.name])
+        elif log.name not in known and log.ranks and log.issued is not None:  # Made and used out of the probe's sight.
+            logs[log.name] = log
+    pending = (replace(p, group=logs[p.group].name) for p in dump.pending if p.group in logs)
+    return replace(dump, groups=tuple(logs.values()), pending=tuple(pending))
+
+
+def _own_log(group: OwnGroup, facts: Facts, waits: list[Pending]) -> GroupLog:
+    completed = None
+    if group.issued is not None:
+        open_ = (wait.seq for wait in waits if wait.group == group.name and wait.seq)
+        returned = min(open_, default=group.issued + 1) - 1
+        # A call that has returned may still be queued on a device.
+        completed = returned if group.backend in SYNCHRONOUS_BACKENDS or not returned else None
+    members = format_ranks(facts.members.get(group.group, ())) or None
+    recent = pack_calls(group.recent)
+    return GroupLog(group.name, None, members, group.backend, group.issued, completed, recent, by_probe=True)
 
 
 def _without_the_unissued(snapshot: Snapshot) -> OwnHistory:
@@ -37,7 +71,7 @@ def _without_the_unissued(snapshot: Snapshot) -> OwnHistory:
     if wait is None or len(own.waits) > 1 or not any(_runs_in_backward(t, wait.thread) for t in snapshot.threads):
         return own
     groups = [
-        replace(group, issued=group.issued - 1, recent=group.recent[:-1])
+        replace(group, issued=(group.issued or 1) - 1, recent=group.recent[:-1])
         if (group.name, group.issued) == (wait.group, wait.seq)
         else group
         for group in own.groups
@@ -53,30 +87,27 @@ def _runs_in_backward(thread: SeenThread, caller: int) -> bool:
 
 def timeout_history(folder: ProbeFolder, facts: Facts) -> History | None:
     """What torch wrote when a watchdog fired. It needs no GIL, so even a frozen rank may have one."""
-    return _read(folder, f"{TIMEOUT_PREFIX}{facts.rank}", facts, None)
+    history = _read(folder, f"{TIMEOUT_PREFIX}{facts.rank}", facts, None)
+    return history if history and history.groups else None
 
 
 def _read(folder: ProbeFolder, name: str, facts: Facts, now: float | None) -> History | None:
+    since = facts.came_at if facts.life > 1 else None
     with contextlib.suppress(InputError):
-        history = read_history(load_dump(folder.read(name), name), facts.rank, facts.members, now=now)
-        unused = (GroupLog(group, None, format_ranks(ranks), None, 0, 0) for group, ranks in facts.members.items())
-        return replace(history, groups=history.groups or tuple(unused))
+        history = read_history(load_dump(folder.read(name), name), facts.rank, facts.members, now=now, since=since)
+        return replace(history, life=facts.life)
     return None
 
 
 def _joined(parts: list[History]) -> History:
-    """Each recorder lists every group, but has entries only for those of its own backend."""
     calls: list[Call] = []
-    groups: dict[str, GroupLog] = {}
+    groups: list[GroupLog] = []
     for part in parts:
         for log in part.groups:
-            known = groups.get(log.name)
-            if known is None or (not known.recent and not known.threads and (log.recent or log.threads)):
-                groups[log.name] = replace(log, recent=pack_calls(len(calls) + i for i in unpack_calls(log.recent)))
+            groups.append(replace(log, recent=pack_calls(len(calls) + place for place in unpack_calls(log.recent))))
         calls += part.calls
-    owners = [(p, part) for part in parts for p in part.pending]
-    pending = [p for p, part in owners if (own := part.group(p.group)) and own.issued == groups[p.group].issued]
-    return History("flight_recorder", tuple(calls), tuple(groups.values()), tuple(pending), order=parts[0].order)
+    pending = tuple(pending for part in parts for pending in part.pending)
+    return History(parts[0].source, tuple(calls), tuple(groups), pending, order=parts[0].order)
 
 
 def _waits(own: OwnHistory, stacks: dict[int, Stack], now: float) -> list[Pending]:
@@ -91,16 +122,3 @@ def _waits(own: OwnHistory, stacks: dict[int, Stack], now: float) -> list[Pendin
         )
         for wait in own.waits
     ]
-
-
-def _from_the_probe(own: OwnHistory, facts: Facts, waits: list[Pending]) -> History:
-    groups = []
-    for group in own.groups:
-        open_ = [wait.seq for wait in waits if wait.group == group.name and wait.seq]
-        completed = None if own.on_device else min(open_, default=group.issued + 1) - 1
-        members = format_ranks(facts.members.get(group.name, ())) or None
-        groups.append(
-            GroupLog(group.name, None, members, group.backend, group.issued, completed, pack_calls(group.recent))
-        )
-    calls = tuple(Call(*call) for call in own.calls)
-    return History("probe", calls, tuple(groups), tuple(waits), completion_known=not own.on_device)

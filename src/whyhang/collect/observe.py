@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from whyhang.analysis.stacks import runs_ray_train
+from whyhang.analysis.stacks import in_loader_worker, runs_ray_train
 from whyhang.collect import live_environment, procfs
 from whyhang.collect.activity import Counters, Meter, read_counters, read_positions
 from whyhang.collect.locks import with_locks
@@ -30,6 +30,7 @@ class Observation:
     dump: Dump = dataclasses.field(default_factory=Dump)
     has_torch: bool = False
     communicates: bool = False
+    gpu_vendor: str | None = None
 
 
 def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets: Mapping[str, Socket]) -> Observation:
@@ -43,15 +44,14 @@ def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets
     tasks = {tid: task for tid in procfs.listing(f"/proc/{pid}/task") if (task := procfs.stat(pid, tid))}
     files, loaded = procfs.descriptors(pid), procfs.libraries(pid)
     directory = procfs.link(f"/proc/{pid}/cwd")
-    uses_gpu = any(name.startswith("/dev/nvidia-uvm") for name in files.values()) and any(
-        task.name.startswith("cuda") for task in tasks.values()
-    )
     if snapshot is not None and snapshot.threads:
         dump = Dump(_probe_threads(pid, snapshot, tasks))
     else:
         dump = dump_stacks(pid, tasks) if loaded.python else Dump()
     if snapshot is not None:  # The probe's answers are not the job's work.
         tasks.pop(find_tid(pid, snapshot.reporter, tasks) or 0, None)
+    vendor = _gpu_vendor(entry, files, tasks, dump)
+    uses_gpu = vendor is not None
     known = {thread.tid for thread in dump.threads}
     if live_environment.is_ray_worker(pid):
         marked = (replace(thread, trains=runs_ray_train(thread.stack)) for thread in dump.threads)
@@ -84,11 +84,24 @@ def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets
         python=loaded.python,
         forked=entry.forked,
         uses_gpu=uses_gpu,
+        age_s=procfs.age_s(entry),
         threads=tuple(threads),
         files=_open_files(pid, files, sockets),
     )
     communicates = any(mark in task.name for task in tasks.values() for mark in _COMMUNICATORS)
-    return Observation(process, entry, live_environment.environment(pid), directory, dump, loaded.torch, communicates)
+    environment = live_environment.environment(pid)
+    return Observation(process, entry, environment, directory, dump, loaded.torch, communicates, vendor)
+
+
+def _gpu_vendor(
+    entry: procfs.Stat, files: Mapping[int, str], tasks: Mapping[int, procfs.Stat], dump: Dump
+) -> str | None:
+    """A forked child has its parent's descriptors, but none of the runtime's threads. Only CUDA's have a name."""
+    if any(name.startswith("/dev/nvidia-uvm") for name in files.values()):
+        return "NVIDIA" if any(task.name.startswith("cuda") for task in tasks.values()) else None
+    is_a_worker = any(in_loader_worker(thread.stack) for thread in dump.threads)
+    inherited = entry.forked and (is_a_worker or len(tasks) <= len(dump.threads))
+    return "AMD" if "/dev/kfd" in files.values() and not inherited else None
 
 
 def _probe_threads(pid: int, snapshot: Snapshot, tasks: Mapping[int, procfs.Stat]) -> tuple[Thread, ...]:

@@ -52,6 +52,10 @@ class Facts(msgspec.Struct):
     came_at: float = 0.0
     """When it came to the rendezvous. Every rank of one launch does so before any has joined."""
     joined_at: float = 0.0
+    life: int = 1
+    """How often it has called `init_process_group`."""
+    devices: list[str] = []
+    """The UUIDs of the GPUs that it uses."""
 
 
 class SeenLock(msgspec.Struct):
@@ -72,9 +76,14 @@ class SeenThread(msgspec.Struct):
 
 
 class OwnGroup(msgspec.Struct):
+    """One backend of one group."""
+
     name: str
+    group: str
+    """Torch's name, which the backends of a group share."""
     backend: str
-    issued: int
+    issued: int | None
+    """None where the probe does not keep count."""
     recent: list[int]
 
 
@@ -91,8 +100,6 @@ class OwnWait(msgspec.Struct):
 
 
 class OwnHistory(msgspec.Struct):
-    complete: bool
-    """It has the collectives too, because there is no Flight Recorder."""
     on_device: bool
     groups: list[OwnGroup]
     calls: list[RawCall]
@@ -107,8 +114,12 @@ class Snapshot(msgspec.Struct):
     reporter: int
     threads: list[SeenThread]
     recorder: OwnHistory
-    out_of_memory: int | None
-    allocations: int | None = None
+    dumps: list[str]
+    """The Flight Recorders whose files are of this moment."""
+    captured_collectives: bool
+    """A CUDA graph holds some, or may. NCCL's recorder is then read only once the job is hung."""
+    resumptions: int | None
+    """Grows while the main thread of a GPU process gets past its waits."""
 
 
 def home_of(pid: int) -> str:
@@ -157,9 +168,11 @@ class ProbeFolder:
     def snapshot(self, pid: int) -> Snapshot | None:
         return self._decode(f"{pid}.snapshot", Snapshot)
 
-    def ask(self, pids: Collection[int], deadline_s: float) -> dict[int, Snapshot]:
+    def ask(self, pids: Collection[int], deadline_s: float, hung: bool = False) -> dict[int, Snapshot]:
         """Fresh snapshots. A process that is stopped, or whose GIL is held, gives none."""
         request = self.path / "request"
+        with contextlib.suppress(OSError):
+            (self.path / "hung").touch() if hung else (self.path / "hung").unlink()
         try:
             request.touch()
             asked = request.stat().st_mtime

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -61,6 +62,15 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
         own,
         children,
     )
+
+
+def age_s(entry: Stat) -> float:
+    return round(time.clock_gettime(time.CLOCK_BOOTTIME) - entry.started / os.sysconf("SC_CLK_TCK"), 1)
+
+
+def shows_system_calls() -> bool:
+    """gVisor's procfs has no `syscall`, `wchan` or `schedstat` (its task.go, August 2026)."""
+    return bool(read("/proc/self/syscall") or read("/proc/self/wchan"))
 
 
 def all_processes() -> dict[int, Stat]:

@@ -6,17 +6,18 @@ import platform
 import signal
 import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
 
 from whyhang.analysis.stacks import own_code
+from whyhang.analysis.worlds import meeting_of
 from whyhang.collect import procfs
 from whyhang.collect.activity import Meter
 from whyhang.collect.deadline import Task, within
-from whyhang.collect.gaps import find_gaps
-from whyhang.collect.gpu import read_gpus
+from whyhang.collect.gaps import AMD_GAP, find_gaps
+from whyhang.collect.gpu import NO_DRIVER, read_gpus
 from whyhang.collect.gpu_work import GpuWork
 from whyhang.collect.histories import live_history, timeout_history
 from whyhang.collect.observe import Observation, observe
@@ -53,6 +54,10 @@ class Sampler:
         self._gpu_work = GpuWork()
         self.unprobed = False
         """Some process uses torch without the probe, so the counters may miss progress."""
+        self.hung = False
+        """Set it to have the probes read what is safe to read only in a job that is hung."""
+        self.holds_back = False
+        """The last sample would have shown more with `hung`."""
 
     @property
     def secrets(self) -> tuple[str, ...]:
@@ -72,23 +77,24 @@ class Sampler:
         gone = self._gone(facts, {one.stat.pid for one in seen}, exits)
         label_ranks(seen)
         self.unprobed = any(one.has_torch and not one.process.probed and not one.stat.forked for one in seen)
-        living = {one.process.rank for one in seen if one.process.state != "exited"}
+        living = {(one.process.rank, meeting_of(one.process)) for one in seen if one.process.state != "exited"}
         processes = [one.process for one in seen if _matters(one.process)]
-        processes += [process for process in gone if process.rank is None or process.rank not in living]
+        processes += [process for process in gone if not _is_replaced(process, living)]
         if self._source == "attach" or self.unprobed:
             known = {process.rank for process in processes}
             processes += [process for process in vanished_ranks(seen) if process.rank not in known]
-        gaps += find_gaps(seen, facts, self._probes is not None)
+        gaps += find_gaps(seen, facts, snapshots, self._probes is not None)
         self._directory = next((one.directory for one in seen[::-1] if one.has_torch), self._directory)
-        allocations = {pid: own.allocations for pid, own in snapshots.items() if own.allocations}
-        return self._gpu_work.add_to(self._assemble(processes, gpus, gaps), allocations)
+        self.holds_back = not self.hung and any(own.captured_collectives for own in snapshots.values())
+        resumptions = {pid: own.resumptions for pid, own in snapshots.items() if own.resumptions is not None}
+        return self._gpu_work.add_to(self._assemble(processes, facts, gpus, gaps), resumptions)
 
     def _ask_probes(self, tree: Sequence[procfs.Stat]) -> tuple[dict[int, Facts], dict[int, Snapshot]]:
         probes = self._probes
         if probes is None:
             return {}, {}
         awake = {entry.pid for entry in tree if entry.state not in "ZXTt"}
-        snapshots = probes.ask(awake.intersection(probes.pids("status")), PROBE_DEADLINE_S)
+        snapshots = probes.ask(awake.intersection(probes.pids("status")), PROBE_DEADLINE_S, self.hung)
         return {pid: found for pid in probes.pids("facts") if (found := probes.facts(pid))}, snapshots
 
     def _observe(
@@ -129,7 +135,8 @@ class Sampler:
             history = history or timeout_history(self._probes, facts)
         environment = process.environment | facts.environment
         local = (is_local(facts.address) if facts.address else False) or all_on_this_node(environment)
-        meeting = Rendezvous(facts.address, local, facts.joined, tuple(map(format_ranks, facts.new_groups)))
+        groups = tuple(map(format_ranks, facts.new_groups))
+        meeting = Rendezvous(facts.address, local, facts.joined, groups, facts.came_at, facts.joined_at or None)
         restarts = (environment.get(f"TORCHELASTIC_{name}", "0") for name in ("MAX_RESTARTS", "RESTART_COUNT"))
         return replace(
             process,
@@ -138,8 +145,7 @@ class Sampler:
             probed=True,
             finished=facts.finished_at is not None,
             replaceable=len(set(restarts)) > 1,
-            uses_gpu=process.uses_gpu or (snapshot is not None and snapshot.recorder.on_device),
-            out_of_memory_count=snapshot.out_of_memory if snapshot else None,
+            uses_gpu=process.uses_gpu or bool(facts.devices) or (snapshot is not None and snapshot.recorder.on_device),
             step=status.steps if status else None,
             batches=status.batches or None if status else None,
             passes=status.passes or None if status else None,
@@ -164,14 +170,16 @@ class Sampler:
             gone.append(Process(pid=pid, parent=killed[pid][0], state="exited", exit=Exit(killed[pid][1])))
         return sorted(gone, key=lambda process: (process.exit and process.exit.time) or 0)
 
-    def _assemble(self, processes: list[Process], gpus: Task[_GpuReading], gaps: list[Gap]) -> Evidence:
+    def _assemble(
+        self, processes: list[Process], probes: Mapping[int, Facts], gpus: Task[_GpuReading], gaps: list[Gap]
+    ) -> Evidence:
         host, secrets = socket.gethostname(), self.secrets
         try:
             found, events, facts, gpu_gaps = gpus.result(GPU_DEADLINE_S + 1)
         except TimeoutError:
             found, events, facts, gpu_gaps = (), (), {}, (Gap("GPU state", "the driver did not answer"),)
         processes = [
-            scrub_process(replace(p, host=host, devices=tuple(g.index for g in found if p.pid in g.pids)), secrets)
+            scrub_process(replace(p, host=host, devices=_devices(p, probes.get(p.pid or 0), found)), secrets)
             for p in processes
         ]
         snippets: tuple[Snippet, ...] = ()
@@ -185,7 +193,7 @@ class Sampler:
             taken_at=time.time(),
             events=tuple(replace(event, host=host) for event in events),
             snippets=snippets,
-            gaps=(*gaps, *gpu_gaps),
+            gaps=(*gaps, *(gap for gap in gpu_gaps if gap != NO_DRIVER or AMD_GAP not in gaps)),
         )
 
     def _snippets(self, processes: Sequence[Process], secrets: tuple[str, ...]) -> tuple[Snippet, ...]:
@@ -193,6 +201,18 @@ class Sampler:
         places = sorted({(frame.file, frame.line) for stack in stacks for frame in own_code(stack)})
         found = (read_snippet(os.path.join(self._directory, file), file, line) for file, line in places)
         return tuple(scrub_snippet(snippet, secrets) for snippet in found if snippet)
+
+
+def _devices(process: Process, facts: Facts | None, gpus: Sequence[Gpu]) -> tuple[int, ...]:
+    uuids = facts.devices if facts else ()
+    return tuple(g.index for g in gpus if process.pid in g.pids or (g.uuid or "").removeprefix("GPU-") in uuids)
+
+
+def _is_replaced(gone: Process, living: set[tuple[int | None, Hashable]]) -> bool:
+    """A living process has its rank, and not in another world while its own lives on."""
+    meetings = {meeting for rank, meeting in living if rank == gone.rank is not None}
+    lives_on = any(rank is not None and meeting == meeting_of(gone) for rank, meeting in living)
+    return bool(meetings) and (meeting_of(gone) in meetings or not lives_on)
 
 
 def _matters(process: Process) -> bool:

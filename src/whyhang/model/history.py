@@ -51,10 +51,10 @@ class Pending(Record, frozen=True):
 
 
 class GroupLog(Record, frozen=True):
-    """One rank's view of one process group."""
+    """One rank's view of one backend of one process group."""
 
     name: str
-    """The same on every member, unlike torch's `pg_id`."""
+    """The same on every member, unlike torch's `pg_id`. Where two have one name in torch, a slash and more follow."""
     description: str | None = None
     ranks: str | None = None
     """The members' global ranks, as `format_ranks` writes them."""
@@ -68,6 +68,8 @@ class GroupLog(Record, frozen=True):
     threads: tuple[int, ...] = ()
     """The `Thread.ident`s that have issued operations here."""
     quote: Quote | None = None
+    by_probe: bool = False
+    """Counted by the probe, which misses calls from C++ and so numbers them differently from torch."""
 
 
 class History(Record, frozen=True):
@@ -82,9 +84,15 @@ class History(Record, frozen=True):
     """False where a device may still be working on operations that `pending` does not list."""
     order: bytes = b""
     """The last calls of all groups, sends and receives included, as `pack_calls` writes their places in `calls`."""
+    life: int | None = None
+    """Higher for a rank that has called `init_process_group` again. Only its latest groups are listed."""
 
     def group(self, name: str) -> GroupLog | None:
         return next((log for log in self.groups if log.name == name), None)
+
+
+def torch_name(group: str) -> str:
+    return group.partition("/")[0]
 
 
 MAX_CALLS = 1 << 16

@@ -130,6 +130,8 @@ class Rendezvous(Record, frozen=True):
     joined: bool = False
     groups: tuple[str, ...] = ()
     """The members given to each `new_group` call so far, as `format_ranks` writes them."""
+    came_at: float | None = None
+    joined_at: float | None = None
 
 
 class Process(Record, frozen=True):
@@ -153,9 +155,10 @@ class Process(Record, frozen=True):
     """An elastic launcher will start it again if it fails."""
     uses_gpu: bool = False
     devices: tuple[int, ...] = ()
-    """The physical GPUs that it has memory on."""
+    """The physical GPUs that it uses. Empty where that is not known."""
     out_of_memory_count: int | None = None
-    """From torch's CUDA allocator."""
+    """From torch's CUDA allocator, in older saved evidence. Asking the allocator can freeze a process."""
+    age_s: float | None = None
     gpu_worked_ago_s: float | None = None
     """Since its GPU was seen to compute, or to be given new work."""
     step: int | None = None

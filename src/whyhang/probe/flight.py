@@ -1,41 +1,58 @@
-"""Torch's Flight Recorder, found by feature and read without importing anything."""
+"""Torch's Flight Recorders, found by feature and read without importing anything.
+
+There is one for gloo (torch 2.8 on) and one for NCCL. A recorder's status is a few counters. Its entries cost more,
+and a dump of NCCL's queries the CUDA event of each that is unfinished (`dump_entries`, torch 2.4 to 2.14).
+"""
 
 import contextlib
 import os
 import pickle
+import re
 import sys
 import threading
-from typing import Any, Dict, Iterator, Tuple
+import time
+from typing import Any, Dict, Iterator, List, Optional, Tuple
 
+from .patching import harmless
 from .state import FOLDER, STATE, write
 
 _DUMPERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
-_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
-_PREFIXES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
+# Each with its name up to torch 2.7, and from 2.8, which warns about the old one.
+_SIZES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")
+_PREFIXES = ("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", "TORCH_FR_DUMP_TEMP_FILE")
+_ON_BY_DEFAULT = (2, 11)
+_STILL_S = 0.2
+"""Two rounds of NCCL's watchdog."""
 _is_heartbeat: Dict[Tuple[str, str], bool] = {}
 _saved: Dict[str, Any] = {}
 
 
 def _dumpers() -> Dict[str, Any]:
     bindings = getattr(sys.modules["torch"]._C, "_distributed_c10d", None)
-    return {kind: getattr(bindings, name) for kind, name in _DUMPERS.items() if hasattr(bindings, name)}
+    found = {kind: getattr(bindings, name) for kind, name in _DUMPERS.items() if hasattr(bindings, name)}
+    if "nccl" in found and _blocks_in_waits():
+        del found["nccl"]
+    return found
 
 
-def records(backend: str) -> bool:
-    if any(os.environ.get(name) == "0" for name in _SIZES):
-        return False
-    kinds = ("gloo", "nccl") if backend in ("", "undefined") else ("gloo",) if backend == "gloo" else ("nccl",)
-    return backend != "mpi" and any(kind in _dumpers() for kind in kinds)
+def _blocks_in_waits() -> bool:
+    """From torch 2.6 that mode has no watchdog, so no entry is ever retired, and each outlives its CUDA event."""
+    value = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
+    return value.lower() in ("1", "y", "yes", "t", "true")
 
 
-def switch_on(version: Tuple[int, ...]) -> None:
-    """The user's variables win. Torch 2.9 renamed these, and warns about the old names."""
-    if "nccl" not in _dumpers():
-        return
-    if version < (2, 7):
-        os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000")
-    if not any(name in os.environ for name in _PREFIXES):
-        os.environ[_PREFIXES[version < (2, 9)]] = os.path.join(FOLDER, "timeout_rank_")
+@harmless
+def switch_on() -> None:
+    """Torch reads these at first use. They are set as late as can be, so that the user's and a framework's win."""
+    torch = sys.modules["torch"]
+    version, dumpers = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2])), _dumpers()
+    settings = {
+        _SIZES: "2000" if dumpers and version < _ON_BY_DEFAULT else None,
+        _PREFIXES: os.path.join(FOLDER, "timeout_rank_") if "nccl" in dumpers else None,
+    }
+    for names, value in settings.items():
+        if value and not any(name in os.environ for name in names):
+            os.environ[names[version >= (2, 8)]] = value
 
 
 def _dump(dumper: Any, entries: bool, frames: bool) -> bytes:
@@ -49,6 +66,30 @@ def _status(dumper: Any) -> Dict[str, Any]:
     return dict(pickle.loads(_dump(dumper, False, False)).get("pg_status") or {})
 
 
+def enqueued(kind: str) -> Optional[Dict[str, int]]:
+    """Changes with each collective that a recorder takes in. None if there is no such recorder."""
+    dumper = _dumpers().get(kind)
+    if dumper is None:
+        return None
+    counts = {key: int(group["last_enqueued_collective"]) for key, group in _status(dumper).items()}
+    return {key: count for key, count in counts.items() if count > 0}
+
+
+def _entries(kind: str, dumper: Any, frames: bool, hung: bool) -> Optional[bytes]:
+    """None while a dump could disturb the GPU."""
+    if kind != "nccl":
+        return _dump(dumper, True, frames)
+    # In torch 2.6, transfers and coalesced calls that were captured leave entries that outlive their events.
+    if STATE.capturing or (STATE.captured_collectives and not hung):
+        return None
+    # Up to torch 2.13, the watchdog can free an event that the dump is about to query, unless nothing finishes.
+    before = _status(dumper)
+    time.sleep(_STILL_S)
+    with STATE.capture_lock:  # A query from any thread spoils the capture of a CUDA graph.
+        may_dump = not STATE.capturing and (hung or not STATE.captured_collectives) and _status(dumper) == before
+        return _dump(dumper, True, frames) if may_dump else None
+
+
 def completed(doubt: bool) -> int:
     """A count that grows as collectives complete. With `doubt`, find out first whether they are only heartbeats."""
     total = 0
@@ -56,7 +97,7 @@ def completed(doubt: bool) -> int:
         counts = {key: int(group["last_completed_collective"]) for key, group in _status(dumper).items()}
         if doubt and any(count > 0 and (kind, key) not in _is_heartbeat for key, count in counts.items()):
             _find_heartbeats(kind, dumper, counts)
-        total += sum(count for key, count in counts.items() if not _is_heartbeat.get((kind, key)))
+        total += sum(count for key, count in counts.items() if count > 0 and not _is_heartbeat.get((kind, key)))
     return total
 
 
@@ -65,21 +106,29 @@ def _find_heartbeats(kind: str, dumper: Any, counts: Dict[str, int]) -> None:
     side_threads.discard(str(STATE.trainer))
     issuers: Dict[str, Any] = {key: set() for key, count in counts.items() if count > 0}
     if side_threads:
-        for entry in pickle.loads(_dump(dumper, True, False)).get("entries", ()):
+        data = _entries(kind, dumper, False, False)
+        if data is None:
+            return
+        for entry in pickle.loads(data).get("entries", ()):
             issuers.setdefault(str(entry.get("pg_id")), set()).add(entry.get("thread_id"))
     for key, threads in issuers.items():
         _is_heartbeat[kind, key] = bool(threads) and threads <= side_threads
 
 
-def save() -> None:
+def save(hung: bool) -> List[str]:
+    """Returns the recorders whose files are up to date."""
+    current = []
     for kind, dumper in _dumpers().items():
-        mark = (os.getpid(), _status(dumper))
+        mark = (os.getpid(), STATE.life, _status(dumper))
         # A status trails its entries briefly, so the same one has to be seen twice before the dump can be spared.
-        if not mark[1] or _saved.get(kind) != (mark, mark):
+        if not mark[-1] or _saved.get(kind) != (mark, mark):
             with _without_inductor():
-                data = _dump(dumper, True, True)
-            if write(kind, data):
-                _saved[kind] = (mark, _saved.get(kind, (None,))[0])
+                data = _entries(kind, dumper, True, hung)
+            if data is None or not write(kind, data):
+                continue
+            _saved[kind] = (mark, _saved.get(kind, (None,))[0])
+        current.append(kind)
+    return current
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import time
 from typing import Any, Optional, Tuple
 
 from . import flight, recorder
+from .ddp import watch_ddp
 from .patching import Function, harmless, replace
 from .reporter import start_reporting
 from .state import STATE, Json
@@ -32,6 +33,7 @@ def _note_rendezvous(function: Function, args: Any, kwargs: Json) -> None:
     STATE.world_size = _number(given.get("world_size"), "WORLD_SIZE")
     STATE.trainer, STATE.joined, STATE.lost_count = threading.get_ident(), False, False
     STATE.new_groups, STATE.members, STATE.came_at = [], {}, time.time()
+    STATE.life, STATE.captured_collectives = STATE.life + 1, False
     recorder.RECORDER.reset()
     address, store = given.get("init_method") or "env://", given.get("store")
     if store is not None:
@@ -40,8 +42,8 @@ def _note_rendezvous(function: Function, args: Any, kwargs: Json) -> None:
     elif address.startswith("env://"):
         address = "tcp://{}:{}".format(os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"))
     STATE.address = address and address.partition("?")[0]
-    if not flight.records(str(given.get("backend") or "").lower()):
-        recorder.keep_collectives(sys.modules["torch"])
+    flight.switch_on()
+    watch_ddp(sys.modules["torch"])
     STATE.save()
     start_reporting()
 

@@ -6,18 +6,19 @@ import multiprocessing.popen_fork
 import multiprocessing.process
 import multiprocessing.util
 import os
-import re
 import subprocess
 import sys
 import threading
 from types import FrameType
 from typing import Any, Optional
 
-from . import flight
+from .captures import watch_captures
+from .ddp import reduction_in_backward
+from .devices import note_devices
 from .errors import record_errors, stop_watching_caught_errors, watch_caught_errors, watch_parked_errors, watched
 from .groups import watch_groups
-from .patching import Function, harmless, is_compiling, replace
-from .recorder import RECORDER, run_backward
+from .patching import Function, harmless, hide_the_probe_from_dynamo, is_compiling, replace
+from .recorder import NO_ENTRY, RECORDER
 from .reporter import finish_reporting, note_return, start_reporting
 from .state import STATE
 
@@ -29,8 +30,8 @@ _MAX_NESTING = 6
 def install() -> None:
     torch = sys.modules["torch"]
     _allow_tracing()
-    _configure_the_flight_recorder(torch)
-    for watch in (_count_steps, _count_batches, _count_backwards, watch_groups, watch_parked_errors):
+    hide_the_probe_from_dynamo()
+    for watch in (_count_steps, _count_batches, _count_backwards, watch_groups, watch_captures, watch_parked_errors):
         watch(torch)
     watch_caught_errors(torch)
     _watch_processes()
@@ -46,9 +47,10 @@ def _allow_tracing() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(int(os.environ["WHYHANG_PROBE_SUPERVISOR"])), 0, 0, 0)
 
 
-@harmless
-def _configure_the_flight_recorder(torch: Any) -> None:
-    flight.switch_on(tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2])))
+def _now_and_then(count: int) -> None:
+    """At each power of two."""
+    if not count & (count - 1):
+        note_devices()
 
 
 def _is_nested(step: FrameType) -> bool:
@@ -65,6 +67,7 @@ def _is_nested(step: FrameType) -> bool:
 def _note_step() -> None:
     STATE.steps += not _is_nested(sys._getframe(3))  # Past the guard and the hook, to the caller of the hook.
     STATE.trainer = threading.get_ident()
+    _now_and_then(STATE.steps)
     if not STATE.reporting:
         start_reporting()
 
@@ -113,6 +116,7 @@ def _count_batches(torch: Any) -> None:
                 start_reporting()
             batch = fetch(self)
             STATE.batches += 1
+            _now_and_then(STATE.batches)
             return batch
 
         return next_batch
@@ -141,7 +145,8 @@ def _count_backwards(torch: Any) -> None:
                 return original(*args, **kwargs)
             if not STATE.reporting:
                 start_reporting()
-            result = run_backward(run, list(args), kwargs) if RECORDER.keeps_collectives else run(*args, **kwargs)
+            with reduction_in_backward() or NO_ENTRY:
+                result = run(*args, **kwargs)
             STATE.backwards += 1
             return result
 

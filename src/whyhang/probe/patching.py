@@ -2,9 +2,10 @@
 
 import functools
 import sys
+from types import FunctionType
 from typing import Any, Callable, TypeVar, cast
 
-from .state import STATE
+from .state import STATE, is_ours
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -39,6 +40,7 @@ def harmless(function: F) -> F:
             return None
 
     _hide_from_dynamo(guarded, with_callees=True)
+    _hide_from_dynamo(function, with_callees=True)
     return cast(F, guarded)
 
 
@@ -65,6 +67,20 @@ def _hide_from_dynamo(function: Function, with_callees: bool) -> None:
         frames.set_code_exec_strategy(function.__code__, strategy)
     elif hasattr(frames, "skip_code"):
         frames.skip_code(function.__code__)
+
+
+@harmless
+def hide_the_probe_from_dynamo() -> None:
+    """Up to torch 2.6, dynamo compiles what a hidden function calls, so each function has to be hidden."""
+    frames = getattr(getattr(sys.modules["torch"]._C, "_dynamo", None), "eval_frame", None)
+    if hasattr(frames, "set_code_exec_strategy"):
+        return
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(f"{__package__}.")]
+    found = [value for module in modules for value in vars(module).values()]
+    found += [value for kind in found if isinstance(kind, type) for value in vars(kind).values()]
+    for value in found:
+        if isinstance(value, FunctionType) and is_ours(value.__code__.co_filename):
+            _hide_from_dynamo(value, with_callees=True)
 
 
 def _never() -> bool:

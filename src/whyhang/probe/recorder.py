@@ -1,4 +1,4 @@
-"""The probe's own history: sends and receives always, and collectives where torch has no Flight Recorder.
+"""The probe's own history: sends and receives always, and collectives until a Flight Recorder is seen to have them.
 
 It wraps the methods of `ProcessGroup`. Wrapping `torch.distributed`'s functions would break torch.compile.
 """
@@ -7,67 +7,155 @@ import collections
 import sys
 import threading
 import time
-from typing import Any, Deque, Dict, List, Optional, Set, Tuple
+import weakref
+from typing import Any, Deque, Dict, List, NamedTuple, Optional, Tuple
 
+from . import flight
+from .devices import note_devices
 from .patching import Function, harmless, replace
 from .state import MAX_FRAMES, STATE, Json, frames_from, place_of
 
 RING = 2000
-_Gradients = collections.namedtuple("_Gradients", "shape dtype is_cuda")
-_TRANSFERS = {"send": ("send", 0), "recv": ("recv", 0), "recv_anysource": ("recv", 0)}
-# The operation's name, and which argument is its input.
-_COLLECTIVES = {
+_TRIALS = 3
+_SYNCHRONOUS = ("gloo", "mpi")
+_TRANSFERS = ("send", "recv")
+# The operation's name, and which argument gives its size.
+_METHODS = {
+    "send": ("send", 0), "recv": ("recv", 0), "recv_anysource": ("recv", 0),
     "allreduce": ("all_reduce", 0), "allreduce_coalesced": ("all_reduce", 0), "broadcast": ("broadcast", 0),
-    "reduce": ("reduce", 0), "barrier": ("barrier", 0), "allgather": ("all_gather", 1), "gather": ("gather", 1),
+    "reduce": ("reduce", 0), "barrier": ("barrier", 0), "allgather": ("all_gather", 0), "gather": ("gather", 1),
     "_allgather_base": ("all_gather", 1), "all_gather_single": ("all_gather", 1), "scatter": ("scatter", 0),
     "reduce_scatter": ("reduce_scatter", 1), "_reduce_scatter_base": ("reduce_scatter", 1),
     "reduce_scatter_single": ("reduce_scatter", 1), "alltoall": ("all_to_all", 1), "alltoall_base": ("all_to_all", 1),
     "all_to_all_single": ("all_to_all", 1),
 }  # fmt: skip
-_DDP_BROADCASTS = (
-    "_broadcast_coalesced",
-    "_dist_broadcast_coalesced",
-    "_verify_model_across_ranks",
-    "_verify_params_across_processes",
-)
+
+
+class Unseen(NamedTuple):
+    """Stands for tensors that the probe is not shown."""
+
+    device: Any
+    shape: Optional[Tuple[int, ...]] = None
+    dtype: Any = None
+
+
+class Log:
+    """One backend of one group. Each numbers its collectives for itself."""
+
+    def __init__(self, name: str, group: str, backend: str, trials: int) -> None:
+        self.name, self.group, self.backend, self.trials = name, group, backend, trials
+        self.issued = 0
+        self.recent: Deque[Any] = collections.deque(maxlen=RING)
+        self.recorded = False
+        """A Flight Recorder was seen to take one of its collectives, so we keep no more of them."""
+
+
+class Entry:
+    """An operation. Inside `with`, the thread waits in it."""
+
+    def __init__(self, log: Log, op: str) -> None:
+        self.log, self.op, self.time = log, op, time.time()
+        self.peer: Optional[int] = None
+        self.seq: Optional[int] = None
+        self.call: Any = None
+        self.presumed = False
+        self.enqueued_before: Optional[Dict[str, int]] = None
+
+    def __enter__(self) -> None:
+        thread = threading.get_ident()
+        self._outer = RECORDER.waits.get(thread)  # A backward pass may make collectives of its own.
+        RECORDER.waits[thread] = self
+
+    def __exit__(self, *error: Any) -> None:
+        if self._outer is None:
+            RECORDER.waits.pop(threading.get_ident(), None)
+        else:
+            RECORDER.waits[threading.get_ident()] = self._outer
+
+
+class _NoEntry:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: Any) -> None:
+        pass
+
+
+NO_ENTRY = _NoEntry()
 
 
 class Recorder:
     def __init__(self) -> None:
-        self.keeps_collectives = False
         self.reset()
 
     def reset(self) -> None:
-        self.groups: Dict[int, Tuple[str, str]] = {}
-        self.recent: Dict[str, Deque[Any]] = collections.defaultdict(lambda: collections.deque(maxlen=RING))
-        self.issued: Dict[str, int] = {}
+        self.groups: "weakref.WeakKeyDictionary[Any, Dict[str, Log]]" = weakref.WeakKeyDictionary()
+        """By type of device."""
+        self.logs: Dict[str, Log] = {}
+        self.waits: Dict[int, Entry] = {}
         self.on_device = False
         self._calls: Dict[Any, Any] = {}
-        self._works: Dict[int, Json] = {}
-        self._waits: Dict[int, Json] = {}
-        self._reducers: Dict[int, Tuple[int, Any]] = {}
-        self._rebuilt: Set[int] = set()
-        self._armed: Optional[Tuple[int, Any]] = None
+        self._works: Dict[int, Entry] = {}
 
-    def issue(self, group_id: int, op: str, data: Any, peer: Any, counts: bool) -> Optional[Json]:
-        if group_id not in self.groups:
+    def add(self, group: Any, name: str, backend: str) -> Dict[str, Log]:
+        # A group written in Python may pass its calls to another, under whose name a Flight Recorder then has them.
+        is_torchs = type(group).__module__.startswith("torch.")
+        devices = getattr(group, "_device_types", ()) if is_torchs else ()  # From torch 2.0.
+        backends = {device.type: group._get_backend(device).name().lower() for device in devices} or {"": backend}
+        logs: Dict[str, Log] = {}
+        for kind in set(backends.values()):
+            beside_another = kind == backends.get("cpu") and len(set(backends.values())) > 1
+            logs[kind] = Log(f"{name}/{kind}" if beside_another else name, name, kind, _TRIALS * is_torchs)
+            self.logs[logs[kind].name] = logs[kind]
+        # A job that only communicates from C++ shows us no tensor to tell by.
+        self.on_device |= not any(kind in _SYNCHRONOUS for kind in logs)
+        self.groups[group] = {device: logs[kind] for device, kind in backends.items()}
+        return self.groups[group]
+
+    def _adopt(self, group: Any) -> Optional[Dict[str, Log]]:
+        """`split_group` and its like make groups out of sight, but torch lists them all (1.3 to 2.14)."""
+        c10d = sys.modules["torch.distributed.distributed_c10d"]
+        name, places = c10d._pg_names.get(group), c10d._pg_group_ranks.get(group)
+        if name is None or not places:
             return None
-        name, thread = self.groups[group_id][0], threading.get_ident()
+        STATE.members[name], STATE.unsaved = sorted(places, key=places.get), True
+        return self.add(group, name, str(c10d._pg_map[group][0]).lower())
+
+    def issue(self, group: Any, op: str, data: Any, peer: Any, counts: bool) -> Optional[Entry]:
+        logs = self.groups.get(group) or self._adopt(group)
+        if logs is None:
+            return None
+        log = next(iter(logs.values()))
+        if len(logs) > 1:
+            log = logs.get(getattr(getattr(_first(data), "device", None), "type", ""), log)
+        if log.recorded and op not in _TRANSFERS:
+            return None
+        thread = threading.get_ident()
+        outer = self.waits.get(thread)
+        if outer is not None and outer.log is log and not outer.presumed:
+            return None  # One method calls another.
         STATE.transfers += thread == STATE.trainer and counts
-        entry = {"group": name, "op": op, "thread": thread, "time": time.time()}
-        if op in ("send", "recv"):
-            members = STATE.members.get(name, [])
-            entry["peer"] = members[peer] if isinstance(peer, int) and 0 <= peer < len(members) else None
+        entry = Entry(log, op)
+        if log.backend not in _SYNCHRONOUS:
+            self.on_device = True
+            STATE.captured_collectives |= bool(STATE.capturing)
+        if op in _TRANSFERS:
+            members = STATE.members.get(log.group, [])
+            entry.peer = members[peer] if isinstance(peer, int) and 0 <= peer < len(members) else None
             return entry
-        entry["call"] = self._call(op, *self._describe(None if op == "barrier" else data))
-        entry["seq"] = self.issued[name] = self.issued.get(name, 0) + 1
-        self.recent[name].append(entry["call"])
+        entry.call = self._call(op, *_describe(op, data))
+        entry.seq = log.issued = log.issued + 1
+        log.recent.append(entry.call)
+        if entry.seq == 1:
+            note_devices()
+        if log.trials and counts:
+            entry.enqueued_before = _ask_the_flight_recorder(log)
         return entry
 
-    def withdraw(self, entry: Json) -> None:
-        if self.issued.get(entry["group"]) == entry["seq"]:
-            self.issued[entry["group"]] -= 1
-            self.recent[entry["group"]].pop()
+    def withdraw(self, entry: Entry) -> None:
+        if entry.log.issued == entry.seq:
+            entry.log.issued -= 1
+            entry.log.recent.pop()
 
     def _call(self, *what: Any) -> Any:
         """Line numbers are dear, so a stack is known again by its code objects, which are kept, and its offsets."""
@@ -84,172 +172,133 @@ class Recorder:
             known = self._calls[tuple(key)] = (*what, tuple(map(place_of, frames))), [f.f_code for f in frames]
         return known[0]
 
-    def _describe(self, data: Any) -> Tuple[Optional[Tuple[int, ...]], Optional[str]]:
-        while isinstance(data, (list, tuple)) and len(data) == 1:
-            data = data[0]
-        if not hasattr(data, "dtype"):
-            return None, None
-        self.on_device |= data.is_cuda
-        return tuple(data.shape), str(data.dtype).rpartition(".")[2]
+    def returned(self, entry: Entry, work: Any) -> None:
+        log = entry.log
+        if entry.enqueued_before is not None:
+            log.trials = max(log.trials - 1, 0)
+            log.recorded |= _ask_the_flight_recorder(log) not in (None, entry.enqueued_before)
+        if work is not None:
+            if len(self._works) > RING:
+                self._works.clear()
+            self._works[id(work)] = entry  # By `id`, since keeping the work would keep its tensors.
+            _wrap(work, "wait", _waiting)
 
-    def started(self, work: Any, entry: Json) -> None:
-        """By `id`, since keeping the work would keep its tensors."""
-        if len(self._works) > RING:
-            self._works.clear()
-        self._works[id(work)] = entry
-        replace(next(kind for kind in type(work).__mro__ if "wait" in vars(kind)), "wait", _waiting)
-
-    def during(self, entry: Optional[Json], function: Function, *args: Any, **kwargs: Any) -> Any:
-        if entry is None:
-            return function(*args, **kwargs)
-        thread = threading.get_ident()
-        outer = self._waits.get(thread)  # A backward pass may make collectives of its own.
-        self._waits[thread] = entry
-        try:
-            return function(*args, **kwargs)
-        finally:
-            if outer is None:
-                self._waits.pop(thread, None)
-            else:
-                self._waits[thread] = outer
+    def forget(self, work: Any) -> Optional[Entry]:
+        return self._works.pop(id(work), None)
 
     def snapshot(self) -> Json:
         places: Dict[Any, int] = {}
-        groups = [
+        logs = [
             {
-                "name": name,
-                "backend": backend,
-                "issued": self.issued.get(name, 0),
-                "recent": [places.setdefault(call, len(places)) for call in list(self.recent.get(name, ()))],
+                "name": log.name,
+                "group": log.group,
+                "backend": log.backend,
+                "issued": log.issued if _is_counted(log) else None,
+                "recent": [places.setdefault(call, len(places)) for call in list(log.recent) if _is_counted(log)],
             }
-            for name, backend in list(self.groups.values())
+            for log in list(self.logs.values())
         ]
-        waits = [{**entry, "thread": thread} for thread, entry in list(self._waits.items())]
-        return {
-            "complete": self.keeps_collectives and not STATE.lost_count,
-            "on_device": self.on_device,
-            "groups": groups,
-            "calls": list(places),
-            "waits": waits,
-        }
+        fields = ("op", "time", "peer", "seq", "call", "presumed")
+        waits = [
+            dict({name: getattr(entry, name) for name in fields}, group=entry.log.name, thread=thread)
+            for thread, entry in list(self.waits.items())
+        ]
+        return {"on_device": self.on_device, "groups": logs, "calls": list(places), "waits": waits}
 
 
 RECORDER = Recorder()
 
 
-@harmless
-def _record_collectives(group_id: int, op: str, data: Any, peer: Any = None, counts: bool = True) -> Optional[Json]:
-    return RECORDER.issue(group_id, op, data, peer, counts)
+def _is_counted(log: Log) -> bool:
+    replayed = STATE.captured_collectives and log.backend not in _SYNCHRONOUS
+    return not (log.recorded or replayed or STATE.lost_count or "record collectives" in STATE.failures)
+
+
+def _first(data: Any) -> Any:
+    while isinstance(data, (list, tuple)) and data:
+        data = data[0]
+    return data
+
+
+def _describe(op: str, data: Any) -> Tuple[Optional[Tuple[int, ...]], Optional[str]]:
+    while isinstance(data, (list, tuple)) and len(data) == 1:
+        data = data[0]
+    if op == "all_gather" and isinstance(data, list) and hasattr(_first(data), "numel"):
+        # NCCL gathers inputs of unequal sizes (torch 2.4, 2.14). What every rank must agree on is the outputs.
+        sizes = [output.numel() for output in data]
+        data = data[0] if len(set(sizes)) == 1 else Unseen(None, (sum(sizes),), data[0].dtype)
+    if getattr(data, "dtype", None) is None:
+        return None, None
+    return tuple(data.shape), str(data.dtype).rpartition(".")[2]
 
 
 @harmless
-def _record_waits(work: Any, entry: Optional[Json]) -> None:
-    if entry is not None and work is not None:
-        RECORDER.started(work, entry)
+def _ask_the_flight_recorder(log: Log) -> Optional[Dict[str, int]]:
+    enqueued = flight.enqueued(log.backend)
+    log.trials *= enqueued is not None
+    return enqueued
 
 
 @harmless
-def _record_models(model: Any) -> None:
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    total = sum(weight.numel() for weight in weights)
-    gradients = _Gradients((total,), weights[0].dtype, weights[0].is_cuda) if weights else None
-    reducer = id(getattr(model, "reducer", None))
-    RECORDER._reducers[reducer] = id(getattr(model, "process_group", None)), gradients
-    RECORDER._rebuilt.discard(reducer)
+def record_collectives(group: Any, op: str, data: Any, peer: Any = None, counts: bool = True) -> Optional[Entry]:
+    """Without `counts`, the call may turn out to be no collective."""
+    return RECORDER.issue(group, op, data, peer, counts)
 
 
-def _issuing(op: str, place: int) -> Function:
+@harmless
+def record_returns(entry: Optional[Entry], work: Any = None) -> None:
+    if entry is not None:
+        RECORDER.returned(entry, work)
+
+
+def _wrap(instance: Any, method: str, make: Function) -> None:
+    replace(next((kind for kind in type(instance).__mro__ if method in vars(kind)), None), method, make)
+
+
+def _named(function: Function, name: str) -> Function:
+    """pybind11 tells a subclass's call to its base from a fresh call by the name of the innermost function."""
+    if hasattr(function.__code__, "replace"):
+        function.__code__ = function.__code__.replace(co_name=name)
+    return function
+
+
+def _issuing(name: str, op: str, place: int) -> Function:
     def make(original: Function) -> Function:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            data, peer = args[place] if len(args) > place else None, args[1] if len(args) > 2 else None
-            entry = _record_collectives(id(self), op, data, peer)
-            work = original(self, *args, **kwargs)
-            _record_waits(work, entry)
+            data = args[place] if len(args) > place else kwargs.get("opts")  # A barrier's options name its device.
+            entry = record_collectives(self, op, data, args[1] if len(args) > 2 else None)
+            with entry or NO_ENTRY:  # NCCL makes a communicator in the first call, before torch records anything.
+                work = original(self, *args, **kwargs)
+            if entry is not None:
+                record_returns(entry, work)
+            elif work is not None:
+                RECORDER.forget(work)
             return work
 
-        return method
+        return _named(method, name)
 
     return make
 
 
 def _waiting(original: Function) -> Function:
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return RECORDER.during(RECORDER._works.pop(id(self), None), original, self, *args, **kwargs)
+        with RECORDER.forget(self) or NO_ENTRY:
+            return original(self, *args, **kwargs)
 
     return wait
 
 
 def watch_group(group: Any, name: str, backend: str) -> None:
-    RECORDER.groups[id(group)] = name, backend
-    # A job that only uses DDP shows us no tensor to tell by.
-    RECORDER.on_device |= "gloo" not in backend and backend not in ("mpi", "undefined", "none", "")
-    methods = {**_TRANSFERS, **_COLLECTIVES} if RECORDER.keeps_collectives else _TRANSFERS
-    for method, (op, place) in methods.items():
-        owner = next((kind for kind in type(group).__mro__ if method in vars(kind)), None)
-        replace(owner, method, _issuing(op, place))
+    RECORDER.add(group, name, backend)
+    for method, (op, place) in _METHODS.items():
+        _wrap(group, method, _issuing(method, op, place))
 
 
-def keep_collectives(torch: Any) -> None:
-    """DDP communicates from C++, out of sight, so each of its steps is recorded as one all_reduce."""
-
-    def constructing(original: Function) -> Function:
-        def init(self: Any, *args: Any, **kwargs: Any) -> None:
-            original(self, *args, **kwargs)
-            _record_models(self)
-
-        return init
-
-    def preparing(original: Function) -> Function:
-        def prepare_for_backward(self: Any, *args: Any) -> Any:
-            RECORDER._armed = RECORDER._reducers.get(id(self))
-            return original(self, *args)
-
-        return prepare_for_backward
-
-    def broadcasting(original: Function) -> Function:
-        def broadcast(*args: Any, **kwargs: Any) -> Any:
-            entry = _record_collectives(id(args[0]), "broadcast", None) if args else None
-            return RECORDER.during(entry, original, *args, **kwargs)
-
-        return broadcast
-
-    def rebuilding(original: Function) -> Function:
-        """Every forward calls this, and one, usually the second, broadcasts. Only its result says which."""
-
-        def rebuild_buckets(self: Any, *args: Any) -> Any:
-            if id(self) in RECORDER._rebuilt:
-                return original(self, *args)
-            entry = _record_collectives(RECORDER._reducers.get(id(self), (0,))[0], "broadcast", None, None, False)
-            rebuilt = RECORDER.during(entry, original, self, *args)
-            if rebuilt:
-                RECORDER._rebuilt.add(id(self))
-            elif entry is not None:
-                RECORDER.withdraw(entry)
-            return rebuilt
-
-        return rebuild_buckets
-
-    def shadowing(original: Function) -> Function:
-        """Under `join`, a rank that has run out answers each bucket from Python, and so counts differently."""
-
-        def match(*args: Any, **kwargs: Any) -> Any:
-            STATE.lost_count = STATE.unsaved = True
-            return original(*args, **kwargs)
-
-        return match
-
-    RECORDER.keeps_collectives = True
-    replace(torch.nn.parallel.DistributedDataParallel, "_match_all_reduce_for_bwd_pass", shadowing)
-    replace(torch.nn.parallel.DistributedDataParallel, "__init__", constructing)
-    replace(getattr(torch.distributed, "Reducer", None), "prepare_for_backward", preparing)
-    replace(getattr(torch.distributed, "Reducer", None), "_rebuild_buckets", rebuilding)
-    for name in _DDP_BROADCASTS:
-        replace(torch.distributed, name, broadcasting)
-
-
-def run_backward(original: Function, args: List[Any], kwargs: Json) -> Any:
-    armed, RECORDER._armed = RECORDER._armed, None
-    entry = None if armed is None else _record_collectives(armed[0], "all_reduce", armed[1])
-    if entry is not None:
-        entry["presumed"] = True
-    return RECORDER.during(entry, original, *args, **kwargs)
+def sequence_numbers() -> List[int]:
+    """Torch's own counts, for the groups that run on a device."""
+    groups = list(RECORDER.groups.items())
+    return [
+        group._get_sequence_number_for_group()
+        for group, logs in groups
+        if any(log.backend not in _SYNCHRONOUS for log in logs.values())
+    ]

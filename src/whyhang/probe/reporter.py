@@ -10,6 +10,7 @@ import time
 from typing import Any, Callable, Optional
 
 from . import flight
+from .devices import Resumptions
 from .errors import record_errors
 from .patching import harmless
 from .recorder import RECORDER
@@ -29,6 +30,7 @@ class _Reporter:
         self._collectives = 0
         self._ticks_without_step = 0
         self._fatal_seen = False
+        self._resumptions = Resumptions()
 
     def run(self) -> None:
         while os.path.isdir(FOLDER):
@@ -43,7 +45,7 @@ class _Reporter:
         # Backward passes count for a loop that updates its weights by hand.
         turns = STATE.batches + STATE.transfers + (STATE.steps or STATE.backwards)
         self._ticks_without_step = self._ticks_without_step + 1 if turns == (self._written or {}).get("turns") else 0
-        if STATE.joined and not RECORDER.keeps_collectives:
+        if STATE.joined:
             doubt = self._ticks_without_step >= 2
             self._collectives = _attempt("the Flight Recorder", lambda: flight.completed(doubt)) or 0
         status = {
@@ -88,8 +90,8 @@ class _Reporter:
             self.write_snapshot(asked)
 
     def write_snapshot(self, asked: Optional[float]) -> None:
-        if STATE.joined and not RECORDER.keeps_collectives:
-            _attempt("the Flight Recorder", flight.save)
+        hung = bool(asked) and os.path.exists(os.path.join(FOLDER, "hung"))
+        dumps = _attempt("the Flight Recorder", lambda: flight.save(hung)) if STATE.joined else None
         snapshot = {
             "asked": asked,
             "time": time.time(),
@@ -97,8 +99,9 @@ class _Reporter:
             "reporter": threading.get_ident(),
             "threads": (asked and _attempt("stacks", describe_threads)) or [],
             "recorder": RECORDER.snapshot(),
-            "out_of_memory": asked and _attempt("the CUDA allocator", lambda: _allocator_count("num_ooms")),
-            "allocations": asked and _attempt("the CUDA allocator", lambda: _allocator_count("active.all.allocated")),
+            "dumps": dumps or [],
+            "captured_collectives": STATE.captured_collectives,
+            "resumptions": asked and _attempt("the main thread's activity", self._resumptions.count),
         }
         STATE.save()
         write("snapshot", json.dumps(snapshot).encode())
@@ -113,16 +116,6 @@ def _attempt(part: str, function: Callable[[], Any]) -> Any:
         except Exception as error:
             STATE.fail(part, error)
     return None
-
-
-def _allocator_count(name: str) -> Optional[int]:
-    """Asks only an allocator that is already in use, so that CUDA is never started by us."""
-    cuda: Any = sys.modules.get("torch.cuda")
-    if not getattr(cuda, "_initialized", False):
-        return None
-    if not hasattr(cuda, "memory_stats"):
-        return 0
-    return sum(int(cuda.memory_stats(device).get(name, 0)) for device in range(cuda.device_count()))
 
 
 _reporter = _Reporter()

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from types import FrameType
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, Dict, List, Optional, Set, Tuple
 
 Json = Dict[str, Any]
 Place = Tuple[str, int, str]
@@ -35,11 +35,16 @@ class State:
         self.address: Optional[str] = None
         self.joined = self.lost_count = False
         self.came_at = self.joined_at = 0.0
+        self.life = 0
         self.new_groups: List[List[int]] = []
         self.members: Dict[str, List[int]] = {}
         self.errors: Dict[Any, Json] = {}
         self.child_exits: Dict[str, int] = {}
         self.finished_at: Optional[float] = None
+        self.devices: List[str] = []
+        self.capturing: Set[int] = set()
+        self.capture_lock = threading.RLock()
+        self.captured_collectives = False
         self.unsaved = False
 
     def fail(self, part: str, error: BaseException) -> None:
@@ -52,9 +57,11 @@ class State:
         if self.pid != os.getpid():  # Python 3.6 has no fork hooks.
             self.reset()
         self.unsaved = False
-        names = ("rank", "world_size", "address", "joined", "came_at", "joined_at", "lost_count", "finished_at")
+        names = ("rank", "world_size", "address", "joined", "came_at", "joined_at", "life", "finished_at")
         facts = {name: getattr(self, name) for name in names}
         facts.update(
+            lost_count=self.lost_count,
+            devices=self.devices,
             new_groups=list(self.new_groups),
             members=dict(self.members),
             errors=[dict(error) for error in list(self.errors.values())],

@@ -60,8 +60,9 @@ def _with_default_members(history: History, everyone: str) -> History:
 def _reopen_failed(histories: dict[int | None, History]) -> dict[int | None, History]:
     """Gloo files an operation that timed out as finished. One that the members disagree on was not."""
     last_calls: dict[str, dict[int | None, tuple[GroupLog, Call]]] = {}
+    life = max((history.life or 0 for history in histories.values()), default=0)
     for rank, history in histories.items():
-        for log in history.groups:
+        for log in history.groups if (history.life or life) == life else ():
             if log.backend in SYNCHRONOUS_BACKENDS and log.recent:
                 last_calls.setdefault(log.name, {})[rank] = log, history.calls[unpack_calls(log.recent[-2:])[0]]
     reopened = dict(histories)
@@ -95,6 +96,11 @@ def _gaps(by_rank: dict[int | None, Reading], world_size: int | None, strays: li
         why = damaged[min(damaged)].rstrip(".") + (f", and {len(damaged) - 1} more" if len(damaged) > 1 else "")
         remedy = "A rank that is killed while it writes leaves such a file: look at the end of its log."
         gaps.append(Gap(f"the collectives of {name_ranks(damaged)}", why, remedy))
+    if empty := [rank for rank, reading in read.items() if reading.history and not reading.history.groups]:
+        remedy = (
+            "Up to torch 2.10 it is off unless TORCH_FR_BUFFER_SIZE (before 2.8, TORCH_NCCL_TRACE_BUFFER_SIZE) is set."
+        )
+        gaps.append(Gap(f"the collectives of {name_ranks(empty)}", "the Flight Recorder is empty", remedy))
     if strays:
         others = f" and {len(strays) - 1} more" if len(strays) > 1 else ""
         gaps.append(Gap(f"{ascii(strays[0].name)[1:-1]}{others}", "not a Flight Recorder dump, so left unread"))

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from whyhang.model.errors import InputError
-from whyhang.model.history import SYNCHRONOUS_BACKENDS, GroupLog, History, Pending, pack_calls
+from whyhang.model.history import DEFAULT_GROUP, SYNCHRONOUS_BACKENDS, GroupLog, History, Pending, pack_calls
 from whyhang.model.ranks import MAX_RANKS, format_ranks
 from whyhang.readers.recorded_calls import CallTable, Entry, number, read_title, text
 
@@ -55,16 +55,26 @@ def load_dump(data: bytes, name: str) -> Dump:
 
 
 def read_history(
-    dump: Dump, rank: int | None, members: Mapping[str, Sequence[int]] = {}, *, now: float | None = None
+    dump: Dump,
+    rank: int | None,
+    members: Mapping[str, Sequence[int]] = {},
+    *,
+    now: float | None = None,
+    since: float | None = None,
 ) -> History:
-    """`members` gives groups' global ranks in group order, which gloo's dumps lack. `now` is a wall time."""
+    """`members` gives groups' global ranks in group order, which gloo's dumps lack.
+
+    `now` is a wall time, and `since` that of a second or later `init_process_group`, where there is known to be one.
+    """
     with _well_formed():
-        entries = _entries(dump)
-        if not entries and not dump.get("pg_status"):
+        everything = _entries(dump)
+        if not everything and not dump.get("pg_status"):
             return History("flight_recorder")
-        by_group: dict[Any, list[Entry]] = {}
-        for entry in entries:
-            by_group.setdefault(entry["process_group"][0], []).append(entry)
+        by_group, life = _latest_life(dump, everything, since)
+        entries = everything
+        if sum(map(len, by_group.values())) < len(everything):
+            kept = {id(entry) for own in by_group.values() for entry in own}
+            entries = [entry for entry in everything if id(entry) in kept]
         configured = read_members(dump)
         ranks_of = {**configured, **{name: tuple(ranks) for name, ranks in members.items()}}
         table, logs, unfinished = CallTable(), [], {}
@@ -73,9 +83,9 @@ def read_history(
             logs.append(group.log(table))
             unfinished.update({id(entry): group.pending(entry, table, now) for entry in group.unfinished})
         # A group gets its status with its first entry, and keeps it when the ring wraps.
-        status = dump.get("pg_status")
+        status = dump.get("pg_status") if life != 2 else None
         unused = 0 if status and len(status) == len(by_group) else None
-        counts = _counts(dump, by_group)
+        counts = _counts(dump, by_group) if status else {}
         for name, ranks in ranks_of.items():
             if name not in by_group and (rank is None or rank in ranks):
                 description = text(dump["pg_config"][name].get("desc", "")) if name in configured else ""
@@ -88,7 +98,27 @@ def read_history(
         else:
             latest = entries[max(len(entries) - min(_ORDER_KEPT, table.room), 0) :]
             order = pack_calls(table.places([entry for entry in latest if not _ends_batch(entry)]))
-        return History("flight_recorder", tuple(table.calls), tuple(logs), pending, order=order)
+        return History("flight_recorder", tuple(table.calls), tuple(logs), pending, order=order, life=life)
+
+
+def _latest_life(dump: Dump, entries: list[Entry], since: float | None) -> tuple[dict[Any, list[Entry]], int | None]:
+    """The entries by group; and 1 for the process's first default group, 2 for a later one, or None.
+
+    `destroy_process_group` lets names be used again, and their entries stay. `pg_id` counts on (torch 2.9 to 2.14).
+    """
+    lives: dict[tuple[Any, Any], list[Entry]] = {}
+    for entry in entries if since is None else (e for e in entries if e["time_created_ns"] >= since * 1e9):
+        lives.setdefault((entry["process_group"][0], entry.get("pg_id", 0)), []).append(entry)
+    # A life's first group is its default one.
+    first = max((number(pg_id) for name, pg_id in lives if name == DEFAULT_GROUP), default=None)
+    latest = {name: own for (name, pg_id), own in sorted(lives.items(), key=_pg_id) if pg_id >= (first or 0)}
+    known = [*(pg_id for _, pg_id in lives), *map(int, dump.get("pg_status") or ())]
+    again = since is not None or (first is not None and min(known) < first)
+    return latest, 2 if again else None if first is None else 1
+
+
+def _pg_id(life: tuple[tuple[Any, Any], list[Entry]]) -> int:
+    return number(life[0][1])
 
 
 def issued_by(dump: Dump, time_s: float) -> dict[str, int]:

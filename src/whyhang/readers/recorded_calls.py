@@ -28,6 +28,8 @@ _DTYPES = {
     "Int": "int32", "Long": "int64", "ComplexHalf": "complex32", "ComplexFloat": "complex64",
     "ComplexDouble": "complex128",
 }  # fmt: skip
+_END_OF_A_BATCH = re.compile(r"[A-Z_]+_coalesced")
+"""From torch 2.8, as in ALLGATHER_coalesced. Those in lower case are whole calls."""
 _PEER = re.compile(r"\d+ ?(?:->|<-) ?(\d{1,9})$")
 
 
@@ -50,6 +52,8 @@ def read_title(profiling_name: str) -> tuple[str, str, int | None]:
     """The backend, the operation and, from "nccl:send 0->3", the peer's rank within the group."""
     backend, _, title = text(profiling_name).rpartition(":")
     word = title.partition(" ")[0]
+    if _END_OF_A_BATCH.fullmatch(word):
+        return backend, "coalesced", None
     bare = word.replace("_", "").lower()
     op = next((op for mark, op in _OPS if mark in bare), word.strip("_") or "collective")
     peer = _PEER.search(title[-40:])

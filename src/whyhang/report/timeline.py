@@ -7,7 +7,8 @@ from typing import Literal
 from whyhang.model.code import user_frame
 from whyhang.model.diagnosis import Divergence
 from whyhang.model.evidence import Evidence
-from whyhang.model.history import DEFAULT_GROUP, Call, GroupLog, History, unpack_calls
+from whyhang.model.groups import comparable
+from whyhang.model.history import DEFAULT_GROUP, Call, GroupLog, History, torch_name, unpack_calls
 from whyhang.model.ranks import name_ranks, parse_ranks
 from whyhang.model.record import Record
 from whyhang.report.folding import first_and_commonest
@@ -40,7 +41,8 @@ class Timeline(Record, frozen=True):
 
 
 def build_timeline(evidence: Evidence, divergence: Divergence | None, culprits: Collection[int]) -> Timeline | None:
-    histories = {p.rank: p.history for p in evidence.processes if p.history and p.history.groups and p.rank is not None}
+    processes = comparable(evidence.processes)
+    histories = {p.rank: p.history for p in processes if p.history and p.history.groups and p.rank is not None}
     name = divergence.group if divergence else _group_of_interest(histories, frozenset(culprits))
     logs = {rank: log for rank, history in histories.items() if (log := history.group(name))}
     last = max((log.issued or 0 for log in logs.values()), default=0)
@@ -70,8 +72,8 @@ def build_timeline(evidence: Evidence, divergence: Divergence | None, culprits: 
         remarks.append(f"Not shown, as they differ in yet other ways: {name_ranks(rest)}.")
     if unseen := set(parse_ranks(sample.ranks or "")) - logs.keys():
         remarks.append(f"No record from {name_ranks(unseen)}.")
-    title = "the default group" if name == DEFAULT_GROUP else f"group {name}"
-    if name != DEFAULT_GROUP and sample.description not in (None, "", "undefined"):
+    title = "the default group" if torch_name(name) == DEFAULT_GROUP else f"group {torch_name(name)}"
+    if torch_name(name) != DEFAULT_GROUP and sample.description not in (None, "", "undefined"):
         title += f" ({sample.description})"
     return Timeline(title, seqs, divergence.seq if divergence else None, columns, tuple(remarks))
 

@@ -82,6 +82,8 @@ class Inquiry:
             look.evidence, look.diagnosis
         )
         self._proof = proof
+        if best and self._sampler.holds_back:
+            self._sampler.hung = self.awaits_confirmation = True
         if best and not self.awaits_confirmation and self._extras is None:
             self._extras = _ask_once_hung(evidence, best.cause in ("transport", "gpu_fault"))
             if any(self._extras):

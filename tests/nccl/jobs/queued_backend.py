@@ -2,18 +2,20 @@
 
 A collective returns at once. It finishes when every rank has queued the same operation and size at that place, and
 the host spins only where it reads a value. Only integers really travel, which is enough for DDP to set itself up.
-Unless QUEUED_RECORDER is 0, its records are offered where NCCL's Flight Recorder offers them.
+Its records are offered where NCCL's Flight Recorder offers them, unless QUEUED_RECORDER is 0 (there is none) or off
+(it is empty). With QUEUED_SET_UP, the first call spins unrecorded until every rank has come to it.
 """
 
 import ctypes
 import datetime
+import functools
+import inspect
 import mmap
 import os
 import pickle
 import sys
 import threading
 import time
-import types
 import zlib
 
 import torch
@@ -37,43 +39,49 @@ class QueuedGroup(dist.ProcessGroup):
         with open(os.environ["QUEUED_FILE"], "a+b") as file:
             file.truncate(CAPACITY * size * 4)
             self._queues = memoryview(mmap.mmap(file.fileno(), 0)).cast("I")
-        # Not methods of the class: what wraps those must miss DDP's calls from C++, as it does with a real backend.
-        self.allreduce, self.allgather = self._allreduce, self._allgather
-        self.broadcast, self.barrier = self._broadcast, self._barrier
+        for name in ("allreduce", "allgather", "broadcast", "barrier"):
+            setattr(self, name, functools.partial(self._dispatch, name))
+
+    def _dispatch(self, name, *arguments, **named):
+        """What wraps the class's methods must miss DDP's calls from C++, as it does with a real backend."""
+        method = getattr(QueuedGroup, name)
+        from_python = sys._getframe(1).f_globals is vars(dist.distributed_c10d)
+        return (method if from_python else inspect.unwrap(method))(self, *arguments, **named)
 
     def getBackendName(self):
         return "nccl"
 
-    def _allreduce(self, tensors, *options):
-        return self._call("allreduce", "all_reduce", tensors, (tensors, *options))
+    def allreduce(self, tensors, *options):
+        return self._call("all_reduce", tensors)
 
-    def _barrier(self, *options, **named):
-        work = self._call("barrier", "all_reduce_barrier", [torch.zeros(1)], (*options, *named.values()))
+    def barrier(self, *options, **named):
+        work = self._call("all_reduce_barrier", [torch.zeros(1)])
         self.synchronize()
         return work
 
-    def _broadcast(self, tensors, options):
-        work = self._call("broadcast", "broadcast", tensors, (tensors, options))
+    def broadcast(self, tensors, options):
+        work = self._call("broadcast", tensors)
         self._deliver(tensors[0], {options.rootRank: tensors[0]})
         return work
 
-    def _allgather(self, outputs, tensors, *options):
-        work = self._call("allgather", "all_gather", tensors, (outputs, tensors, *options))
+    def allgather(self, outputs, tensors, *options):
+        work = self._call("all_gather", tensors, outputs[0])
         self._deliver(tensors[0], dict(enumerate(outputs[0])))
         return work
 
-    def _call(self, method, title, tensors, arguments):
-        # A caller in Python does pass through them.
-        inherited = getattr(dist.ProcessGroup, method)
-        if isinstance(inherited, types.FunctionType) and sys._getframe(2).f_globals is vars(dist.distributed_c10d):
-            return inherited(self, *arguments)
+    def _call(self, title, tensors, outputs=()):
         tensor, place = tensors[0], len(_recorder.entries)
+        if not place and "QUEUED_SET_UP" in os.environ:
+            self._queues[self.rank()] = 1
+            while 0 in self._queues[: self.size()]:
+                _yield_core()
+        size = sum(output.numel() for output in outputs) if outputs else tensor.numel()
         dtype = tensor.type().removeprefix("torch.").removesuffix("Tensor")
         if not tensor.is_floating_point():
             self._store.set(f"{place}/{self.rank()}", pickle.dumps(tensor.tolist()))
         entry = _recorder.record("0", title, tensor.shape, dtype=dtype, frames=_frames())
         entry["timeout_ms"] = int(self._timeout_s * 1000)
-        self._queues[place * self.size() + self.rank()] = zlib.crc32(f"{title} {dtype} {tensor.numel()}".encode())
+        self._queues[place * self.size() + self.rank()] = zlib.crc32(f"{title} {dtype} {size}".encode())
         future = torch.futures.Future()
         future.set_result(tensors)
         return c10d._create_work_from_future(future)
@@ -112,7 +120,8 @@ class QueuedGroup(dist.ProcessGroup):
 def _dump(includeCollectives=True, includeStackTraces=True, onlyActive=False):
     if dist.is_initialized():
         dist.group.WORLD.first_unfinished()
-    return pickle.dumps(_recorder.dump(includeCollectives, includeStackTraces, onlyActive), 2)
+    recorder = Recorder({}) if os.environ.get("QUEUED_RECORDER") == "off" else _recorder
+    return pickle.dumps(recorder.dump(includeCollectives, includeStackTraces, onlyActive), 2)
 
 
 def _frames():
@@ -162,7 +171,3 @@ def launch(main, ranks):
 dist.Backend.register_backend("queued", _create, devices=["cpu"])
 if os.environ.get("QUEUED_RECORDER") != "0":
     c10d._dump_nccl_trace = _dump
-    # The probe looked for a recorder as torch was imported, when a build with NCCL has one already.
-    for name, module in list(sys.modules.items()):
-        if "whyhang" in name and name.endswith(".flight"):
-            module.switch_on((2, 13))

@@ -29,6 +29,14 @@ class Broken(Block):
         return hidden.sin()
 
 
+class Synchronised(Block):
+    def forward(self, batch):
+        hidden = self.layers(batch)
+        dist.barrier()
+        dist.all_reduce(hidden.detach(), async_op=True).wait()
+        return hidden.sin()
+
+
 def count(name, target, use, **options):
     sizes = []
 
@@ -63,6 +71,7 @@ optimizer = torch.optim.SGD(plain.parameters(), lr=0.01)
 count("fullgraph", plain, train, fullgraph=True)
 count("break", nn.Sequential(Block(), Broken(), Block()), train)
 count("ddp", nn.parallel.DistributedDataParallel(copy.deepcopy(plain)), train)
+count("collectives", Synchronised(), train)
 count("step", whole_step, lambda step: step().item().hex())
 print("fx", torch.fx.symbolic_trace(plain).code)
 print("export", [str(node.target) for node in torch.export.export(plain, (torch.ones(2, 4),)).graph.nodes])

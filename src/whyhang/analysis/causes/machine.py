@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
+from whyhang.analysis.devices import known_gpus, visible_gpus
 from whyhang.model.diagnosis import CONFIDENCES, Confidence, Finding
-from whyhang.model.evidence import Event, Evidence
+from whyhang.model.evidence import Event, Evidence, Machine
 from whyhang.model.ranks import name_ranks
 
 _RESTART = "Restart the job. If it comes back on any GPU, suspect a kernel: rerun with CUDA_LAUNCH_BLOCKING=1."
@@ -52,7 +53,7 @@ def _bus(bus_id: str | None) -> str:
 def _gpu_faults(evidence: Evidence) -> Iterator[Finding]:
     by_gpu: dict[tuple[str | None, str], list[Event]] = {}
     for event in evidence.events:
-        if event.kind == "gpu_lost" or (event.kind == "xid" and event.values.get("code") in _XIDS):
+        if _is_a_fault(event) and _is_the_jobs(evidence, event) is not False:
             by_gpu.setdefault((event.host, _bus(event.values.get("bus_id"))), []).append(event)
     for events in by_gpu.values():
         events.sort(key=_gravity)
@@ -68,8 +69,41 @@ def _gpu_faults(evidence: Evidence) -> Iterator[Finding]:
         if not evidence.live:
             steps.append("Check that the time of these lines (`dmesg -T`) falls within the job.")
         # A program's own bug raises the restartable codes too, and the program may have been another one.
-        confidence: Confidence = "possible" if remedy == _RESTART else "likely"
+        confidence: Confidence = "likely" if remedy != _RESTART and _is_the_jobs(evidence, events[0]) else "possible"
         yield Finding("gpu_fault", confidence, summary, ranks, evidence=cite(events), next_steps=tuple(steps))
+
+
+def other_faults(evidence: Evidence) -> tuple[str, ...]:
+    events = (event for event in evidence.events if _is_a_fault(event) and _is_the_jobs(evidence, event) is False)
+    return tuple(
+        f"A GPU fault from before this job, or on a GPU that it does not use: {line}" for line in cite(events, 2)
+    )
+
+
+def _is_a_fault(event: Event) -> bool:
+    return event.kind == "gpu_lost" or (event.kind == "xid" and event.values.get("code") in _XIDS)
+
+
+def _is_the_jobs(evidence: Evidence, event: Event) -> bool | None:
+    """The kernel's log is the whole machine's. A log that the user chose is taken to be of the job."""
+    if not evidence.live:
+        return True
+    processes = [process for process in evidence.processes if event.host in (None, process.host)]
+    ages, age = [process.age_s for process in processes if process.age_s is not None], event.values.get("age_s", "")
+    if ages and age.isdecimal() and float(age) > max(ages) + 1:
+        return False
+    if event.values.get("pid") in {str(process.pid) for process in processes}:
+        return True
+    machine = next((machine for machine in evidence.machines if event.host in (None, machine.host)), Machine())
+    bus = _bus(event.values.get("bus_id"))
+    # A GPU that is lost gives neither its bus id nor its users.
+    struck = [gpu for gpu in machine.gpus if _bus(gpu.bus_id) == bus] or [g for g in machine.gpus if not g.bus_id]
+    if any(gpu in struck for process in processes for gpu in known_gpus(machine, process)):
+        return True
+    unplaced = [process for process in processes if process.uses_gpu and not known_gpus(machine, process)]
+    if struck and not any(gpu in struck for process in unplaced for gpu in visible_gpus(machine, process)):
+        return False
+    return bool(unplaced) and (None if any(gpu.pids or gpu.utilisation_percent is not None for gpu in struck) else True)
 
 
 def _gravity(event: Event) -> float:

@@ -22,6 +22,7 @@ from whyhang.analysis.causes.remedies import framework_advice, is_an_errand
 from whyhang.analysis.graph import Bottom
 from whyhang.analysis.job import Job, trainer_of
 from whyhang.analysis.nodes import Operation
+from whyhang.analysis.positions import GPU_WAIT
 from whyhang.analysis.stacks import in_backward, own_frame
 from whyhang.model.code import Frame, Stack
 from whyhang.model.diagnosis import Confidence, Divergence, Finding
@@ -45,6 +46,8 @@ class _Reading:
 def explain_mismatch(job: Job, bottom: Bottom, operations: Sequence[Operation]) -> Finding:
     numbered = [op for op in operations if op.rivals][:1] or [op for op in operations if op.seq is not None]
     blocked = min(numbered, key=lambda op: op.seq or 0, default=None)
+    if blocked and any(op.op in ("wait", GPU_WAIT) for op in operations) and not blocked.rivals:
+        return waiting_apart(job, bottom)  # A collective that left no record may be the right one.
     parting = first_parting(job, blocked.group or "", blocked.seq or 0) if blocked else None
     parting = parting or _parting_by_waits(job, operations, blocked)
     reading = _read(job, parting.sides[0], parting.sides[1])

@@ -55,6 +55,8 @@ def explain_arrived(job: Job, bottom: Bottom, operations: Sequence[Operation]) -
     elif len(waiters) < len(waiting):
         summary = f"{words.sentence(name_ranks(words.ranks_of(waiters)))} have all entered the same {first.op}, and"
         summary += " nothing moves. No rank is to blame; the rest wait behind them."
+    if first.seq == 1 and position.on_device:
+        evidence += ("This is the group's first collective, in which its ranks set up their communicator.",)
     if first.op in ROOTED:
         steps.insert(0, f"Check that every member gives this {first.op} the same `src` or `dst`, which we cannot see.")
     source = words.excerpt(job, at)

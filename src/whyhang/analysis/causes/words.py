@@ -8,7 +8,7 @@ from whyhang.analysis.job import Job
 from whyhang.analysis.nodes import Node, Position
 from whyhang.analysis.stacks import in_backward, library_calls, name_of, own_code, own_frame, own_stack
 from whyhang.model.code import Frame, Stack
-from whyhang.model.history import DEFAULT_GROUP, Call
+from whyhang.model.history import DEFAULT_GROUP, Call, torch_name
 from whyhang.model.ranks import name_ranks
 
 MAX_GROUPS = 4
@@ -70,9 +70,12 @@ def describe_call(call: Call, peer: int | None = None) -> str:
 def name_group(job: Job, group: str) -> str:
     if group == DEFAULT_GROUP:
         return "the default group"
-    members = job.members(group)
+    members, name = job.members(group), torch_name(group)
     log = next((h.group(group) for r in members[:1] if r in job.ranks and (h := job.ranks[r].history)), None)
-    return f"group {clip((log and log.description) or group, 40)} ({name_ranks(members)})"
+    side = f" on {log.backend}" if log and group == f"{name}/{log.backend}" else ""
+    if name == DEFAULT_GROUP:
+        return f"the default group{side}"
+    return f"group {clip((log and log.description) or name, 40)} ({name_ranks(members)}){side}"
 
 
 def stack_of(node: Node) -> Stack:
@@ -145,7 +148,8 @@ def waiting_ranks(waiters: Sequence[Node], culprits: Iterable[int]) -> tuple[int
 def get_inside(job: Job) -> str:
     """How to have the ranks' calls recorded next time. A job that is under whyhang already needs its probe."""
     if job.evidence.source == "run":
-        return 'Rerun with the probe in every rank (see "Not seen")'
+        everywhere = all(process.probed for process in job.ranks.values())
+        return f'Rerun with {"every call on record" if everywhere else "the probe in every rank"} (see "Not seen")'
     return "Start the job under `whyhang run`"
 
 

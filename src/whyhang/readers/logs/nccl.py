@@ -37,7 +37,8 @@ class Nccl(Family):
         ),
         rule(
             "call",
-            r"INFO (?P<op>AllReduce|AllGather|ReduceScatter|Broadcast|Reduce): opCount (?P<number>[0-9a-f]{1,16}) "
+            r"INFO (?P<op>AllReduce|AllGather|ReduceScatter|Broadcast|Reduce|AlltoAll|Gather|Scatter): "
+            r"opCount (?P<number>[0-9a-f]{1,16}) "
             r"sendbuff[^:]{1,100}?count <count> datatype <datatype> op \d{1,10} root \d{1,6} "
             r"comm (?P<comm>0x[0-9a-f]{1,16})(?: \[nranks=<size>)?",
         ),
@@ -53,6 +54,9 @@ class Nccl(Family):
             r"Got (?:non-fatal )?async (?:error )?event[^:]{0,40}: (?P<what>port error|[\w\s]{0,20}catastrophic error"
             r"|[\w\s]{0,20}fatal)",
         ),
+        # NCCL 2.23 on. An error of a queue can follow a peer's, so only the device's own points at this host.
+        rule("ib_event", r"async (?P<what>fatal event): "),
+        rule("ib_queue", r"async fatal event on (?:CQ|QP)"),
         rule("nccl_connect", rf"[Cc]onnect to {_PEER}<\d{{1,5}}> failed : {_REASON}"),
         rule("nccl_connect", rf"[Cc]onnect (?:to {_PEER}<\d{{1,5}}> )?returned {_REASON}, exceeded"),
         rule("nccl_connect", rf"Connect to {_PEER}<\d{{1,5}}> returned \d{{1,3}}\({_REASON}"),
@@ -66,11 +70,14 @@ class Nccl(Family):
         ),
         rule("nccl_memlock", r"Call to ibv_(?:reg_mr|create_qp|create_cq)\w{0,8} failed"),
         rule("nccl_verbs", r"Call to ibv_modify_qp failed"),
-        rule("nccl_duplicate", r"Duplicate GPU detected"),
+        rule("nccl_duplicate", r"Duplicate GPU detected|Multiple [Rr]anks (?:detected|are) using the same GPU"),
+        rule("nccl_shm_missing", r"Error while attaching to shared memory segment"),
+        rule("nccl_nvls", r"Failed to bind NVLink SHARP"),
         rule("nccl_mismatch", r"Mismatched collective detected|collective mismatch error|[Mm]essage truncated : rec"),
         rule("nccl_cuda", r"Cuda failure (?:\d{1,4} )?'(?P<reason>[^']{1,80})'"),
         rule("peer_gone", rf"Connection closed by remote peer {_PEER}"),
         rule("peer_gone", r"remote process exited or there was a network error|Call to recv[^\n]{0,80}reset by peer"),
+        rule("peer_gone", rf"Call to (?:recv from|send to) {_PEER}<\d{{1,5}}> failed"),
     )
 
     def __init__(self) -> None:

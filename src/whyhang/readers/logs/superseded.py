@@ -13,7 +13,8 @@ _START_UP = frozenset({"store_wait", "connect_retry", "name_unknown", "member_st
 _PAST_START_UP = frozenset({"store_passed", "timeout", "gloo_timeout", "barrier_late", "watchdog_stuck", "finished"})
 _SURVIVABLE = (
     "horovod_", "barrier_", "gloo_timeout", "peer_gone", "thread", "error", "out_of_memory", "cuda_error", "ras_",
-    "ib_", "nccl_", "loader_", "connect_failed", "port_taken", "key_timeout", "agent_rendezvous",
+    "ib_", "nccl_", "loader_", "connect_failed", "port_taken", "key_timeout", "agent_rendezvous", "remote_error",
+    "gil_held",
 )  # fmt: skip
 _KEPT_OVER_RESTARTS = ("xid", "gpu", "iommu", "dma_", "fact", "world", "link", "version", "progress", "end")
 _STEPS_THAT_CANCEL = 3

@@ -1,5 +1,6 @@
 """ProcessGroupNCCL's watchdog, from torch 1.9 on. `Rank N` in its lines counts within a group: `member` here."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 
@@ -25,10 +26,19 @@ _OWN_HEADER = re.compile(r"\.cpp:\d{1,6}\]\s*\[Rank\s*\d{1,6}\]\s*Watchdog")
 
 
 class Watchdog(Family):
-    cues = ("watchdog", "WorkNCCL(", "dump signal", "last enqueued", "heartbeat monitor", "failed collective")
+    cues = (
+        "watchdog",
+        "WorkNCCL(",
+        "dump signal",
+        "last enqueued",
+        "heartbeat monitor",
+        "failed collective",
+        "remote error detected",
+        "not acquire GIL",
+    )
     rules = (
         rule("timeout", rf"(?:\[Rank <member>\] )?(?:Watchdog c|C)aught collective operation timeout: {_WORK}"),
-        rule("timeout", rf"\[Rank <member>\] Work {_WORK}\) timed out in blocking wait"),
+        rule("timeout", rf"{_TAG}Work {_WORK}\) timed out in blocking wait"),
         rule(
             "cuda_error", rf"{_TAG}NCCL watchdog thread terminated with exception: CUDA error: (?!out of){CUDA_REASON}"
         ),
@@ -49,6 +59,9 @@ class Watchdog(Family):
             "watchdog_stuck",
             rf"{_TAG}(?:Heartbeat monitor timed out|ProcessGroupNCCL's watchdog got stuck for <seconds>)",
         ),
+        # Any error of an operation is signalled, a time-out too. The source counts within the group.
+        rule("remote_error", rf"{_TAG}remote error detected from rank: <source>"),
+        rule("gil_held", r"Could not acquire GIL within"),
         rule(
             "collective_stack",
             r"Stack trace of the failed collective:(?P<frames>(?: #\d{1,3} \S{1,100}\sfrom\s\S{1,300}){1,99})",
@@ -57,7 +70,9 @@ class Watchdog(Family):
 
     def read(self, passage: Passage) -> Iterator[Sighting]:
         for seen in passage.find(self.rules):
-            if seen.kind == "timeout" and not _OWN_HEADER.search(passage.around(seen, 400, 0)[0][-260:]):
+            if seen.kind == "timeout" and "pg" in seen.values:  # A blocking wait's line names its group itself.
+                yield dataclasses.replace(seen, kind="group")
+            elif seen.kind == "timeout" and not _OWN_HEADER.search(passage.around(seen, 400, 0)[0][-260:]):
                 seen.values["repeat"] = "yes"
             elif seen.kind == "collective_stack":
                 frames = _FRAME.findall(seen.values.pop("frames"))

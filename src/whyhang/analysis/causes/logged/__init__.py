@@ -65,6 +65,7 @@ def _symptoms(log: Log) -> Iterator[Claim]:
     yield from silence.stuck_watchdog(log)
     yield from network.unfinished_rendezvous(log)
     yield from graph.waiting_stacks(log)
+    yield from silence.remote_error(log)
     yield from silence.lost_peer(log)
     yield from endings.never_ended(log)
     yield from endings.host_signs(log)

@@ -36,6 +36,20 @@ _WARNINGS: dict[str, tuple[Cause, str, tuple[str, ...]]] = {
             "NCCL_SHM_DISABLE=1 avoids it, at some cost in speed.",
         ),
     ),
+    "nccl_shm_missing": (
+        "transport",
+        "NCCL cannot attach to a peer's shared memory: the segment is not in /dev/shm.",
+        (
+            "Let the ranks of a node share one /dev/shm (--ipc=host), and set RemoveIPC=no in logind.conf.",
+            "Check that the peer was still alive. NCCL_SHM_DISABLE=1 avoids shared memory, at some cost in speed.",
+        ),
+    ),
+    "nccl_nvls": (
+        "transport",
+        "NCCL cannot set up NVLink SHARP (NVLS), which points at the Fabric Manager or the NVSwitches.",
+        ("NCCL_NVLS_ENABLE=0 runs without it. Have the node's Fabric Manager checked and restarted.",),
+    ),
+    "ib_queue": ("transport", "An InfiniBand queue had a fatal error. The fault may be at either end.", _FABRIC),
     "nccl_memlock": (
         "transport",
         "NCCL cannot register memory for InfiniBand, mostly because the limit on locked memory is low.",

@@ -22,6 +22,7 @@ from whyhang.analysis.positions import TRANSFERS
 from whyhang.model.code import user_frame
 from whyhang.model.diagnosis import Cause, Finding
 from whyhang.model.evidence import Event
+from whyhang.model.history import DEFAULT_GROUP
 from whyhang.model.ranks import name_ranks
 
 NO_P2P = "Test the links with `whyhang doctor`, or rerun with NCCL_P2P_DISABLE=1, then with NCCL_IB_DISABLE=1."
@@ -43,7 +44,7 @@ def timed_out(log: Log) -> Iterator[Claim]:
     one_group = len({p.group for p in pending}) <= 1
     silent = silent_ranks(log, waiting)
     wait = f"{who(log.waiting, 'Some ranks' if len(pending) > 1 else 'A rank')} waited {_what(log, events, alike)}"
-    evidence = [*cite(_varied(events)), *cite(log.of("counters") or log.of("dump_signal"), 1)]
+    evidence = [*cite(_varied(events)), *cite(log.of("counters") or log.of("dump_signal"), 1), *_gil(log)]
     steps = [TAKE_STACKS, RERUN]
     cause: Cause = "unknown"
     culprits: tuple[int, ...] = ()
@@ -147,6 +148,11 @@ def _long_bars(log: Log, time_outs: list[Event]) -> list[Event]:
     return [bar for bar in reversed(log.of("bar")) if 0.8 * limit_s < elapsed_s(bar) < 1.2 * limit_s]
 
 
+def _gil(log: Log) -> list[str]:
+    events = log.of("gil_held")
+    return [f"In {who(ranks_of(events)).lower()}, a thread kept the GIL: {line}" for line in cite(events, 1)]
+
+
 def stuck_watchdog(log: Log) -> Iterator[Claim]:
     if events := log.of("watchdog_stuck"):
         seconds = next(filter(None, (number(event, "seconds") for event in events)), None)
@@ -155,7 +161,27 @@ def stuck_watchdog(log: Log) -> Iterator[Claim]:
             " and missed its heartbeat. That happens to waiting ranks too, and the line names no collective."
         )
         steps = (TAKE_STACKS, "If the job has long blocking calls, raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC.", RERUN)
-        yield Claim("hung", Finding("unknown", "possible", summary, evidence=cite(events), next_steps=steps))
+        evidence = (*cite(events), *_gil(log))
+        yield Claim("hung", Finding("unknown", "possible", summary, evidence=evidence, next_steps=steps))
+    elif events := log.of("gil_held"):
+        summary = f"In {who(ranks_of(events)).lower()}, a thread kept the GIL while the job was taken down."
+        step = "While it hangs, `whyhang attach` or `py-spy dump --pid PID` shows which thread has the GIL."
+        yield Claim("hung", Finding("unknown", "possible", summary, evidence=cite(events), next_steps=(step,)))
+
+
+def remote_error(log: Log) -> Iterator[Claim]:
+    if events := log.of("remote_error"):
+        first = events[0]
+        is_global = first.values.get("guid") == DEFAULT_GROUP
+        source = f"rank {first.values.get('source')}" + (
+            "" if is_global else f" of group {first.values.get('guid', '?')}"
+        )
+        summary = f"The first error was on {source}. If that was a timeout, it is only a victim."
+        steps = (f"Read the log of {source}, from its first error on.", ALL_LOGS)
+        yield Claim(
+            "failed",
+            Finding("unknown", "possible", summary, (), ranks_of(events), evidence=cite(events), next_steps=steps),
+        )
 
 
 def lost_peer(log: Log) -> Iterator[Claim]:

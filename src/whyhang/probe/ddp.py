@@ -1,0 +1,118 @@
+"""DDP communicates from C++, out of sight, so the probe's own history has each of its steps as one all_reduce."""
+
+import weakref
+from typing import Any, Dict, Optional
+
+from .patching import Function, harmless, replace
+from .recorder import NO_ENTRY, RECORDER, Entry, Unseen, record_collectives, record_returns
+from .state import STATE
+
+_BROADCASTS = (
+    "_broadcast_coalesced",
+    "_dist_broadcast_coalesced",
+    "_verify_model_across_ranks",
+    "_verify_params_across_processes",
+)
+
+
+class _Model:
+    def __init__(self, group: Any, gradients: Unseen) -> None:
+        self.group, self.gradients, self.rebuilt = weakref.ref(group), gradients, False
+
+
+_models: Dict[int, _Model] = {}
+"""By the `id` of their reducers."""
+_armed: Optional[_Model] = None
+
+
+@harmless
+def _record_models(model: Any) -> None:
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    reducer = getattr(model, "reducer", None)
+    if weights and reducer is not None:
+        total = sum(weight.numel() for weight in weights)
+        _models[id(reducer)] = _Model(model.process_group, Unseen(weights[0].device, (total,), weights[0].dtype))
+
+
+@harmless
+def _record_broadcasts(group: Any, tensors: Any) -> Optional[Entry]:
+    device = getattr(tensors[0], "device", None) if isinstance(tensors, (list, tuple)) and tensors else None
+    return record_collectives(group, "broadcast", Unseen(device))
+
+
+def _record(model: Optional[_Model], op: str, counts: bool) -> Optional[Entry]:
+    group = None if model is None else model.group()
+    if model is None or group is None:
+        return None
+    data = model.gradients if op == "all_reduce" else Unseen(model.gradients.device)
+    return record_collectives(group, op, data, None, counts)
+
+
+def reduction_in_backward() -> Optional[Entry]:
+    """For the backward pass that is about to begin."""
+    global _armed
+    model, _armed = _armed, None
+    entry = _record(model, "all_reduce", True)
+    if entry is not None:
+        entry.presumed = True
+    return entry
+
+
+@harmless
+def watch_ddp(torch: Any) -> None:
+    def constructing(original: Function) -> Function:
+        def init(self: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            _record_models(self)
+
+        return init
+
+    def preparing(original: Function) -> Function:
+        def prepare_for_backward(self: Any, *args: Any) -> Any:
+            global _armed
+            _armed = _models.get(id(self))
+            return original(self, *args)
+
+        return prepare_for_backward
+
+    def broadcasting(original: Function) -> Function:
+        def broadcast(*args: Any, **kwargs: Any) -> Any:
+            entry = _record_broadcasts(*args[:2]) if len(args) > 1 else None
+            with entry or NO_ENTRY:
+                result = original(*args, **kwargs)
+            record_returns(entry)
+            return result
+
+        return broadcast
+
+    def rebuilding(original: Function) -> Function:
+        """Every forward calls this, and one, usually the second, broadcasts. Only its result says which."""
+
+        def rebuild_buckets(self: Any, *args: Any) -> Any:
+            model = _models.get(id(self))
+            if model is None or model.rebuilt:
+                return original(self, *args)
+            entry = _record(model, "broadcast", False)
+            with entry or NO_ENTRY:
+                model.rebuilt = original(self, *args)
+            if entry is not None and not model.rebuilt:
+                RECORDER.withdraw(entry)
+            return model.rebuilt
+
+        return rebuild_buckets
+
+    def shadowing(original: Function) -> Function:
+        """Under `join`, a rank that has run out answers each bucket from Python, and so counts differently."""
+
+        def match(*args: Any, **kwargs: Any) -> Any:
+            STATE.lost_count = STATE.unsaved = True
+            return original(*args, **kwargs)
+
+        return match
+
+    replace(torch.nn.parallel.DistributedDataParallel, "_match_all_reduce_for_bwd_pass", shadowing)
+    replace(torch.nn.parallel.DistributedDataParallel, "__init__", constructing)
+    replace(getattr(torch.distributed, "Reducer", None), "prepare_for_backward", preparing)
+    replace(getattr(torch.distributed, "Reducer", None), "_rebuild_buckets", rebuilding)
+    for name in _BROADCASTS:
+        replace(torch.distributed, name, broadcasting)
