@@ -91,7 +91,25 @@ def main(rank):
     ratios = sorted(on / off - 1 for on, off in pairs)
     reach = int(0.98 * len(ratios) ** 0.5)
     middle = len(ratios) // 2
+    count = getattr(dist.group.WORLD, "_get_sequence_number_for_group", int)
+    before, _ = count(), step()
+    print((count() - before) * ("TORCH_FR_BUFFER_SIZE" in os.environ), end=" ")
     print(statistics.median(off for _, off in pairs) / 2, *ratios[middle - reach : middle + reach + 1 : reach], share)
+
+launch(main, 1)
+"""
+
+RECORDING = """
+def main(rank, depth=30):
+    if depth:
+        return main(rank, depth - 1)
+    value, rounds = torch.ones(1), []
+    for _ in range(20):
+        began = time.process_time()
+        for _ in range(500):
+            dist.all_reduce(value)
+        rounds.append((time.process_time() - began) / 500)
+    print(min(rounds))
 
 launch(main, 1)
 """
@@ -172,18 +190,35 @@ def cpu_seconds(process):
     return times.user + times.system + times.children_user + times.children_system
 
 
+def last_numbers(text):
+    return [float(word) for word in text.splitlines()[-1].split()]
+
+
+def recording_seconds(python):
+    """What the Flight Recorder adds to a collective. It cannot be switched within one process."""
+
+    def cost(size):
+        environment = os.environ | {"TORCH_FR_BUFFER_SIZE": size, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        return last_numbers(subprocess.check_output([python, "-c", PRELUDE + RECORDING], env=environment, text=True))[0]
+
+    return max(statistics.median(cost("2000") - cost("0") for _ in range(5)), 0)
+
+
 def step(options):
     """The narrow model makes the same calls in less time, and so shows the hooks' cost through less noise."""
     results = []
     for width, pairs in ((128, options.pairs), (4, 2 * options.pairs)):
         with watched(options.python, STEP, str(pairs), str(width)) as (supervisor, folder):
             assert supervisor.wait() == 0, "the job has failed"
-            seconds, low, middle, high, thread = map(float, (folder / "output").read_text().split())
+            recorded, seconds, low, middle, high, thread = last_numbers((folder / "output").read_text())
         interval = f"95%: {low:+.2%} to {high:+.2%}"
         print(f"step of {seconds * 1e3:.1f} ms: hooks {middle:+.2%} ({interval}), or {middle * seconds * 1e6:+.0f} us")
         results.append((seconds, low, middle, thread))
     (seconds, low, _, thread), (narrow_seconds, _, narrow, _) = results
-    cost = narrow * narrow_seconds / seconds + thread
+    recording = recorded and recorded * recording_seconds(options.python)
+    if recorded:
+        print(f"the Flight Recorder, which whyhang has switched on: {recording * 1e6:+.0f} us a step")
+    cost = (narrow * narrow_seconds + recording) / seconds + thread
     print(f"with the probe's thread ({thread:.2%} of a core): {cost:.2%} of the wide model's step")
     return max(cost, low) < 0.005
 

@@ -19,6 +19,7 @@ from whyhang.model.process import Activity, Thread
 _LOG_NAME = re.compile(r"\.(log|out|err)$|(^|[/_.-])(logs?|stdout|stderr|heartbeat|tfevents)([_.-][^/]*)?$", re.I)
 _MAX_FILES = 256
 _MAX_PLACES = 256
+_BUSY = 0.3
 
 
 class Counters(NamedTuple):
@@ -134,7 +135,9 @@ def _leads(thread: Thread) -> bool:
 def _update(
     track: _Track, thread: Thread, change: Counters, window: float, moved: int, now: float, spins: bool, blind: bool
 ) -> None:
-    if window and _computed(change, window, _leads(thread)):
+    # gVisor counts whole ticks, and its system calls are dear: gloo's idle poller reads as 6% of a core in long bursts.
+    may_poll = blind and not _leads(thread) and change.running_s < _BUSY * window
+    if window and not may_poll and _computed(change, window, _leads(thread)):
         track.computed_at = now
     if moved:
         track.moved_at = now
@@ -163,7 +166,7 @@ def _computed(change: Counters, window: float, leads: bool) -> bool:
     share, burst_s = change.running_s / window, change.running_s / max(change.wakeups, 1)
     if leads and ((share >= 0.001 and burst_s >= 0.001) or (change.wakeups and change.children_s >= 0.05 * window)):
         return True
-    return share >= 0.3 or (share >= 0.015 and burst_s >= 0.004) or (share >= 0.1 and burst_s >= 0.0005)
+    return share >= _BUSY or (share >= 0.015 and burst_s >= 0.004) or (share >= 0.1 and burst_s >= 0.0005)
 
 
 def _data_moved(thread: Thread, change: Counters, window: float, logged: int, filed: int, flows: dict[str, int]) -> int:

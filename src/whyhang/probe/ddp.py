@@ -29,7 +29,9 @@ _armed: Optional[_Model] = None
 def _record_models(model: Any) -> None:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     reducer = getattr(model, "reducer", None)
-    if weights and reducer is not None:
+    _models.pop(id(reducer), None)
+    logs = RECORDER.groups.get(model.process_group, {}).values()
+    if weights and reducer is not None and not all(log.recorded for log in logs):
         total = sum(weight.numel() for weight in weights)
         _models[id(reducer)] = _Model(model.process_group, Unseen(weights[0].device, (total,), weights[0].dtype))
 
@@ -40,9 +42,9 @@ def _record_broadcasts(group: Any, tensors: Any) -> Optional[Entry]:
     return record_collectives(group, "broadcast", Unseen(device))
 
 
-def _record(model: Optional[_Model], op: str, counts: bool) -> Optional[Entry]:
-    group = None if model is None else model.group()
-    if model is None or group is None:
+def _record(model: _Model, op: str, counts: bool) -> Optional[Entry]:
+    group = model.group()
+    if group is None:
         return None
     data = model.gradients if op == "all_reduce" else Unseen(model.gradients.device)
     return record_collectives(group, op, data, None, counts)
@@ -51,6 +53,8 @@ def _record(model: Optional[_Model], op: str, counts: bool) -> Optional[Entry]:
 def reduction_in_backward() -> Optional[Entry]:
     """For the backward pass that is about to begin."""
     global _armed
+    if _armed is None:
+        return None
     model, _armed = _armed, None
     entry = _record(model, "all_reduce", True)
     if entry is not None:

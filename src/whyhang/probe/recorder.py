@@ -101,7 +101,7 @@ class Recorder:
         # A group written in Python may pass its calls to another, under whose name a Flight Recorder then has them.
         is_torchs = type(group).__module__.startswith("torch.")
         devices = getattr(group, "_device_types", ()) if is_torchs else ()  # From torch 2.0.
-        backends = {device.type: group._get_backend(device).name().lower() for device in devices} or {"": backend}
+        backends = {device.type: _name_of(group._get_backend(device)) for device in devices} or {"": backend}
         logs: Dict[str, Log] = {}
         for kind in set(backends.values()):
             beside_another = kind == backends.get("cpu") and len(set(backends.values())) > 1
@@ -207,6 +207,14 @@ class Recorder:
 
 
 RECORDER = Recorder()
+
+
+def _name_of(backend: Any) -> str:
+    """Its own word: one that is registered under another name may be gloo."""
+    try:
+        return str(backend.name()).lower()
+    except RuntimeError:  # A backend need not have a name.
+        return type(backend).__name__.lower()
 
 
 def _is_counted(log: Log) -> bool:

@@ -15,6 +15,8 @@ import torch.distributed._functional_collectives as functional
 
 HEALTHY = "healthy" in sys.argv
 FOLDER = tempfile.mkdtemp()
+GROUPS = []
+"""In torch 2.7, freeing a gloo group just after a collective can deadlock on the GIL."""
 
 
 def work(seconds=6):
@@ -52,6 +54,7 @@ def second_life(rank):
     join(rank, store="first")
     for _ in range(20):
         dist.all_reduce(torch.ones(8))
+    GROUPS.append(dist.group.WORLD)
     dist.destroy_process_group()
     join(rank)
     time.sleep(3 * (HEALTHY and rank == 1))
