@@ -80,6 +80,7 @@ def test_under_blocking_wait_the_recorder_is_never_dumped_and_the_probe_has_the_
     run = start(box, body, 3, TORCH_NCCL_BLOCKING_WAIT="1")
     assert (run.status, run.finding["cause"], run.finding["culprit_ranks"]) == (124, "collective_mismatch", [1])
     assert uses(box) == set()
+    assert "Rerun without TORCH_NCCL_BLOCKING_WAIT=1." in [gap["remedy"] for gap in run.report["gaps"]]
 
 
 def test_an_all_gather_of_unequal_inputs_is_no_mismatch(box):

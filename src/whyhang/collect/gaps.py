@@ -18,7 +18,7 @@ from whyhang.model.ranks import name_ranks
 from whyhang.model.secrets import scrub
 
 _HISTORY = "the history of collectives and caught errors"
-_FOR_NCCL = "Rerun without TORCH_NCCL_BLOCKING_WAIT, torchcomms, nccl2 or a Flight Recorder size of 0."
+_SILENCES_THE_RECORDER = re.compile(r".*(NCCL_BLOCKING_WAIT|USE_TORCHCOMMS|USE_NCCL2)=1|TORCH_.*_BUFFER_SIZE=0")
 _SYSTEM_CALLS = Gap("waits for pipes, children and file locks", "this kernel shows no system calls, as under gVisor")
 AMD_GAP = Gap("GPU load", "AMD's GPUs are not read", "`rocm-smi` shows it.")
 
@@ -77,15 +77,14 @@ def _lack(process: Process, facts: Facts, snapshot: Snapshot | None) -> tuple[st
         return "some collectives of {}", "nothing records the replay of a CUDA graph", "Rerun without CUDA graphs."
     if history is None and facts.lost_count:
         return everything, "without a Flight Recorder, they cannot be counted after DDP's `join`", ""
-    if history is None or (
-        not history.completion_known and all(not log.by_probe or log.issued is None for log in history.groups)
-    ):
+    logs = history.groups if history else ()
+    backends = sorted({log.backend or "" for log in logs if log.by_probe and log.issued and log.completed is None})
+    if history is None or not (history.completion_known or backends):
         return everything, "its Flight Recorder could not be read", ""
-    if backends := sorted(
-        {log.backend or "" for log in history.groups if log.issued and log.completed is None and log.by_probe}
-    ):
+    if backends:
+        settings = list(filter(_SILENCES_THE_RECORDER.fullmatch, map("=".join, process.environment.items())))
         why = f"no Flight Recorder was seen to record `{backends[0]}`"
-        return "which collectives of {} have finished", why, _FOR_NCCL if backends[0].startswith("nccl") else ""
+        return "which collectives of {} have finished", why, f"Rerun without {settings[0]}." if settings else ""
     waits = (t for t in process.threads if t.activity and t.activity.still_for_s >= SETTLED_S)
     if not history.pending and any(operation_in(t.stack) not in (None, "backward", *RENDEZVOUS) for t in waits):
         return "the group and size of the call that {} made last", "it left no record", ""

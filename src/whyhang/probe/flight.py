@@ -84,7 +84,7 @@ def _entries(kind: str, dumper: Any, frames: bool, hung: bool) -> Optional[bytes
         return None
     # Up to torch 2.13, the watchdog can free an event that the dump is about to query, unless nothing finishes.
     before = _status(dumper)
-    time.sleep(_STILL_S)
+    time.sleep(_STILL_S if before else 0)
     with STATE.capture_lock:  # A query from any thread spoils the capture of a CUDA graph.
         may_dump = not STATE.capturing and (hung or not STATE.captured_collectives) and _status(dumper) == before
         return _dump(dumper, True, frames) if may_dump else None
