@@ -34,6 +34,7 @@ def _record_models(model: Any) -> None:
     if weights and reducer is not None and not all(log.recorded for log in logs):
         total = sum(weight.numel() for weight in weights)
         _models[id(reducer)] = _Model(model.process_group, Unseen(weights[0].device, (total,), weights[0].dtype))
+        _watch_reducers(type(reducer))
 
 
 @harmless
@@ -62,14 +63,8 @@ def reduction_in_backward() -> Optional[Entry]:
     return entry
 
 
-@harmless
-def watch_ddp(torch: Any) -> None:
-    def constructing(original: Function) -> Function:
-        def init(self: Any, *args: Any, **kwargs: Any) -> None:
-            original(self, *args, **kwargs)
-            _record_models(self)
-
-        return init
+def _watch_reducers(kind: type) -> None:
+    """Only once a model needs it, since these are called in every step."""
 
     def preparing(original: Function) -> Function:
         def prepare_for_backward(self: Any, *args: Any) -> Any:
@@ -78,16 +73,6 @@ def watch_ddp(torch: Any) -> None:
             return original(self, *args)
 
         return prepare_for_backward
-
-    def broadcasting(original: Function) -> Function:
-        def broadcast(*args: Any, **kwargs: Any) -> Any:
-            entry = _record_broadcasts(*args[:2]) if len(args) > 1 else None
-            with entry or NO_ENTRY:
-                result = original(*args, **kwargs)
-            record_returns(entry)
-            return result
-
-        return broadcast
 
     def rebuilding(original: Function) -> Function:
         """Every forward calls this, and one, usually the second, broadcasts. Only its result says which."""
@@ -105,6 +90,29 @@ def watch_ddp(torch: Any) -> None:
 
         return rebuild_buckets
 
+    replace(kind, "prepare_for_backward", preparing)
+    replace(kind, "_rebuild_buckets", rebuilding)
+
+
+@harmless
+def watch_ddp(torch: Any) -> None:
+    def constructing(original: Function) -> Function:
+        def init(self: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            _record_models(self)
+
+        return init
+
+    def broadcasting(original: Function) -> Function:
+        def broadcast(*args: Any, **kwargs: Any) -> Any:
+            entry = _record_broadcasts(*args[:2]) if len(args) > 1 else None
+            with entry or NO_ENTRY:
+                result = original(*args, **kwargs)
+            record_returns(entry)
+            return result
+
+        return broadcast
+
     def shadowing(original: Function) -> Function:
         """Under `join`, a rank that has run out answers each bucket from Python, and so counts differently."""
 
@@ -116,7 +124,5 @@ def watch_ddp(torch: Any) -> None:
 
     replace(torch.nn.parallel.DistributedDataParallel, "_match_all_reduce_for_bwd_pass", shadowing)
     replace(torch.nn.parallel.DistributedDataParallel, "__init__", constructing)
-    replace(getattr(torch.distributed, "Reducer", None), "prepare_for_backward", preparing)
-    replace(getattr(torch.distributed, "Reducer", None), "_rebuild_buckets", rebuilding)
     for name in _BROADCASTS:
         replace(torch.distributed, name, broadcasting)
