@@ -4,8 +4,10 @@ TORCH ?= torch==2.13.0
 BIN := $(CURDIR)/.venv/bin
 PYTEST := $(BIN)/pytest -q --durations=10
 WORKERS ?= 2
+# The tests that start jobs worth keeping.
+RECORDED := tests/causes tests/commands tests/nccl tests/stacks tests/logs/test_real_torch.py tests/cluster/test_one_answer.py
 
-.PHONY: demo test test-all test-extended test-envs test-gpu lint
+.PHONY: answers corpus demo test test-fast test-all test-extended test-envs test-gpu lint
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -18,8 +20,20 @@ demo: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/whyhang run --on-hang stop -- $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
 		--nproc-per-node 3 examples/train.py; test $$? -eq 124
 
+# These jobs mostly wait, so one more of them fits.
 test: .venv/installed
-	$(PYTEST) -n $(WORKERS)
+	$(PYTEST) -n $$(($(WORKERS) + 1))
+
+test-fast: .venv/installed
+	$(BIN)/pytest -q -n $(WORKERS) tests/corpus tests/analysis tests/logs/test_formats.py
+
+corpus: test-envs
+	rm -rf tests/corpus/cases
+	$(PYTEST) -n $(WORKERS) -m 'not gpu' --record-corpus $(RECORDED)
+	$(MAKE) answers
+
+answers: .venv/installed
+	$(BIN)/python tests/corpus/saved.py
 
 test-envs: .venv/installed
 	PYTHON='$(PYTHON)' TORCH='$(TORCH)' tests/build-envs

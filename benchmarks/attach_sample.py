@@ -11,9 +11,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from whyhang.analysis.diagnose import find_causes
+from msgspec.structs import replace
+
 from whyhang.collect.discovery import job_of
 from whyhang.collect.sampler import Sampler
+from whyhang.diagnosing import diagnose
+from whyhang.model import Diagnosis, Evidence, Stall
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from harness import BIN, JOBS, PYTHON, Box
@@ -28,6 +31,10 @@ def main(rank):
     time.sleep(3600 * (rank == 5))
 launch(main, 8)
 """
+
+
+def as_a_stall(sample: Evidence) -> Diagnosis:
+    return diagnose(replace(sample, stall=Stall(10, 2, 10, max_quiet_s=10)))
 
 
 def median_s(function: Callable[[], object], rounds: int = 7) -> float:
@@ -47,10 +54,10 @@ def main() -> None:
             started.wait_for_text("onset", times=8)
             job, sampler = job_of(started.pid), Sampler(None, "attach")
             pids = [entry.pid for entry in job.processes()]
-            ours = median_s(lambda: find_causes(sampler.sample(job.processes())))
+            ours = median_s(lambda: as_a_stall(sampler.sample(job.processes())))
             dump = [str(BIN / "py-spy"), "dump", "--nonblocking", "--pid"]
             serial = median_s(lambda: [subprocess.run([*dump, str(pid)], capture_output=True) for pid in pids])
-            assert find_causes(sampler.sample(job.processes()))[0].culprit_ranks == (5,)
+            assert as_a_stall(sampler.sample(job.processes())).findings[0].culprit_ranks == (5,)
         finally:
             box.close()
     print(f"{len(pids)} processes: {ours:.2f} s a sample, with its analysis; py-spy in turn {serial:.2f} s")

@@ -22,7 +22,7 @@ LOOP = "import sys\nfor line in open(sys.argv[1], encoding='utf-8'): pass"
 EXPLAIN = """
 import sys
 from pathlib import Path
-from whyhang.analysis.diagnose import diagnose
+from whyhang.diagnosing import diagnose
 from whyhang.readers.logs import read_logs
 diagnosis = diagnose(read_logs([Path(sys.argv[1])]))
 assert diagnosis.findings[0].culprit_ranks == (5,), diagnosis

@@ -18,8 +18,8 @@ from pathlib import Path
 
 import msgspec
 
-from whyhang.cluster import beats
-from whyhang.cluster.seats import Seat
+from whyhang.cluster import heartbeats
+from whyhang.cluster.membership import Seat
 
 JOB = """
 import os, sys, time, torch
@@ -70,10 +70,12 @@ def measure(nodes, window_s):
             while not condition():
                 assert node.poll() is None, "the job has ended"
                 if time.monotonic() >= due:
-                    rounds, due = rounds + 1, time.monotonic() + beats.PERIOD_S
+                    rounds, due = rounds + 1, time.monotonic() + heartbeats.PERIOD_S
                     for rank in range(1, nodes):
-                        beat = beats.Beat(beats.FORMAT, f"peer{rank}", Seat(str(rank), nodes, True, True), rounds)
-                        (shared / f"peer{rank}{beats.SUFFIX}").write_bytes(msgspec.json.encode(beat))
+                        beat = heartbeats.Beat(
+                            heartbeats.FORMAT, f"peer{rank}", Seat(str(rank), nodes, True, True), rounds
+                        )
+                        (shared / f"peer{rank}{heartbeats.SUFFIX}").write_bytes(msgspec.json.encode(beat))
                 counter.drain()
                 time.sleep(0.002)
             return dict(counter.counts)

@@ -5,9 +5,13 @@ import subprocess
 
 import pytest
 from harness import PYTHON, wait_for
+from msgspec.structs import replace
 
 from whyhang.collect import procfs
 from whyhang.collect.sampler import Sampler
+from whyhang.diagnosing import diagnose
+from whyhang.model import Stall
+from whyhang.model.storage import save
 
 TWO_PLACES = """
     import sys
@@ -34,11 +38,15 @@ def sample_at(sampler, job, line):
     return wait_for(taken)
 
 
-def test_without_system_calls_a_new_place_is_still_work(job, monkeypatch):
+@pytest.fixture
+def no_system_calls(monkeypatch):
     read = procfs.read
     monkeypatch.setattr(
         procfs, "read", lambda path: "" if re.search("/(syscall|wchan|schedstat)$", path) else read(path)
     )
+
+
+def test_without_system_calls_a_new_place_is_still_work(job, no_system_calls):
     sampler = Sampler(None, "attach")
     sample_at(sampler, job, 3)
     assert sample_at(sampler, job, 3).processes[0].main_thread.activity.still_for_s > 0
@@ -47,6 +55,21 @@ def test_without_system_calls_a_new_place_is_still_work(job, monkeypatch):
     evidence = sample_at(sampler, job, 5)
     assert evidence.processes[0].main_thread.activity.still_for_s == 0
     assert any("gVisor" in gap.why for gap in evidence.gaps)
+
+
+def test_without_system_calls_the_line_is_named_and_nothing_is_proven(box, job, no_system_calls):
+    sampler = Sampler(None, "attach")
+
+    def hung():
+        evidence = replace(sample_at(sampler, job, 3), stall=Stall(quiet_for_s=2, samples=2, patience_s=2))
+        return evidence if diagnose(evidence).verdict == "hung" else None
+
+    evidence = wait_for(hung)
+    finding = diagnose(evidence).findings[0]
+    assert (finding.cause, finding.confidence, finding.stuck_at.line) == ("rank_stuck", "likely", 3)
+    (box.runs / "sampled").mkdir(parents=True)
+    save(evidence, box.runs / "sampled" / "a.evidence.json")
+    assert box.whyhang("explain", box.runs / "sampled").wait().finding["stuck_at"]["line"] == 3
 
 
 def test_a_process_on_rocm_uses_a_gpu_whose_load_is_not_seen(job, monkeypatch):

@@ -1,5 +1,7 @@
 """Work that uses next to no processor time is still work."""
 
+import os
+
 import pytest
 from harness import JOBS, PYTHON
 
@@ -41,3 +43,14 @@ def test_it_is_never_stopped(box, kind):
     run = box.run(PYTHON, job)
     assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
     assert "SLOW" in run.stderr
+
+
+def test_a_prompt_on_a_terminal_waits_for_a_person(box):
+    keyboard, terminal = os.openpty()
+    script = box.write("job.py", 'import torch\ninput("Overwrite the checkpoint? ")\n')
+    run = box.run(PYTHON, script, stdin=terminal, options=("--on-hang", "stop", "--patience", "10"))
+    run.wait_for_text("a person to answer")
+    os.write(keyboard, b"y\n")
+    assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
+    os.close(keyboard)
+    os.close(terminal)

@@ -4,12 +4,15 @@ import pytest
 from harness import lines_of, marked_lines
 from jobs.catalogue import HANGS
 
-each_hang = pytest.mark.parametrize(
-    "hang", [pytest.param(hang, id=hang.name, marks=() if hang.quick else pytest.mark.extended) for hang in HANGS]
-)
+QUICK_TWINS = ("extra_sum", "forked_lock", "endless_regex")
 
 
-@each_hang
+def each_hang(is_quick):
+    cases = [pytest.param(hang, id=hang.name, marks=() if is_quick(hang) else pytest.mark.extended) for hang in HANGS]
+    return pytest.mark.parametrize("hang", cases)
+
+
+@each_hang(lambda hang: hang.quick)
 def test_the_hang_is_named(box, hang):
     limits = ["--patience", "1h"] if hang.proof else hang.limits
     run = box.run(*hang.command(), options=["--on-hang", "stop", *limits])
@@ -18,14 +21,13 @@ def test_the_hang_is_named(box, hang):
     assert (finding["cause"], finding["culprit_ranks"]) == (hang.cause, hang.culprits), run.stderr
     if marked := marked_lines(hang.script):
         assert set(lines_of(finding)) & set(marked), run.stderr
-    assert finding["next_steps"]
     assert hang.advice in " ".join(finding["next_steps"]), run.stderr
     assert not box.living()
     again = box.whyhang("explain")
     assert (again.status, again.report["findings"]) == (1, run.report["findings"])
 
 
-@each_hang
+@each_hang(lambda hang: hang.name in QUICK_TWINS)
 def test_its_twin_is_only_slow(box, hang):
     run = box.run(*hang.command("healthy"))
     assert (run.status, run.report["verdict"], run.report["findings"]) == (0, "healthy", []), run.stderr

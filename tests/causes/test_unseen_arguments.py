@@ -27,7 +27,7 @@ JOB = f"""
 
 @pytest.mark.parametrize(
     ("what", "patience", "culprits", "advice"),
-    [("key", "20", [1], "other end"), ("root", "4", [], "the same `src` or `dst`")],
+    [("key", "20", [1], "should set this key"), ("root", "4", [], "the same `src` or `dst`")],
 )
 def test_the_hang_is_named_whatever_the_launcher_sends_to_the_store(box, what, patience, culprits, advice):
     """Torchrun's keep-alives add up to enough bytes only once the captures are some seconds apart."""

@@ -9,12 +9,12 @@ from cluster.made_up import node, waiting
 from harness import wait_for
 from msgspec.structs import replace
 
-from whyhang.analysis.diagnose import diagnose
-from whyhang.cluster import beats, roll
+from whyhang.cluster import heartbeats, peers
 from whyhang.cluster.exchange import Exchange
 from whyhang.cluster.identity import Identity
+from whyhang.cluster.membership import seat_of
 from whyhang.cluster.merge import merge, of_the_latest_launch
-from whyhang.cluster.seats import seat_of
+from whyhang.diagnosing import diagnose
 from whyhang.model.code import Frame
 from whyhang.model.evidence import Ending
 from whyhang.model.process import Error, Exit
@@ -22,7 +22,7 @@ from whyhang.model.process import Error, Exit
 
 @pytest.fixture
 def join(tmp_path, monkeypatch):
-    monkeypatch.setattr(beats, "PERIOD_S", 0.02)
+    monkeypatch.setattr(heartbeats, "PERIOD_S", 0.02)
     joined = []
 
     def join(evidence, root=tmp_path):
@@ -39,7 +39,7 @@ def join(tmp_path, monkeypatch):
 
 def beat_of(root, name):
     path = root / "job" / f"{name}.beat"
-    return beats.read_beat(path)[0] if path.exists() else None
+    return heartbeats.read_beat(path)[0] if path.exists() else None
 
 
 def settled(exchange):
@@ -47,7 +47,7 @@ def settled(exchange):
 
 
 def leave_a_beat(root, evidence, written):
-    beat = beats.Beat(beats.FORMAT, evidence.node, seat_of(evidence))
+    beat = heartbeats.Beat(heartbeats.FORMAT, evidence.node, seat_of(evidence))
     path = root / "job" / f"{evidence.node}.beat"
     path.write_bytes(msgspec.json.encode(beat))
     os.utime(path, (written, written))
@@ -77,7 +77,7 @@ def test_a_capture_is_dropped_once_its_node_has_moved_on(join):
 def test_a_silent_node_is_the_suspect_only_if_it_is_of_this_launch_and_all_others_are_seen(
     join, tmp_path, monkeypatch, written, third, verdict
 ):
-    monkeypatch.setattr(roll, "SILENT_S", 1.0)
+    monkeypatch.setattr(peers, "SILENT_S", 1.0)
     size = 3 if third else 2
     own = node("a", [0], size)
     own = replace(own, stall=replace(own.stall, patience_s=0.5))
@@ -93,8 +93,8 @@ def test_a_folder_that_hangs_is_a_gap_and_silences_nobody(join, monkeypatch):
     theirs.publish(other)
     assert settled(ours).captures
     with monkeypatch.context() as frozen:
-        frozen.setattr(roll, "_DEADLINE_S", 0.05)
-        frozen.setattr(roll, "SILENT_S", 0.0)
+        frozen.setattr(peers, "_DEADLINE_S", 0.05)
+        frozen.setattr(peers, "SILENT_S", 0.0)
         frozen.setattr(os, "listdir", lambda path: thaw.wait() and [])
         ours.listen()
         ours.listen()

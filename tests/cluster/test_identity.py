@@ -1,7 +1,7 @@
 import pytest
 
 from whyhang.cluster.identity import identify, lasting_part
-from whyhang.cluster.seats import Seat, of_one_job
+from whyhang.cluster.membership import Seat, of_one_job
 
 STEP = {"SLURM_JOB_ID": "12", "SLURM_STEP_ID": "3", "SLURM_STEP_NUM_TASKS": "2"}
 

@@ -18,12 +18,13 @@ from cluster.nodes import (
 )
 from harness import PYTHON, free_port, wait_for
 
-from whyhang.cluster.beats import read_beat
+from whyhang.cluster.heartbeats import read_beat
 
 STOP = ("--on-hang", "stop", "--patience", "4")
 extended = pytest.mark.extended
 
 
+@pytest.mark.extended
 def test_every_node_names_the_rank_that_is_stuck_and_one_notifies(box):
     nodes = start_ranks(box, "sleeps", options=(*STOP, *NOTIFY))
     assert [node.status for node in nodes] == [124, 124]
@@ -45,6 +46,7 @@ def test_a_rank_that_fails_is_named_by_the_nodes_that_it_takes_down(box):
     assert answer(explain_logs(box, nodes).report)[1:] == right[1:]
 
 
+@pytest.mark.extended
 def test_without_a_shared_folder_nobody_is_blamed_until_the_logs_are_put_together(box):
     nodes = start_ranks(box, "skips", options=(*STOP, *NOTIFY), shared=False)
     for node in nodes:

@@ -34,6 +34,7 @@ def launches(box):
     return len((box.folder / "launches").read_text())
 
 
+@pytest.mark.extended
 def test_a_job_that_hangs_once_finishes_after_a_restart_with_one_notification(box):
     job = box.run(PYTHON, HANGS_AT, "4", options=(*RESTART, *NOTIFY, "--run-id", "night"))
     assert (job.status, job.stdout, job.report["verdict"]) == (0, "finished\n", "healthy")

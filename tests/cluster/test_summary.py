@@ -11,9 +11,9 @@ import pytest
 from cluster.made_up import node
 from cluster.nodes import answer, explain
 
-from whyhang.analysis.diagnose import diagnose
 from whyhang.cluster.loading import load_evidence
 from whyhang.cluster.summary import MAX_LINE_BYTES, summary_line
+from whyhang.diagnosing import diagnose
 from whyhang.model.errors import InputError
 from whyhang.model.evidence import Evidence
 

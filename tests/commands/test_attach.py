@@ -66,6 +66,7 @@ def test_without_the_history_it_needs_it_blames_no_innocent_rank(box, name):
     assert set(found.finding["culprit_ranks"]) <= set(BY_NAME[name].culprits), found.stdout
 
 
+@pytest.mark.extended
 def test_any_process_of_one_of_two_jobs_will_do(box):
     first, second = start(box, "full_pipe"), start(box, "killed_rank")
     assert attach(box, deepest(first)).finding["culprit_ranks"] == [0]
@@ -77,6 +78,7 @@ def test_any_process_of_one_of_two_jobs_will_do(box):
 
 
 @needs_root
+@pytest.mark.extended
 def test_without_a_pid_it_finds_the_job_or_lists_several(box):
     script = """
         start() { "$2" "$3/$1.py" > $1.out & until grep -q onset $1.out; do sleep 0.1; done; }
@@ -124,6 +126,7 @@ def test_a_job_that_trains_is_not_hung(box, prefix):
     assert found.report["verdict"] in (("healthy",) if prefix else ("healthy", "slow"))
 
 
+@pytest.mark.extended
 def test_under_run_it_uses_the_history(box):
     run = box.run(*BY_NAME["skipped_sum"].command(), options=[])
     run.wait_for_verdict("hung")

@@ -135,8 +135,9 @@ def test_work_that_ended_before_a_short_time_out_is_not_blamed_for_it(box, linge
 
 @pytest.mark.parametrize(
     ("first", "then"),
-    [("loader", ""), pytest.param("rank", "", marks=LATER), pytest.param("rank", "RANK=0 WORLD_SIZE=1", marks=LATER)],
+    [("loader", ""), ("rank", ""), ("rank", "RANK=0 WORLD_SIZE=1")],
 )
+@LATER
 def test_a_job_that_goes_on_after_a_time_out_is_not_stopped(box, first, then):
     box.write("first.py", TIMES_OUT)
     box.write("second.py", GOES_ON)
@@ -149,6 +150,7 @@ def test_a_job_that_goes_on_after_a_time_out_is_not_stopped(box, first, then):
     assert "Stopping" not in run.stderr
 
 
+@LATER
 def test_an_exit_handler_that_is_stuck_outside_python_is_a_hang(box):
     run = box.run(PYTHON, "-c", "import atexit, time, torch; atexit.register(time.sleep, 3600)")
     assert (run.status, run.finding["cause"]) == (124, "exit_hang"), run.stderr

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from harness import PYTHON, wait_for
 
 from whyhang.collect import procfs
 from whyhang.collect.gaps import find_gaps
@@ -31,3 +32,15 @@ def test_a_probe_is_called_missing_only_once_it_should_have_started(tmp_path, st
     process = Process(pid=os.getpid(), state="alive", threads=(Thread(stack, main=True),))
     seen = Observation(process, procfs.stat(os.getpid()), environment, has_torch=True)
     assert any("did not start" in gap.why for gap in find_gaps([seen], {}, {}, launched=True)) is is_missing
+
+
+def test_a_file_that_was_edited_since_the_launch_is_not_quoted(box):
+    script = box.write("job.py", "import threading\nprint('waiting', flush=True)\nthreading.Event().wait()\n")
+    run = box.start(PYTHON, script)
+    run.wait_for_text("waiting")
+    wait_for(lambda: procfs.age_s(procfs.stat(run.pid)) > 1.5, "the job to be older than a clock can be off")
+    box.write("job.py", "\n\nedited()\n")
+    attach = box.whyhang("attach", run.pid, "--patience", "2").wait()
+    assert attach.finding["stuck_at"]["line"] == 3
+    assert "edited()" not in attach.stdout
+    assert f"the source of {script}" in [gap["what"] for gap in attach.report["gaps"]]

@@ -116,6 +116,7 @@ def test_a_report_leaves_the_job_alone_and_is_retracted(box):
     ],
     ids=["finishes", "trains and fails", "fails"],
 )
+@pytest.mark.extended
 def test_a_hung_job_that_wakes_and_ends_between_two_looks(box, afterwards, status, verdicts):
     run = hung_at_a_gate(box, f"train(); open('gate').read(); {afterwards}")
     wake_unseen(box, run)

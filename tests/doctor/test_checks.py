@@ -165,7 +165,7 @@ def test_the_driver_against_the_runtime(good, cuda, facts, status, words):
 
 
 def test_a_driver_upgraded_without_a_reboot_is_a_problem(good):
-    gap = Gap("GPU state", 'NVML says "RM has detected an NVML/RM version mismatch."')
+    gap = Gap("GPU state", 'NVML says "RM has detected an NVML/RM version mismatch."', kind="driver_mismatch")
     assert check("driver", good, gpu_gap=gap).remedy == "Reboot the machine."
 
 

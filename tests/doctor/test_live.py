@@ -17,6 +17,7 @@ def test_a_healthy_machine_passes_a_live_trial_and_keeps_no_trace_of_it(tmp_path
     assert os.listdir(scratch) == []
 
 
+@pytest.mark.extended
 def test_an_interface_that_does_not_exist_is_named_and_cured(tmp_path):
     visit = doctor(tmp_path, GLOO_SOCKET_IFNAME="nosuch0")
     assert visit.status == 1

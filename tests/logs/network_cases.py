@@ -38,9 +38,11 @@ def _ras(ahead, behind):
 
 
 START_UP = {
-    "no network": Case(traceback(IN_INIT, "RuntimeError: Network is unreachable"), "failed", "rendezvous"),
+    "no network": Case(
+        traceback(IN_INIT, "RuntimeError: Network is unreachable"), "failed", "rendezvous", (), "Network is unreachable"
+    ),
     "too few at the store": Case(store_wait(0, 8, 1) * 3, "hung", "rendezvous", (), "1 of 8"),
-    "all but one at the store": Case(each(store_wait, (0, 1, 3), 4, 3), "hung", "rendezvous", (2,)),
+    "all but one at the store": Case(each(store_wait, (0, 1, 3), 4, 3), "hung", "rendezvous", (2,), "All but rank 2"),
     "too many at the store": Case(store_wait(0, 4, 8) * 3, "hung", "rendezvous", (), "stale"),
     "too few clients": Case(
         _store_error("Timed out after 901 seconds waiting for clients. 1/3 clients joined."),
@@ -57,7 +59,9 @@ START_UP = {
         "29500",
     ),
     "an unknown name": Case(GAI * 4, "hung", "rendezvous", (), "Name or service not known"),
-    "a port in use": Case(traceback(IN_INIT, "RuntimeError: Address already in use"), "failed", "rendezvous"),
+    "a port in use": Case(
+        traceback(IN_INIT, "RuntimeError: Address already in use"), "failed", "rendezvous", (), "already in use"
+    ),
     "one member of two": Case(
         "Initializing distributed: GLOBAL_RANK: 0, MEMBER: 1/2\n", "hung", "rendezvous", (), "srun"
     ),
@@ -71,6 +75,8 @@ START_UP = {
         ),
         "hung",
         "rendezvous",
+        (),
+        "ncclUniqueId",
     ),
 }
 NCCL = {
@@ -95,7 +101,7 @@ NCCL = {
     "a port error is the writer's": Case(
         init(5, 8) + warn(5, "NET/IB : mlx5_0:1 Got async event : port error"), "failed", "transport", (5,), "gpu-a"
     ),
-    "initialised, then nothing": Case(NOISE, "unknown", "unknown"),
+    "initialised, then nothing": Case(NOISE, "unknown", "unknown", (), "initialised without an error"),
     "one never initialises": Case(each(init, (0, 1, 3), 4, "Init START"), "unknown", "unknown", (), "rank 2"),
     "calls of another size": Case(
         each(init, range(3), 3) + each(calls, (0, 2), [8, 8, 8]) + calls(1, [8, 8, 3]),
@@ -104,12 +110,22 @@ NCCL = {
         (1,),
         "count 3",
     ),
-    "calls that agree": Case(each(init, range(3), 3) + each(calls, range(3), [8, 4]), "unknown", "unknown"),
+    "calls that agree": Case(
+        each(init, range(3), 3) + each(calls, range(3), [8, 4]),
+        "unknown",
+        "unknown",
+        (),
+        "initialised without an error",
+    ),
     "calls with no start-up lines": Case(
         each(calls, (0, 2), [8, 8, 8]) + calls(1, [8, 8, 3]), "hung", "collective_mismatch", (), "process 801"
     ),
     "one is a call behind": Case(
-        each(init, range(3), 3) + each(calls, (0, 2), [8, 8, 8]) + calls(1, [8, 8]), "unknown", "rank_stuck", (1,)
+        each(init, range(3), 3) + each(calls, (0, 2), [8, 8, 8]) + calls(1, [8, 8]),
+        "unknown",
+        "rank_stuck",
+        (1,),
+        "never issued the",
     ),
     "no route": Case(
         warn(0, "socketPollConnect: Connect to 192.0.2.4<4100> returned 113(No route to host) errno 115"),
@@ -119,20 +135,33 @@ NCCL = {
         "No route",
     ),
     "retries, then nothing": Case(
-        nccl(0, "NCCL INFO Call to connect returned Connection refused, retrying") * 3, "hung", "transport"
+        nccl(0, "NCCL INFO Call to connect returned Connection refused, retrying") * 3,
+        "hung",
+        "transport",
+        (),
+        "keeps trying to connect",
     ),
     "retries that succeed": Case(
         nccl(0, "NCCL INFO Call to connect returned Connection refused, retrying") + NOISE + steps(1, 9) + DONE,
         "healthy",
     ),
-    "a rank twice": Case(warn(0, "Bootstrap Root : rank 1 of 8 ranks has already checked in"), "failed", "rendezvous"),
-    "only the first lines": Case(nccl(0, "NCCL INFO Bootstrap : Using eth0:192.0.2.4<0>"), "unknown", "unknown"),
+    "a rank twice": Case(
+        warn(0, "Bootstrap Root : rank 1 of 8 ranks has already checked in"),
+        "failed",
+        "rendezvous",
+        (),
+        "claim the same rank",
+    ),
+    "only the first lines": Case(
+        nccl(0, "NCCL INFO Bootstrap : Using eth0:192.0.2.4<0>"), "unknown", "unknown", (), "before any `Init COMPLETE`"
+    ),
     "a screenshot's letters": Case(
         init(5, 8).replace("nccl", "ncc1").replace("nranks", "nranlks")
         + warn(5, "NET/IB : Got async event : port error"),
         "failed",
         "transport",
         (5,),
+        "port error",
     ),
     "a warning from a late buffer": Case(
         timeout(1)
@@ -140,9 +169,11 @@ NCCL = {
         + warn(1, "Connect to 172.17.0.1<4100> failed : Connection timed out"),
         "hung",
         "transport",
+        (),
+        "cannot connect",
     ),
-    "RAS finds one rank behind": Case(_ras(3, [1]), "hung", "rank_stuck", (1,)),
-    "RAS catches a running job": Case(_ras(6, [0, 3]), "unknown", "rank_stuck", (0, 3)),
+    "RAS finds one rank behind": Case(_ras(3, [1]), "hung", "rank_stuck", (1,), "stopped at AllReduce"),
+    "RAS catches a running job": Case(_ras(6, [0, 3]), "unknown", "rank_stuck", (0, 3), "stopped at AllReduce"),
 }
 # The wordings of NCCL 2.23 to 2.30.7.
 RECENT = {

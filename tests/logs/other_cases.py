@@ -57,13 +57,18 @@ ENDINGS = {
         (),
         "tmux",
     ),
-    "cancelled after the end": Case(steps(1, 5) + DONE + CANCELLED.format("17:00:00"), "hung", "exit_hang"),
-    "the end of an epoch is not the end": Case(steps(1, 5) + "Epoch 3 training finished\n", "unknown", "unknown"),
+    "cancelled after the end": Case(
+        steps(1, 5) + DONE + CANCELLED.format("17:00:00"), "hung", "exit_hang", (), "kept it from exiting"
+    ),
+    "the end of an epoch is not the end": Case(
+        steps(1, 5) + "Epoch 3 training finished\n", "unknown", "unknown", (), "advances until its log ends"
+    ),
     "a download is no peer": Case(
         rank_traceback(1, [MAIN, (SITE + "requests/models.py", 8, "read")], "OSError: Connection reset by peer"),
         "failed",
         "rank_died",
         (1,),
+        "Connection reset by peer",
     ),
     "accelerate, through rich": Case(
         "[09:31:00] WARNING  Sending process 800 closing signal SIGTERM          api.py:698\n"
@@ -80,7 +85,9 @@ ENDINGS = {
         "Local rank 1",
     ),
     "killed on the second node": Case(torchrun(1, -9, (0, 2, 3), 4), "failed", "rank_died", (5,), "memory"),
-    "killed, with a local rank only": Case(init(9, 16) + torchrun(3, -9, box=False), "failed", "rank_died"),
+    "killed, with a local rank only": Case(
+        init(9, 16) + torchrun(3, -9, box=False), "failed", "rank_died", (), "SIGKILL"
+    ),
     "a segmentation fault": Case(torchrun(2, -11, (0, 1)), "failed", "rank_died", (2,), "SIGSEGV"),
     "an abort without its reason": Case(torchrun(0, -6, (1, 2)), "failed", "unknown", (), "victim"),
     "an error and its echoes": Case(
@@ -100,11 +107,19 @@ ENDINGS = {
         "out of memory",
     ),
     "the same error everywhere": Case(
-        each(rank_traceback, (0, 1), [MAIN], "ImportError: no apex") + torchrun(0, 1, (1,)), "failed", "rank_died"
+        each(rank_traceback, (0, 1), [MAIN], "ImportError: no apex") + torchrun(0, 1, (1,)),
+        "failed",
+        "rank_died",
+        (),
+        "no one rank is to blame",
     ),
     "a survivor": Case(rank_traceback(0, IN_ALL_REDUCE, PEER_GONE), "failed", "rank_died", (), "192.0.2.4"),
     "a survivor is the root cause": Case(
-        traceback(IN_ALL_REDUCE, PEER_GONE) + torchrun(0, 1, (1, 2, 3)), "failed", "rank_died"
+        traceback(IN_ALL_REDUCE, PEER_GONE) + torchrun(0, 1, (1, 2, 3)),
+        "failed",
+        "rank_died",
+        (),
+        "lost the connection",
     ),
     "deepspeed's command is not the failed one": Case(
         "".join(f"{DEEPSPEED}Killing subprocess {pid}\n" for pid in (800, 801))
@@ -122,12 +137,15 @@ ENDINGS = {
         ),
         "failed",
         "rank_died",
+        (),
+        "SIGKILL",
     ),
     "mpirun": Case(
         "mpirun noticed that process rank 6 with PID 0 on node gpu-b exited on signal 9 (Killed).\n",
         "failed",
         "rank_died",
         (6,),
+        "SIGKILL",
     ),
     "slurm, out of memory": Case(
         "slurmstepd: error: Detected 1 oom_kill event in StepId=12.0.\nsrun: error: gpu-b: task 1: Out Of Memory\n",
@@ -140,15 +158,20 @@ ENDINGS = {
         labelled("2025-07-12 09:59:50 ", steps(1, 5)) + CANCELLED.format("10:00:00"), "failed", "unknown", (), "--time"
     ),
     "out of time, long silent": Case(
-        labelled("2025-07-12 09:59:50 ", steps(1, 5)) + CANCELLED.format("17:00:00"), "hung", "unknown"
+        labelled("2025-07-12 09:59:50 ", steps(1, 5)) + CANCELLED.format("17:00:00"),
+        "hung",
+        "unknown",
+        (),
+        "after its last progress",
     ),
     "a loader worker is killed": Case(
         rank_traceback(1, IN_LOADER, "RuntimeError: DataLoader worker (pid 77) is killed by signal: Killed."),
         "failed",
         "dataloader",
         (1,),
+        "worker of rank 1 died",
     ),
-    "no end after training": Case(steps(1, 5) + DONE + py_spy(800, IN_EXIT), "hung", "exit_hang"),
+    "no end after training": Case(steps(1, 5) + DONE + py_spy(800, IN_EXIT), "hung", "exit_hang", (), "cannot exit"),
 }
 STACKS = {
     "headers merged above one stack": Case(
@@ -171,25 +194,40 @@ STACKS = {
         "upload.py:12",
     ),
     "a lock of logging": Case(
-        py_spy(800, [MAIN, (STDLIB + "logging/__init__.py", 9, "acquire")]), "hung", "lock_deadlock"
+        py_spy(800, [MAIN, (STDLIB + "logging/__init__.py", 9, "acquire")]),
+        "hung",
+        "lock_deadlock",
+        (),
+        "lock of the logging module",
     ),
     "a second Ctrl-C": Case(
-        traceback(IN_SPAWN, "KeyboardInterrupt") + traceback(IN_EXIT, "KeyboardInterrupt"), "unknown", "unknown"
+        traceback(IN_SPAWN, "KeyboardInterrupt") + traceback(IN_EXIT, "KeyboardInterrupt"),
+        "unknown",
+        "unknown",
+        (),
+        "launcher was interrupted",
     ),
     "Ctrl-C at the exit": Case(
-        "Exception ignored in: <module 'threading'>\n" + traceback(IN_EXIT, "KeyboardInterrupt:"), "hung", "exit_hang"
+        "Exception ignored in: <module 'threading'>\n" + traceback(IN_EXIT, "KeyboardInterrupt:"),
+        "hung",
+        "exit_hang",
+        (),
+        "cannot exit",
     ),
     "workers that die of Ctrl-C": Case(
         traceback(IN_BACKWARD, "KeyboardInterrupt")
         + "RuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly\n",
         "hung",
         "unknown",
+        (),
+        "probably waiting for a peer",
     ),
     "dumps under headings": Case(
         "".join(f"Rank {4 + n}:\n{py_spy(800 + n, at)}" for n, at in enumerate((IN_BACKWARD, IN_LOADER, IN_BACKWARD))),
         "hung",
         "dataloader",
         (5,),
+        "batch from its loader workers",
     ),
     "Ctrl-C in the launcher": Case(traceback(IN_LAUNCH, "KeyboardInterrupt"), "unknown", "unknown", (), "launcher"),
     "Ctrl-C in spawn": Case("^C" + traceback(IN_SPAWN, "KeyboardInterrupt"), "unknown", "unknown", (), "launcher"),
@@ -197,17 +235,21 @@ STACKS = {
     "Ctrl-C in DataParallel": Case(
         traceback(IN_REPLICAS + IN_JOIN, "KeyboardInterrupt"), "hung", "unknown", (), "parallel_apply"
     ),
-    "Ctrl-C at work": Case(steps(1, 5) + traceback([MAIN, STEP], "KeyboardInterrupt"), "unknown", "unknown"),
-    "one in its loader": Case(_dumps(IN_BACKWARD, IN_LOADER, IN_BACKWARD), "hung", "dataloader", (1,)),
+    "Ctrl-C at work": Case(
+        steps(1, 5) + traceback([MAIN, STEP], "KeyboardInterrupt"), "unknown", "unknown", (), "may have been working"
+    ),
+    "one in its loader": Case(
+        _dumps(IN_BACKWARD, IN_LOADER, IN_BACKWARD), "hung", "dataloader", (1,), "batch from its loader workers"
+    ),
     "one in its own code": Case(_dumps(IN_SAVE, IN_BARRIER, IN_BARRIER), "hung", "rank_stuck", (0,), "upload.py:12"),
     "waiters on a line that syncs": Case(
-        _dumps([MAIN, STEP], [MAIN, STEP], IN_SAVE, [MAIN, STEP]), "hung", "rank_stuck", (2,)
+        _dumps([MAIN, STEP], [MAIN, STEP], IN_SAVE, [MAIN, STEP]), "hung", "rank_stuck", (2,), "upload.py:12"
     ),
     "one in another collective": Case(
         _dumps(IN_ALL_REDUCE, IN_ALL_REDUCE, IN_BARRIER), "hung", "collective_mismatch", (2,), "barrier"
     ),
     "two in different collectives": Case(
-        py_spy(800, IN_BARRIER) + py_spy(801, IN_ALL_REDUCE), "hung", "collective_mismatch"
+        py_spy(800, IN_BARRIER) + py_spy(801, IN_ALL_REDUCE), "hung", "collective_mismatch", (), "in different calls"
     ),
     "all in one collective": Case(faulthandler(IN_ALL_REDUCE) * 2, "hung", "transport", (), "fit.py:52"),
     "a crash in native code": Case(
@@ -215,6 +257,7 @@ STACKS = {
         "failed",
         "rank_died",
         (1,),
+        "crashed in native code",
     ),
 }
 MACHINE = {
@@ -223,11 +266,14 @@ MACHINE = {
         "hung",
         "gpu_fault",
         (1,),
+        "fallen off the bus",
     ),
     "the same bus id on another host": Case(
         init(1, 2).replace("busId 3000", "busId 44000") + XID.format(79).replace("gpu-a", "gpu-b"),
         "failed",
         "gpu_fault",
+        (),
+        "fallen off the bus",
     ),
     "off the bus": Case(timeout(0) + XID.format(79), "hung", "gpu_fault", (), "44:00"),
     "off the bus, with no Xid": Case(
@@ -240,7 +286,11 @@ MACHINE = {
     ),
     "a remapped row": Case(XID.format(63) + steps(1, 5) + DONE, "healthy"),
     "a page fault of a disk": Case(
-        "[ 9.1] ahci 0000:02:00.1: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x000e]\n" + NOISE, "unknown", "unknown"
+        "[ 9.1] ahci 0000:02:00.1: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x000e]\n" + NOISE,
+        "unknown",
+        "unknown",
+        (),
+        "initialised without an error",
     ),
     "a page fault of a GPU's bus id": Case(
         "[ 9.1] AMD-Vi: Event logged [IO_PAGE_FAULT device=04:00.0 domain=0x000e]\n" + nvidia_smi((100, 70), (100, 70)),
@@ -253,12 +303,18 @@ MACHINE = {
     "one idle GPU, with no rules": Case(
         nvidia_smi((100, 70), (100, 75), (0, 50)).replace("|", ""), "unknown", "rank_stuck", (), "GPU 2"
     ),
-    "busy GPUs": Case(nvidia_smi((100, 280), (99, 290)), "unknown", "unknown"),
+    "busy GPUs": Case(nvidia_smi((100, 280), (99, 290)), "unknown", "unknown", (), "no hang and no failure"),
     "blocked in the kernel": Case(
-        "[ 900.1] INFO: task python:811 blocked for more than 120 seconds.\n" + PS.format("Dl"), "hung", "blocked_io"
+        "[ 900.1] INFO: task python:811 blocked for more than 120 seconds.\n" + PS.format("Dl"),
+        "hung",
+        "blocked_io",
+        (),
+        "inside the kernel",
     ),
     "suspended": Case(PS.format("Tl"), "hung", "rank_stopped", (), "811"),
-    "collect_env alone": Case("PyTorch version: 2.6.0+cu124\nIs debug build: False\n", "unknown", "unknown"),
+    "collect_env alone": Case(
+        "PyTorch version: 2.6.0+cu124\nIs debug build: False\n", "unknown", "unknown", (), "no hang and no failure"
+    ),
 }
 HEALTHY = {
     "an error caught at the top": Case(traceback([MAIN], "OSError: bad image") + steps(1, 9) + DONE, "healthy"),

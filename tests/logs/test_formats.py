@@ -12,6 +12,7 @@ def test_a_log_gets_its_answer(tmp_path, name):
     assert answer(diagnosis) == (case.verdict, case.cause, case.culprits)
     for finding in diagnosis.findings[:1]:
         text = "\n".join([finding.summary, *finding.evidence, *finding.next_steps]).replace(str(tmp_path), "")
+        assert case.mentions
         assert case.mentions.lower() in text.lower()
         assert finding.next_steps
         assert re.search(r"^/0\.log:\d+: ", text, re.MULTILINE)

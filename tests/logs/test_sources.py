@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from logs.writers import MAIN, OUT_OF_MEMORY, answer, each, explain, rank_traceback, steps, timeout, traceback
 
-from whyhang.analysis.diagnose import diagnose
+from whyhang.diagnosing import diagnose
 from whyhang.model.errors import InputError
 from whyhang.readers.logs import read_logs, sources
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from whyhang.analysis.diagnose import diagnose
+from whyhang.diagnosing import diagnose
 from whyhang.readers.logs import read_logs
 
 SITE = "/env/lib/python3.10/site-packages/"
@@ -40,6 +40,7 @@ class Case(NamedTuple):
     cause: str | None = None
     culprits: tuple[int, ...] = ()
     mentions: str = ""
+    """Words of its finding. Only a healthy log has none."""
 
 
 def explain(folder: Path, *contents: str | bytes):

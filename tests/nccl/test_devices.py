@@ -3,10 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
-from whyhang.analysis.devices import describe_gpus, is_computing
-from whyhang.analysis.job import Job
+from whyhang.knowledge.devices import is_computing
 from whyhang.model.evidence import Evidence, Gpu, Machine
+from whyhang.model.job import Job
 from whyhang.model.process import Process
+from whyhang.wording.gpus import describe_gpus
 
 WAITING = Gpu(0, "V100", utilisation_percent=100, power_w=75, power_limit_w=300)
 

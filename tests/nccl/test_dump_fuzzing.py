@@ -14,7 +14,7 @@ from whyhang.model.errors import InputError
 from whyhang.model.evidence import Evidence
 from whyhang.model.process import Process
 from whyhang.readers.dumps import read_dumps
-from whyhang.readers.flight_recorder import DamagedDump, issued_by, read_history
+from whyhang.readers.flight_recorder import DamagedDump, read_history
 
 SCALARS = st.one_of(
     st.sampled_from([None, True, -1, 0, 2, 1 << 62, -(1 << 63) + 1, 1 << 70, 1.5, float("nan"), b"x", "\ud800", ""]),
@@ -55,7 +55,6 @@ def test_any_value_in_any_field(changes):
             node[key] = value
     try:
         history = read_history(dump, 0, now=0.0)
-        issued_by(dump, 0.0)
     except DamagedDump:
         return
     assert_usable(

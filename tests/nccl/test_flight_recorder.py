@@ -5,7 +5,7 @@ from nccl.recorder import Recorder
 
 from whyhang.model.code import Frame
 from whyhang.model.history import MAX_CALLS, Call, unpack_calls
-from whyhang.readers.flight_recorder import issued_by, read_history
+from whyhang.readers.flight_recorder import read_history
 
 WORLD = {"0": range(4)}
 
@@ -122,10 +122,3 @@ def test_more_distinct_calls_than_the_table_holds_lose_the_oldest():
         recorder.record("0", "all_to_all", (size,), finished=size < MAX_CALLS + 9)
     history = read_history(recorder.dump(), 0)
     assert recent_calls(history)[-1].shape == history.pending[0].call.shape == (MAX_CALLS + 9,)
-
-
-def test_a_time_is_placed_among_the_collectives():
-    recorder = Recorder({**WORLD, "1": (0, 1)})
-    for second, group in enumerate("0001", 1):
-        recorder.record(group, "all_reduce")["time_created_ns"] = second * 10**9
-    assert issued_by(recorder.dump(), 2.5) == {"0": 2, "1": 0}

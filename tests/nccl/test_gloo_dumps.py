@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from whyhang.analysis.diagnose import diagnose
-from whyhang.model.code import user_frame
+from whyhang.diagnosing import diagnose
+from whyhang.knowledge.packages import user_frame
 from whyhang.readers.dumps import read_dumps
 
 JOB = Path(__file__).with_name("jobs") / "write_gloo_dumps.py"

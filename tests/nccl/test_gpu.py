@@ -81,6 +81,10 @@ def test_a_failing_driver_is_a_gap_and_what_came_before_is_kept(read_with_driver
     gpus, _, _, (gap,) = read_with_driver(mode, deadline_s)
     assert len(gpus) == read
     assert why in gap.why
+    assert (gap.kind == "driver_stuck", gap.kind == "driver_mismatch") == (
+        mode.startswith("blocks"),
+        mode == "mismatch",
+    )
 
 
 def test_recent_faults_are_read_from_the_kernel_log_once_each():

@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from whyhang.analysis.diagnose import diagnose
 from whyhang.collect.gpu_work import GpuWork
+from whyhang.diagnosing import diagnose
 from whyhang.model.code import Frame, Snippet
 from whyhang.model.evidence import Evidence, Gpu, Machine, Stall
 from whyhang.model.process import Activity, Process, Thread

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from nccl.observing import ASLEEP, job_of, waiting_in
 from nccl.recorder import Recorder, write_dumps
 
-from whyhang.analysis.diagnose import diagnose
 from whyhang.collect.histories import live_history
 from whyhang.collect.probe_files import Facts, OwnGroup, OwnHistory, ProbeFolder, Snapshot
+from whyhang.diagnosing import diagnose
 from whyhang.model.code import Frame
 from whyhang.model.history import Call, GroupLog, History, Pending, pack_calls
 from whyhang.model.process import Activity, Exit, Process, Rendezvous, Syscall, Thread

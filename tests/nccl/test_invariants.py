@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from nccl.observing import as_dumps, as_run
 from nccl.simulator import STUCK_LINE, SYNC_LINE, Fault, Job, Layout
 
-from whyhang.analysis.diagnose import diagnose
+from whyhang.diagnosing import diagnose
 from whyhang.model.diagnosis import CONFIDENCES
 
 WITH_COMPLETION = {

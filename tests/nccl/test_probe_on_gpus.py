@@ -46,6 +46,7 @@ def is_waited_for(run, rank):
     return any(finding["culprit_ranks"] == [rank] for finding in run.report.get("findings", [])[:1])
 
 
+@pytest.mark.extended
 def test_nothing_is_asked_of_cuda_during_a_capture_and_no_entries_after_one_until_the_job_is_hung(box):
     body = """
         reduce()
@@ -70,6 +71,7 @@ def test_nothing_is_asked_of_cuda_during_a_capture_and_no_entries_after_one_unti
     assert "nothing records the replay of a CUDA graph" in [gap["why"] for gap in run.report["gaps"]]
 
 
+@pytest.mark.extended
 def test_under_blocking_wait_the_recorder_is_never_dumped_and_the_probe_has_the_history(box):
     body = """
         for step in range(8):
@@ -83,6 +85,7 @@ def test_under_blocking_wait_the_recorder_is_never_dumped_and_the_probe_has_the_
     assert "Rerun without TORCH_NCCL_BLOCKING_WAIT=1." in [gap["remedy"] for gap in run.report["gaps"]]
 
 
+@pytest.mark.extended
 def test_an_all_gather_of_unequal_inputs_is_no_mismatch(box):
     body = """
         dist.all_gather([torch.ones(size) for size in (2, 3, 4)], torch.ones(2 + rank))
@@ -121,6 +124,7 @@ def test_a_dump_path_that_a_framework_sets_after_importing_torch_wins(box):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in for NVML needs a C compiler")
+@pytest.mark.extended
 def test_a_gpu_is_known_by_its_uuid_and_the_probes_thread_asks_cuda_nothing(box):
     subprocess.run(["cc", "-shared", "-fPIC", "-o", box.folder / "libnvidia-ml.so.1", HERE / "fake_nvml.c"], check=True)
     body = """
@@ -136,6 +140,7 @@ def test_a_gpu_is_known_by_its_uuid_and_the_probes_thread_asks_cuda_nothing(box)
 
 
 @pytest.mark.parametrize(("loop", "resumes"), [("while True: spin(1 << 26)", True), ("spin(1 << 62)", False)])
+@pytest.mark.extended
 def test_a_host_that_gets_past_its_waits_on_one_line_is_told_from_one_that_does_not(box, loop, resumes):
     body = f"""
         import hashlib
@@ -148,3 +153,29 @@ def test_a_host_that_gets_past_its_waits_on_one_line_is_told_from_one_that_does_
     assert run.status == 124, run.stderr
     (rank,) = (p for p in load(next(box.runs.glob(f"*/*{SUFFIX}"))).processes if p.rank == 0)
     assert (rank.gpu_worked_ago_s is not None and rank.gpu_worked_ago_s < 2) is resumes
+
+
+def test_a_job_that_fails_on_a_lost_gpu_is_not_told_to_fix_its_error(box):
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", box.folder / "libnvidia-ml.so.1", HERE / "fake_nvml.c"], check=True)
+    body = """
+        pretend_cuda.start()
+        reduce()
+        raise RuntimeError("CUDA error: unspecified launch failure")
+    """
+    run = start(box, body, 1, (), LD_LIBRARY_PATH=str(box.folder), FAKE_NVML="lost").wait()
+    assert (run.report["verdict"], run.finding["cause"], run.finding["culprit_ranks"]) == ("failed", "gpu_fault", [0])
+    assert run.finding["next_steps"][0].startswith("Reboot the host"), run.stderr
+
+
+@pytest.mark.extended
+def test_a_host_that_spins_in_a_sync_with_nothing_queued_waits_for_its_gpu(box):
+    body = """
+        import hashlib
+        pretend_cuda.start()
+        reduce()
+        hashlib.cpu = hashlib.pbkdf2_hmac
+        hashlib.cpu("sha1", b"", b"", (1 << 31) - 1)
+    """
+    run = start(box, body, 1)
+    assert (run.status, run.finding["cause"]) == (124, "rank_stuck"), run.stderr
+    assert "waits for its GPU" in run.finding["summary"]

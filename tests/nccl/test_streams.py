@@ -6,7 +6,7 @@ from nccl.observing import as_run
 from nccl.recorder import Recorder, one_rank_absent, write_dumps
 from nccl.simulator import Fault, Job, Layout
 
-from whyhang.analysis.diagnose import diagnose
+from whyhang.diagnosing import diagnose
 from whyhang.model.code import Frame
 from whyhang.model.history import Call, GroupLog, History, pack_calls
 from whyhang.model.storage import decode, encode

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from nccl.observing import ASLEEP, SPINNING, in_call, job_of, waiting_in
 from nccl.recorder import Recorder, write_dumps
 
-from whyhang.analysis.diagnose import diagnose
+from whyhang.diagnosing import diagnose
 from whyhang.model.code import Frame, Snippet
 from whyhang.model.evidence import Event, Gpu, Machine
 from whyhang.model.history import GroupLog, History

@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+import pytest
 from harness import PYTHON, WHYHANG
 from never.comparing import JOBS, check_compilation_is_unchanged, check_training_is_unchanged
 
@@ -11,6 +12,7 @@ def test_losses_memory_and_state_are_the_same_through_an_error_and_a_capture(box
     check_training_is_unchanged(box, PYTHON)
 
 
+@pytest.mark.extended
 def test_the_same_graphs_are_compiled(box):
     check_compilation_is_unchanged(box, PYTHON)
 
@@ -165,6 +167,7 @@ def test_a_reader_that_goes_away_is_the_jobs_affair(box):
     assert run.status == 141
 
 
+@pytest.mark.extended
 def test_time_spent_under_ctrl_z_is_not_a_stall(box, terminal):
     terminal.run(PYTHON, JOBS / "trainer.py", "done", options=["--on-hang", "stop", "--patience", "2"])
     terminal.wait_for("training")

@@ -122,6 +122,7 @@ def test_one_ctrl_c_is_the_jobs_to_handle(box, terminal):
     assert only_the_shell_is_left(box, terminal)
 
 
+@pytest.mark.extended
 def test_a_second_ctrl_c_ends_a_job_that_will_not(box, terminal):
     terminal.run(*LISTENER, "daemon")
     terminal.wait_for("listening")
@@ -141,6 +142,7 @@ def witnesses(supervisor):
     return [child.pid for child in children if child.as_dict(["name"])["name"] == "cat"]
 
 
+@pytest.mark.extended
 def test_ctrl_c_during_a_stall_prints_what_is_known(box, terminal):
     script = """
         import os, time, torch

@@ -82,6 +82,7 @@ def test_a_disk_that_fills_up_neither_ends_nor_stalls_the_job(box):
     assert (run.status, run.stdout, run.report["verdict"]) == (0, "finished\n", "healthy"), run.stderr
 
 
+@pytest.mark.extended
 def test_a_py_spy_that_never_returns_becomes_a_gap(box):
     stuck = box.write("py-spy", "#!/bin/sh\nexec sleep 600\n")
     stuck.chmod(0o755)

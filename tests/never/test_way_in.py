@@ -49,6 +49,7 @@ def missing_history(run):
     return [gap for gap in run.report["gaps"] if "history" in gap["what"]]
 
 
+@pytest.mark.extended
 def test_the_remedy_lets_the_probe_in(box):
     script = box.write("job.py", SKIPPER.format(jobs=str(JOBS)))
     outside = box.run(*OVERWRITING, PYTHON, script, options=["--on-hang", "stop", "--patience", "2"])
@@ -109,6 +110,7 @@ def test_the_gap_says_what_shut_it_out(box, command, why):
     assert why in missing_history(run)[0]["why"]
 
 
+@pytest.mark.extended
 def test_a_healthy_job_without_the_probe_is_not_stopped(box):
     script = f"""
         import sys, time

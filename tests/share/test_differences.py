@@ -1,8 +1,8 @@
 from msgspec.structs import replace
 
-from whyhang.analysis.differences import between_ranks, between_runs
 from whyhang.model.evidence import Evidence, Gpu, Machine
 from whyhang.model.process import Process
+from whyhang.wording.differences import between_ranks, between_runs
 
 
 def rank(number, size=4, *, environment=(), versions=(), arguments=()):

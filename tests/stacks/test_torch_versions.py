@@ -45,6 +45,7 @@ def test_the_hang_is_named(box, name, stack):
 
 
 @each_hang
+@pytest.mark.extended
 def test_its_twin_is_left_alone(box, name, stack):
     check_healthy(start(box, name, stack, "healthy"))
 

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 import click
 
 from whyhang.cli.options import Duration, dir_option, option, report_options
-from whyhang.model.diagnosis import Diagnosis
-from whyhang.model.errors import InputError
-from whyhang.model.evidence import Evidence
+from whyhang.model import Diagnosis, Evidence, InputError
 from whyhang.report.text import printable
+from whyhang.supervise.outputs import ReportFiles, whereabouts
 
 if TYPE_CHECKING:
     from whyhang.collect.discovery import RunningJob
@@ -33,15 +32,7 @@ if TYPE_CHECKING:
 @dir_option
 @report_options
 def attach(
-    pid: int | None,
-    patience_s: float,
-    slurm_job: str | None,
-    ray: bool,
-    watch: bool,
-    folder: Path,
-    json_file: Path | None,
-    markdown_file: Path | None,
-    html_file: Path | None,
+    pid: int | None, patience_s: float, slurm_job: str | None, ray: bool, watch: bool, folder: Path, files: ReportFiles
 ) -> int:
     """Diagnose a job that is already running. It is never paused or signalled.
 
@@ -54,7 +45,6 @@ def attach(
     from whyhang.cli.showing import conclude, progress_bar
     from whyhang.collect.discovery import job_of
     from whyhang.supervise.attaching import examine
-    from whyhang.supervise.outputs import ReportFiles, whereabouts
     from whyhang.supervise.runs import RunFolder, new_run_name
 
     if slurm_job is not None or ray:
@@ -71,7 +61,6 @@ def attach(
     run = RunFolder(folder, new_run_name())
     failure = run.save(evidence, healthy=diagnosis.verdict == "healthy")
     where = whereabouts(run.path, failure)
-    files = ReportFiles(json_file, markdown_file, html_file)
     return conclude(evidence, diagnosis, files, f"The job was left as it is. {where}", None if failure else run.path)
 
 
@@ -106,7 +95,7 @@ def _watch(job: "RunningJob", patience_s: float) -> tuple[Evidence, Diagnosis]:
     """Off a terminal, the table is printed again whenever it changes."""
     from rich.live import Live
 
-    from whyhang.analysis.roster import roster
+    from whyhang.diagnosing import each_rank
     from whyhang.report.table import rank_table
     from whyhang.supervise.attaching import follow
 
@@ -114,7 +103,7 @@ def _watch(job: "RunningJob", patience_s: float) -> tuple[Evidence, Diagnosis]:
     with contextlib.suppress(KeyboardInterrupt), Live(auto_refresh=False, transient=True) as live:
         for evidence, diagnosis, settled in follow(job, patience_s):
             latest, verdict = (evidence, diagnosis), diagnosis if settled else verdict
-            rows = roster(evidence)
+            rows = each_rank(evidence)
             if live.console.is_terminal:
                 live.update(rank_table(rows, verdict), refresh=True)
             elif shown != (shown := (rows, verdict and verdict.verdict)):

@@ -8,8 +8,7 @@ from pathlib import Path
 import click
 
 from whyhang.cli.options import EXIT_CODES, Duration, json_option, option
-from whyhang.model.errors import InputError
-from whyhang.model.evidence import Check
+from whyhang.model import Check, InputError
 from whyhang.model.storage import write_atomically
 from whyhang.report.text import printable
 

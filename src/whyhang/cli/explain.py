@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from whyhang.cli.options import dir_option, option, report_options
+from whyhang.supervise.outputs import ReportFiles, shown
 
 _PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 
@@ -14,14 +15,7 @@ _PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 @option("--baseline", type=_PATH, metavar="GOOD", help="Say what differs from this run, which did not hang.")
 @dir_option
 @report_options
-def explain(
-    paths: tuple[Path, ...],
-    baseline: Path | None,
-    folder: Path,
-    json_file: Path | None,
-    markdown_file: Path | None,
-    html_file: Path | None,
-) -> int:
+def explain(paths: tuple[Path, ...], baseline: Path | None, folder: Path, files: ReportFiles) -> int:
     """Diagnose saved evidence, logs or Flight Recorder dumps.
 
     A PATH is a file, a folder, or - for standard input. With none, the latest run is diagnosed again.
@@ -32,12 +26,11 @@ def explain(
     """
     from msgspec.structs import replace
 
-    from whyhang.analysis.diagnose import diagnose
-    from whyhang.analysis.differences import between_runs
     from whyhang.cli.showing import conclude, progress_bar
     from whyhang.cluster.loading import load_evidence
-    from whyhang.supervise.outputs import ReportFiles, shown
+    from whyhang.diagnosing import diagnose
     from whyhang.supervise.runs import latest_run
+    from whyhang.wording.differences import between_runs
 
     latest = None if paths else latest_run(folder)
     with progress_bar() as update:
@@ -47,4 +40,4 @@ def explain(
     if good:
         diagnosis = replace(diagnosis, notes=(*between_runs(evidence, good), *diagnosis.notes))
     closing = f"Evidence: {shown(latest)}" if latest else ""
-    return conclude(evidence, diagnosis, ReportFiles(json_file, markdown_file, html_file), closing, latest)
+    return conclude(evidence, diagnosis, files, closing, latest)

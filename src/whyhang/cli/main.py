@@ -1,16 +1,20 @@
 """The entry point, and the one place where errors become exit codes."""
 
+import contextlib
+import errno
 import importlib
 import os
 import sys
 
 import click
 
-from whyhang.model.errors import InputError
-from whyhang.report.text import printable
+from whyhang.model import InputError
+from whyhang.model.text import as_bytes
+from whyhang.report.text import describe_own_error, printable
 
 COMMANDS = ("run", "attach", "explain", "doctor")
 BAD_USAGE = 2
+OWN_ERROR = 3
 RUN_FAILED = 125
 """`run` passes its job's status on, so its own failures need a code that jobs do not use."""
 
@@ -44,21 +48,26 @@ def whyhang(ctx: click.Context) -> int:
 
 
 def main() -> None:
-    failure = RUN_FAILED if sys.argv[1:2] == ["run"] else BAD_USAGE
+    runs = sys.argv[1:2] == ["run"]
     try:
         status = whyhang.main(prog_name="whyhang", standalone_mode=False)
     except click.ClickException as error:
-        status = _fail(error.format_message(), failure)
+        status = _fail(error.format_message(), RUN_FAILED if runs else BAD_USAGE)
     except InputError as error:
-        status = _fail(str(error), failure)
+        status = _fail(str(error), RUN_FAILED if runs else BAD_USAGE)
     except (click.Abort, KeyboardInterrupt):
         status = 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 141
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and error.code != 1:
+            raise
+        # On a broken pipe, click and rich exit with 1, which would mean "hung".
+        cause = OSError(errno.EPIPE, "Broken pipe") if isinstance(error, SystemExit) else error
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or flushing it at exit fails again.
+        status = _fail(describe_own_error(cause), RUN_FAILED if runs else OWN_ERROR)
     sys.exit(status)
 
 
 def _fail(message: str, status: int) -> int:
-    click.echo(f"whyhang: {printable(message)}", err=True)
+    with contextlib.suppress(OSError):
+        os.write(2, as_bytes(f"whyhang: {printable(message)}\n"))
     return status

@@ -1,5 +1,6 @@
 """Options that several commands share. Every option also reads `WHYHANG_<OPTION>`."""
 
+import functools
 import math
 import os
 import re
@@ -9,7 +10,8 @@ from typing import Any, TypeVar
 
 import click
 
-from whyhang.model.diagnosis import Verdict
+from whyhang.model import Verdict
+from whyhang.supervise.outputs import ReportFiles
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -59,7 +61,14 @@ dir_option = option(
 )
 
 
-def report_options(command: Command) -> Command:
-    command = option("--html", "html_file", type=OutputFile(), help="Write one self-contained page.")(command)
-    command = option("--markdown", "markdown_file", type=OutputFile(), help="Write a bug report to paste.")(command)
-    return json_option(command)
+def report_options(command: Callable[..., int]) -> Callable[..., int]:
+    """The command gets the three as `files`."""
+
+    @json_option
+    @option("--markdown", "markdown_file", type=OutputFile(), help="Write a bug report to paste.")
+    @option("--html", "html_file", type=OutputFile(), help="Write one self-contained page.")
+    @functools.wraps(command)
+    def with_files(json_file: Path | None, markdown_file: Path | None, html_file: Path | None, **others: Any) -> int:
+        return command(files=ReportFiles(json_file, markdown_file, html_file), **others)
+
+    return with_files

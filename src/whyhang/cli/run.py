@@ -7,7 +7,8 @@ from typing import Literal
 import click
 
 from whyhang.cli.options import Duration, dir_option, option, report_options
-from whyhang.model.errors import InputError
+from whyhang.model import InputError
+from whyhang.supervise.outputs import ReportFiles, say
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -54,9 +55,7 @@ def run(
     run_id: str | None,
     notify_command: str | None,
     urls: tuple[str, ...],
-    json_file: Path | None,
-    markdown_file: Path | None,
-    html_file: Path | None,
+    files: ReportFiles,
 ) -> int:
     """Start a command, and watch everything below it.
 
@@ -68,7 +67,6 @@ def run(
     """
     from whyhang.cluster.identity import starts_tasks_elsewhere
     from whyhang.supervise.notifying import Notifier
-    from whyhang.supervise.outputs import ReportFiles, say
     from whyhang.supervise.supervisor import Settings, supervise
     from whyhang.supervise.tree import CannotStart
 
@@ -76,7 +74,6 @@ def run(
         raise InputError("Give the command to watch, as in `whyhang run -- torchrun train.py`.")
     if run_id is not None and not re.fullmatch(r"\w[\w.:@+=-]{0,99}", run_id):
         raise InputError(f"The run id {run_id!r} cannot name a folder: use up to 100 letters, digits and ._-")
-    files = ReportFiles(json_file, markdown_file, html_file)
     notifier = Notifier(notify_command, urls)
     if starts_tasks_elsewhere(command):
         say("This watches only srun's client. To watch its tasks, type `srun [OPTIONS] whyhang run -- COMMAND`.")

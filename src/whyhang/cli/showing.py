@@ -1,6 +1,7 @@
 """What `attach` and `explain` show: a progress bar, and then the report."""
 
 import contextlib
+import errno
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,9 +10,8 @@ from pathlib import Path
 import click
 
 from whyhang.cli.options import EXIT_CODES
-from whyhang.model.diagnosis import Diagnosis
-from whyhang.model.errors import InputError
-from whyhang.model.evidence import Evidence
+from whyhang.model import Diagnosis, Evidence, InputError
+from whyhang.model.text import as_bytes
 from whyhang.supervise.outputs import ReportFiles, report_text
 
 _QUICK_S = 0.5
@@ -48,8 +48,10 @@ def conclude(
     failures = files.write(evidence, diagnosis, folder)
     fd = 2 if Path("/dev/stdout") in files else 1  # A report that is piped on must stay whole.
     text = report_text(evidence, diagnosis, closing, fd, all_notes=True)
-    encoding = sys.stdout.encoding or "utf-8"
-    click.echo(text.encode(encoding, errors="replace").decode(encoding), err=fd == 2)
+    stream = sys.stderr if fd == 2 else sys.stdout
+    if stream is None:
+        raise OSError(errno.EBADF, "it is closed")
+    click.echo(as_bytes(text, stream.encoding), stream)
     if failures:
         raise InputError(failures[0])
     return EXIT_CODES[diagnosis.verdict]

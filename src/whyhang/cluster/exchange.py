@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from whyhang.cluster import beats
-from whyhang.cluster.beats import Beat, Heart
+from whyhang.cluster import heartbeats
+from whyhang.cluster.heartbeats import Beat, Heart
 from whyhang.cluster.identity import Identity, by_address
+from whyhang.cluster.membership import Seat
 from whyhang.cluster.merge import merge, with_unseen_ranks
 from whyhang.cluster.packing import pack
-from whyhang.cluster.roll import CAPTURE_SUFFIX, Folder, Peer, Roll
-from whyhang.cluster.seats import Seat
-from whyhang.model.evidence import Evidence, Gap, Machine
-from whyhang.model.process import Process
+from whyhang.cluster.peers import CAPTURE_SUFFIX, Folder, Peer, Roll
+from whyhang.model import Evidence, Gap, Machine, Process
 from whyhang.model.storage import write_atomically
 
 GRACE_S = 20.0
@@ -59,8 +58,8 @@ class Exchange:
     def _open(self) -> None:
         if self._identity.run_id:
             self._folder = Folder(self._root / self._identity.run_id)
-            first = Beat(beats.FORMAT, socket.gethostname(), self.seat, notifies=self._notifies)
-            self._heart = Heart(self._folder.path / f"{self._node}{beats.SUFFIX}", first)
+            first = Beat(heartbeats.FORMAT, socket.gethostname(), self.seat, notifies=self._notifies)
+            self._heart = Heart(self._folder.path / f"{self._node}{heartbeats.SUFFIX}", first)
 
     def sit(self, seat: Seat, has_ranks_elsewhere: bool = False) -> None:
         """Ranks that have ended and been forgotten keep their seat."""
@@ -208,13 +207,8 @@ class Exchange:
         if any(peer.beat.notified and peer.overlaps for peer in self.peers):
             return False
         place = (self.seat.members[:1] or (self.seat.world_size,), self._node)
-        before = [
-            peer.beat
-            for peer in self.peers
-            if peer.lives
-            and peer.beat.notifies
-            and (peer.beat.seat.members[:1] or (self.seat.world_size,), peer.name) < place
-        ]
+        able = (peer for peer in self.peers if peer.lives and peer.beat.notifies)
+        before = [p.beat for p in able if (p.beat.seat.members[:1] or (self.seat.world_size,), p.name) < place]
         return None if any(beat.alarmed or waited_s < self.grace_s for beat in before) else True
 
     def leave(self, worth_keeping: bool) -> None:
@@ -228,7 +222,7 @@ class Exchange:
 
     def _tidy(self) -> None:
         assert self._folder
-        for suffix in (beats.SUFFIX, CAPTURE_SUFFIX):
+        for suffix in (heartbeats.SUFFIX, CAPTURE_SUFFIX):
             (self._folder.path / f"{self._node}{suffix}").unlink(missing_ok=True)
         self._folder.path.rmdir()
 

@@ -1,38 +1,79 @@
-"""Whatever the user names, as one `Evidence`: saved runs, Flight Recorder dumps or logs."""
+"""Whatever the user names, as one `Evidence`: saved runs, Flight Recorder dumps and logs."""
 
 import contextlib
+import functools
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from whyhang.analysis.diagnose import diagnose
-from whyhang.cluster.merge import merge, of_the_latest_launch, unseen_ranks, with_unseen_ranks
+from whyhang.cluster.merge import combine, merge, of_the_latest_launch, unseen_ranks, with_unseen_ranks
 from whyhang.cluster.summary import Summaries
-from whyhang.model.errors import InputError
-from whyhang.model.evidence import Evidence, Gap
+from whyhang.diagnosing import diagnose
+from whyhang.model import Evidence, Gap, InputError, Unreadable
 from whyhang.model.storage import MAGIC, SUFFIX, load
 from whyhang.readers.dumps import looks_like_dump, read_dumps
 from whyhang.readers.logs import read_logs
+from whyhang.readers.logs.sources import may_be_a_log
 
+_MAX_GAPS = 5
 Meter = Callable[[str, int | None, int], None]
 """Is told what is being read, how much of it there is, and how much is done."""
 
 
 def load_evidence(paths: Sequence[Path], meter: Meter) -> Evidence:
-    """Saved evidence says more than dumps, and dumps more than logs, so the best kind that is there is read."""
-    files = [file for path in paths for file in _files_in(path)]
-    if saved := [file for file in files if _is_evidence(file)]:
-        with _without_collection():
-            nodes = [load(file) for file in dict.fromkeys(file.resolve() for file in saved)]
-        evidence = merge(of_the_latest_launch(nodes))
-        return with_unseen_ranks(evidence) if evidence.node_count or evidence.peers else evidence
-    if dumps := [file for file in files if file.is_file() and looks_like_dump(file)]:
-        named = [path for path in paths if path.is_dir() or path in set(dumps)]
-        evidence = read_dumps(named, lambda done: meter("dumps", len(dumps), done))
-        unread = [Gap(str(p), "dumps and logs are read apart", "Pass it alone.") for p in paths if p not in named]
-        return replace(evidence, gaps=(*evidence.gaps, *unread[:1]))
+    """Saved evidence says more than dumps, and dumps more than logs. A kind that cannot be read is a gap."""
+    files = {path: _files_in(path) for path in paths}
+    saved = dict.fromkeys(file for found in files.values() for file in found if _is_evidence(file))
+    others = (file for found in files.values() for file in found if file not in saved)
+    dumps = dict.fromkeys(file for file in others if file.is_file() and looks_like_dump(file))
+    logs = []
+    for path, found in files.items():
+        rest = [file for file in found if file not in saved and file not in dumps]
+        logs += [path] if rest == found else [file for file in rest if may_be_a_log(file) and not _is_ours(file)]
+    holders = [path for path, found in files.items() if any(file in dumps for file in found)]
+    readings: list[tuple[object, Callable[[], Evidence]]] = [
+        (saved, lambda: _from_saved(saved)),
+        (dumps, lambda: read_dumps(holders, lambda done: meter("dumps", len(dumps), done))),
+        (logs, lambda: _from_logs(logs, meter)),
+    ]
+    parts, errors = _each(read for given, read in readings if given)
+    return _with_gaps(functools.reduce(combine, parts), errors)
+
+
+def _each(readings: Iterable[Callable[[], Evidence]]) -> tuple[list[Evidence], list[InputError]]:
+    """Fails only if none can be read."""
+    parts, errors = [], []
+    for read in readings:
+        try:
+            parts.append(read())
+        except InputError as error:
+            errors.append(error)
+    if not parts:
+        raise errors[0]
+    return parts, errors
+
+
+def _with_gaps(evidence: Evidence, errors: list[InputError]) -> Evidence:
+    gaps = (Gap("a file", str(error).rstrip(".")) for error in errors[:_MAX_GAPS])
+    return replace(evidence, gaps=(*gaps, *evidence.gaps))
+
+
+def _from_saved(files: Iterable[Path]) -> Evidence:
+    with _without_collection():
+        nodes, errors = _each(functools.partial(load, file) for file in dict.fromkeys(map(Path.resolve, files)))
+    evidence = merge(of_the_latest_launch(nodes))
+    return _with_gaps(with_unseen_ranks(evidence) if evidence.node_count or evidence.peers else evidence, errors)
+
+
+def _is_ours(file: Path) -> bool:
+    """What a run keeps beside its evidence says nothing more."""
+    return file.name.endswith((".errors.txt", ".healthy", ".hang", ".json", ".html"))
+
+
+def _from_logs(paths: Sequence[Path], meter: Meter) -> Evidence:
+    """Our own summary lines say more than the rest, unless the node that matters printed none."""
     plain = all(path.is_file() and path.suffix != ".gz" for path in paths)
     total, done = sum(path.stat().st_size for path in paths) if plain else None, 0
 
@@ -41,11 +82,6 @@ def load_evidence(paths: Sequence[Path], meter: Meter) -> Evidence:
         done += size
         meter("logs", total, done)
 
-    return _from_logs(paths, advance)
-
-
-def _from_logs(paths: Sequence[Path], advance: Callable[[int], None]) -> Evidence:
-    """Our own summary lines say more than the rest, unless the node that matters printed none."""
     summaries, logged = Summaries(), None
     try:
         logged = read_logs(paths, advance, summaries.tap)
@@ -53,13 +89,15 @@ def _from_logs(paths: Sequence[Path], advance: Callable[[int], None]) -> Evidenc
         failure = error
     printed, gaps = summaries.read()
     latest = [node for node in {node.node: node for node in printed}.values() if node.processes]
-    if logged is None and (not latest or str(failure).startswith("Cannot read")):
+    if logged is None and (not latest or isinstance(failure, Unreadable)):
         if gaps and not latest:
             raise InputError(f"Cannot read {gaps[0].what}: {gaps[0].why}. {gaps[0].remedy}")
         raise failure
     evidence = with_unseen_ranks(merge(of_the_latest_launch(latest))) if latest else None
     if evidence is None or (logged and unseen_ranks(evidence) and _names_a_rank(logged) > _names_a_rank(evidence)):
         evidence = logged
+    elif logged:
+        evidence = combine(evidence, logged)
     assert evidence
     return replace(evidence, gaps=(*gaps, *evidence.gaps))
 

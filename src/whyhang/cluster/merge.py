@@ -1,14 +1,12 @@
-"""The evidence of several nodes as that of one job."""
+"""The evidence of several nodes, or of several kinds, as that of one job."""
 
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from whyhang.model.evidence import Ending, Evidence, Gap, Stall
-from whyhang.model.process import Process
+from whyhang.model import Ending, Evidence, Gap, Stall
 from whyhang.model.ranks import name_ranks
 
-_NEVER_HEARD = "no word from their node"
 _SHARE = "Give every node one shared `--dir`, or pass all the nodes' logs to `whyhang explain`."
 
 
@@ -16,16 +14,12 @@ def merge(nodes: Sequence[Evidence]) -> Evidence:
     """The first one's command and limits stand for all."""
     if len(nodes) == 1:
         return nodes[0]
-    observed = [process for node in nodes for process in _observed(node)]
+    observed = [process for node in nodes for process in node.observed]
     ranks = {process.rank for process in observed}
     stubs = {p.rank: p for node in nodes for p in node.processes if p.rank not in ranks}
     silent = {stub.host for stub in stubs.values()}
-    machines = {
-        machine.host: machine
-        for node in reversed(nodes)
-        for machine in node.machines
-        if machine.silent_for_s is None or machine.host in silent
-    }
+    known = (machine for node in reversed(nodes) for machine in node.machines)
+    machines = {machine.host: machine for machine in known if machine.silent_for_s is None or machine.host in silent}
     # Each node's report must come out the same, so what decides ties is the order of ranks, not who is merging.
     processes = sorted([*observed, *stubs.values()], key=lambda p: (p.rank is None, p.rank or 0))
     own_host = nodes[0].machines[0].host if nodes[0].machines else None
@@ -42,10 +36,16 @@ def merge(nodes: Sequence[Evidence]) -> Evidence:
     )
 
 
-def _observed(node: Evidence) -> list[Process]:
-    """Without the stand-ins for the ranks of nodes that fell silent."""
-    silent = {machine.host for machine in node.machines if machine.silent_for_s is not None}
-    return [process for process in node.processes if process.host not in silent]
+def combine(best: Evidence, lesser: Evidence) -> Evidence:
+    """Evidence of two kinds. The lesser adds its events, and the stacks or histories where the best has none at all."""
+    extra = {process.rank: process for process in lesser.processes if process.rank is not None}
+    processes = best.processes
+    if lesser.source == "dumps" and not any(process.history for process in processes):
+        processes = tuple(replace(p, history=extra[p.rank].history) if p.rank in extra else p for p in processes)
+    if best.source == "dumps":
+        processes = tuple(replace(p, threads=extra[p.rank].threads) if p.rank in extra else p for p in processes)
+    machines, events = best.machines or lesser.machines, (*best.events, *lesser.events)
+    return replace(best, processes=processes, machines=machines, events=events, gaps=(*best.gaps, *lesser.gaps))
 
 
 def unseen_ranks(evidence: Evidence) -> set[int]:
@@ -58,8 +58,8 @@ def with_unseen_ranks(evidence: Evidence, remedy: str = _SHARE) -> Evidence:
     unseen = unseen_ranks(evidence)
     if not unseen or len(evidence.peers or ()) + 1 == evidence.node_count:
         return evidence
-    others = (gap for gap in evidence.gaps if gap.why != _NEVER_HEARD)
-    return replace(evidence, gaps=(Gap(name_ranks(unseen), _NEVER_HEARD, remedy), *others))
+    others = (gap for gap in evidence.gaps if gap.kind != "unheard")
+    return replace(evidence, gaps=(Gap(name_ranks(unseen), "no word from their node", remedy, "unheard"), *others))
 
 
 def of_the_latest_launch(nodes: Sequence[Evidence]) -> list[Evidence]:
@@ -69,12 +69,12 @@ def of_the_latest_launch(nodes: Sequence[Evidence]) -> list[Evidence]:
     kept = _without_overlap(circle if circle[1:] or ordered[0].peers is not None else ordered)
     # What a node saved before the others saw it fall silent is out of date.
     silent = _silent_ranks(kept)
-    current = [n for n in kept if n.ending or silent.isdisjoint(process.rank for process in _observed(n))] or kept
+    current = [n for n in kept if n.ending or silent.isdisjoint(process.rank for process in n.observed)] or kept
     return sorted(current, key=lambda node: node.stall.patience_s if node.stall else float("inf"))
 
 
 def _silent_ranks(nodes: Sequence[Evidence]) -> set[int | None]:
-    return {rank for n in nodes for rank in {p.rank for p in n.processes} - {p.rank for p in _observed(n)}}
+    return {rank for n in nodes for rank in {p.rank for p in n.processes} - {p.rank for p in n.observed}}
 
 
 def _acquainted(ordered: Sequence[Evidence]) -> list[Evidence]:
@@ -91,8 +91,8 @@ def _without_overlap(ordered: Sequence[Evidence]) -> list[Evidence]:
     kept: list[Evidence] = []
     taken: set[int | str | None] = set()
     for node in ordered:
-        ranks: set[int | str | None] = {process.rank for process in _observed(node) if process.rank is not None}
-        hosts = {process.host for process in _observed(node)}
+        ranks: set[int | str | None] = {process.rank for process in node.observed if process.rank is not None}
+        hosts = {process.host for process in node.observed}
         if taken.isdisjoint(ranks or hosts) or (not ranks and node.node in (kept[0].peers or ())):
             kept.append(node)
             taken |= ranks | hosts

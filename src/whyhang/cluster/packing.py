@@ -2,8 +2,7 @@
 
 import zlib
 
-from whyhang.model.errors import InputError
-from whyhang.model.evidence import Evidence
+from whyhang.model import Evidence, InputError
 from whyhang.model.storage import decode, encode
 
 MAX_BYTES = 64 << 20

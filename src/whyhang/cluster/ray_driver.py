@@ -5,6 +5,8 @@ import sys
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from whyhang.model.text import as_text
+
 
 def main() -> str | None:
     """Returns what went wrong."""
@@ -33,5 +35,5 @@ def main() -> str | None:
             printed, said = b"", type(error).__name__.encode()
         sys.stdout.buffer.write(printed)
         sys.stdout.buffer.flush()
-        failure = said.decode(errors="replace").strip() or failure
+        failure = as_text(said).strip() or failure
     return failure

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from whyhang.cluster.launching import module_command
-from whyhang.model.errors import InputError
+from whyhang.model import InputError
 from whyhang.model.secrets import scrub
+from whyhang.model.text import as_text
 
 _QUERY_DEADLINE_S = 30.0
 _SLURM_JOB = re.compile(r"\d{1,12}(_\d{1,9})?", re.ASCII)
@@ -44,7 +45,7 @@ def slurm(job_id: str) -> Scheduler:
         if not name.startswith(("SLURM_", "SRUN_", "SQUEUE_")) or name.startswith(_OF_THE_SITE)
     }
     answer = _run(["squeue", "--noheader", "--jobs", job_id, "--format", "%A %T %D"], environment, _QUERY_DEADLINE_S)
-    rows = [row for line in answer.printed.decode(errors="replace").splitlines() if len(row := line.split()) == 3]
+    rows = [row for line in as_text(answer.printed).splitlines() if len(row := line.split()) == 3]
     if not rows:
         why = f" ({answer.complaint})" if answer.complaint else ""
         raise InputError(f"Slurm lists no job {job_id}{why}. If it has ended, `whyhang explain` reads its log.")
@@ -84,6 +85,6 @@ def _run(command: list[str], environment: dict[str, str], deadline_s: float) -> 
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(5)
         child.kill()
-    lines = [line.strip() for line in said.decode(errors="replace").splitlines() if line.strip()]
+    lines = [line.strip() for line in as_text(said).splitlines() if line.strip()]
     telling = [line for line in lines if not re.match(r"srun: error: \S+: tasks? |srun: launch/", line)] or lines
     return Output(printed, scrub(telling[-1])[:300] if telling else "")

@@ -13,8 +13,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 
 from whyhang.cluster.packing import inflate, pack
-from whyhang.model.errors import InputError
-from whyhang.model.evidence import Evidence, Gap
+from whyhang.model import Evidence, Gap, InputError
 from whyhang.model.storage import decode
 
 FORMAT = 1

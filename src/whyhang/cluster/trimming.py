@@ -6,12 +6,10 @@ from collections.abc import Hashable, Iterator
 from msgspec.structs import replace
 
 from whyhang.analysis.graph import Graph
-from whyhang.analysis.job import Job, trainer_of
-from whyhang.analysis.stacks import own_code
-from whyhang.model.code import Stack
-from whyhang.model.evidence import Evidence, Gap, Machine
-from whyhang.model.history import History, pack_calls, unpack_calls
-from whyhang.model.process import Activity, Process, Thread
+from whyhang.analysis.states import Scene
+from whyhang.knowledge.stacks import own_code
+from whyhang.model import Activity, Evidence, Gap, History, Machine, Process, Stack, Thread
+from whyhang.model.history import pack_calls, unpack_calls
 
 _SHORTENED = Gap("some detail", "a summary line has no room for it", "A shared `--dir` keeps all of the evidence.")
 _SETTINGS = ("NCCL_", "GLOO_", "TORCH_NCCL_")
@@ -23,7 +21,7 @@ def ever_smaller(evidence: Evidence) -> Iterator[Evidence]:
     """The last holds little more than the node's name."""
     if not evidence.processes:
         yield evidence
-    graph = Graph(Job(evidence))
+    graph = Graph(Scene(evidence))
     involved = {id(node.process) for node in graph.involved}
     needed = [_rounded(p) for p in evidence.processes if p.rank is not None or id(p) in involved or p.errors or p.exit]
     machines = tuple(replace(machine, checks=()) for machine in evidence.machines)
@@ -46,23 +44,17 @@ def _rarest_first(ranks: list[Process]) -> list[Process]:
     """Each state keeps its share of the ranks, so that the odd one out is still that."""
     alike: dict[Hashable, list[Process]] = {}
     for process in ranks:
-        trainer = trainer_of(process)
+        trainer = process.trainer
         alike.setdefault((process.state, trainer and trainer.stack), []).append(process)
     places = {id(p): place / len(group) for group in alike.values() for place, p in enumerate(group)}
     return sorted(ranks, key=lambda process: places[id(process)])
 
 
 def _with(evidence: Evidence, processes: list[Process]) -> Evidence:
-    stacks = {stack for process in processes for stack in _stacks(process)}
+    stacks = {stack for process in processes for stack in process.stacks}
     places = {(frame.file, frame.line) for stack in stacks for frame in own_code(stack)}
     snippets = tuple(snippet for snippet in evidence.snippets if (snippet.file, snippet.line) in places)
     return replace(evidence, processes=tuple(processes), snippets=snippets)
-
-
-def _stacks(process: Process) -> list[Stack]:
-    history = process.history or History("probe")
-    calls = (*history.calls, *(pending.call for pending in history.pending))
-    return [*(t.stack for t in process.threads), *(e.stack for e in process.errors), *(call.stack for call in calls)]
 
 
 def _rounded(process: Process) -> Process:

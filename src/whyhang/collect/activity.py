@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from whyhang.analysis.stacks import in_training, operation_in
 from whyhang.collect import procfs
 from whyhang.collect.sockets import Socket
-from whyhang.model.code import Stack
-from whyhang.model.process import Activity, Thread
+from whyhang.knowledge.stacks import in_training, operation_in
+from whyhang.model import Activity, Stack, Thread
+from whyhang.model.states import RENDEZVOUS
 
 _LOG_NAME = re.compile(r"\.(log|out|err)$|(^|[/_.-])(logs?|stdout|stderr|heartbeat|tfevents)([_.-][^/]*)?$", re.I)
 _MAX_FILES = 256
@@ -112,11 +112,8 @@ class Meter:
             places = {thread.stack} if _leads(thread) else set()
             track = self._tracks.setdefault(thread.tid, _Track(current, now, thread.stack, places))
             change = Counters._make(new - old for new, old in zip(current, track.counters, strict=True))
-            moved = (
-                _data_moved(thread, change, window, logged, filed, flows if thread.native else unwatched)
-                if window
-                else 0
-            )
+            sockets_moved = flows if thread.native else unwatched
+            moved = _data_moved(thread, change, window, logged, filed, sockets_moved) if window else 0
             _update(track, thread, change, window, moved, now, spins, self._blind)
             track.counters = current
             ago = (None if at is None else now - at for at in (track.computed_at, track.moved_at, track.advanced_at))
@@ -151,11 +148,7 @@ def _update(
         track.still_since = now
     sleeps_in_collective = operation_in(thread.stack) and call is not None and call.kind == "futex" and not call.timed
     moved_on = thread.stack != track.stack and bool(thread.stack and track.stack) and change.running_s > 0
-    was_training = (
-        _leads(thread)
-        and in_training(track.stack)
-        and operation_in(track.stack) not in ("init_process_group", "new_group")
-    )
+    was_training = _leads(thread) and in_training(track.stack) and operation_in(track.stack) not in RENDEZVOUS
     if was_training and (moved_on or (sleeps_in_collective and change.wakeups and not spins)):
         track.advanced_at = now
     track.stack = thread.stack

@@ -1,6 +1,7 @@
 """Running something that may block for ever, such as a read from a dead mount."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -38,3 +39,12 @@ class Task(Generic[T]):
 
 def within(deadline_s: float, function: Callable[[], T]) -> T:
     return Task(function).result(deadline_s)
+
+
+def wait_until(condition: Callable[[], bool], deadline_s: float) -> bool:
+    end = time.monotonic() + deadline_s
+    while not condition():
+        if time.monotonic() > end:
+            return False
+        time.sleep(0.02)
+    return True

@@ -12,7 +12,7 @@ from whyhang.collect import live_environment, procfs
 from whyhang.collect.probe_files import FOLDER_VARIABLE, HOME_VARIABLE, SUPERVISOR_VARIABLE, ProbeFolder, home_of
 from whyhang.collect.ranks import rank_in
 from whyhang.collect.sockets import read_sockets
-from whyhang.model.errors import InputError
+from whyhang.model import InputError
 
 _LAUNCHER = re.compile(
     r"(^|/)(torchrun|accelerate|accelerate-launch|deepspeed)$|^torch\.distributed\.|launcher\.launch$"

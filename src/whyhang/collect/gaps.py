@@ -6,21 +6,25 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from whyhang.analysis.stacks import RENDEZVOUS, has, in_exit_handler, operation_in
-from whyhang.analysis.waits import SETTLED_S
 from whyhang.collect import procfs
 from whyhang.collect.observe import Observation
 from whyhang.collect.probe_files import BOOT_FOLDER, BOOT_VARIABLE, FOLDER_VARIABLE, Facts, Snapshot
 from whyhang.collect.tracing import WHAT, tracing_gap
-from whyhang.model.evidence import Gap
-from whyhang.model.process import Process
+from whyhang.knowledge.stacks import has, in_exit_handler, operation_in
+from whyhang.model import Gap, Process
+from whyhang.model.process import SETTLED_S
 from whyhang.model.ranks import name_ranks
 from whyhang.model.secrets import scrub
+from whyhang.model.states import RENDEZVOUS
 
 _HISTORY = "the history of collectives and caught errors"
 _SILENCES_THE_RECORDER = re.compile(r".*(NCCL_BLOCKING_WAIT|USE_TORCHCOMMS|USE_NCCL2)=1|TORCH_.*_BUFFER_SIZE=0")
 _SYSTEM_CALLS = Gap("waits for pipes, children and file locks", "this kernel shows no system calls, as under gVisor")
 AMD_GAP = Gap("GPU load", "AMD's GPUs are not read", "`rocm-smi` shows it.")
+
+
+def changed_source(file: str) -> Gap:
+    return Gap(f"the source of {file}", "it has changed since the job started", "Read the version that was launched.")
 
 
 def _name(seen: Sequence[Observation]) -> str:
@@ -100,7 +104,7 @@ def find_gaps(
     trainers = [one for one in alive if one.has_torch or one.process.rank is not None]
     if blind := [one for one in trainers or alive if one.dump.failure]:
         reason = tracing_gap(blind[0].stat.pid, launched) or Gap(WHAT, blind[0].dump.failure or "")
-        gaps.append(Gap(f"{WHAT} of {_name(blind)}", reason.why, reason.remedy))
+        gaps.append(Gap(f"{WHAT} of {_name(blind)}", reason.why, reason.remedy, "stacks"))
     elif refused := [one for one in alive if one.dump.failure and tracing_gap(one.stat.pid)]:
         gaps += filter(None, [tracing_gap(refused[0].stat.pid, launched)])
     unprobed = [one for one in alive if one.has_torch and not one.process.probed and not one.stat.forked]

@@ -10,9 +10,11 @@ import time
 from collections.abc import Iterable, Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from whyhang.collect import nvml
-from whyhang.model.evidence import Event, Gap, Gpu
+from whyhang.model import Event, Gap, Gpu
+from whyhang.model.text import as_text
 
 WHAT = "GPU state"
 NO_DRIVER = Gap(WHAT, "no NVIDIA driver")
@@ -56,12 +58,15 @@ def _ask_nvml(deadline_s: float) -> tuple[list[nvml.Line], Gap | None]:
     if failure := next((line.failure for line in lines if line.failure), None):
         if failure == "Driver Not Loaded":
             return lines, NO_DRIVER
-        return lines, Gap(WHAT, f'NVML says "{failure}"', "See what nvidia-smi says on this machine.")
+        gap = Gap(WHAT, f'NVML says "{failure}"', "See what nvidia-smi says on this machine.")
+        return lines, replace(gap, kind="driver_mismatch") if "mismatch" in failure else gap
     if lines and lines[-1].done:
         return lines, None
     about = f" about GPU {lines[-1].asking}" if lines and lines[-1].asking is not None else ""
     if timed_out:
-        return lines, Gap(WHAT, f"the NVIDIA driver did not answer{about} within {deadline_s:.3g} s", remedy)
+        return lines, Gap(
+            WHAT, f"the NVIDIA driver did not answer{about} within {deadline_s:.3g} s", remedy, "driver_stuck"
+        )
     return lines, Gap(WHAT, f"the query{about} crashed", "See what nvidia-smi says on this machine.")
 
 
@@ -97,7 +102,7 @@ def _kernel_log() -> Iterator[str]:
     try:
         for _ in range(200_000):
             with contextlib.suppress(BrokenPipeError):  # The record was overwritten; the next read goes on.
-                yield os.read(descriptor, 8192).decode(errors="replace")
+                yield as_text(os.read(descriptor, 8192))
     except BlockingIOError:
         return
     finally:

@@ -5,11 +5,8 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from whyhang.analysis.devices import is_computing
-from whyhang.analysis.job import Job
-from whyhang.analysis.waits import computes
-from whyhang.model.evidence import Evidence
-from whyhang.model.process import Process
+from whyhang.knowledge.devices import is_computing
+from whyhang.model import Evidence, Job, Process
 
 
 class GpuWork:
@@ -32,5 +29,5 @@ class GpuWork:
         """Small kernels, or a shared GPU, can read like a wait. But a host that waits for its GPU runs no Python."""
         pid, main = process.pid or 0, process.main_thread
         resumed = pid in resumptions and resumptions[pid] > self._resumptions.get(pid, resumptions[pid])
-        polls = main is None or main.syscall is not None or not computes(main)
-        return resumed and not polls and not (process.history and process.history.pending)
+        polls = main is None or main.syscall is not None or not main.computes
+        return resumed and not polls and not process.pending

@@ -4,11 +4,10 @@ import contextlib
 
 from msgspec.structs import replace
 
-from whyhang.analysis.stacks import has
 from whyhang.collect.probe_files import TIMEOUT_PREFIX, Facts, OwnGroup, OwnHistory, ProbeFolder, SeenThread, Snapshot
-from whyhang.model.code import Stack
-from whyhang.model.errors import InputError
-from whyhang.model.history import SYNCHRONOUS_BACKENDS, Call, GroupLog, History, Pending, pack_calls, unpack_calls
+from whyhang.knowledge.stacks import has
+from whyhang.model import Call, GroupLog, History, InputError, Pending, Stack
+from whyhang.model.history import SYNCHRONOUS_BACKENDS, pack_calls, unpack_calls
 from whyhang.model.ranks import format_ranks
 from whyhang.readers.flight_recorder import load_dump, read_history
 
@@ -111,14 +110,5 @@ def _joined(parts: list[History]) -> History:
 
 
 def _waits(own: OwnHistory, stacks: dict[int, Stack], now: float) -> list[Pending]:
-    return [
-        Pending(
-            wait.group,
-            Call(*wait.call) if wait.call else Call(wait.op, stack=stacks.get(wait.thread, ())),
-            wait.seq,
-            wait.peer,
-            wait.thread,
-            max(now - wait.time, 0),
-        )
-        for wait in own.waits
-    ]
+    calls = ((w, Call(*w.call) if w.call else Call(w.op, stack=stacks.get(w.thread, ()))) for w in own.waits)
+    return [Pending(w.group, call, w.seq, w.peer, w.thread, max(now - w.time, 0)) for w, call in calls]

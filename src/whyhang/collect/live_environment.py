@@ -7,6 +7,7 @@ import os
 import struct
 
 from whyhang.collect import procfs
+from whyhang.model.text import as_text
 
 _DYNSYM = 11
 _POSITION_INDEPENDENT = 3
@@ -38,7 +39,7 @@ def _from_memory(pid: int) -> dict[str, str]:
             if not (entry := pointer_at(table + 8 * index)):
                 break
             name, _, value = os.pread(memory.fileno(), _MAX_BYTES, entry).partition(b"\0")[0].partition(b"=")
-            found[name.decode(errors="replace")] = value.decode(errors="replace")
+            found[as_text(name)] = as_text(value)
     return found
 
 

@@ -5,14 +5,16 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from whyhang.analysis.stacks import own_stack
 from whyhang.collect.probe_files import SeenLock
-from whyhang.collect.source import read_locks
-from whyhang.model.code import Frame
-from whyhang.model.process import Lock, Thread
+from whyhang.collect.source import Locks, has_changed, read_locks
+from whyhang.knowledge.packages import package_of
+from whyhang.knowledge.stacks import own_stack
+from whyhang.model import Frame, Lock, Thread
 
 
-def with_locks(thread: Thread, directory: str, seen: Sequence[Mapping[str, SeenLock]] | None) -> Thread:
+def with_locks(
+    thread: Thread, directory: str, age_s: float | None, seen: Sequence[Mapping[str, SeenLock]] | None
+) -> Thread:
     """`seen` has the probe's findings for each frame, if it made any."""
     if thread.syscall is not None and thread.syscall.kind != "futex" and seen is None:
         return thread
@@ -20,13 +22,14 @@ def with_locks(thread: Thread, directory: str, seen: Sequence[Mapping[str, SeenL
     wants = None
     for depth, frame in enumerate(own_stack(thread.stack)):
         if (
-            frame.package == "torch"
+            package_of(frame.file) == "torch"
             or frame.file.endswith("/threading.py")
-            or (frame.package == "stdlib" and depth > 0 and "logging" not in frame.file)
+            or (package_of(frame.file) == "stdlib" and depth > 0 and "logging" not in frame.file)
         ):
             continue
         objects = seen[depth] if seen and depth < len(seen) else None
-        names = read_locks(os.path.join(directory, frame.file), frame.line)
+        path = os.path.join(directory, frame.file)
+        names = Locks() if has_changed(path, age_s) else read_locks(path, frame.line)
         for name, line in names.held:
             holds += _lock(name, Frame(frame.file, line, frame.function), objects)
         if depth == 0:

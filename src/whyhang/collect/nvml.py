@@ -6,8 +6,7 @@ from typing import Any
 
 import msgspec
 
-from whyhang.model.evidence import Gpu
-from whyhang.model.record import Record
+from whyhang.model import Gpu, Record
 
 
 class Line(Record, frozen=True):

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from whyhang.analysis.stacks import in_loader_worker, runs_ray_train
 from whyhang.collect import live_environment, procfs
 from whyhang.collect.activity import Counters, Meter, read_counters, read_positions
 from whyhang.collect.locks import with_locks
@@ -15,7 +14,8 @@ from whyhang.collect.probe_files import Snapshot
 from whyhang.collect.sockets import Socket
 from whyhang.collect.stacks import Dump, dump_stacks, find_tid
 from whyhang.collect.syscalls import read_syscall
-from whyhang.model.process import Exit, OpenFile, Process, Thread
+from whyhang.knowledge.stacks import in_loader_worker, runs_ray_train
+from whyhang.model import Exit, OpenFile, Process, Thread
 
 _COMMUNICATORS = ("gloo", "nccl", "NCCL", "pt_tcpstore")
 
@@ -72,7 +72,7 @@ def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets
     threads = meter.measure(time.monotonic(), threads, counters, files, positions, sockets, uses_gpu)
     seen = {thread.ident: thread.locks for thread in snapshot.threads} if snapshot else {}
     threads = [
-        with_locks(thread, directory, seen.get(thread.ident or 0))
+        with_locks(thread, directory, procfs.age_s(entry), seen.get(thread.ident or 0))
         for thread in threads
         if not thread.native or thread.main or not loaded.python or _has_worked(thread)
     ]

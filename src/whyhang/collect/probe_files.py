@@ -11,8 +11,7 @@ import msgspec
 
 import whyhang.probe
 from whyhang.collect import procfs
-from whyhang.model.code import Frame, Stack
-from whyhang.model.process import Error
+from whyhang.model import Error, Frame, Stack
 
 T = TypeVar("T")
 

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from whyhang.model.text import as_text
+
 _FORKED_WITHOUT_EXEC = 0x40
 
 
@@ -30,7 +32,7 @@ class Stat(NamedTuple):
 def read(path: str) -> str:
     try:
         with open(path, "rb", buffering=0) as stream:
-            return stream.read().decode(errors="replace")
+            return as_text(stream.read())
     except OSError:
         return ""
 
@@ -50,18 +52,8 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
         return None
     forked, status = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC), int(fields[49]) if len(fields) > 49 else 0
     own, children = (int(fields[at]) + int(fields[at + 1]) for at in (11, 13))
-    return Stat(
-        pid,
-        head.partition("(")[2],
-        fields[0],
-        int(fields[1]),
-        forked,
-        int(fields[9]),
-        int(fields[19]),
-        status,
-        own,
-        children,
-    )
+    name, parent, faults, started = head.partition("(")[2], int(fields[1]), int(fields[9]), int(fields[19])
+    return Stat(pid, name, fields[0], parent, forked, faults, started, status, own, children)
 
 
 def age_s(entry: Stat) -> float:
@@ -109,7 +101,7 @@ def in_mask(pid: int, mask: str, number: int) -> bool:
 
 def link(path: str) -> str:
     try:
-        return os.fsencode(os.readlink(path)).decode(errors="replace")
+        return as_text(os.fsencode(os.readlink(path)))
     except OSError:
         return ""
 

@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 import psutil
 from msgspec.structs import replace
 
-from whyhang.analysis.stacks import has, in_loader_worker, operation_in
 from whyhang.collect.observe import Observation
-from whyhang.model.code import Stack
-from whyhang.model.process import Process, Rendezvous
+from whyhang.knowledge.packages import LAUNCHERS
+from whyhang.knowledge.stacks import has, in_loader_worker, operation_in
+from whyhang.model import Process, Rendezvous, Stack
 from whyhang.model.ranks import MAX_RANKS
 
 _SCHEDULERS = (
@@ -21,7 +21,7 @@ _SCHEDULERS = (
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
 _LAUNCHERS = ("distributed/run.py", "distributed/launch.py", "commands/launch.py", "launcher/launch.py")
-_LAUNCHER_NAMES = ("torchrun", "accelerate", "deepspeed", "torch.distributed.run", "torch.distributed.launch")
+_LAUNCHER_NAMES = (*LAUNCHERS, "torch.distributed.run", "torch.distributed.launch")
 _LOCAL_DISKS = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "tmpfs", "overlay", "zfs", "f2fs", "rootfs"})
 
 

@@ -9,7 +9,8 @@ import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from whyhang.model.evidence import Event, Gap
+from whyhang.model import Event, Gap
+from whyhang.model.text import as_text
 from whyhang.readers.ras import read_report
 
 WHAT = "NCCL's RAS report"
@@ -98,7 +99,7 @@ def _exchange(server: socket.socket, command: str, end: float, one_line: bool = 
         if not (chunk := server.recv(1 << 16)):
             break
         reply += chunk
-    return reply.decode(errors="replace")
+    return as_text(reply)
 
 
 def _left(end: float) -> float:

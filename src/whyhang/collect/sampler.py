@@ -6,17 +6,15 @@ import platform
 import signal
 import socket
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
 
-from whyhang.analysis.stacks import own_code
-from whyhang.analysis.worlds import meeting_of
 from whyhang.collect import procfs
 from whyhang.collect.activity import Meter
 from whyhang.collect.deadline import Task, within
-from whyhang.collect.gaps import AMD_GAP, find_gaps
+from whyhang.collect.gaps import AMD_GAP, changed_source, find_gaps
 from whyhang.collect.gpu import NO_DRIVER, read_gpus
 from whyhang.collect.gpu_work import GpuWork
 from whyhang.collect.histories import live_history, timeout_history
@@ -25,10 +23,10 @@ from whyhang.collect.probe_files import Facts, ProbeFolder, Snapshot
 from whyhang.collect.ranks import all_on_this_node, is_local, label_ranks, vanished_ranks
 from whyhang.collect.scrubbing import scrub_process, scrub_snippet
 from whyhang.collect.sockets import read_sockets
-from whyhang.collect.source import read_snippet
-from whyhang.model.code import Snippet, Stack
-from whyhang.model.evidence import Event, Evidence, Gap, Gpu, Machine
-from whyhang.model.process import Exit, Process, Rendezvous
+from whyhang.collect.source import has_changed, read_snippet
+from whyhang.knowledge.stacks import own_code
+from whyhang.model import Event, Evidence, Exit, Gap, Gpu, Machine, Process, Rendezvous, Snippet
+from whyhang.model.groups import meeting_of
 from whyhang.model.ranks import format_ranks
 from whyhang.model.secrets import known_secrets
 
@@ -184,23 +182,20 @@ class Sampler:
         ]
         snippets: tuple[Snippet, ...] = ()
         with contextlib.suppress(TimeoutError):
-            snippets = within(3, lambda: self._snippets(processes, secrets))
+            snippets, changed = within(3, lambda: self._snippets(processes))
+            gaps = [*gaps, *changed]
         machine = Machine(host, {"kernel": platform.release(), **facts}, found)
-        return Evidence(
-            self._source,
-            tuple(processes),
-            (machine,),
-            taken_at=time.time(),
-            events=tuple(replace(event, host=host) for event in events),
-            snippets=snippets,
-            gaps=(*gaps, *(gap for gap in gpu_gaps if gap != NO_DRIVER or AMD_GAP not in gaps)),
-        )
+        gaps = [*gaps, *(gap for gap in gpu_gaps if gap != NO_DRIVER or AMD_GAP not in gaps)]
+        evidence = Evidence(self._source, tuple(processes), (machine,), taken_at=time.time(), snippets=snippets)
+        return replace(evidence, events=tuple(replace(event, host=host) for event in events), gaps=tuple(gaps))
 
-    def _snippets(self, processes: Sequence[Process], secrets: tuple[str, ...]) -> tuple[Snippet, ...]:
-        stacks = {stack for process in processes for stack in _stacks(process)}
-        places = sorted({(frame.file, frame.line) for stack in stacks for frame in own_code(stack)})
-        found = (read_snippet(os.path.join(self._directory, file), file, line) for file, line in places)
-        return tuple(scrub_snippet(snippet, secrets) for snippet in found if snippet)
+    def _snippets(self, processes: Sequence[Process]) -> tuple[tuple[Snippet, ...], list[Gap]]:
+        places = {(f.file, f.line, p.age_s) for p in processes for stack in p.stacks for f in own_code(stack)}
+        paths = {(file, age_s): os.path.join(self._directory, file) for file, _, age_s in places}
+        changed = sorted({file for (file, age_s), path in paths.items() if has_changed(path, age_s)})
+        lines = sorted({(file, line, paths[file, age_s]) for file, line, age_s in places if file not in changed})
+        found, secrets = (read_snippet(path, file, line) for file, line, path in lines), self.secrets
+        return tuple(scrub_snippet(one, secrets) for one in found if one), list(map(changed_source, changed[:2]))
 
 
 def _devices(process: Process, facts: Facts | None, gpus: Sequence[Gpu]) -> tuple[int, ...]:
@@ -219,11 +214,3 @@ def _matters(process: Process) -> bool:
     """A worker that has ended matters only if it failed."""
     crashed = process.exit is not None and process.exit.status in _CRASHES
     return process.state != "exited" or process.rank is not None or crashed or bool(process.errors)
-
-
-def _stacks(process: Process) -> Iterator[Stack]:
-    yield from (thread.stack for thread in process.threads)
-    yield from (error.stack for error in process.errors)
-    if process.history:
-        yield from (call.stack for call in process.history.calls)
-        yield from (pending.call.stack for pending in process.history.pending)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from whyhang.model.code import Snippet
-from whyhang.model.process import Process
+from whyhang.model import Process, Snippet
 from whyhang.model.secrets import allowed_environment, scrub, scrub_arguments
+from whyhang.model.text import valid
 
 _MAX_WORDS, _MAX_WORD = 200, 400
 
@@ -24,7 +24,7 @@ def scrub_process(process: Process, known: Sequence[str]) -> Process:
 
 
 def scrub_command(command: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
-    words = (word.encode(errors="replace").decode() for word in command[:_MAX_WORDS])
+    words = (valid(word) for word in command[:_MAX_WORDS])
     return tuple(word[:_MAX_WORD] for word in scrub_arguments(words, known))
 
 

@@ -4,15 +4,17 @@ import ast
 import functools
 import os
 import re
+import time
 import tokenize
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from whyhang.model.code import Block, Snippet
+from whyhang.model import Block, Snippet
 
 MAX_BYTES = 4 << 20
 _MAX_TEXT = 200
+_CLOCKS_DIFFER_S = 1.0
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _NAMES = (ast.Name, ast.Attribute, ast.Subscript)
@@ -28,6 +30,14 @@ class Locks(NamedTuple):
 class _Source(NamedTuple):
     lines: list[str]
     tree: ast.Module
+
+
+def has_changed(path: str, age_s: float | None) -> bool:
+    """Since a process of that age began, so that its lines may not be the ones that run."""
+    try:
+        return age_s is not None and 0 <= time.time() - os.path.getmtime(path) < age_s - _CLOCKS_DIFFER_S
+    except (OSError, ValueError):
+        return False
 
 
 @functools.lru_cache(maxsize=128)

@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from whyhang.analysis.stacks import name_of, own_stack
 from whyhang.collect import procfs
-from whyhang.model.code import Frame
-from whyhang.model.process import Thread
+from whyhang.knowledge.packages import package_of
+from whyhang.knowledge.stacks import name_of, own_stack
+from whyhang.model import Frame, Thread
+from whyhang.model.text import as_text
 
 DEADLINE_S = 5.0
 _ATTEMPTS = 3
@@ -80,7 +81,7 @@ def dump_stacks(pid: int, tids: Collection[int]) -> Dump:
         try:
             return _read(pid, tids, msgspec.json.decode(done.stdout, type=list[_Thread]))
         except (msgspec.MsgspecError, UnicodeError):
-            failure = (done.stderr.decode(errors="replace").strip().splitlines() or ["py-spy failed"])[0][:200]
+            failure = (as_text(done.stderr).strip().splitlines() or ["py-spy failed"])[0][:200]
         if "ermission" in failure:
             break
     return Dump(failure=failure)
@@ -109,10 +110,10 @@ def _read(pid: int, tids: Collection[int], dumped: list[_Thread]) -> Dump:
             values = {variable.name: variable.repr or "" for variable in raw.locals or ()} if frame in own else {}
             if "distributed_c10d" in frame.file and name_of(frame) in ("send", "recv"):
                 peer = next((int(values[name]) for name in ("dst", "src") if values.get(name, "").isdigit()), peer)
-            if main and (frame.package is None or name_of(frame) == "init_process_group"):
+            if main and (package_of(frame.file) is None or name_of(frame) == "init_process_group"):
                 numbers = {n: int(v) for n, v in values.items() if n in _NUMBERS and v.isdigit()} | numbers
                 local |= any(_LOCAL_ADDRESS.match(values.get(name, "")) for name in ("init_method",))
-        stack = tuple(frame for frame in frames if frame.package != "whyhang")
+        stack = tuple(frame for frame in frames if package_of(frame.file) != "whyhang")
         tid = tid or (pid if main else None)
         threads.append(
             Thread(stack, entry.thread_name, tid, entry.thread_id, main, holds_gil=entry.owns_gil, peer=peer)

@@ -8,7 +8,8 @@ import struct
 from collections.abc import Mapping
 
 from whyhang.collect import procfs
-from whyhang.model.process import Syscall
+from whyhang.model import Syscall
+from whyhang.model.text import as_text
 
 # Each call's kind, and its numbers on x86-64 and on Arm.
 _CALLS = {
@@ -46,7 +47,7 @@ def read_syscall(pid: int, tid: int, state: str, files: Mapping[int, str]) -> Sy
     name, args = _NAMES.get(int(words[0]), "other"), [int(word, 16) for word in words[1:7]]
     on_fd = tuple(filter(None, [files.get(args[0] & 0xFFFFFFFF)]))
     if name in ("open", "openat"):
-        path = procfs.memory(pid, args[name == "openat"], 256).partition(b"\0")[0].decode(errors="replace")
+        path = as_text(procfs.memory(pid, args[name == "openat"], 256).partition(b"\0")[0])
         return Syscall("open", files=(path,) if path else ())
     if state == "D" or name == "sync":
         return Syscall("disk", files=on_fd if name in ("read", "write", "sync") else ())

@@ -3,7 +3,7 @@
 import os
 
 from whyhang.collect import procfs
-from whyhang.model.evidence import Gap
+from whyhang.model import Gap
 
 WHAT = "Python stacks"
 _SYS_PTRACE = 19

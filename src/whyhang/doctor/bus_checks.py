@@ -8,7 +8,7 @@ from pathlib import Path
 
 from whyhang.doctor.gpu_checks import name_gpus
 from whyhang.doctor.host import Host
-from whyhang.model.evidence import Check
+from whyhang.model import Check
 
 _DEVICES = Path("sys/bus/pci/devices")
 _EXTENDED_CAPABILITIES = 0x100

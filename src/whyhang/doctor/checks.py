@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from whyhang.doctor import bus_checks, gpu_checks, limit_checks, network_checks, settings_check
 from whyhang.doctor.host import Host
-from whyhang.model.evidence import Check, Event, Gpu
+from whyhang.model import Check, Event, Gpu
 
 GRAVITY = ("problem", "warning", "unknown", "ok", "skipped")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from whyhang.doctor.team import Team
 from whyhang.doctor.trial import Outcome, Trial
 from whyhang.doctor.workarounds import Workaround, workarounds
-from whyhang.model.evidence import Check
+from whyhang.model import Check
 
 
 def run_trial(team: Team, trial: Trial, timeout_s: float | None, tell: Callable[[str], None]) -> Check:

@@ -20,7 +20,7 @@ from whyhang.doctor.network_checks import IFNAME, usable_interfaces
 from whyhang.doctor.settings_check import risky_settings
 from whyhang.doctor.team import Member, Team, follow
 from whyhang.doctor.trial import carry_out
-from whyhang.model.evidence import Check, Gpu
+from whyhang.model import Check, Gpu
 from whyhang.model.ranks import name_ranks
 
 _DRIVER_DEADLINE_S = 30

@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable
 
 from whyhang.doctor.host import Host, version_numbers
-from whyhang.model.evidence import Check, Event, Gpu
+from whyhang.knowledge.faults import XIDS, XIDS_WITHOUT_CAUSE, xid_of
+from whyhang.model import Check, Event, Gpu
+from whyhang.wording.of_machines import REPAIRS
 
 _FLOORS = {11: "450.80.02", 12: "525.60.13", 13: "580.65.06"}
 """From CUDA 11, any driver of the same major version will do."""
@@ -17,16 +19,6 @@ _PAIRED: dict[tuple[int, ...], str] = {
     (12, 5): "555.42.02", (12, 6): "560.28.03", (12, 8): "570.26", (12, 9): "575.51.03", (13, 0): "580.65.06",
 }  # fmt: skip
 _RTX_40_MENDED = (550, 40, 7)
-_XID_REMEDIES = {
-    "Reboot the machine; if it happens again, have the GPU's power and seating looked at.": {79},
-    "Reset the GPU (nvidia-smi --gpu-reset) or reboot, and keep jobs off it until then.": {
-        48, 62, 64, 95, 109, 119, 120, 140, 143,
-    },
-    "Have the NVLinks checked (nvidia-smi nvlink --errorcounters), and keep jobs off the machine until then.": {
-        74, 144, 145, 149,
-    },
-}  # fmt: skip
-_XID_NO_CAUSE = {43, 45, 63, 92, 154}
 _NO_GPU = "No NVIDIA GPU."
 
 
@@ -43,10 +35,10 @@ def in_use(gpu: Gpu) -> bool:
 def driver(host: Host) -> Check:
     installed, cuda = host.facts.get("driver"), host.version("cuda")[:2]
     if gap := host.gpu_gap:
-        if "mismatch" in gap.why:
+        if gap.kind == "driver_mismatch":
             finding = "The driver's libraries and its kernel module are of different versions, as after an upgrade."
             return Check("driver", "problem", finding, "Reboot the machine.")
-        stuck = "did not answer" in gap.why
+        stuck = gap.kind == "driver_stuck"
         return Check("driver", "problem" if stuck else "unknown", f"Cannot read the GPUs: {gap.why}.", gap.remedy)
     if not installed:
         return Check("driver", "skipped", "No NVIDIA driver.")
@@ -104,10 +96,10 @@ def xid(host: Host) -> Check:
     faults = [event for event in host.events if event.kind in ("xid", "gpu_lost")]
     if not faults and not host.gpus:
         return Check("xid", "skipped", _NO_GPU)
-    for remedy, codes in _XID_REMEDIES.items():
-        if grave := [event for event in faults if _code(event) in codes]:
-            return Check("xid", "problem", _describe_faults(host, grave), remedy)
-    if other := [event for event in faults if _code(event) not in _XID_NO_CAUSE]:
+    for repair in ("reboot", "reset", "nvlink"):
+        if grave := [event for event in faults if XIDS.get(xid_of(event), ("", ""))[1] == repair]:
+            return Check("xid", "problem", _describe_faults(host, grave), REPAIRS[repair])
+    if other := [event for event in faults if xid_of(event) not in XIDS_WITHOUT_CAUSE]:
         remedy = "Most often a program's own fault. If it recurs on one GPU under different programs, suspect that GPU."
         return Check("xid", "warning", _describe_faults(host, other), remedy)
     if faults:
@@ -119,11 +111,6 @@ def xid(host: Host) -> Check:
     return Check("xid", "ok", "No Xid error in the last hour.")
 
 
-def _code(event: Event) -> int:
-    code = event.values.get("code", "")
-    return int(code) if code.isdecimal() else 79
-
-
 def _describe_faults(host: Host, events: Iterable[Event]) -> str:
     names = {gpu.bus_id: f"GPU {gpu.index}" for gpu in host.gpus}
     sentences = []
@@ -132,7 +119,7 @@ def _describe_faults(host: Host, events: Iterable[Event]) -> str:
         gpu = names.get(bus_id, f"GPU at {bus_id}")
         when = f", {int(event.values['age_s']) // 60} min ago" if "age_s" in event.values else ""
         if event.kind == "xid":
-            sentences.append(f"Xid {_code(event)} on {gpu}{when}.")
+            sentences.append(f"Xid {xid_of(event)} on {gpu}{when}.")
         else:
             sentences.append(event.text if "index" in event.values else f"{gpu} fell off the bus{when}.")
     return " ".join(dict.fromkeys(sentences))

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from whyhang.model.evidence import Event, Gap, Gpu
+from whyhang.model import Event, Gap, Gpu
+from whyhang.model.text import as_text
 
 
 def read_addresses() -> dict[str, str]:
@@ -43,7 +44,7 @@ class Host:
 
     def read(self, path: str | Path) -> str | None:
         try:
-            return (self.root / path).read_text(errors="replace").strip()
+            return as_text((self.root / path).read_bytes()).strip()
         except OSError:
             return None
 

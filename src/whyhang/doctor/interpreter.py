@@ -9,14 +9,14 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from whyhang.model.errors import InputError
-from whyhang.model.record import Record
+from whyhang.collect.deadline import wait_until
+from whyhang.model import InputError, Record
 from whyhang.model.secrets import scrub
+from whyhang.model.text import as_text
 
 IMPORT_DEADLINE_S = 180
 """Importing torch from a cold network disk can take minutes."""
@@ -71,7 +71,7 @@ class Child:
         data = os.pread(self._output.fileno(), unread, self._offset)
         data = data if end else data[: data.rfind(b"\n") + 1]
         self._offset += len(data)
-        for line in data.decode(errors="replace").split("\n"):
+        for line in as_text(data).split("\n"):
             if line.startswith(_MARK):
                 with contextlib.suppress(ValueError):
                     self.said.update(json.loads(line.removeprefix(_MARK)))
@@ -96,15 +96,6 @@ def one_line(message: str) -> str:
     first = message.strip().partition("\n")[0]
     first = re.sub(r"\[(?:enforce fail at )?\S+\.(?:cc|cpp|h):\d+\] (?:\S+ [!=<>]= \S+ (?:\S+ vs \S+ )?)?", "", first)
     return " ".join(scrub(first).split())[:300].rstrip(".")
-
-
-def wait_until(condition: Callable[[], bool], deadline_s: float) -> bool:
-    end = time.monotonic() + deadline_s
-    while not condition():
-        if time.monotonic() > end:
-            return False
-        time.sleep(0.02)
-    return True
 
 
 class Installation(Record, frozen=True):

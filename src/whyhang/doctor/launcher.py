@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from whyhang.doctor.interpreter import Child, wait_until
-from whyhang.model.errors import InputError
+from whyhang.collect.deadline import wait_until
+from whyhang.doctor.interpreter import Child
+from whyhang.model import InputError
 from whyhang.model.ranks import MAX_RANKS
 
 _DAY_S = 86400

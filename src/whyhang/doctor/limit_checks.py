@@ -4,7 +4,7 @@ import os
 import re
 
 from whyhang.doctor.host import Host
-from whyhang.model.evidence import Check, Gap
+from whyhang.model import Check, Gap
 
 _MIB = 1 << 20
 _ENOUGH_SHM = 1024 * _MIB

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from whyhang.doctor.host import Host
-from whyhang.model.evidence import Check
+from whyhang.model import Check
 
 IFNAME = {"gloo": "GLOO_SOCKET_IFNAME", "nccl": "NCCL_SOCKET_IFNAME"}
 _OF_CONTAINERS = re.compile(r"docker|br-|virbr|cni|cali|flannel|lxc|podman")

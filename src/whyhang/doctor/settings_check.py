@@ -3,7 +3,7 @@
 import re
 
 from whyhang.doctor.host import Host
-from whyhang.model.evidence import Check
+from whyhang.model import Check
 
 _FORCED = (r".+", "overrides NCCL's own choice, and hangs the job if the ranks do not all have it")
 _NO_ABORT = ("0", "makes a failed collective wait for ever instead of ending the job")

@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from whyhang.doctor.interpreter import IMPORT_DEADLINE_S
 from whyhang.doctor.launcher import LostTouch, Mailbox
 from whyhang.doctor.trial import Order, Outcome, Trial, worst
-from whyhang.model.evidence import Check
+from whyhang.model import Check, Record
 from whyhang.model.ranks import name_ranks
-from whyhang.model.record import Record
 
 Changes = Sequence[Mapping[str, str | None]]
 """To the environment of each member."""

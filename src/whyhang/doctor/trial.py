@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
+from whyhang.collect.deadline import wait_until
 from whyhang.doctor.host import Host
-from whyhang.doctor.interpreter import IMPORT_DEADLINE_S, Child, wait_until
+from whyhang.doctor.interpreter import IMPORT_DEADLINE_S, Child
 from whyhang.doctor.network_checks import IFNAME, nccl_selects
-from whyhang.model.record import Record
+from whyhang.model import Record
 
 Trial = Literal["gloo", "nccl", "replicate"]
 

@@ -1,1 +1,20 @@
 """Frozen types, and the versioned file format."""
+
+from whyhang.model.code import Block, Frame, Snippet, Stack
+from whyhang.model.conclusion import Conclusion, Crowd, Explanation, Fact, Vantage
+from whyhang.model.diagnosis import Cause, Confidence, Diagnosis, Divergence, Finding, Party, Verdict
+from whyhang.model.errors import InputError, Unreadable
+from whyhang.model.evidence import Check, Ending, Event, Evidence, Gap, Gpu, Machine, Recovery, Stall
+from whyhang.model.history import Call, GroupLog, History, Pending, Quote
+from whyhang.model.job import Job
+from whyhang.model.process import Activity, Error, Exit, Lock, OpenFile, Process, Rendezvous, Syscall, Thread
+from whyhang.model.record import Record
+from whyhang.model.states import Basis, Position, State, Wait, WaitKind
+
+__all__ = [
+    "Activity", "Basis", "Block", "Call", "Cause", "Check", "Conclusion", "Confidence", "Crowd", "Diagnosis",
+    "Divergence", "Ending", "Error", "Event", "Evidence", "Exit", "Explanation", "Fact", "Finding", "Frame", "Gap",
+    "Gpu", "GroupLog", "History", "InputError", "Job", "Lock", "Machine", "OpenFile", "Party", "Pending", "Position",
+    "Process", "Quote", "Record", "Recovery", "Rendezvous", "Snippet", "Stack", "Stall", "State", "Syscall", "Thread",
+    "Unreadable", "Vantage", "Verdict", "Wait", "WaitKind",
+]  # fmt: skip

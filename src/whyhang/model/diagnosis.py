@@ -1,4 +1,4 @@
-"""What the analysis concludes."""
+"""A conclusion in words, as the reports show it."""
 
 from typing import Literal
 
@@ -14,10 +14,6 @@ Cause = Literal[
     "group_cycle", "lock_deadlock", "dataloader", "blocked_io", "busy_loop", "exit_hang", "transport", "gpu_fault",
     "rank_stuck", "unknown",
 ]  # fmt: skip
-
-
-def weakest(*confidences: Confidence) -> Confidence:
-    return max(confidences, key=CONFIDENCES.index)
 
 
 class Divergence(Record, frozen=True):
@@ -67,3 +63,8 @@ class Diagnosis(Record, frozen=True):
     parties: tuple[Party, ...] = ()
     notes: tuple[str, ...] = ()
     """Worth knowing, though no cause: how the ranks' settings differ, what earlier runs did."""
+
+    @property
+    def gist(self) -> object:
+        """Equal for two diagnoses that give the same answer."""
+        return self.verdict, *((f.cause, f.culprit_ranks, f.went_wrong_at, f.stuck_at) for f in self.findings[:1])

@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from whyhang.model.code import Snippet
+from msgspec import UNSET, UnsetType
+
+from whyhang.model.code import Snippet, Stack
 from whyhang.model.history import Quote
 from whyhang.model.process import Process
 from whyhang.model.record import Record
@@ -14,6 +16,8 @@ class Gap(Record, frozen=True, omit_defaults=False):
     what: str
     why: str
     remedy: str = ""
+    kind: Literal["stacks", "unheard", "driver_mismatch", "driver_stuck"] | UnsetType = UNSET
+    """Only where something is decided by it."""
 
 
 class Gpu(Record, frozen=True):
@@ -60,6 +64,12 @@ class Event(Record, frozen=True):
     host: str | None = None
     values: dict[str, str] = {}
     quote: Quote | None = None
+    stack: Stack = ()
+
+    def number(self, name: str) -> int | None:
+        """Saved evidence may hold any text here."""
+        value = self.values.get(name, "")
+        return int(value) if value.removeprefix("-").isdecimal() and len(value) < 30 else None
 
 
 class Stall(Record, frozen=True):
@@ -114,5 +124,7 @@ class Evidence(Record, frozen=True):
     """How many supervisors the scheduler or launcher was told to start."""
 
     @property
-    def live(self) -> bool:
-        return self.source in ("run", "attach")
+    def observed(self) -> list[Process]:
+        """Without the stand-ins for the ranks of nodes that fell silent."""
+        silent = {machine.host for machine in self.machines if machine.silent_for_s is not None}
+        return [process for process in self.processes if process.host not in silent]

@@ -1,7 +1,7 @@
 """Which records are of one group. A name alone does not say: it takes one life, the same members and one count."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -24,6 +24,12 @@ def comparable(processes: Sequence[Process]) -> tuple[Process, ...]:
     if not shared and not mixed:
         return tuple(current)
     return tuple(replace(p, history=_told_apart(p.history, shared, mixed)) if p.history else p for p in current)
+
+
+def meeting_of(process: Process) -> Hashable:
+    """Equal within a world. Nodes may know the master by different names, but not by different ports."""
+    address = process.rendezvous.address if process.rendezvous else None
+    return process.world_size, address.rpartition(":")[2] if address else None
 
 
 def _of_one_life(processes: Sequence[Process]) -> list[Process]:

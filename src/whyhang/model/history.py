@@ -90,6 +90,13 @@ class History(Record, frozen=True):
     def group(self, name: str) -> GroupLog | None:
         return next((log for log in self.groups if log.name == name), None)
 
+    def call_at(self, log: GroupLog, seq: int) -> Call | None:
+        back = (log.issued or 0) - seq
+        start = len(log.recent) - 2 * (back + 1)
+        if back < 0 or start < 0:
+            return next((p.call for p in self.pending if p.group == log.name and p.seq == seq), None)
+        return self.calls[unpack_calls(log.recent[start : start + 2])[0]]
+
 
 def torch_name(group: str) -> str:
     return group.partition("/")[0]

@@ -3,8 +3,11 @@
 from typing import Literal
 
 from whyhang.model.code import Frame, Stack
-from whyhang.model.history import History, Quote
+from whyhang.model.history import History, Pending, Quote
 from whyhang.model.record import Record
+
+SETTLED_S = 1.0
+"""A thread that has stood still for this long was seen in the same wait at least twice."""
 
 
 class Activity(Record, frozen=True):
@@ -81,6 +84,10 @@ class Thread(Record, frozen=True):
     """The probe saw it enter the wait of a send or recv."""
     quote: Quote | None = None
 
+    @property
+    def computes(self) -> bool:
+        return self.activity is not None and self.activity.computed_ago_s == 0
+
 
 class Error(Record, frozen=True):
     type: str
@@ -153,7 +160,7 @@ class Process(Record, frozen=True):
     """It began as a copy of its parent, locks included."""
     replaceable: bool = False
     """An elastic launcher will start it again if it fails."""
-    uses_gpu: bool = False
+    uses_gpu: bool | None = None
     devices: tuple[int, ...] = ()
     """The physical GPUs that it uses. Empty where that is not known."""
     out_of_memory_count: int | None = None
@@ -178,6 +185,28 @@ class Process(Record, frozen=True):
     @property
     def main_thread(self) -> Thread | None:
         return next((thread for thread in self.threads if thread.main), None)
+
+    @property
+    def trainer(self) -> Thread | None:
+        marked = next((thread for thread in self.threads if thread.trains), None)
+        return marked or self.main_thread or next(iter(self.threads), None)
+
+    @property
+    def fatal_error(self) -> Error | None:
+        return next((error for error in self.errors if error.fate == "fatal"), None)
+
+    @property
+    def status(self) -> int | None:
+        return self.exit.status if self.exit else None
+
+    @property
+    def pending(self) -> tuple[Pending, ...]:
+        return self.history.pending if self.history else ()
+
+    @property
+    def stacks(self) -> set[Stack]:
+        calls = (*(self.history.calls if self.history else ()), *(pending.call for pending in self.pending))
+        return {*(t.stack for t in self.threads), *(e.stack for e in self.errors), *(call.stack for call in calls)}
 
     @property
     def label(self) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import os
 import tempfile
 from collections.abc import Iterable
@@ -17,6 +16,7 @@ from whyhang.model.evidence import Evidence
 from whyhang.model.history import Call, History, unpack_calls
 from whyhang.model.process import Process
 from whyhang.model.ranks import MAX_RANKS, parse_ranks
+from whyhang.model.text import saved_text
 
 FORMAT = 1
 SUFFIX = ".evidence.json"
@@ -58,8 +58,7 @@ def _raw(values: Iterable[object]) -> list[msgspec.Raw]:
 
 
 def _bare(process: Process) -> Process:
-    pending = process.history.pending if process.history else ()
-    return _filled(process, [()] * len(process.threads), (), (Call(""),) * len(pending))
+    return _filled(process, [()] * len(process.threads), (), (Call(""),) * len(process.pending))
 
 
 def _filled(process: Process, stacks: list[Stack], calls: tuple[Call, ...], pending: tuple[Call, ...]) -> Process:
@@ -73,8 +72,7 @@ def _filled(process: Process, stacks: list[Stack], calls: tuple[Call, ...], pend
 
 def decode(data: bytes, name: str) -> Evidence:
     try:
-        if (encoding := json.detect_encoding(data)) != "utf-8":  # An editor or PowerShell has saved it again.
-            data = data.decode(encoding).encode()
+        data = "".join(saved_text(data)).encode()
         version = msgspec.json.decode(data, type=_Header).whyhang_evidence
         if version > FORMAT:
             raise InputError(

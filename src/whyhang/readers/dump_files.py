@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from whyhang.model.errors import InputError
+from whyhang.model import InputError
 from whyhang.model.ranks import MAX_RANKS
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")

@@ -5,10 +5,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from whyhang.model.errors import InputError
-from whyhang.model.evidence import Evidence, Gap
-from whyhang.model.history import DEFAULT_GROUP, SYNCHRONOUS_BACKENDS, Call, GroupLog, History, Pending, unpack_calls
-from whyhang.model.process import Process
+from whyhang.model import Call, Evidence, Gap, GroupLog, History, InputError, Pending, Process
+from whyhang.model.history import DEFAULT_GROUP, SYNCHRONOUS_BACKENDS, unpack_calls
 from whyhang.model.ranks import format_ranks, name_ranks
 from whyhang.readers.dump_files import choose_dumps, looks_like_dump, ranks_of
 from whyhang.readers.dump_workers import Reading, read_all

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from whyhang.model.errors import InputError
-from whyhang.model.history import DEFAULT_GROUP, SYNCHRONOUS_BACKENDS, GroupLog, History, Pending, pack_calls
+from whyhang.model import GroupLog, History, InputError, Pending
+from whyhang.model.history import DEFAULT_GROUP, SYNCHRONOUS_BACKENDS, pack_calls
 from whyhang.model.ranks import MAX_RANKS, format_ranks
 from whyhang.readers.recorded_calls import CallTable, Entry, number, read_title, text
 
@@ -119,19 +119,6 @@ def _latest_life(dump: Dump, entries: list[Entry], since: float | None) -> tuple
 
 def _pg_id(life: tuple[tuple[Any, Any], list[Entry]]) -> int:
     return number(life[0][1])
-
-
-def issued_by(dump: Dump, time_s: float) -> dict[str, int]:
-    """The last collective that each group had created by a wall time, where the ring reaches back that far."""
-    issued: dict[str, int] = {}
-    with _well_formed():
-        for entry in _entries(dump):
-            name, seq = entry["process_group"][0], number(_SEQ(entry))
-            if entry["time_created_ns"] <= time_s * 1e9:
-                issued[name] = seq
-            elif seq == 1 and not entry.get("is_p2p"):
-                issued.setdefault(name, 0)
-    return issued
 
 
 def read_members(dump: Dump) -> dict[str, tuple[int, ...]]:

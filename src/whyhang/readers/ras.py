@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from whyhang.model.evidence import Event
+from whyhang.model import Event
 
 _OPS = ("Broadcast", "Reduce", "AllGather", "ReduceScatter", "AllReduce")
 _JSON_PAIR = re.compile(r'"(\w{1,40})"\s{0,9}:\s{0,9}"?([\w.:-]{0,64})')

@@ -6,8 +6,9 @@ import operator
 import re
 from typing import Any
 
-from whyhang.model.code import Frame
-from whyhang.model.history import MAX_CALLS, Call
+from whyhang.model import Call, Frame
+from whyhang.model.history import MAX_CALLS
+from whyhang.model.text import valid
 
 Entry = dict[str, Any]
 
@@ -36,7 +37,7 @@ _PEER = re.compile(r"\d+ ?(?:->|<-) ?(\d{1,9})$")
 def text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{type(value).__name__} in place of text")
-    return value[:MAX_TEXT].encode(errors="replace").decode()
+    return valid(value[:MAX_TEXT])
 
 
 def number(value: Any) -> int:
@@ -104,14 +105,10 @@ class CallTable:
         op = read_title(entry["profiling_name"])[1]
         sizes, dtypes = entry["input_sizes"], entry.get("input_dtypes")
         has_data = bool(sizes) and op not in ("barrier", "coalesced")
-        dtype = text(dtypes[0]) if has_data and dtypes else None
-        return Call(
-            op,
-            _shape(sizes) if has_data else None,
-            _DTYPES.get(dtype, dtype.lower()) if dtype else None,
-            tuple(map(self._frame, entry.get("frames", ())[:MAX_FRAMES])),
-            text(entry.get("thread_name", "")).startswith("pt_autograd"),
-        )
+        shape, dtype = _shape(sizes) if has_data else None, text(dtypes[0]) if has_data and dtypes else ""
+        stack = tuple(map(self._frame, entry.get("frames", ())[:MAX_FRAMES]))
+        in_backward = text(entry.get("thread_name", "")).startswith("pt_autograd")
+        return Call(op, shape, _DTYPES.get(dtype, dtype.lower()) or None, stack, in_backward)
 
     def _frame(self, frame: dict[str, Any]) -> Frame:
         known = self._frames.get(id(frame))

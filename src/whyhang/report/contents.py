@@ -6,12 +6,12 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import networkx
 from msgspec.structs import replace
 
-from whyhang.model.diagnosis import Diagnosis, Finding, Party
-from whyhang.model.evidence import Check, Evidence, Gap, Gpu
+from whyhang.model import Check, Diagnosis, Evidence, Finding, Gap, Gpu, Party, Record
+from whyhang.model.quantities import duration, some, span
 from whyhang.model.ranks import name_ranks
-from whyhang.model.record import Record
 from whyhang.model.secrets import allowed_environment
 from whyhang.report.folding import Fold, Folder
 from whyhang.report.privacy import clean_all, make_cleaner
@@ -77,7 +77,7 @@ def gather(evidence: Evidence, diagnosis: Diagnosis) -> Contents:
     recoveries = [f"Recovered after {duration(r.quiet_for_s)}: {r.summary}" for r in diagnosis.recoveries[-5:]]
     contents = Contents(
         diagnosis.verdict,
-        headline_of(diagnosis),
+        verdict_word(diagnosis) + ("" if diagnosis.verdict == "healthy" else headline_of(diagnosis)),
         tuple(map(account_of, diagnosis.findings[:_MAX_FINDINGS])),
         parties,
         len(diagnosis.parties) - len(parties),
@@ -92,23 +92,15 @@ def gather(evidence: Evidence, diagnosis: Diagnosis) -> Contents:
     return replace(clean_all(contents, make_cleaner(evidence)), verdict=diagnosis.verdict)
 
 
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
 def verdict_word(diagnosis: Diagnosis) -> str:
     return "Cannot tell" if diagnosis.verdict == "unknown" else diagnosis.verdict.capitalize()
 
 
-def headline_of(diagnosis: Diagnosis) -> str:
-    headline = verdict_word(diagnosis)
-    if diagnosis.verdict != "healthy" and diagnosis.step:
-        headline += f" at step {diagnosis.step:,}"
-    if diagnosis.verdict != "healthy" and diagnosis.quiet_for_s:
-        headline += f", quiet for {duration(diagnosis.quiet_for_s)}"
-    return headline
+def headline_of(diagnosis: Diagnosis, watched: bool = False) -> str:
+    """What follows the verdict. `watched` says that the stall began before we looked."""
+    quiet = diagnosis.quiet_for_s if diagnosis.verdict != "healthy" else None
+    step = f" at step {diagnosis.step:,}" if diagnosis.step else ""
+    return step + (f", {'watched' if watched else 'quiet'} for {duration(quiet)}" if quiet else "")
 
 
 def _capped(items: Sequence[str], most: int = _MAX_ITEMS) -> tuple[str, ...]:
@@ -139,24 +131,10 @@ def account_of(finding: Finding) -> Account:
 def _chief_parties(parties: Sequence[Party]) -> tuple[Party, ...]:
     """The bottom of the graph and the largest of the rest, with every waiter before what it waits for."""
     by_weight = sorted(range(len(parties)), key=lambda n: (not parties[n].at_bottom, -len(parties[n].ranks)))
-    kept, order = sorted(by_weight[:_MAX_PARTIES]), []
-    seen = set()
-
-    def visit(place: int) -> None:
-        if place not in seen:
-            seen.add(place)
-            for other in parties[place].waits_for:
-                if other in kept:
-                    visit(other)
-            order.append(place)
-
-    for place in sorted(kept, key=lambda n: not parties[n].at_bottom):
-        visit(place)
-    order.reverse()
-    return tuple(
-        replace(parties[n], ranks=(), waits_for=tuple(order.index(m) for m in parties[n].waits_for if m in kept))
-        for n in order
-    )
+    kept = sorted(by_weight[:_MAX_PARTIES], key=lambda n: (not parties[n].at_bottom, n))
+    edges: dict[int, Iterable[int]] = {n: [m for m in parties[n].waits_for if m in kept] for n in kept}
+    order: list[int] = list(networkx.dfs_postorder_nodes(networkx.from_dict_of_lists(edges, networkx.DiGraph)))[::-1]
+    return tuple(replace(parties[n], ranks=(), waits_for=tuple(map(order.index, edges[n]))) for n in order)
 
 
 def _checks(evidence: Evidence) -> Iterator[Check]:
@@ -166,12 +144,7 @@ def _checks(evidence: Evidence) -> Iterator[Check]:
             hosts[check].append(machine.host or "a node")
     for check in sorted(hosts, key=lambda check: (check.status != "problem", check.status == "ok", -len(hosts[check]))):
         everywhere = len(hosts[check]) == len(evidence.machines)
-        yield check if everywhere else replace(check, finding=f"On {_some(hosts[check])}: {check.finding}")
-
-
-def _some(values: Iterable[str], separator: str = ", ") -> str:
-    unique = list(dict.fromkeys(values))
-    return separator.join(unique[:3]) + (f" and {len(unique) - 3:,} more" if len(unique) > 3 else "")
+        yield check if everywhere else replace(check, finding=f"On {some(hosts[check])}: {check.finding}")
 
 
 def _merged(tables: Iterable[Mapping[str, str]]) -> dict[str, str]:
@@ -179,16 +152,12 @@ def _merged(tables: Iterable[Mapping[str, str]]) -> dict[str, str]:
     values = defaultdict(list)
     for name, value in sorted({item for table in tables for item in table.items()}):
         values[name].append(value)
-    return {name: _some(found, " / ") for name, found in values.items()}
+    return {name: some(found, separator=" / ") for name, found in values.items()}
 
 
 def _gpu_load(gpus: Sequence[Gpu]) -> str:
-    readings = {
-        "% utilised": [gpu.utilisation_percent for gpu in gpus if gpu.utilisation_percent is not None],
-        " W": [round(gpu.power_w) for gpu in gpus if gpu.power_w is not None],
-    }
-    spans = {unit: dict.fromkeys([min(found), max(found)]) for unit, found in readings.items() if found}
-    return "".join(f", {'-'.join(map(str, span))}{unit}" for unit, span in spans.items())
+    spans = {"% utilised": span(gpu.utilisation_percent for gpu in gpus), " W": span(gpu.power_w for gpu in gpus)}
+    return "".join(f", {text}{unit}" for unit, text in spans.items() if text)
 
 
 def _environment(evidence: Evidence) -> Iterator[tuple[str, str]]:
@@ -202,9 +171,9 @@ def _environment(evidence: Evidence) -> Iterator[tuple[str, str]]:
         yield "Ranks", seen + (f" on {nodes:,} nodes" if nodes > 1 else "")
     backends = {log.backend for p in processes if p.history for log in p.history.groups if log.backend}
     if backends:
-        yield "Backend", _some(sorted(backends))
+        yield "Backend", some(sorted(backends))
     if gpus := [gpu for machine in machines for gpu in machine.gpus]:
-        yield "GPUs", f"{len(gpus):,} x {_some(gpu.name or 'unnamed' for gpu in gpus)}{_gpu_load(gpus)}"
+        yield "GPUs", f"{len(gpus):,} x {some(gpu.name or 'unnamed' for gpu in gpus)}{_gpu_load(gpus)}"
     versions = _merged(process.versions for process in processes)
     yield from ((name, versions.pop(name)) for name in ("python", "torch", "cuda", "nccl") if name in versions)
     if versions:

@@ -6,12 +6,12 @@ import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from whyhang.model.diagnosis import Verdict
-from whyhang.model.evidence import Check, Gap
+from whyhang.model import Cause, Check, Confidence, Finding, Gap, Verdict
+from whyhang.report.json_report import finding_as_json
 from whyhang.report.text import printable
 
 _STYLES = {"problem": "bold red", "warning": "yellow", "unknown": "cyan", "ok": "green"}
-_CAUSES = {"xid": "gpu_fault", "driver": "gpu_fault", "rendezvous": "rendezvous", "torch": "unknown"}
+_CAUSES: dict[str, Cause] = {"xid": "gpu_fault", "driver": "gpu_fault", "rendezvous": "rendezvous", "torch": "unknown"}
 
 
 def doctor_verdict(checks: Sequence[Check]) -> Verdict:
@@ -53,23 +53,16 @@ def print_checks(checks: Sequence[Check], console: Console) -> None:
         console.print(Text(f"Not needed here: {', '.join(skipped)}.", "dim"))
 
 
+def _finding(check: Check) -> Finding:
+    confidence: Confidence = "proven" if check.id.startswith("trial_") else "likely"
+    steps = tuple(check.remedy.splitlines())
+    return Finding(_CAUSES.get(check.id, "transport"), confidence, check.finding, next_steps=steps)
+
+
 def checks_as_json(checks: Sequence[Check]) -> bytes:
     """The report of the other commands, with each problem as a finding, and then every check."""
     problems = sorted((c for c in checks if c.status == "problem"), key=lambda c: not c.id.startswith("trial_"))
-    findings = [
-        {
-            "cause": _CAUSES.get(check.id, "transport"),
-            "confidence": "proven" if check.id.startswith("trial_") else "likely",
-            "culprit_ranks": [],
-            "waiting_ranks": [],
-            "went_wrong_at": None,
-            "stuck_at": None,
-            "summary": check.finding,
-            "evidence": [],
-            "next_steps": check.remedy.splitlines(),
-        }
-        for check in problems
-    ]
+    findings = [finding_as_json(_finding(check)) for check in problems]
     gaps = [Gap(check.id, check.finding, check.remedy) for check in checks if check.status == "unknown"]
     report = {"format": 1, "verdict": doctor_verdict(checks), "findings": findings, "gaps": gaps, "checks": checks}
     return msgspec.json.format(msgspec.json.encode(report)) + b"\n"

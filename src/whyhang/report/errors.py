@@ -1,7 +1,6 @@
 """Each rank's errors as a text file of its own, since in the job's output they are mixed or missing."""
 
-from whyhang.model.evidence import Evidence
-from whyhang.model.process import Error
+from whyhang.model import Error, Evidence
 from whyhang.report.folding import FATES
 from whyhang.report.text import printable
 

@@ -7,11 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from whyhang.model.code import Frame, Stack, user_frames
-from whyhang.model.evidence import Evidence
-from whyhang.model.process import Process, Thread
+from whyhang.knowledge.packages import user_frames
+from whyhang.model import Evidence, Frame, Process, Record, Stack, Thread
 from whyhang.model.ranks import name_ranks
-from whyhang.model.record import Record
 
 _MAX_FOLDS = 12
 _MAX_LINES = 30

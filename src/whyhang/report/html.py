@@ -3,8 +3,7 @@
 import jinja2
 from markupsafe import Markup, escape
 
-from whyhang.model.diagnosis import Diagnosis
-from whyhang.model.evidence import Evidence
+from whyhang.model import Diagnosis, Evidence
 from whyhang.report.contents import gather
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from whyhang.model.code import Frame
-from whyhang.model.diagnosis import Diagnosis, Finding
+from whyhang.model import Diagnosis, Finding, Frame
+from whyhang.model.text import valid
 
 FORMAT = 1
 
@@ -14,18 +14,18 @@ def render_json(diagnosis: Diagnosis, folder: str | None = None) -> bytes:
     report = {
         "format": FORMAT,
         "verdict": diagnosis.verdict,
-        "findings": [_finding(finding) for finding in diagnosis.findings],
-        "gaps": diagnosis.gaps,
+        "findings": [finding_as_json(finding) for finding in diagnosis.findings],
+        "gaps": [{"what": gap.what, "why": gap.why, "remedy": gap.remedy} for gap in diagnosis.gaps],
         "step": diagnosis.step,
         "quiet_for_s": diagnosis.quiet_for_s and round(diagnosis.quiet_for_s, 1),
         "recoveries": diagnosis.recoveries,
         "notes": diagnosis.notes,
-        "evidence_dir": folder and folder.encode(errors="replace").decode(),
+        "evidence_dir": folder and valid(folder),
     }
     return msgspec.json.format(msgspec.json.encode(report), indent=2) + b"\n"
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
+def finding_as_json(finding: Finding) -> dict[str, Any]:
     return {
         "cause": finding.cause,
         "confidence": finding.confidence,

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from whyhang.model.diagnosis import Diagnosis
-from whyhang.model.evidence import Evidence
+from whyhang.model import Diagnosis, Evidence
 from whyhang.report.contents import Account, Contents, gather
 from whyhang.report.folding import Fold
 from whyhang.report.timeline import Cell, Timeline

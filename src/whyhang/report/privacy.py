@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from whyhang.model.evidence import Evidence
+from whyhang.model import Evidence
 from whyhang.model.secrets import known_secrets, scrub
 from whyhang.report.text import printable
 

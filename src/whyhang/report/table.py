@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.table import Table
 from rich.text import Text
 
-from whyhang.model.diagnosis import Diagnosis, Party
+from whyhang.model import Diagnosis, Party
 from whyhang.report.contents import verdict_word
 from whyhang.report.text import printable
 

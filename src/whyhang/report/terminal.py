@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import click
 from msgspec.structs import replace
 
-from whyhang.model.diagnosis import Diagnosis
-from whyhang.report.contents import Account, Place, account_of, duration, verdict_word
+from whyhang.model import Diagnosis
+from whyhang.model.quantities import duration
+from whyhang.report.contents import Account, Place, account_of, headline_of, verdict_word
 from whyhang.report.text import printable
 
 _COLOURS = {"healthy": "green", "slow": "yellow", "unknown": "yellow", "hung": "red", "failed": "red"}
@@ -44,10 +45,7 @@ def render_terminal(
 
 
 def _headline(diagnosis: Diagnosis, best: Account | None, watched: bool) -> str:
-    text = f"whyhang: {verdict_word(diagnosis).upper()}"
-    text += f" at step {diagnosis.step:,}" if diagnosis.step else ""
-    if diagnosis.quiet_for_s and diagnosis.verdict != "healthy":
-        text += f", {'watched' if watched else 'quiet'} for {duration(diagnosis.quiet_for_s)}"
+    text = f"whyhang: {verdict_word(diagnosis).upper()}{headline_of(diagnosis, watched)}"
     if best and diagnosis.verdict != "slow" and diagnosis.findings[0].cause != "unknown":
         text += f". {best.title} ({best.confidence})"
     return text + "."

@@ -1,16 +1,14 @@
 """Each rank's last collectives, side by side, with equal ranks folded into one column."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Literal
 
-from whyhang.model.code import user_frame
-from whyhang.model.diagnosis import Divergence
-from whyhang.model.evidence import Evidence
+from whyhang.knowledge.packages import user_frame
+from whyhang.model import Call, Divergence, Evidence, GroupLog, History, Record
 from whyhang.model.groups import comparable
-from whyhang.model.history import DEFAULT_GROUP, Call, GroupLog, History, torch_name, unpack_calls
+from whyhang.model.history import DEFAULT_GROUP, torch_name
 from whyhang.model.ranks import name_ranks, parse_ranks
-from whyhang.model.record import Record
 from whyhang.report.folding import first_and_commonest
 
 _MAX_COLUMNS = 4
@@ -60,8 +58,7 @@ def build_timeline(evidence: Evidence, divergence: Divergence | None, culprits: 
         pending = {p.seq: p.call for p in history.pending if p.group == name and p.seq in wanted}
         key = (id(history.calls), history.completion_known, log.recent, log.issued, log.completed, *pending.items())
         if key not in known:
-            recent = unpack_calls(log.recent)
-            known[key] = tuple(_cell(history, log, recent, pending.get(seq), seq) for seq in seqs)
+            known[key] = tuple(_cell(history, log, pending.get(seq), seq) for seq in seqs)
         groups[rank in blamed, known[key]].append(rank)
     ordered = sorted(groups, key=lambda key: (not key[0], -len(groups[key]), min(groups[key])))
     shown = first_and_commonest(ordered, _MAX_COLUMNS, lambda key: len(groups[key]))
@@ -85,11 +82,10 @@ def _group_of_interest(histories: dict[int, History], culprits: frozenset[int]) 
     return max(waits, key=lambda name: (name in theirs, waits[name]), default=DEFAULT_GROUP)
 
 
-def _cell(history: History, log: GroupLog, recent: Sequence[int], pending: Call | None, seq: int) -> Cell:
+def _cell(history: History, log: GroupLog, pending: Call | None, seq: int) -> Cell:
     if pending is None and log.issued is not None and seq > log.issued:
         return Cell("not issued")
-    back = len(recent) if log.issued is None else log.issued - seq
-    call = history.calls[recent[-1 - back]] if 0 <= back < len(recent) else pending
+    call = history.call_at(log, seq)
     state: State = "issued"
     if pending:
         state = "waiting"

@@ -12,7 +12,7 @@ from whyhang.collect import procfs
 from whyhang.collect.deadline import Task
 from whyhang.collect.discovery import RunningJob, training_jobs
 from whyhang.collect.live_environment import environment, is_ray_worker
-from whyhang.model.evidence import Evidence, Machine
+from whyhang.model import Evidence, Machine
 from whyhang.supervise.attaching import follow
 
 _MAX_LINE_BYTES = 500_000

@@ -9,7 +9,7 @@ import click
 
 from whyhang.cluster.exchange import Exchange
 from whyhang.report.json_report import render_json
-from whyhang.supervise.looks import Look
+from whyhang.supervise.assessment import Look
 from whyhang.supervise.notifying import Notifier
 
 _POLL_S = 0.1
@@ -65,7 +65,7 @@ class Alarm:
     def _knows_nothing(self, look: Look) -> bool:
         """Without a shared folder nodes cannot agree, so of those that only saw the effects, rank 0's speaks."""
         exchange = self._exchange
-        names_nobody = all(finding.cause == "unknown" for finding in look.diagnosis.findings[:1])
+        names_nobody = all(f.confidence == "possible" and not f.culprit_ranks for f in look.diagnosis.findings[:1])
         return exchange.spans and not exchange.peers and names_nobody and exchange.seat.members[:1] not in ((), (0,))
 
     def _send(self, look: Look, folder: Path | None, what: str, body: str) -> None:

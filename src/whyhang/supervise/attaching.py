@@ -7,9 +7,7 @@ from msgspec.structs import replace
 
 from whyhang.collect.discovery import RunningJob
 from whyhang.collect.progress import Progress
-from whyhang.model.diagnosis import Diagnosis
-from whyhang.model.errors import InputError
-from whyhang.model.evidence import Evidence, Stall
+from whyhang.model import Diagnosis, Evidence, InputError, Stall
 from whyhang.supervise.inquiry import Inquiry, with_command
 
 _PERIOD_S = 0.7

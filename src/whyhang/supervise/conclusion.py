@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from whyhang.analysis.diagnose import diagnose
-from whyhang.analysis.failure import lost_a_peer, timed_out
+from whyhang.analysis.states.endings import lost_a_peer, timed_out
 from whyhang.cluster.exchange import Exchange, View
-from whyhang.model.evidence import Ending, Evidence
+from whyhang.diagnosing import diagnose
+from whyhang.model import Ending, Evidence
+from whyhang.supervise.assessment import Look
 from whyhang.supervise.endings import came_too_early, deciding_evidence
-from whyhang.supervise.looks import Look
 from whyhang.supervise.outputs import say
 
 _POLL_S = 0.1

@@ -2,13 +2,11 @@
 
 from msgspec.structs import replace
 
-from whyhang.analysis.causes.absence import died_waiting, fatal_error
-from whyhang.analysis.failure import is_left_hanging, timed_out
-from whyhang.analysis.job import Job
-from whyhang.analysis.stacks import name_of, own_stack
-from whyhang.model.code import Frame
-from whyhang.model.evidence import Ending, Evidence
-from whyhang.model.process import Process
+from whyhang.analysis.states import Scene
+from whyhang.analysis.states.endings import died_waiting, is_left_hanging, timed_out
+from whyhang.knowledge.packages import package_of
+from whyhang.knowledge.stacks import name_of, own_stack
+from whyhang.model import Ending, Evidence, Frame, Process
 
 _LAUNCHER_DELAY_S = 60.0
 """A launcher may take this long to end the other ranks when one has failed."""
@@ -34,7 +32,7 @@ def ended_in_a_time_out(stall: Evidence, remains: Evidence) -> bool:
 
 def before_the_time_out(previous: Evidence, capture: Evidence) -> Evidence:
     """Ranks that died of waiting no longer show what they waited for, so the capture before stands in."""
-    kept, job = replace(previous, stall=capture.stall), Job(capture)
+    kept, job = replace(previous, stall=capture.stall), Scene(capture)
     if is_left_hanging(job):
         return marked_as_timed_out(kept)
     known = {process.pid for process in previous.processes}
@@ -62,23 +60,23 @@ def came_too_early(capture: Evidence, later: Evidence) -> bool:
 def _may_have_been_waiting(before: Process | None, dead: Process) -> bool:
     if before is None:
         return False
-    if fatal_error(before) or before.uses_gpu or (before.history and before.history.pending):
+    if before.fatal_error or before.uses_gpu or before.pending:
         return True  # A queued operation can time out on any later line.
     frames = [frame for thread in before.threads for frame in thread.stack]
-    error = fatal_error(dead)
+    error = dead.fatal_error
     raised = own_stack(error.stack) if error else ()
     return not frames or not raised or _place(raised[0]) in map(_place, frames)
 
 
 def _place(frame: Frame) -> tuple[str, str, int | None]:
     """A library waits on one line of a function and raises on another."""
-    return frame.basename, name_of(frame), None if frame.package else frame.line
+    return frame.basename, name_of(frame), None if package_of(frame.file) else frame.line
 
 
 def reached_its_time_out(stall: Evidence, remains: Evidence) -> bool:
     """NCCL's watchdog aborts the process, which leaves no Python error."""
     since = (remains.taken_at or 0) - (stall.taken_at or 0)
-    pending = (p for process in stall.processes if process.history for p in process.history.pending)
+    pending = (p for process in stall.processes for p in process.pending)
     return any(p.timeout_s and (p.age_s or 0) + since >= p.timeout_s for p in pending)
 
 

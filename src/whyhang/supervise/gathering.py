@@ -1,18 +1,14 @@
 """`whyhang attach --slurm` and `--ray`: one agent on each node, and one verdict from all that they saw."""
 
-from collections.abc import Hashable
-
 from msgspec.structs import replace
 
-from whyhang.analysis.diagnose import diagnose
 from whyhang.cluster.launching import module_command
+from whyhang.cluster.membership import of_one_job, seat_of
 from whyhang.cluster.merge import merge, with_unseen_ranks
 from whyhang.cluster.schedulers import Scheduler, on_every_node
-from whyhang.cluster.seats import of_one_job, seat_of
 from whyhang.cluster.summary import Summaries
-from whyhang.model.diagnosis import Diagnosis
-from whyhang.model.errors import InputError
-from whyhang.model.evidence import Evidence, Gap
+from whyhang.diagnosing import diagnose
+from whyhang.model import Diagnosis, Evidence, Gap, InputError
 
 _GLANCE_S = 3.0
 _MARGIN_S = 90.0
@@ -73,7 +69,7 @@ def _judge(job: list[Captures], gaps: list[Gap]) -> tuple[Evidence, Diagnosis, b
     """With whether the captures before gave the same answer."""
     before, evidence = (_whole([part[which] for part in job], gaps) for which in (0, -1))
     diagnosis = diagnose(evidence)
-    return evidence, diagnosis, all(part[1:] for part in job) and _gist(diagnose(before)) == _gist(diagnosis)
+    return evidence, diagnosis, all(part[1:] for part in job) and diagnose(before).gist == diagnosis.gist
 
 
 def _whole(nodes: list[Evidence], gaps: list[Gap]) -> Evidence:
@@ -81,7 +77,3 @@ def _whole(nodes: list[Evidence], gaps: list[Gap]) -> Evidence:
     stall = evidence.stall if all(node.stall for node in nodes) else None
     evidence = replace(evidence, stall=stall, gaps=(*gaps, *evidence.gaps), peers=None)
     return with_unseen_ranks(evidence, "See whether their node is up.") if seat_of(evidence).meets else evidence
-
-
-def _gist(diagnosis: Diagnosis) -> Hashable:
-    return diagnosis.verdict, tuple((f.cause, f.culprit_ranks, f.stuck_at) for f in diagnosis.findings[:1])

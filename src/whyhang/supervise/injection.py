@@ -7,16 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from whyhang.collect import procfs
-from whyhang.collect.probe_files import (
-    BOOT_FOLDER,
-    BOOT_VARIABLE,
-    FOLDER_VARIABLE,
-    HOME_VARIABLE,
-    SUPERVISOR_VARIABLE,
-    ProbeFolder,
-    home_of,
-)
+from whyhang.collect import probe_files, procfs
+from whyhang.collect.probe_files import ProbeFolder
 
 
 @contextlib.contextmanager
@@ -39,9 +31,9 @@ def job_environment(probes: ProbeFolder) -> dict[str, str]:
     if (given := procfs.environment(os.getpid())) and "LC_CTYPE" not in given:
         environment.pop("LC_CTYPE", None)  # Python set it for itself.
     return environment | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")])),
-        BOOT_VARIABLE: BOOT_FOLDER,
-        FOLDER_VARIABLE: str(probes.path),
-        HOME_VARIABLE: home_of(os.getpid()),
-        SUPERVISOR_VARIABLE: str(os.getpid()),
+        "PYTHONPATH": os.pathsep.join(filter(None, [probe_files.BOOT_FOLDER, environment.get("PYTHONPATH")])),
+        probe_files.BOOT_VARIABLE: probe_files.BOOT_FOLDER,
+        probe_files.FOLDER_VARIABLE: str(probes.path),
+        probe_files.HOME_VARIABLE: probe_files.home_of(os.getpid()),
+        probe_files.SUPERVISOR_VARIABLE: str(os.getpid()),
     }

@@ -3,28 +3,26 @@
 import contextlib
 import os
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
 
-from whyhang.analysis.diagnose import diagnose
-from whyhang.analysis.failure import lost_a_peer, timed_out
 from whyhang.analysis.graph import Graph
-from whyhang.analysis.job import Job
-from whyhang.analysis.unprobed import seems_to_advance
+from whyhang.analysis.states import Scene
+from whyhang.analysis.states.endings import lost_a_peer, timed_out
+from whyhang.analysis.states.unprobed import seems_to_advance
 from whyhang.cluster.exchange import View
 from whyhang.collect import procfs
 from whyhang.collect.deadline import within
 from whyhang.collect.probe_files import ProbeFolder
 from whyhang.collect.sampler import Sampler
 from whyhang.collect.scrubbing import scrub_command
-from whyhang.model.diagnosis import Diagnosis
-from whyhang.model.evidence import Check, Event, Evidence, Gap
-from whyhang.model.process import Exit
+from whyhang.diagnosing import diagnose
+from whyhang.model import Check, Diagnosis, Event, Evidence, Exit, Gap
 from whyhang.model.secrets import known_secrets
+from whyhang.supervise.assessment import Look
 from whyhang.supervise.endings import before_the_time_out, came_too_early
-from whyhang.supervise.looks import Look
 
 _EXTRAS_DEADLINE_S = 8.0
 _ALONE = View()
@@ -38,7 +36,7 @@ class Inquiry:
         self.awaits_confirmation = False
         """A proof counts once two captures in a row have shown it."""
         self._first_at: float | None = None
-        self._proof: Hashable = None
+        self._proof: object = None
         self._previous: Evidence | None = None
         self.intact: Evidence | None = None
         """The last capture in which no rank had lost a peer."""
@@ -64,7 +62,7 @@ class Inquiry:
 
     def shows_work(self, evidence: Evidence) -> bool:
         """A first sample cannot show that there is none."""
-        return self.samples < 2 or Graph(Job(evidence)).idle_for() == 0
+        return self.samples < 2 or Graph(Scene(evidence)).idle_for() == 0
 
     def judge(self, evidence: Evidence, view: View = _ALONE) -> Look:
         if self._previous and came_too_early(self._previous, evidence):
@@ -77,10 +75,9 @@ class Inquiry:
         self.intact = self.intact if lost_a_peer(evidence) else evidence
         look = self._look(evidence, view)
         best = look.diagnosis.findings[0] if look.diagnosis.verdict == "hung" and view.settled else None
-        proof = best and (best.cause, best.culprit_ranks, best.went_wrong_at, best.stuck_at)
-        self.awaits_confirmation = proof not in (None, self._proof) and not _out_of_patience(
-            look.evidence, look.diagnosis
-        )
+        proof = look.diagnosis.gist if best else None
+        is_new = proof not in (None, self._proof)
+        self.awaits_confirmation = is_new and not _out_of_patience(look.evidence, look.diagnosis)
         self._proof = proof
         if best and self._sampler.holds_back:
             self._sampler.hung = self.awaits_confirmation = True

@@ -13,9 +13,8 @@ import msgspec
 from whyhang.cluster.identity import lasting_part
 from whyhang.collect import procfs
 from whyhang.collect.deadline import Task, within
-from whyhang.model.diagnosis import Diagnosis
-from whyhang.model.evidence import Evidence
-from whyhang.model.record import Record
+from whyhang.model import Diagnosis, Evidence, Record
+from whyhang.model.quantities import some
 from whyhang.model.storage import write_atomically
 from whyhang.supervise.runs import RunFolder
 
@@ -36,8 +35,10 @@ class Mark(Record, frozen=True):
     launch: str = ""
     time: float = 0.0
 
-    def is_same(self, other: "Mark") -> bool:
-        return all(getattr(self, name) == getattr(other, name) for name in ("cause", "file", "line", "step", "calls"))
+    @property
+    def spot(self) -> object:
+        """Equal for the same hang."""
+        return self.cause, self.file, self.line, self.step, self.calls
 
     @property
     def place(self) -> str:
@@ -94,20 +95,12 @@ class Memory:
 
 
 def _compared(mark: Mark, earlier: list[Mark]) -> tuple[str, ...]:
-    if same := [other for other in earlier if other.is_same(mark)]:
-        where = (
-            f"at the same step and line ({mark.when}, {mark.place})"
-            if mark.step
-            else f"at the same line ({mark.place})"
-        )
+    if same := [other for other in earlier if other.spot == mark.spot]:
+        where = "at the same " + (f"step and line ({mark.when}, {mark.place})" if mark.step else f"line ({mark.place})")
         return (f"This command hung {where} {_times(len(same))} before. That points to the code or the data.",)
     if not earlier:
         return ()
-    places = ", ".join(
-        list(dict.fromkeys(f"{other.when} ({other.place})" if other.step else other.place for other in earlier))[
-            :_MAX_LISTED
-        ]
-    )
+    places = some((f"{other.when} ({other.place})" if other.step else other.place for other in earlier), _MAX_LISTED)
     if mark.file and all((other.file, other.line) == (mark.file, mark.line) for other in earlier):
         reading = "The line is the same and the step is not: look for a race, shuffled data or the machine."
     else:

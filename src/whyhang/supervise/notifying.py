@@ -15,8 +15,10 @@ from typing import IO
 import msgspec
 
 from whyhang.cluster.launching import module_command
-from whyhang.model.errors import InputError
+from whyhang.collect.deadline import wait_until
+from whyhang.model import InputError
 from whyhang.model.secrets import scrub
+from whyhang.model.text import as_text
 from whyhang.supervise.outputs import say
 
 VARIABLES = ("WHYHANG_NOTIFY", "WHYHANG_NOTIFY_COMMAND")
@@ -88,15 +90,14 @@ class _Channel:
             given.seek(0)
             began = time.monotonic()
             child = subprocess.Popen(self._command, stdin=given, stdout=said, stderr=said, start_new_session=True)
-            while child.poll() is None and time.monotonic() < min(began + DEADLINE_S, self._closes_at):
-                time.sleep(0.05)
+            wait_until(lambda: child.poll() is not None or time.monotonic() >= self._closes_at, DEADLINE_S)
             if child.poll() is None:
                 with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                     os.killpg(child.pid, signal.SIGKILL)
                     child.wait(1)
                 return f"it was ended after {time.monotonic() - began:.0f} s"
             said.seek(max(os.fstat(said.fileno()).st_size - 4096, 0))
-            last = said.read().decode(errors="replace").strip().rpartition("\n")[2]
+            last = as_text(said.read()).strip().rpartition("\n")[2]
         detail = f" ({scrub(last)[:200]})" if last else ""
         return f"status {child.returncode}{detail}" if child.returncode else None
 

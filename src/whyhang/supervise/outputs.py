@@ -9,9 +9,9 @@ from typing import NamedTuple
 import click
 
 from whyhang.collect.deadline import within
-from whyhang.model.diagnosis import Diagnosis
-from whyhang.model.evidence import Evidence
+from whyhang.model import Diagnosis, Evidence
 from whyhang.model.storage import write_atomically
+from whyhang.model.text import as_bytes
 from whyhang.report.json_report import render_json
 from whyhang.report.text import printable
 
@@ -32,11 +32,11 @@ class ReportFiles(NamedTuple):
         if self.markdown:
             from whyhang.report.markdown import render_markdown
 
-            contents.append((self.markdown, render_markdown(evidence, diagnosis).encode(errors="replace")))
+            contents.append((self.markdown, as_bytes(render_markdown(evidence, diagnosis))))
         if self.html:
             from whyhang.report.html import render_html
 
-            contents.append((self.html, render_html(evidence, diagnosis).encode(errors="replace")))
+            contents.append((self.html, as_bytes(render_html(evidence, diagnosis))))
         return [failure for path, data in contents if (failure := _write(path, data))]
 
 
@@ -66,7 +66,7 @@ def tell(text: str) -> None:
     """On the stderr that we share with the job, which may be closed, or a pipe that nobody reads."""
 
     def write() -> None:
-        data = f"{text}\n".encode(sys.stderr.encoding if sys.stderr else "utf-8", errors="replace")
+        data = as_bytes(f"{text}\n", sys.stderr.encoding if sys.stderr else "utf-8")
         while data:
             data = data[os.write(2, data) :]
 

@@ -2,7 +2,7 @@
 
 import collections
 
-from whyhang.model.evidence import Stall
+from whyhang.model import Stall
 
 LEAST_S = 120.0
 LEAST_BEFORE_STOPPING_S = 600.0

@@ -1,6 +1,13 @@
 """`--on-hang restart`: whether a job that hung gets another try."""
 
 from whyhang.supervise.memory import Mark
+from whyhang.supervise.policy import on_stopped
+
+_GIVEN_UP = {
+    "nodes": "One node cannot restart the others: exiting with 124, for the scheduler to requeue the job.",
+    "same": "The same hang came back at the same step, so restarting is given up.",
+    "limit": "Restarting is given up: --max-restarts is {}.",
+}
 
 
 class Restarts:
@@ -15,12 +22,9 @@ class Restarts:
 
     def decide(self, hang: Mark, spans_nodes: bool, evidence_at: str) -> tuple[bool, str]:
         """Whether to start again, and what to tell the user."""
-        if spans_nodes:
-            return False, "One node cannot restart the others: exiting with 124, for the scheduler to requeue the job."
-        if self._hangs and hang.is_same(self._hangs[-1]):
-            return False, "The same hang came back at the same step, so restarting is given up."
-        if self.count >= self._limit:
-            return False, f"Restarting is given up: --max-restarts is {self._limit}."
+        action = on_stopped([mark.spot for mark in (*self._hangs, hang)], self._limit, spans_nodes)
+        if action != "restart":
+            return False, _GIVEN_UP[action].format(self._limit)
         self._hangs.append(hang)
         self.notes.append(f"The job was restarted after a hang at {hang.when} ({hang.place}): see {evidence_at}")
         return True, f"Starting it again (restart {self.count} of {self._limit})."

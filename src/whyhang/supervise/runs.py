@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from whyhang.collect.deadline import Task
-from whyhang.model.errors import InputError
-from whyhang.model.evidence import Evidence
+from whyhang.model import Evidence, InputError
 from whyhang.model.storage import SUFFIX, save, write_atomically
+from whyhang.model.text import as_bytes
 from whyhang.report.errors import error_files
 
 KEEP_HEALTHY = 20
@@ -57,7 +57,7 @@ class RunFolder:
         self.make()
         save(evidence, self.path / f"{self.node}{SUFFIX}")
         for name, text in error_files(evidence).items():
-            write_atomically(self.path / name, text.encode(errors="replace"))
+            write_atomically(self.path / name, as_bytes(text))
         for name, data in dumps.items():
             (self.path / "dumps").mkdir(mode=0o700, exist_ok=True)
             write_atomically(self.path / "dumps" / name, data)

@@ -1,27 +1,28 @@
-"""`whyhang run`: the loop that watches a command, and the user's policy."""
+"""`whyhang run`: the loop that watches a command, and carries out the user's policy."""
 
 import os
 import signal
 import time
-import traceback
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from whyhang.cluster.exchange import Exchange
 from whyhang.cluster.identity import identify
 from whyhang.collect.probe_files import ProbeFolder
-from whyhang.model.evidence import Ending
+from whyhang.model import Ending
+from whyhang.report.text import describe_own_error
 from whyhang.supervise.alarm import Alarm
+from whyhang.supervise.assessment import Look
 from whyhang.supervise.injection import job_environment, probe_folder
-from whyhang.supervise.looks import Look
 from whyhang.supervise.memory import Memory, mark_of
+from whyhang.supervise.messages import Messages
 from whyhang.supervise.notifying import VARIABLES, Notifier
 from whyhang.supervise.outputs import ReportFiles, say, shown
 from whyhang.supervise.patience import Patience
+from whyhang.supervise.policy import OnHang, Others, on_due_stop, stop_due_since
 from whyhang.supervise.restarts import Restarts
 from whyhang.supervise.runs import RunFolder, new_run_name
 from whyhang.supervise.signals import ENDING, Signals
-from whyhang.supervise.teller import Teller
 from whyhang.supervise.tree import Tree
 from whyhang.supervise.watch import News, Watch
 
@@ -37,7 +38,7 @@ _MAX_OWN_ERRORS = 3
 
 
 class Settings(NamedTuple):
-    on_hang: Literal["report", "stop", "restart"]
+    on_hang: OnHang
     patience_s: float | None
     max_quiet_s: float | None
     folder: Path
@@ -80,7 +81,7 @@ class _Attempt:
             self._tree, probes, patience, command, lambda: len(signals.received) + signals.continued, exchange
         )
         self._alarm, memory = Alarm(settings.notifier, exchange), Memory(folder, command)
-        self._teller = Teller(folder, settings.files, probes, exchange, self._alarm, memory, restarts.notes)
+        self._messages = Messages(folder, settings.files, probes, exchange, self._alarm, memory, restarts.notes)
         self._ready: tuple[Look, float] | None = None
         """The hang that we will stop once the other nodes have their evidence, and since when."""
         self._heard = self._own_errors = 0
@@ -96,8 +97,8 @@ class _Attempt:
             if self._tree.status is None and not self._stopping and self._own_errors < _MAX_OWN_ERRORS:
                 try:
                     self._tick()
-                except Exception:  # A fault of ours must not cost the job its supervisor.
-                    self._own_up()
+                except Exception as error:  # A fault of ours must not cost the job its supervisor.
+                    self._own_up(error)
         if self._ready and not self._stopping and self._tree.status and not self._signals.count(*ENDING):
             self._stopping, self._held = "hang", self._ready[0]  # Another node was quicker to stop its part.
         self._exchange.declare(stopping=self._stopping == "hang")
@@ -109,13 +110,13 @@ class _Attempt:
             if news := self._watch.last_news(ending):
                 self._announce(news)
             look = self._watch.conclude(ending, self._held, self._is_asked_to_end)
-            self._teller.record(look, final=True)
+            self._messages.record(look, final=True)
             if look.diagnosis.verdict == "hung" and not ending.signal:
                 outcome, closing = self._after_a_hang(look, outcome, closing)
-            self._teller.sign_off(look, closing)
+            self._messages.sign_off(look, closing)
             self._alarm.settle(self._is_asked_to_end)
-        except Exception:
-            self._own_up()
+        except Exception as error:
+            self._own_up(error)
         self._exchange.leave(worth_keeping=status != 0)
         return outcome
 
@@ -136,11 +137,10 @@ class _Attempt:
         again, why = self._restarts.decide(hang, self._exchange.spans, shown(self._folder.path))
         return None if again else STOPPED_A_HANG, f"{closing} {why}"
 
-    def _own_up(self) -> None:
+    def _own_up(self, error: Exception) -> None:
         self._own_errors += 1
         if self._own_errors == 1:
-            error = traceback.format_exc(limit=-1).strip().splitlines()
-            say(f"Internal error; the job is not affected. Please report it: {error[-1]} ({error[1].strip()})")
+            say(f"{describe_own_error(error)}. The job is not affected.")
         elif self._own_errors == _MAX_OWN_ERRORS:
             say("The error keeps coming back, so the job is no longer watched.")
 
@@ -155,9 +155,9 @@ class _Attempt:
     def _tick(self) -> None:
         news = self._watch.tick()
         self._apply_policy()
-        if self._ready and self._others_are_ready(self._ready[1]):
+        if self._ready and on_due_stop(self._ready[1], time.monotonic(), self._others()) == "stop":
             self._stopping, self._held = "hang", self._ready[0]
-            self._teller.record(self._held)
+            self._messages.record(self._held)
         elif news:
             self._announce(news)
         self._alarm.attend()
@@ -169,30 +169,30 @@ class _Attempt:
     def _apply_policy(self) -> None:
         watch, exchange, stops = self._watch, self._exchange, self._settings.on_hang != "report"
         look = watch.latest if watch.latest is not self._held else None
-        if not watch.hung:
-            self._ready = None
-        elif stops and look and (watch.may_stop() or exchange.stopped_elsewhere):
-            self._ready = look, self._ready[1] if self._ready else time.monotonic()
+        holds = stops and look is not None and (watch.may_stop() or exchange.stopped_elsewhere)
+        was, since = self._ready or (None, None)
+        since = stop_due_since(self._settings.on_hang, watch.hung, holds, since, time.monotonic())
+        look = look if holds else was
+        self._ready = (look, since) if look and since is not None else None
         exchange.declare(alarmed=watch.hung, ready=self._ready is not None or (watch.hung and not stops))
 
-    def _others_are_ready(self, since: float) -> bool:
-        """Stopping our ranks makes theirs fail, and with that goes the evidence of what they were waiting for."""
+    def _others(self) -> Others:
         exchange = self._exchange
         if not exchange.spans:
-            return True
+            return Others()
         exchange.listen_again()
-        has_all = exchange.sees_all and exchange.all_are(lambda beat: beat.ready)
-        return has_all or exchange.stopped_elsewhere or time.monotonic() - since >= exchange.grace_s
+        ready = exchange.sees_all and exchange.all_are(lambda beat: beat.ready)
+        return Others(ready, exchange.stopped_elsewhere, exchange.grace_s)
 
     def _announce(self, news: News) -> None:
-        self._teller.record(news.look)
+        self._messages.record(news.look)
         if news.retracts:
-            self._teller.retract(news.look, news.retracts)
+            self._messages.retract(news.look, news.retracts)
         elif self._ready:
             grace = f"{self._exchange.grace_s:.0f} s"
-            self._teller.report(news.look, f"Stopping it once the other nodes have their evidence, or in {grace}.")
+            self._messages.report(news.look, f"Stopping it once the other nodes have their evidence, or in {grace}.")
         else:
-            self._teller.report(news.look, "The job is still running." if self._watch.hung else "Still watching.")
+            self._messages.report(news.look, "The job is still running." if self._watch.hung else "Still watching.")
 
     def _hear_signals(self) -> None:
         fresh = self._signals.received[self._heard :]
@@ -201,8 +201,8 @@ class _Attempt:
         if numbers & ENDING and self._held is None and self._watch.latest:
             self._held = self._watch.latest
             if not self._watch.hung:
-                self._teller.record(self._held)
-                self._teller.report(self._held, "This is what was known when the signal came.")
+                self._messages.record(self._held)
+                self._messages.report(self._held, "This is what was known when the signal came.")
         if signal.SIGINT in numbers and (self._watch.hung or self._signals.count(signal.SIGINT) > 1):
             self._stopping = "hang" if self._watch.hung else "interrupt"
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from whyhang.collect import procfs
-from whyhang.model.process import Exit
+from whyhang.model import Exit
 
 _PR_SET_CHILD_SUBREAPER = 36
 _WNOTHREAD = 0x20000000

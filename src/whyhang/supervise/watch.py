@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from whyhang.cluster.beats import PERIOD_S
 from whyhang.cluster.exchange import Exchange
-from whyhang.cluster.seats import has_ranks_elsewhere, seat_of, seat_of_probes
+from whyhang.cluster.heartbeats import PERIOD_S
+from whyhang.cluster.membership import has_ranks_elsewhere, seat_of, seat_of_probes
 from whyhang.collect import procfs
 from whyhang.collect.probe_files import ProbeFolder
 from whyhang.collect.progress import Progress
-from whyhang.model.diagnosis import Diagnosis
-from whyhang.model.evidence import Ending, Evidence, Recovery, Stall
-from whyhang.supervise.looks import Look
+from whyhang.model import Diagnosis, Ending, Evidence, Recovery, Stall
+from whyhang.supervise.assessment import Look
 from whyhang.supervise.patience import Patience
+from whyhang.supervise.policy import on_verdict
 from whyhang.supervise.tree import Tree
 
 if TYPE_CHECKING:
@@ -186,20 +186,12 @@ class Watch:
         return time.monotonic() - self._quiet_since < limit and inquiry.shows_work(sample)
 
     def _news(self, look: Look, stall: Stall) -> News | None:
-        """A hang at once; anything else once, when patience runs out."""
-        diagnosis, idle = look.diagnosis, look.diagnosis.idle_for_s
-        if diagnosis.verdict == "hung":
-            is_news = not self.hung
-        elif self.hung:
-            return self._retract() if diagnosis.verdict == "slow" else None
-        else:
-            settled = diagnosis.verdict == "slow" or idle is None or idle >= stall.patience_s
-            told = self.reported and (self.reported.diagnosis.verdict, diagnosis.verdict) != ("slow", "unknown")
-            is_news = not told and settled and stall.quiet_for_s >= stall.patience_s and stall.samples > 1
-        if is_news:
-            self.reported = look
-            self.progress.mark()
-        return News(look) if is_news else None
+        action = on_verdict(self.reported.diagnosis.verdict if self.reported else None, look.diagnosis, stall)
+        if action != "report":
+            return self._retract() if action == "retract" else None
+        self.reported = look
+        self.progress.mark()
+        return News(look)
 
     def _open_inquiry(self) -> "Inquiry":
         from whyhang.supervise.inquiry import Inquiry  # A short, healthy job never needs the analysis.

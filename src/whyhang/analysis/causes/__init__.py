@@ -1,1 +1,1 @@
-"""Rules that name what the wait graph found."""
+"""Each file names one kind of bottom: its cause, its places and its suspects."""

@@ -3,15 +3,9 @@
 import re
 from typing import NamedTuple
 
-from whyhang.analysis.causes.words import clip
-from whyhang.analysis.job import Job
-from whyhang.analysis.stacks import own_code
-from whyhang.model.code import Block, Frame, Stack
-
-_ABOUT_RANK = re.compile(r"rank|main_process|process_index|global_zero|process_zero|is_main|master|leader|chief", re.I)
-_SAME_EVERYWHERE = re.compile(
-    r"__name__|is_initialized|world_size|^if (not )?(args|cfg|config|opt)\.\w+:|^if \(?epoch\b"
-)
+from whyhang.knowledge.stacks import own_code
+from whyhang.knowledge.syntax import is_alike_on_all_ranks, tests_the_rank
+from whyhang.model import Block, Fact, Frame, Job, Stack
 
 
 class Guard(NamedTuple):
@@ -24,7 +18,7 @@ class Guard(NamedTuple):
 
     @property
     def about_rank(self) -> bool:
-        return bool(_ABOUT_RANK.search(self.block.text))
+        return tests_the_rank(self.block.text)
 
 
 def own_part(stack: Stack, other: Stack) -> list[tuple[Frame, Frame | None]]:
@@ -42,15 +36,10 @@ def guard_of(job: Job, stack: Stack, other: Stack) -> Guard | None:
     guards = []
     for frame, beside in own_part(stack, other):
         snippet, theirs = job.source(frame), job.source(beside)
-        guards += [
-            Guard(frame, block, False)
-            for block in snippet.blocks
-            if block.kind in ("if", "else", "except")
-            and block not in theirs.blocks
-            and not _tests_the_call(block, frame)
-        ]
+        branches = (block for block in snippet.blocks if block.kind in ("if", "else", "except"))
+        guards += [Guard(frame, b, False) for b in branches if b not in theirs.blocks and not _tests_the_call(b, frame)]
         guards += [Guard(frame, block, True) for block in snippet.bypasses]
-    guards = [guard for guard in guards if guard.about_rank or not _SAME_EVERYWHERE.search(guard.block.text.strip())]
+    guards = [g for g in guards if g.about_rank or not is_alike_on_all_ranks(g.block, job.source(g.frame).blocks)]
     return next((guard for guard in guards if guard.about_rank), guards[0] if guards else None)
 
 
@@ -65,15 +54,14 @@ def break_before(job: Job, stack: Stack, other: Stack) -> Guard | None:
     return next((Guard(f, block, True) for f in frames for block in job.source(f).bypasses if block.breaks), None)
 
 
-def advice_on_breaks(job: Job, stack: Stack, loop: Frame | None) -> tuple[str, ...]:
-    """On a branch that can leave `loop` after the call of `stack`. Nothing shows whether it was taken."""
+def later_break(job: Job, stack: Stack, loop: Frame | None) -> list[Fact]:
+    """A branch that can leave `loop` after the call of `stack`. Nothing shows whether it was taken."""
     for frame in own_code(stack):
         snippet = job.source(frame)
         ends = [block.end for block in snippet.blocks if Frame(frame.file, block.line, frame.function) == loop]
         if found := next((block for block in snippet.later_breaks if ends and block.line <= ends[0]), None):
-            branch = f"`{clip(found.text, 70)}` at line {found.line}"
-            return (f"If it left the loop by {branch}, have all ranks agree on that condition first.",)
-    return ()
+            return [Fact("later_break", block=found)]
+    return []
 
 
 def try_around(job: Job, stack: Stack, loop: Frame | None) -> Guard | None:

@@ -4,33 +4,27 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from whyhang.analysis.alignment import site
-from whyhang.analysis.causes import words
+from whyhang.analysis.causes.alignment import site
 from whyhang.analysis.causes.branches import guard_of
-from whyhang.analysis.frontier import call_at
-from whyhang.analysis.graph import Bottom
-from whyhang.analysis.habits import Lapse, lapse_of, token
-from whyhang.analysis.job import Job
-from whyhang.analysis.nodes import Node, Operation
-from whyhang.analysis.positions import TRANSFERS
-from whyhang.analysis.stacks import own_frame
-from whyhang.model.code import Stack
-from whyhang.model.diagnosis import Confidence, Finding
-from whyhang.model.history import Call, Pending
-from whyhang.model.ranks import name_ranks
+from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, call_site, waiting
+from whyhang.analysis.causes.habits import Lapse, lapse_of, token
+from whyhang.analysis.causes.streams import in_transfer
+from whyhang.analysis.graph import Bottom, Node, Operation
+from whyhang.analysis.states import Scene, ranks_of
+from whyhang.knowledge.stacks import own_frame, place_of, stack_of
+from whyhang.model import Call, Cause, Fact, Pending, Stack
+from whyhang.model.states import TRANSFERS
 
 _MAX_COMPARED = 8
 _MAX_SUSPECTS = 256
 
 
 class _Odd(NamedTuple):
-    culprits: tuple[int, ...]
+    suspects: tuple[int, ...]
     passed_over: Operation | None = None
 
 
-def explain_cycle(job: Job, bottom: Bottom) -> Finding:
+def explain_cycle(job: Scene, bottom: Bottom) -> Clue:
     lapses = _lapses(bottom)
     for node, lapse in lapses.items():
         if node.position and node.position.on_device and not lapse.postponed:
@@ -48,46 +42,31 @@ def explain_cycle(job: Job, bottom: Bottom) -> Finding:
         odd = None if lapses else _left_waiting(job, inside)
     else:
         odd = _odd_one_out(job, inside, operations, lapses)
-    culprits, skipped = odd or _Odd(words.ranks_of(lapses or inside))
-    first = next((node for node in inside if node.rank in culprits), inside[0])
-    links = [_link(job, node) for node in inside[: words.MAX_GROUPS]]
-    step = "Make all ranks enter these groups' collectives in one order."
-    if transfers:
-        step = "Pair each send with a recv: let every other rank receive first, or use `batch_isend_irecv`."
-    at, guard = None, None
+    suspects, skipped = odd or _Odd(ranks_of(lapses or inside))
+    first = next((node for node in inside if node.rank in suspects), inside[0])
+    links = [_link(node) for node in inside[:MAX_GROUPS]]
+    at, guard, advice = None, None, Fact("pair_transfers" if transfers else "one_order")
     if skipped:
-        guard = guard_of(job, words.stack_of(skipped.waiters[0]), words.stack_of(first))
-        at = guard.frame if guard else words.place_of(words.stack_of(skipped.waiters[0]))
+        guard = None if transfers else guard_of(job, stack_of(skipped.waiters[0]), stack_of(first))
+        at = guard.frame if guard else call_site(skipped.waiters[0])
         if transfers:
-            guard, at = None, words.place_of(words.stack_of(skipped.waiters[0]))
-            step = f"Find why {name_ranks(culprits)} went on without its half of this {skipped.op}."
+            advice = Fact("other_half", suspects, call=skipped.position.call)
         elif guard:
-            step = f"Every member of the group must get past `{words.clip(guard.block.text, 70)}` the same way."
-    return Finding(
-        "collective_mismatch" if guard and not guard.about_rank else "group_cycle",
-        _confidence(job, bottom, core),
-        f"{words.sentence(name_ranks(words.ranks_of(inside)))} wait for each other: {'; '.join(links)}"
-        + ("; and so on." if len(inside) > len(links) else "."),
-        culprits,
-        words.waiting_ranks(bottom.waiters, culprits),
-        at,
-        words.place_of(words.stack_of(first)),
-        tuple(words.describe_waiters(job, bottom.waiters)),
-        (step,),
-        words.excerpt(job, at or words.place_of(words.stack_of(first))),
-    )
+            advice = Fact("same_branch", block=guard.block)
+    more = len(inside) - len(links) or None
+    facts = [Fact("cycle", ranks_of(inside), parts=links, number=more), *waiting(bottom.waiters), advice]
+    cause: Cause = "collective_mismatch" if guard and not guard.about_rank else "group_cycle"
+    is_guessed = not bottom.proven and any(_is_guessed(job, node) for node in core)
+    return Clue(cause, facts, suspects, at, call_site(first), "inferred" if is_guessed else "observed")
 
 
-def _confidence(job: Job, bottom: Bottom, operations: Sequence[Node]) -> Confidence:
-    def is_guessed(node: Node) -> bool:
-        """A member whose numbers are lost may have finished the operation."""
-        operation = node.operation
-        assert operation
-        views = job.frontier.views(operation.group or "")
-        lost = operation.seq and any(t.kind == "collective" and t.rank not in views for t in node.targets)
-        return not operation.needs_all or operation.position.presumed or bool(lost and operation.position.on_device)
-
-    return "proven" if bottom.proven else "possible" if any(map(is_guessed, operations)) else "likely"
+def _is_guessed(job: Scene, node: Node) -> bool:
+    """A member whose numbers are lost may have finished the operation."""
+    operation = node.operation
+    assert operation
+    views = job.frontier.views(operation.group or "")
+    lost = operation.seq and any(t.kind == "collective" and t.rank not in views for t in node.targets)
+    return not operation.needs_all or operation.position.presumed or bool(lost and operation.position.on_device)
 
 
 def _lapses(bottom: Bottom) -> dict[Node, Lapse]:
@@ -106,11 +85,10 @@ def _lapses(bottom: Bottom) -> dict[Node, Lapse]:
     return lapses if len(lapses) < len(suspects) else {}
 
 
-def _skipped(job: Job, bottom: Bottom, nodes: list[Node], call: Call) -> Finding:
-    culprits = words.ranks_of(nodes)
-    summary = f"{name_ranks(culprits)} skipped {words.a(call.op)} that had always come next, and went on without it."
-    finding = _mismatch(job, bottom, summary, culprits, call.stack, nodes[0], nodes[0])
-    return replace(finding, cause="group_cycle") if call.op in TRANSFERS else finding
+def _skipped(job: Scene, bottom: Bottom, nodes: list[Node], call: Call) -> Clue:
+    fact = Fact("left_its_pattern", ranks_of(nodes), call=call)
+    clue = _mismatch(job, bottom, fact, ranks_of(nodes), call.stack, nodes[0], nodes[0])
+    return clue._replace(cause="group_cycle") if call.op in TRANSFERS else clue
 
 
 def _core(operations: list[Node]) -> list[Node]:
@@ -121,10 +99,10 @@ def _core(operations: list[Node]) -> list[Node]:
 
 
 def _queue(node: Node) -> tuple[Pending, ...]:
-    return node.process.history.pending if node.process and node.process.history else ()
+    return node.process.pending if node.process else ()
 
 
-def _went_past(job: Job, operation: Operation, absent: list[Node]) -> list[Node]:
+def _went_past(job: Scene, operation: Operation, absent: list[Node]) -> list[Node]:
     """Members that lack this call, and have queued one that its waiters queued behind it."""
     pending = operation.position.pending
     if pending is None or pending.seq is None or not operation.position.on_device:
@@ -143,89 +121,69 @@ def _went_past(job: Job, operation: Operation, absent: list[Node]) -> list[Node]
     return [node for node in absent if lacks_it(node) and any((p.group, p.seq) in later for p in _queue(node))]
 
 
-def _passed_over(job: Job, bottom: Bottom, operation: Operation, ahead: list[Node]) -> Finding:
-    call, lacking, makers = operation.position.call, words.ranks_of(ahead), tuple(sorted(operation.ranks))
+def _passed_over(job: Scene, bottom: Bottom, operation: Operation, ahead: list[Node]) -> Clue:
+    call, lacking, makers = operation.position.call, ranks_of(ahead), tuple(sorted(operation.ranks))
     history = job.ranks[lacking[0]].history
     habit = history is not None and bool(call.stack) and site(call) in map(site, history.calls)
-    what = f"{words.a(call.op)} on {words.name_group(job, operation.group or '')}"
-    if len(lacking) < len(makers) or _others_made_it(job, operation):
-        culprits = lacking
-        summary = f"{name_ranks(lacking)} skipped {what} that {words.verb(makers, 'is', 'are')} waiting in."
-    else:
-        culprits = makers if len(makers) < len(lacking) and not habit else ()
-        summary = f"{name_ranks(makers)} called {what} that {name_ranks(lacking)} did not."
-    stuck = next((node for node in (*ahead, *operation.waiters) if node.rank in culprits), ahead[0])
-    return _mismatch(job, bottom, summary, culprits, words.stack_of(operation.waiters[0]), ahead[0], stuck)
+    fact = Fact("skipped", makers, lacking, call=call, group=operation.group)
+    suspects = lacking
+    if len(lacking) >= len(makers) and not _others_made_it(job, operation):
+        fact, suspects = fact._replace(kind="added"), makers if len(makers) < len(lacking) and not habit else ()
+    stuck = next((node for node in (*ahead, *operation.waiters) if node.rank in suspects), ahead[0])
+    return _mismatch(job, bottom, fact, suspects, stack_of(operation.waiters[0]), ahead[0], stuck)
 
 
 def _mismatch(
-    job: Job, bottom: Bottom, summary: str, culprits: tuple[int, ...], stack: Stack, lacking: Node, stuck: Node
-) -> Finding:
+    job: Scene, bottom: Bottom, fact: Fact, suspects: Sequence[int], stack: Stack, lacking: Node, stuck: Node
+) -> Clue:
     """`stack` is of the call that `lacking` did not make."""
-    guard = guard_of(job, stack, words.stack_of(lacking))
-    at = guard.frame if guard else own_frame(stack)
-    step = "Every member of the group must make this call. Look for a condition that differs by rank."
-    if guard:
-        step = f"Every member of the group must get past `{words.clip(guard.block.text, 70)}` the same way."
-    return Finding(
-        "collective_mismatch",
-        "proven" if bottom.proven else "likely",
-        words.sentence(summary),
-        culprits,
-        words.waiting_ranks(bottom.waiters, culprits),
-        at,
-        words.place_of(stuck.stack or words.stack_of(stuck)),
-        tuple(words.describe_waiters(job, bottom.waiters)),
-        (step,),
-        words.excerpt(job, at, *([(guard.block.line, guard.block.text)] if guard else [])),
-    )
+    guard = guard_of(job, stack, stack_of(lacking))
+    at, block = (guard.frame, guard.block) if guard else (own_frame(stack), None)
+    facts = [fact, *waiting(bottom.waiters), Fact("same_branch", block=block)]
+    return Clue("collective_mismatch", facts, suspects, at, place_of(stuck.stack or stack_of(stuck)), branch=block)
 
 
-def _link(job: Job, node: Node) -> str:
+def _link(node: Node) -> Fact:
     operation = node.targets[0].operation
-    assert operation and node.position
-    if operation.op in TRANSFERS or operation.group is None:
-        return f"rank {node.rank} in {words.describe_call(node.position.call, node.position.peer)}"
-    return f"rank {node.rank} in {operation.op} on {words.name_group(job, operation.group)}"
+    assert operation
+    return in_transfer(node, "link")._replace(group=None if operation.op in TRANSFERS else operation.group)
 
 
-def _left_waiting(job: Job, inside: list[Node]) -> _Odd | None:
+def _left_waiting(job: Scene, inside: list[Node]) -> _Odd | None:
     """A rank that went on to a collective, while its peer waits in a transfer that no condition of its own led to."""
     moving = [node for node in inside if node.position and node.position.call.op in TRANSFERS]
     gone = [node for node in inside if node not in moving]
-    if len(words.ranks_of(gone)) != 1 or not moving or any(n.position and n.position.on_device for n in inside):
+    if len(ranks_of(gone)) != 1 or not moving or any(n.position and n.position.on_device for n in inside):
         return None
-    guard = guard_of(job, words.stack_of(moving[0]), words.stack_of(gone[0]))
-    return None if guard and not guard.about_rank else _Odd(words.ranks_of(gone), moving[0].targets[0].operation)
+    guard = guard_of(job, stack_of(moving[0]), stack_of(gone[0]))
+    return None if guard and not guard.about_rank else _Odd(ranks_of(gone), moving[0].targets[0].operation)
 
 
-def _odd_one_out(job: Job, inside: list[Node], operations: list[Operation], lapses: dict[Node, Lapse]) -> _Odd | None:
-    """The culprits, and the operation that they passed over, if the rest of the job shows which order is meant."""
+def _odd_one_out(job: Scene, inside: list[Node], operations: list[Operation], lapses: dict[Node, Lapse]) -> _Odd | None:
+    """The suspects, and the operation that they passed over, if the rest of the job shows which order is meant."""
     if lapses:
         expected = {token(lapse.expected) for lapse in lapses.values()}
-        return _Odd(
-            words.ranks_of(lapses), next((op for op in operations if token(op.position.call) in expected), None)
-        )
+        return _Odd(ranks_of(lapses), next((op for op in operations if token(op.position.call) in expected), None))
     few = operations if len(operations) <= _MAX_COMPARED else []
     usual = [operation for operation in few if _others_made_it(job, operation)]
     if len(usual) == 1:
-        return _Odd(words.ranks_of(set(inside) - set(usual[0].waiters)), usual[0])
+        return _Odd(ranks_of(set(inside) - set(usual[0].waiters)), usual[0])
     if operations[0].position.on_device and len({len(job.members(op.group or "")) for op in operations}) > 1:
         return None  # A larger group gathers a larger crowd, whoever is wrong.
     crowds = collections.Counter(site(op.position.call) for op in operations for _ in op.waiters).most_common()
     if len(crowds) == 2 and crowds[0][1] > crowds[1][1]:
-        return _Odd(words.ranks_of(n for n in inside if n.position and site(n.position.call) == crowds[1][0]))
+        return _Odd(ranks_of(n for n in inside if n.position and site(n.position.call) == crowds[1][0]))
     return None
 
 
-def _others_made_it(job: Job, operation: Operation) -> bool:
+def _others_made_it(job: Scene, operation: Operation) -> bool:
     """Whether a rank outside the group has finished the same call, at the same number, in a group of its own."""
     members, wanted = set(job.members(operation.group or "")), site(operation.position.call)
     for rank, process in job.ranks.items():
         history = process.history
         if rank not in members and history and operation.seq and operation.position.call.stack:
             for log in history.groups:
-                call = call_at(history, log, operation.seq) if (log.completed or 0) >= operation.seq else None
+                call = history.call_at(log, operation.seq) if (log.completed or 0) >= operation.seq else None
                 if call and call.op == operation.op and site(call) == wanted:
                     return True
     return False

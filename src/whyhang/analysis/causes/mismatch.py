@@ -3,33 +3,21 @@
 import collections
 import dataclasses
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Literal
 
-from whyhang.analysis.alignment import Parting, Side, first_parting, site
-from whyhang.analysis.causes import words
-from whyhang.analysis.causes.apart import stacks_cannot_tell, waiting_apart
-from whyhang.analysis.causes.branches import (
-    Guard,
-    advice_on_breaks,
-    break_before,
-    guard_of,
-    loop_left,
-    own_part,
-    try_around,
-)
-from whyhang.analysis.causes.remedies import framework_advice, is_an_errand
-from whyhang.analysis.graph import Bottom
-from whyhang.analysis.job import Job, trainer_of
-from whyhang.analysis.nodes import Operation
-from whyhang.analysis.positions import GPU_WAIT
-from whyhang.analysis.stacks import in_backward, own_frame
-from whyhang.model.code import Frame, Stack
-from whyhang.model.diagnosis import Confidence, Divergence, Finding
-from whyhang.model.ranks import name_ranks
+from whyhang.analysis.causes.alignment import Parting, Side, first_parting, site
+from whyhang.analysis.causes.branches import Guard, break_before, guard_of, later_break, loop_left, own_part, try_around
+from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, blameless, waiting
+from whyhang.analysis.causes.habits import HABIT
+from whyhang.analysis.graph import Bottom, Operation
+from whyhang.analysis.states import Scene
+from whyhang.knowledge.stacks import in_backward, is_an_errand, own_frame, place_of, stack_of
+from whyhang.model import Basis, Cause, Divergence, Fact, Frame, Stack
+from whyhang.model.states import GPU_WAIT
 
-_HABIT = 3
-"""A call that has followed another this often is a rank's pattern."""
+_NAMES_A_GROUP = re.compile(r"[(,]\s*group\s*=")
 
 
 @dataclasses.dataclass
@@ -43,47 +31,48 @@ class _Reading:
     guard: Guard | None = None
 
 
-def explain_mismatch(job: Job, bottom: Bottom, operations: Sequence[Operation]) -> Finding:
+def explain_mismatch(job: Scene, bottom: Bottom, operations: Sequence[Operation]) -> Clue:
     numbered = [op for op in operations if op.rivals][:1] or [op for op in operations if op.seq is not None]
     blocked = min(numbered, key=lambda op: op.seq or 0, default=None)
     if blocked and any(op.op in ("wait", GPU_WAIT) for op in operations) and not blocked.rivals:
-        return waiting_apart(job, bottom)  # A collective that left no record may be the right one.
+        # A collective that left no record may be the right one.
+        return blameless(bottom, "collective_mismatch", "waiting_apart")
     parting = first_parting(job, blocked.group or "", blocked.seq or 0) if blocked else None
     parting = parting or _parting_by_waits(job, operations, blocked)
     reading = _read(job, parting.sides[0], parting.sides[1])
-    if not blocked and stacks_cannot_tell(job, parting.sides, bool(reading.guard and reading.guard.about_rank)):
-        return waiting_apart(job, bottom)
-    culprits = reading.culprit.ranks if reading.culprit else []
+    if not blocked and _stacks_cannot_tell(job, parting.sides, bool(reading.guard and reading.guard.about_rank)):
+        return blameless(bottom, "collective_mismatch", "waiting_apart")
+    suspects = reading.culprit.ranks if reading.culprit else []
     if reading.culprit is parting.sides[1]:
-        culprits = [rank for side in parting.sides[1:] for rank in side.ranks]
-    stuck = next((w for op in operations for w in op.waiters if w.rank in culprits), operations[0].waiters[0])
-    evidence = words.describe_waiters(job, bottom.waiters)
-    steps = [_remedy(reading), *framework_advice(reading.extra.call.stack, reading.how)]
-    if reading.how == "ran_out" and not (reading.guard and reading.guard.block.breaks):
-        steps[1:1] = advice_on_breaks(job, _stack(job, reading.extra), reading.at)
+        suspects = [rank for side in parting.sides[1:] for rank in side.ranks]
+    stuck = next((w for op in operations for w in op.waiters if w.rank in suspects), operations[0].waiters[0])
     silent = (blocked.seq or 0) - (parting.seq or 0) if blocked and parting.seq else 0
+    group, guard = blocked.group or "" if blocked else "", reading.guard
+    facts = [_summary(reading, silent), _remedy(reading)]
+    if reading.how == "ran_out" and not (guard and guard.block.breaks):
+        facts += later_break(job, _stack(job, reading.extra), reading.at)
+    facts.append(Fact("framework", stack=reading.extra.call.stack, names=[reading.how]))
     if silent:
-        evidence[:0] = _describe_parting(job, parting, blocked.group or "" if blocked else "")
-        steps.append(f"The last {silent} collectives paired wrongly, so results since then are wrong: discard them.")
-    if parting.wrapped:
-        evidence.append("The ranks were out of step where the history begins: raise TORCH_FR_BUFFER_SIZE to see when.")
-    guard = reading.guard
-    return Finding(
-        "uneven_work" if reading.how == "ran_out" else "collective_mismatch",
-        _confidence(bottom, operations, parting, reading),
-        _summary(reading, silent),
-        tuple(sorted(culprits)),
-        words.waiting_ranks(bottom.waiters, culprits),
-        reading.at,
-        words.place_of(stuck.stack or words.stack_of(stuck)),
-        tuple(evidence),
-        tuple(steps),
-        words.excerpt(job, reading.at, *([(guard.block.line, guard.block.text)] if guard else [])),
-        Divergence(blocked.group or "", parting.seq) if blocked and parting.seq else None,
-    )
+        parted = Fact("parted", group=group, number=parting.seq)
+        facts += [parted._replace(ranks=s.ranks, call=s.call, stack=s.call.stack) for s in parting.sides[:MAX_GROUPS]]
+        facts.append(Fact("paired_wrongly", number=silent))
+    facts += [*waiting(bottom.waiters), *[Fact("history_wrapped")] * parting.wrapped]
+    cause: Cause = "uneven_work" if reading.how == "ran_out" else "collective_mismatch"
+    stuck_at, basis = place_of(stuck.stack or stack_of(stuck)), _basis(operations, parting, reading)
+    divergence = Divergence(group, parting.seq) if blocked and parting.seq else None
+    return Clue(cause, facts, suspects, reading.at, stuck_at, basis, (), guard.block if guard else None, divergence)
 
 
-def _parting_by_waits(job: Job, operations: Sequence[Operation], blocked: Operation | None) -> Parting:
+def _stacks_cannot_tell(job: Scene, sides: Sequence[Side], by_rank: bool) -> bool:
+    """Stacks alone show a culprit only as the odd one of two sides. `by_rank`: a test of the rank parts them."""
+    if len(sides) > 2 or any(side.call.op == "wait" for side in sides):
+        return True  # It may be a receive, whose sender is the one at fault.
+    many, few = (bool(_NAMES_A_GROUP.search(job.source(own_frame(side.call.stack)).text)) for side in sides)
+    may_be_a_victim = few and not many and job.world_size > 2
+    return not by_rank and (may_be_a_victim or len(sides[0].ranks) == len(sides[1].ranks) > 1)
+
+
+def _parting_by_waits(job: Scene, operations: Sequence[Operation], blocked: Operation | None) -> Parting:
     sides = [Side(op.ranks, op.position.call) for op in sorted(operations, key=lambda op: -len(op.waiters))]
     if blocked and blocked.rivals and len(sides) == 1:  # They have run on, and wait somewhere else.
         theirs = job.frontier.views(blocked.group or "")[blocked.rivals[0]].call(blocked.seq or 0)
@@ -91,25 +80,24 @@ def _parting_by_waits(job: Job, operations: Sequence[Operation], blocked: Operat
     return Parting(sides, blocked.seq if blocked else None)
 
 
-def _confidence(bottom: Bottom, operations: Sequence[Operation], parting: Parting, reading: _Reading) -> Confidence:
-    if any(operation.rivals for operation in operations):
-        return "proven" if bottom.proven else "likely"
+def _basis(operations: Sequence[Operation], parting: Parting, reading: _Reading) -> Basis:
     lone = len(parting.sides) == 2 and (len(parting.sides[1].ranks) == 1 or reading.guard is not None)
-    return "likely" if lone and not any(operation.position.on_device for operation in operations) else "possible"
+    on_hosts = not any(operation.position.on_device for operation in operations)
+    return "observed" if any(operation.rivals for operation in operations) or (lone and on_hosts) else "inferred"
 
 
-def _stack(job: Job, side: Side) -> Stack:
+def _stack(job: Scene, side: Side) -> Stack:
     """Autograd's threads record no frames, so the host's stand in."""
-    thread = trainer_of(job.ranks[side.ranks[0]]) if side.ranks[0] in job.ranks else None
+    thread = job.ranks[side.ranks[0]].trainer if side.ranks[0] in job.ranks else None
     return side.call.stack if own_frame(side.call.stack) or thread is None else thread.stack
 
 
-def _read(job: Job, many: Side, few: Side) -> _Reading:
+def _read(job: Scene, many: Side, few: Side) -> _Reading:
     minority = few if len(few.ranks) < len(many.ranks) else None
     stacks = {many: _stack(job, many), few: _stack(job, few)}
     other = {many: few, few: many}
     habit = _habits(many, few)
-    unusual = next((s for s in other if habit[s] == 0 and habit[other[s]] >= _HABIT), None)
+    unusual = next((s for s in other if habit[s] == 0 and habit[other[s]] >= HABIT), None)
     if site(many.call) == site(few.call) and not many.surplus + few.surplus:
         usual = [call for call in many.before if site(call) == site(many.call)][-1:]
         changed = [side for side in other if usual and side.call != usual[0]]
@@ -170,7 +158,7 @@ def _who_has_the_extra_call(
 
 
 def _ran_out(
-    job: Job, many: Side, few: Side, stacks: dict[Side, Stack], guards: dict[Side, Guard | None]
+    job: Scene, many: Side, few: Side, stacks: dict[Side, Stack], guards: dict[Side, Guard | None]
 ) -> _Reading | None:
     for inside, past in ((many, few), (few, many)):
         previous = inside.before[-1].stack if inside.before and own_frame(inside.before[-1].stack) else None
@@ -180,7 +168,8 @@ def _ran_out(
         if loop is None and not _is_still_in_its_epoch(job, inside, past):
             continue
         guard = guards[inside]
-        if guards[past] or (guard and guard.about_rank) or (loop is None and (own_part(*stacks.values()) or not fewer)):
+        is_led_away = (theirs := guards[past]) and (theirs.about_rank or not (fewer and loop))
+        if is_led_away or (guard and guard.about_rank) or (loop is None and (own_part(*stacks.values()) or not fewer)):
             continue
         known = bool(inside.before) or len(past.ranks) <= len(inside.ranks)
         guard = break_before(job, stacks[inside], stacks[past]) or guard or try_around(job, stacks[inside], loop)
@@ -191,67 +180,27 @@ def _ran_out(
     return None
 
 
-def _is_still_in_its_epoch(job: Job, inside: Side, past: Side) -> bool:
+def _is_still_in_its_epoch(job: Scene, inside: Side, past: Side) -> bool:
     """In a framework's loop, a side may have had more batches because it evaluates, or has begun the next epoch."""
     passes, habit = [job.ranks[side.ranks[0]].passes or 0 for side in (inside, past)], _habits(inside, past)
     return passes[0] <= passes[1] and habit[inside] >= habit[past] and not is_an_errand(past.call.stack)
 
 
-def _summary(reading: _Reading, silent: int) -> str:
+def _summary(reading: _Reading, silent: int) -> Fact:
     extra, lacking = reading.extra, reading.lacking
-    call, theirs = words.a(extra.call.op), words.a(lacking.call.op)
-    makers, others = name_ranks(extra.ranks), name_ranks(lacking.ranks)
-    if reading.how == "size":
-        sizes = (words.describe_call(side.call) for side in (extra, lacking))
-        return f"{words.sentence(makers)} called {next(sizes)}, where {others} called {next(sizes)}."
-    if reading.how == "ran_out":
-        waiting = words.verb(extra.ranks, "is", "are")
-        return f"{words.sentence(others)} ran out of work and went on to {theirs}, while {waiting} still in the loop."
-    if reading.culprit is None or reading.how == "differs":
-        return f"{words.sentence(makers)} called {call}, where {others} called {theirs}."
-    if reading.how == "added":
-        return f"{words.sentence(makers)} called {call} that {others} did not."
-    if silent:
-        return (
-            f"{words.sentence(others)} skipped {call} that {makers} made, {silent} collectives before the job blocked."
-        )
-    return f"{words.sentence(others)} skipped {call} that {words.verb(extra.ranks, 'is', 'are')} waiting in."
+    is_open = reading.culprit is None and reading.how in ("added", "skipped")
+    fact = Fact("differs" if is_open else reading.how, extra.ranks, lacking.ranks)
+    return fact._replace(call=extra.call, other_call=lacking.call, number=silent or None)
 
 
-def _describe_parting(job: Job, parting: Parting, group: str) -> list[str]:
-    return [
-        f"At collective {parting.seq} of {words.name_group(job, group)}, {name_ranks(side.ranks)} called "
-        f"{words.describe_call(side.call)} at {words.chain(job, side.call.stack)}."
-        for side in parting.sides[: words.MAX_GROUPS]
-    ]
-
-
-def _remedy(reading: _Reading) -> str:
+def _remedy(reading: _Reading) -> Fact:
     guard = reading.guard
-    branch = f"`{words.clip(guard.block.text, 70)}` at line {guard.block.line}" if guard else ""
     if reading.how == "size":
-        return "Every rank must pass the same size and type here. Pad to a common size, or exchange the sizes first."
-    if reading.how == "ran_out" and guard and guard.block.breaks:
-        return f"Ranks must leave the loop together: agree on {branch} with an all_reduce of a flag."
+        return Fact("same_size")
     if reading.how == "ran_out":
-        return (
-            "Give every rank the same number of batches (pad or drop the rest), agree on when to stop with an "
-            "all_reduce of a flag, or wrap the loop in DDP's `model.join()`."
-        )
-    if guard and guard.block.kind in ("try", "except") and guard.jumps:
-        return (
-            f"An error caught at line {guard.block.line} jumps over this call. Let it end the job, or have all ranks "
-            "agree to skip the step with an all_reduce of a flag."
-        )
-    if guard and guard.jumps:
-        return (
-            f"Every rank must make this call, and {branch} jumps over it. Let all ranks agree on that condition first."
-        )
+        return Fact("leave_together", block=guard.block) if guard and guard.block.breaks else Fact("same_batches")
     if guard:
-        return f"Every rank must make this call. Move it out of {branch}, or have all ranks take that branch together."
-    if in_backward(reading.extra.call.stack) and reading.how == "skipped" and reading.culprit:
-        return (
-            "Every rank must run this backward pass, with a gradient for every parameter. If some go unused, give DDP "
-            "`find_unused_parameters=True`."
-        )
-    return "Every rank must make the same collectives in the same order. Look for a condition that differs by rank."
+        jump = "handler_jumps" if guard.block.kind in ("try", "except") else "branch_jumps"
+        return Fact(jump if guard.jumps else "branch_encloses", block=guard.block)
+    skips_backward = in_backward(reading.extra.call.stack) and reading.how == "skipped" and reading.culprit
+    return Fact("every_backward" if skips_backward else "same_calls")

@@ -1,24 +1,18 @@
 """Bottoms made of threads: locks, loaders, I/O, loops and shutdown."""
 
-from msgspec.structs import replace
-
-from whyhang.analysis.causes import words
-from whyhang.analysis.causes.absence import describe_exit, finished_early
-from whyhang.analysis.causes.thread_remedies import remedies_for
-from whyhang.analysis.devices import describe_gpus
-from whyhang.analysis.graph import Bottom, Graph
-from whyhang.analysis.job import Job
-from whyhang.analysis.nodes import Node
-from whyhang.analysis.stacks import function_at, in_exit_handler, in_shutdown
-from whyhang.analysis.waits import computes
-from whyhang.model.diagnosis import Cause, Confidence, Finding
-from whyhang.model.process import Thread
-from whyhang.model.ranks import name_ranks
+from whyhang.analysis.causes.absence import finished_early
+from whyhang.analysis.causes.clues import Clue, held_up, others_than, waiting
+from whyhang.analysis.graph import Bottom, Graph, Node
+from whyhang.analysis.states import Scene, ranks_of
+from whyhang.knowledge.devices import may_use_gpu
+from whyhang.knowledge.stacks import function_at, has, in_exit_handler, in_shutdown, place_of
+from whyhang.model import Basis, Cause, Fact, State, Thread
 
 _IO = frozenset({"pipe", "socket", "file_lock", "disk", "prompt"})
+_POLLED_FILES = frozenset({"file", "lock_file", "extension_lock"})
 
 
-def explain_threads(graph: Graph, bottom: Bottom, working: bool) -> Finding:
+def explain_threads(graph: Graph, bottom: Bottom, working: bool) -> Clue:
     job = graph.job
     threads = bottom.threads or bottom.nodes
     above = [node for node in bottom.path if node.kind != "process" and node not in threads]
@@ -27,35 +21,24 @@ def explain_threads(graph: Graph, bottom: Bottom, working: bool) -> Finding:
     deepest = next((node for node in threads[::-1] if node.frame and node is not top), None) or threads[-1]
     if working and (busiest := graph.busiest_below(deepest)) not in involved:
         involved, deepest = [*involved, busiest], busiest
-    culprits = _culprits(bottom, threads)
+    suspects = _suspects(bottom, threads)
     cause = _cause(involved, threads, deepest, working)
-    holders = [node for node in bottom.nodes if node.kind == "collective" and node.rank in culprits]
+    holders = [node for node in bottom.nodes if node.kind == "collective" and node.rank in suspects]
     lowest = deepest if deepest.frame else next((node for node in involved[::-1] if node.frame), top)
     at = next((node.frame for node in (lowest, *holders) if node.frame not in (None, top.frame)), None)
     subject = lowest if cause == "dataloader" and lowest is not top else deepest
-    evidence = _describe(job, involved) + _dead_children(job, deepest) + words.describe_waiters(job, bottom.waiters)
-    evidence += describe_gpus(job, (n.process for n in (top, *bottom.waiters) if n.process))
-    finding = Finding(
-        cause,
-        _confidence(job, bottom, top),
-        _summary(cause, top, subject, threads, working) + words.held_up(bottom.waiters, culprits),
-        culprits,
-        words.waiting_ranks([*bottom.waiters, *threads], culprits),
-        at,
-        words.place_of(top.stack),
-        tuple(evidence),
-        remedies_for(job, cause, threads, deepest, working),
-        words.excerpt(job, at or top.frame),
-    )
-    if cause == "exit_hang" and finding.waiting_ranks:
-        early = finished_early(job, bottom, replace(finding, summary=words.held_up(bottom.waiters, culprits)))
-        return replace(early, source=words.excerpt(job, early.went_wrong_at))
-    return finding
+    at_work = working and deepest.kind != "prompt"
+    facts = [_summary(cause, top, subject, threads, at_work), *held_up(bottom, suspects), *_describe(involved)]
+    facts += [*_dead_children(job, deepest), *waiting(bottom.waiters), Fact("gpus", states=[top, *bottom.waiters])]
+    clue = Clue(cause, facts, suspects, at, place_of(top.stack), _basis(job, bottom, top), ranks_of(threads))
+    if cause == "exit_hang" and others_than([*bottom.waiters, *threads], suspects):
+        return finished_early(job, bottom, clue._replace(facts=facts[1:]))
+    return clue if at_work else clue._replace(facts=facts + _remedies(job, cause, threads, deepest))
 
 
-def _culprits(bottom: Bottom, threads: list[Node]) -> tuple[int, ...]:
-    blocked = words.ranks_of(threads) or words.ranks_of(bottom.path)
-    holders = words.waiting_ranks(bottom.nodes, blocked)
+def _suspects(bottom: Bottom, threads: list[Node]) -> tuple[int, ...]:
+    blocked = ranks_of(threads) or ranks_of(bottom.path)
+    holders = others_than(bottom.nodes, blocked)
     if holders and len(holders) < len(blocked) and any(node.kind == "store" for node in threads):
         return holders  # One rank went on without setting what the others wait for.
     if holders and any(node.kind == "file_lock" for node in threads):
@@ -77,120 +60,93 @@ def _is_ending(node: Node) -> bool:
 
 def _cause(involved: list[Node], threads: list[Node], deepest: Node, working: bool) -> Cause:
     kinds = {node.kind for node in threads}
-    if any(
-        _is_ending(node) for node in involved if node.rank is None or (node.process and node.process.rank is not None)
-    ):
+    own = (node for node in involved if node.rank is None or (node.process and node.process.rank is not None))
+    if any(map(_is_ending, own)):
         return "exit_hang"
     if kinds == {"store"}:
         return "rank_stuck"
     if any(node.kind == "loader" for node in involved):
         return "dataloader"
-    if deepest.kind == "running" or (working and deepest.thread and computes(deepest.thread)):
+    if deepest.kind == "running" or (working and deepest.thread and deepest.thread.computes):
         return "busy_loop"
-    if kinds & _IO or (deepest.kind == "poll" and "file" in deepest.what) or (working and _moves_data(deepest.thread)):
+    if kinds & _IO or deepest.wait.variety in _POLLED_FILES or (working and _moves_data(deepest.thread)):
         return "blocked_io"
-    if (
-        any(node.kind == "child" for node in involved)
-        and deepest.process
-        and not deepest.process.python
-        and deepest.rank is not None
-    ):
+    is_a_tool = deepest.process and not deepest.process.python and deepest.rank is not None
+    if is_a_tool and any(node.kind == "child" for node in involved):
         return "blocked_io"
-    return (
-        "lock_deadlock"
-        if len(threads) > 1 or "lock" in kinds or (deepest.kind == "signal" and deepest.certain)
-        else "rank_stuck"
-    )
+    is_deadlock = len(threads) > 1 or "lock" in kinds or (deepest.kind == "signal" and deepest.certain)
+    return "lock_deadlock" if is_deadlock else "rank_stuck"
 
 
 def _moves_data(thread: Thread | None) -> bool:
     return thread is not None and thread.activity is not None and thread.activity.moved_data_ago_s is not None
 
 
-def _confidence(job: Job, bottom: Bottom, top: Node) -> Confidence:
-    process = top.process
-    history = process.history if process else None
-    device_is_known = history is not None and history.completion_known
-    if process and process.uses_gpu and process.rank is not None and not device_is_known:
-        return "possible"
-    if top.kind == "unknown" and not top.stack and history is None:
-        return "possible"
-    return "proven" if bottom.proven else "likely"
+def _basis(job: Scene, bottom: Bottom, top: Node) -> Basis:
+    """A host whose device may have unfinished collectives can stand on any line, and one with no stack anywhere."""
+    process, history = top.process, top.process.history if top.process else None
+    if top.basis != "observed":
+        is_alone = not bottom.waiters and not job.log.of("thread")  # One Ctrl-C finds a job anywhere.
+        return "inferred" if is_alone or top.wait.variety == "logging" else top.basis
+    if process is None or (history and history.completion_known):
+        return "observed"
+    is_unread = top.kind == "native" and not job.source(top.frame).text  # Its line may be a wait for a transfer.
+    is_blank = process.python and (is_unread or not top.stack) and not process.finished
+    return "inferred" if is_blank or (process.rank is not None and may_use_gpu(job, process)) else "observed"
 
 
-def _doing(node: Node) -> str:
-    if node.kind == "running":
-        return "computes"
-    if node.what:
-        return f"waits for {node.what}"
-    activity = node.thread.activity if node.thread else None
-    return "reads or writes" if activity and activity.data_bytes else "makes no progress"
-
-
-def _at(node: Node) -> str:
-    frame = words.place_of(node.stack)
-    return (
-        f" at {frame.place}, in {function_at(node.stack)}".removesuffix(", in <module>")
-        if frame and frame.file != "<string>"
-        else ""
-    )
-
-
-def _summary(cause: Cause, top: Node, deepest: Node, threads: list[Node], working: bool) -> str:
-    who = words.sentence(words.who(top))
+def _summary(cause: Cause, top: Node, deepest: Node, threads: list[Node], at_work: bool) -> Fact:
     if not top.stack and top.kind == "unknown":
-        return f"{who} never reached the collective that the others are in, and has nothing unfinished of its own."
-    if working and deepest.kind != "prompt":
-        return f"{words.sentence(words.who(deepest))} is working{_at(deepest)}."
-    below = f"{words.who(deepest)} {_doing(deepest)}{_at(deepest)}"
+        return Fact("never_arrived", states=[top])
+    if at_work:
+        process, thread = deepest.process, deepest.thread
+        is_a_rank = process and process.rank is not None and (thread is None or thread.main or thread.trains)
+        return Fact("working", ranks_of([deepest]) if is_a_rank else (), states=[deepest])
     if cause == "exit_hang":
-        name = name_ranks([top.rank]) if top.rank is not None else "the program"
-        return f"{words.sentence(name)} has finished but cannot exit: {below}."
+        return Fact("cannot_exit", ranks_of([top]), states=[deepest])
     if cause == "dataloader" and deepest.kind != "loader":
-        return f"{who} gets no batch: a loader worker {_doing(deepest)}{_at(deepest)}."
+        return Fact("no_batch", states=[top, deepest])
     if cause == "busy_loop":
-        return f"{words.sentence(words.who(deepest))} keeps computing{_at(deepest)}, and makes no progress."
-    if len(ranks := words.ranks_of(threads)) > 1 and len({node.what for node in threads}) == 1:
-        return f"{words.sentence(words.verb(ranks, 'waits', 'wait'))} for {top.what}{_at(top)}."
+        return Fact("busy", states=[deepest])
+    if len(ranks := ranks_of(threads)) > 1 and len({node.wait[:3] for node in threads}) == 1:
+        return Fact("all_blocked", ranks, states=[top])
     if cause == "lock_deadlock" and len(threads) > 1 and len({id(node.process) for node in threads}) == 1:
         names = list(dict.fromkeys(function_at(node.stack) for node in threads if node.frame))[:3]
-        names = [name.replace("<module>", "the main program") for name in names]
-        owner, where = words.who(top).rpartition("of ")[2], " and ".join(names) or "library code"
-        return f"{len(threads)} threads of {owner} wait for each other, in {where}."
-    return f"{who} {_doing(top)}{_at(top)}" + ("." if deepest is top else f", and {below}.")
+        return Fact("deadlock", states=[top], number=len(threads), names=names)
+    return Fact("blocked", states=[top] if deepest is top else [top, deepest])
 
 
-def _describe(job: Job, nodes: list[Node]) -> list[str]:
-    lines: dict[tuple[object, ...], str] = {}
+def _describe(nodes: list[Node]) -> list[Fact]:
+    distinct: dict[object, Fact] = {}
     for node in nodes:
-        thread = node.thread
-        if thread is None or (not thread.stack and node.kind in ("child", "poll") and node is not nodes[-1]):
-            continue
-        text = f"{words.sentence(words.who(node))} {_doing(node)}"
-        text += f" at {words.chain(job, thread.stack)}" if thread.stack else ""
-        if thread.holds:
-            text += ", holding " + " and ".join(f"`{lock.name}` (line {lock.frame.line})" for lock in thread.holds[:3])
-        lines.setdefault((node.kind, thread.stack), f"{text}{_facts(node, thread)}.")
-    shown = list(lines.values())
-    return shown if len(shown) <= 6 else shown[:3] + shown[-3:]
+        if node.thread and (node.stack or node.kind not in ("child", "poll") or node is nodes[-1]):
+            distinct.setdefault((node.kind, node.stack), Fact("thread", states=[node], stack=node.stack))
+    facts = list(distinct.values())
+    return facts if len(facts) <= 6 else facts[:3] + facts[-3:]
 
 
-def _dead_children(job: Job, node: Node) -> list[str]:
-    waits_for_one = node.process and node.kind in ("signal", "pipe", "lock", "loader")
+def _dead_children(job: Scene, node: Node) -> list[Fact]:
+    waits_for_one = node.kind in ("signal", "pipe", "lock", "loader")
     dead = [child for child in job.children(node.process) if child.exit] if waits_for_one and node.process else []
-    return [f"Its child, {child.label}, {describe_exit(child)}." for child in dead[-2:] if child.rank is None]
+    return [Fact("dead_child", states=[State("exited", child)]) for child in dead[-2:] if child.rank is None]
 
 
-def _facts(node: Node, thread: Thread) -> str:
-    facts, activity, call = [], thread.activity, thread.syscall
-    if activity and computes(thread):
-        facts.append(f"it uses {min(activity.cpu, 1):.0%} of a core")
-    if activity and activity.moved_data_ago_s == 0 and activity.data_bytes:
-        facts.append(f"it moves {activity.data_bytes / activity.window_s / 1000:,.0f} kB/s")
-    if thread.holds_gil and node.kind != "running":
-        facts.append("it holds the GIL")
-    if call and node.process and node.kind == "socket":
-        facts += [f"the other end is {f.address}" for f in node.process.files if f.name in call.files and f.address][:1]
-    if call and call.pid and node.kind == "file_lock":
-        facts.append(f"process {call.pid} holds it")
-    return "".join(f"; {fact}" for fact in facts)
+def _remedies(job: Scene, cause: Cause, threads: list[Node], deepest: Node) -> list[Fact]:
+    """The circumstance that has a remedy of its own, or else the waits, which have theirs."""
+    process, thread, is_lock = deepest.process, deepest.thread, deepest.kind == "lock"
+    call, history = thread.syscall if thread else None, process.history if process else None
+    circumstances = {
+        "lingering_thread": cause == "exit_hang" and thread and not thread.main and deepest.frame,
+        "shared_lock": is_lock and call and not call.private,
+        "keeps_the_gil": thread and thread.holds_gil and call,
+        "own_lock": is_lock and deepest.leads == [deepest],
+        "forked_lock": is_lock and process and process.forked and len(threads) == 1 and not deepest.leads,
+        "several_gpus": any(has(deepest.stack, f"parallel/{name}.py") for name in ("replicate", "data_parallel")),
+        "starved_pool": all(has(node.stack, "futures/thread.py") and node.wait.variety == "future" for node in threads),
+        "no_completion": deepest.kind == "device" and history and not history.completion_known,
+    }
+    if kind := next((kind for kind, holds in circumstances.items() if holds), None):
+        return [Fact(kind)]
+    facts = [Fact("remedy", states=[deepest, *threads], events=job.log.of("extensions_root")[:1])]
+    facts += [Fact("unwatched_threads")] * (deepest.kind == "signal" and process is not None and not process.probed)
+    return facts + [Fact("no_workers")] * (cause == "dataloader")

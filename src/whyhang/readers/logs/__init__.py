@@ -6,8 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from whyhang.model.errors import InputError
-from whyhang.model.evidence import Evidence, Gap
+from whyhang.model import Evidence, Gap, InputError
 from whyhang.readers.logs import c10d, host, launchers, nccl, stack_dumps, tracebacks, training, watchdog
 from whyhang.readers.logs.assemble import Sightings
 from whyhang.readers.logs.family import Family

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from whyhang.model.evidence import Event, Evidence, Gap
-from whyhang.model.history import Quote
-from whyhang.model.process import Error, Exit, Process, Thread
+from whyhang.model import Error, Event, Evidence, Gap, Process, Quote, Thread
 from whyhang.model.secrets import scrub
 from whyhang.readers.logs.family import Sighting
 from whyhang.readers.logs.histories import build_history
@@ -52,7 +50,7 @@ class Sightings:
         for seen in sightings:
             rank, host, pid = identities.rank(seen), identities.host(seen), identities.pid(seen)
             events.append(_event(seen, rank, host, pid))
-            if seen.kind in _OF_A_PROCESS and seen.values.get("role") != "launcher":
+            if seen.kind in _OF_A_PROCESS and seen.role != "launcher":
                 if rank is not None:
                     owned[rank].append(seen)
                 elif seen.kind in ("thread", "error") or (seen.kind == "timeout" and "repeat" not in seen.values):
@@ -81,25 +79,21 @@ class Sightings:
 def _event(seen: Sighting, rank: int | None, host: str | None, pid: int | None) -> Event:
     """Scrubs the sighting too, for the process that is built from it."""
     seen.quote = Quote(seen.quote.file, seen.quote.line, scrub(seen.quote.text))
-    if "message" in seen.values:
-        seen.values["message"] = scrub(seen.values["message"])
+    seen.values |= {name: scrub(seen.values[name]) for name in ("message", "whole") if name in seen.values}
     values = seen.values | ({"pid": str(pid)} if pid else {})
-    return Event(seen.kind, values.pop("text", seen.quote.text), rank, host, values, seen.quote)
+    return Event(seen.kind, values.pop("text", seen.quote.text), rank, host, values, seen.quote, seen.stack)
 
 
 def _process(rank: int | None, own: list[Sighting], identities: Identities, usual_group: str | None) -> Process:
-    exits = [Exit(seen.number("status"), quote=seen.quote) for seen in own if seen.kind == "exit"]
     errors = [seen for seen in own if seen.kind == "error"]
     return Process(
         rank,
         identities.world_size,
         host=next(filter(None, map(identities.host, own)), None),
         pid=next(filter(None, map(identities.pid, own)), None),
-        state="exited" if exits else "unknown",
-        exit=exits[0] if exits else None,
         threads=_threads(own),
         history=build_history(own, rank, usual_group),
-        errors=tuple(_error(seen) for seen in errors if seen.values["role"] != "interrupt"),
+        errors=tuple(_error(seen) for seen in errors if seen.role != "interrupt"),
     )
 
 
@@ -118,5 +112,5 @@ def _threads(own: list[Sighting]) -> tuple[Thread, ...]:
             for s in dumped
             if s.values["dump"] == dumped[-1].values["dump"]
         )  # fmt: skip
-    ended = [seen for seen in own if seen.stack and seen.values.get("role") in ("interrupt", "wait", "peer")]
+    ended = [seen for seen in own if seen.stack and seen.role in ("interrupt", "wait", "peer", "network")]
     return (Thread(ended[0].stack, main=True, quote=ended[0].quote),) if ended else ()

@@ -61,7 +61,7 @@ class Store(Family):
 
 class Reports(Family):
     cues = ("join collective", "finish collective", "lagging", "running collective", "inconsistent", "missing ranks",
-            "ready ranks", "Timeout at collective")  # fmt: skip
+            "ready ranks", "Timeout at collective", "DDP expects")  # fmt: skip
     rules = (
         rule("desync_joined", rf"\[(?P<ranks>{_RANKS})\] joined but didn't finish collective #<seq>"),
         rule(

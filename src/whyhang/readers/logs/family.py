@@ -6,9 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from whyhang.model.code import Stack
-from whyhang.model.evidence import Evidence
-from whyhang.model.history import Quote
+from whyhang.model import Evidence, Quote, Stack
 from whyhang.readers.logs.lines import LIKELY_START, Line, Speaker
 
 MAX_QUOTE = 280
@@ -26,6 +24,8 @@ class Sighting:
     order: int
     """Grows through a file, and from one file to the next."""
     stack: Stack = ()
+    role: str = ""
+    """Of an error, for putting its process together. The analysis works it out for itself."""
 
     def number(self, name: str) -> int | None:
         return int(self.values[name]) if name in self.values else None
@@ -35,16 +35,12 @@ Rule = tuple[str, re.Pattern[str]]
 
 
 def rule(kind: str, text: str) -> Rule:
-    return kind, pattern(text)
-
-
-def pattern(text: str) -> re.Pattern[str]:
     """A space stands for any white space or none, so that wraps do not matter; `<name>` for a named whole number.
 
     Start with a literal, which is searched fastest, and bound every repeat, so that no line takes long.
     """
     text = re.sub(r"(?<!\(\?P)<([a-z_]+)>", r"(?P<\1>-?\\d{1,20})", text)
-    return re.compile(text.replace(" ", r"\s{0,200}"), re.ASCII)
+    return kind, re.compile(text.replace(" ", r"\s{0,200}"), re.ASCII)
 
 
 class Passage:
@@ -59,12 +55,8 @@ class Passage:
     def find(self, rules: Iterable[Rule], start: int = 0, stop: int | None = None) -> Iterator[Sighting]:
         """What begins between two offsets, in the order of the text."""
         stop = self.end if stop is None else stop
-        found = [
-            (kind, match)
-            for kind, pattern in rules
-            for match in pattern.finditer(self.text, start, stop + _MAX_MATCH)
-            if match.start() < stop
-        ]
+        matches = ((kind, m) for kind, pattern in rules for m in pattern.finditer(self.text, start, stop + _MAX_MATCH))
+        found = [(kind, match) for kind, match in matches if match.start() < stop]
         for kind, match in sorted(found, key=lambda pair: pair[1].start()):
             values = {name: " ".join(value.split()) for name, value in match.groupdict().items() if value}
             yield self.sighting(kind, values, match.start(), match.end())

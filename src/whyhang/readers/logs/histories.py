@@ -2,7 +2,8 @@
 
 import re
 
-from whyhang.model.history import DEFAULT_GROUP, Call, GroupLog, History, Pending, pack_calls
+from whyhang.model import Call, GroupLog, History, Pending
+from whyhang.model.history import DEFAULT_GROUP, pack_calls
 from whyhang.readers.logs.family import Sighting
 
 _OPS = {

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from whyhang.model.evidence import Event, Evidence, Gpu, Machine
+from whyhang.model import Event, Evidence, Gpu, Machine
 from whyhang.readers.logs.family import Family, Passage, Sighting, rule
 
 _BUS = r"(?P<bus_id>(?:[0-9A-Fa-f]{4,8}:)?[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}(?:\.\d)?)"

@@ -3,6 +3,7 @@
 import string
 from collections.abc import Iterable, Iterator, Sequence
 
+from whyhang.model.text import as_text
 from whyhang.readers.logs.family import Family, Passage, Sighting
 from whyhang.readers.logs.lines import Line, Speaker, split_lines
 
@@ -77,7 +78,7 @@ class Scanner:
             else:
                 skipped, skipped_number = block, number
             if run and (skipped or len(run) > 2 * _READ_IN_FULL_BYTES):
-                yield run_number, run.decode(errors="replace")
+                yield run_number, as_text(run)
                 run = b""
             number, size, after_cue = number + block.count(b"\n"), size + len(block), cued
-        yield run_number if run else skipped_number, (run or skipped).decode(errors="replace")
+        yield run_number if run else skipped_number, as_text(run or skipped)

@@ -1,16 +1,15 @@
 """Paths to blocks of UTF-8 lines: folders, gzip, UTF-16, and the limits."""
 
-import codecs
 import contextlib
 import io
 import os
-import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from whyhang.model.errors import InputError
+from whyhang.model import InputError, Unreadable
+from whyhang.model.text import as_text, saved_text
 
 BLOCK_BYTES = 1 << 16
 MAX_LINE_BYTES = 16 << 20
@@ -19,7 +18,6 @@ MAX_FILES = 100_000
 MAX_PACKING = 700
 """Real logs pack by 10 to 100, and a line repeated for ever by 400."""
 _PACKING_CHECKED_FROM = 32 << 20
-_WIDE_TEXT = re.compile(rb"(?:[\t-~]\0){4,}")
 _CONTROLS = bytes(set(range(1, 32)) - set(b"\a\b\t\n\v\f\r\x1b"))
 
 
@@ -40,13 +38,16 @@ def list_files(paths: Sequence[Path]) -> list[Path]:
 def _walk(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
-        # Source code quotes the very messages that are looked for.
-        yield from (p for p in paths if p.suffix not in (".py", ".sh", ".cpp", ".md") and os.path.isfile(p))
+        yield from (path for name in sorted(names) if may_be_a_log(path := Path(parent, name)))
+
+
+def may_be_a_log(path: Path) -> bool:
+    """For what is found in a folder. Source code quotes the very messages that are looked for."""
+    return os.path.isfile(path) and not path.name.startswith(".") and path.suffix not in (".py", ".sh", ".cpp", ".md")
 
 
 def name_of(path: Path) -> str:
-    return "stdin" if str(path) == "-" else os.fsencode(path).decode(errors="replace")
+    return "stdin" if str(path) == "-" else as_text(os.fsencode(path))
 
 
 def read_blocks(path: Path, progress: Callable[[int], None] | None) -> Iterator[bytes]:
@@ -58,7 +59,7 @@ def read_blocks(path: Path, progress: Callable[[int], None] | None) -> Iterator[
                 raise InputError(_too_large(name))
             yield from _whole_lines(_as_utf8(_unpacked(_chunks(stream.read, progress), name), name), name)
     except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
+        raise Unreadable(f"Cannot read {name}: {error.strerror}.") from None
 
 
 def _too_large(name: str) -> str:
@@ -102,25 +103,16 @@ def _unpacked(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
 
 
 def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    first = next(chunks, b"")
-    if encoding := _utf16(first):
-        decoder = codecs.getincrementaldecoder(encoding)("replace")
-        first, chunks = decoder.decode(first).encode(), (decoder.decode(chunk).encode() for chunk in chunks)
-    # A network file system fills the holes of a shared log with NULs, so those alone do not make it binary.
+    # A log that was truncated, or shared over a network file system, has holes of NULs. Those do not make it binary.
+    start = next(filter(None, (chunk.lstrip(b"\0") for chunk in chunks)), b"")
+    texts = map(str.encode, saved_text(start, chunks))
+    first = next(texts, b"")
     head = first.replace(b"\0", b"")
-    if len(head) - len(head.translate(None, _CONTROLS)) > 8 + len(head) // 25 or first[257:262] == b"ustar":
+    controls = len(head) - len(head.translate(None, _CONTROLS))
+    if controls > 8 + len(head) // 25 or start[257:262] == b"ustar":
         raise NotALog(f"{name} is a binary file, not a log; unpack it first if it is an archive other than .gz.")
-    yield first.removeprefix(codecs.BOM_UTF8)
-    yield from chunks
-
-
-def _utf16(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and b"\0" in head:
-        return "utf-16"
-    runs = list(_WIDE_TEXT.finditer(head, 0, 4096))
-    if sum(len(run[0]) for run in runs) > len(head[:4096]) // 3:
-        return "utf-16-be" if max(runs, key=lambda run: len(run[0])).start() % 2 else "utf-16-le"
-    return None
+    yield first
+    yield from texts
 
 
 def _whole_lines(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:

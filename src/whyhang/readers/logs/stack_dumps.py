@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from whyhang.knowledge.stacks import is_launcher
 from whyhang.readers.logs.family import Family, Passage, Sighting, rule
 from whyhang.readers.logs.lines import Speaker
-from whyhang.readers.logs.tracebacks import FILE, FUNCTION, MAX_FRAMES, MAX_WRITERS, frame_of, is_launcher
+from whyhang.readers.logs.tracebacks import FILE, FUNCTION, MAX_FRAMES, MAX_WRITERS, frame_of
 
 _MAX_MERGED_HEADERS = 64
 
@@ -110,10 +111,9 @@ def _close_thread(dump: _Dump) -> Iterator[Sighting]:
     for header in headers or [{}]:
         values = thread.values | dump.heading | header | ({"main": "yes"} if main else {})
         values["dump"] = str(dump.number)
-        if is_launcher(thread.stack):
-            values["role"] = "launcher"
+        role = "launcher" if is_launcher(thread.stack) else ""
         speaker = thread.speaker._replace(dump=None if "pid" in header else dump.number)
-        yield Sighting("thread", values, speaker, thread.quote, thread.order, thread.stack)
+        yield Sighting("thread", values, speaker, thread.quote, thread.order, thread.stack, role)
 
 
 def _starts_a_program(thread: Sighting) -> bool:

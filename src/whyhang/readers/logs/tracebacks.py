@@ -1,11 +1,14 @@
-"""Python's tracebacks. An `error` has a `role`, which says whether it is the writer's own or an echo of another's."""
+"""Python's tracebacks."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from whyhang.model.code import Frame, Stack
-from whyhang.readers.logs.family import Family, Passage, Sighting, pattern, rule
+from whyhang.knowledge.errors import role_of
+from whyhang.knowledge.packages import package_of
+from whyhang.knowledge.stacks import is_launcher
+from whyhang.model import Error, Frame, Stack
+from whyhang.readers.logs.family import Family, Passage, Sighting, rule
 from whyhang.readers.logs.lines import Speaker
 
 MAX_FRAMES = 400
@@ -14,39 +17,10 @@ FILE = r'File "(?P<file>[^"]{1,400})", line (?P<line>\d{1,7})'
 FUNCTION = r"(?P<function><\w{1,20}>|[\w.]{1,100})"
 
 _TYPE = re.compile(r"(?<![\w.])(?:(except|raise|class)\s\(?)?([\w.]{1,120}):?$", re.ASCII)
-_ROLES = {
-    "rendezvous": pattern(
-        r"store based barrier|clients joined|(?:client|server) socket|ncclUniqueId|Socket Timeout|[Ww]ait timeout"
-        r"|ddress already in use|^[\w.]*Rendezvous|connectFullMesh|connect\(\) timed out|DistNetworkError",
-    ),
-    "wait": pattern(r"Timed out waiting \d|collective operation timeout|monitoredBarrier|Horovod has been shut"),
-    "mismatch": pattern(r"mismatch between collectives|op\.preamble|DDP expects same model"),
-    "peer": pattern(
-        r"Connection (?:closed|reset) by (?:remote )?peer|remote process exited|ncclRemoteError|Broken pipe"
-        r"|communicator was aborted|Application timeout caused pair closure|Socket (?:unexpectedly )?closed"
-        r"|[Ff]ailed to recv, got 0 bytes|gloo/transport/",
-    ),
-    "nccl": pattern(r"NCCL [Ee]rror|nccl(?:System|Internal|UnhandledCuda)Error|ncclInvalidUsage|^DistBackendError"),
-}
-_LAUNCHER_FILE = re.compile(
-    r"torch/distributed/(?:launch|run|launcher/api)\.py|accelerate/commands/|deepspeed/launcher/|horovod/runner/"
-)
-_LAUNCHER_TYPES = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException",
-                   "ActorDiedError", "RayActorError", "ActorUnavailableError")  # fmt: skip
 _LOGGERS = frozenset({"wandb", "tqdm", "tensorboard", "tensorboardX", "mlflow", "clearml", "comet_ml", "sentry_sdk"})
 """Training goes on when a thread of theirs fails."""
-_DOWNLOAD_FILE = re.compile(r"/(?:requests|urllib3?|httpx|botocore|aiohttp)/")
-_NETWORK = re.compile(r"(?i)connect|unreachable|no route|resol|timed out|timeout|socket")
 _PROGRAM_TOPS = ("<module>", "_run_module_as_main", "_wrap")
 """The traceback of a caught error begins where it was caught, which is seldom the top of the program."""
-
-
-def is_launcher(stack: Stack) -> bool:
-    return any(
-        _LAUNCHER_FILE.search(frame.file)
-        or (frame.file.endswith("multiprocessing/spawn.py") and frame.function == "join")
-        for frame in stack
-    )
 
 
 def frame_of(seen: Sighting) -> Frame:
@@ -59,18 +33,6 @@ def frame_of(seen: Sighting) -> Frame:
 def _is_a_library_trying(stack: Stack) -> bool:
     """Libraries print the failed imports of their optional parts, and go on."""
     return bool(stack) and "-packages/" in stack[-1].file and stack[-1].function != "_wrap"
-
-
-def _role(kind: str, message: str, stack: Stack) -> str:
-    if is_launcher(stack) or kind.endswith(_LAUNCHER_TYPES):
-        return "launcher"
-    if kind == "KeyboardInterrupt":
-        return "interrupt"
-    if stack and _DOWNLOAD_FILE.search(stack[0].file):
-        return "own"
-    role = next((role for role, words in _ROLES.items() if words.search(f"{kind}: {message}")), "own")
-    starting = any(frame.function == "init_process_group" for frame in stack)
-    return "rendezvous" if role == "own" and starting and _NETWORK.search(message) else role
 
 
 @dataclass
@@ -130,19 +92,21 @@ class Tracebacks(Family):
             return
         if kind.endswith("KeyboardInterrupt"):
             kind, after = "KeyboardInterrupt", ""
-        role = _role(kind, message, stack)
+        role = role_of(Error(kind, message, "fatal", stack))
         context, writer.context = writer.context, {}
         writer.unfinished = max(0, writer.unfinished - 1)
         if not writer.unfinished:
             writer.frames = []
         previous, chained = writer.last, context.pop("chained", None)
-        packages = {frame.package for frame in stack} - {"stdlib"}
+        packages = {package_of(frame.file) for frame in stack} - {"stdlib"}
         optional = kind in ("ImportError", "ModuleNotFoundError") and _is_a_library_trying(stack)
         if ("ignored" in context and role != "interrupt") or (packages and packages <= _LOGGERS) or optional:
             return
-        if previous and chained and previous.values["role"] not in ("own", "launcher"):
+        if previous and chained and previous.role not in ("own", "launcher"):
             # What a waiting rank raises while it handles its error is no news, but shows who called.
-            previous.stack += tuple(frame for frame in stack if frame.package is None and frame not in previous.stack)
+            previous.stack += tuple(
+                frame for frame in stack if package_of(frame.file) is None and frame not in previous.stack
+            )
             return
         if previous and chained:
             context = previous.values | context
@@ -150,12 +114,9 @@ class Tracebacks(Family):
             yield previous
         if stack and stack[-1].function in _PROGRAM_TOPS:
             context["uncaught"] = "yes"
-        seen.kind, seen.stack, writer.last = "error", stack, seen
-        seen.values = context | {
-            "type": kind,
-            "message": " ".join(after.partition("\n")[0].split())[:300],
-            "role": role,
-        }
+        seen.kind, seen.stack, seen.role, writer.last = "error", stack, role, seen
+        first_line = " ".join(after.partition("\n")[0].split())[:300]
+        seen.values = context | {"type": kind, "message": first_line, "whole": message}
 
     def finish(self) -> Iterator[Sighting]:
         writers, self._writers = self._writers, {}

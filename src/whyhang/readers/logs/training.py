@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from whyhang.knowledge.errors import CUDA_ERROR, LOADER_DIED
 from whyhang.readers.logs.family import Family, Passage, Sighting, rule
 
-CUDA_REASON = r"(?P<reason>[\w\x20-]{1,80})"
 _TAIL_CHARACTERS = 40_000
 _OF_A_PART = re.compile(
     r"(?i)(?:epoch|step|stage|fold)\W{0,3}\d{1,9}(?:/\d{1,9})?\W{0,4}(?:train|finished|done)[^:]{0,30}$"
@@ -52,20 +52,12 @@ class Progress(Family):
 
 
 class Complaints(Family):
-    cues = (
-        "out of memory",
-        "CUDA error",
-        "DataLoader worker",
-        "timed out",
-        "across cluster",
-        "PyTorch extensions root",
-    )
+    cues = ("out of memory", "CUDA error", "DataLoader worker", "timed out", "across cluster",
+            "PyTorch extensions root")  # fmt: skip
     rules = (
         rule("out_of_memory", r"(?:CUDA|HIP) (?:error: )?out of memory|[Rr]an out of memory"),
-        rule("cuda_error", rf"CUDA error: (?!out of){CUDA_REASON}"),
-        rule(
-            "loader_died", r"DataLoader worker \(pid(?:\(s\))? \d{1,9}[^)]{0,200}\) (?:is killed|exited unexpectedly)"
-        ),
+        rule("cuda_error", CUDA_ERROR),
+        rule("loader_died", LOADER_DIED),
         rule("loader_timeout", r"DataLoader timed out after"),
         rule("folded", r"\[repeated \d{1,9}x across cluster\]"),
         rule("extensions_root", r"Using (?P<folder>\S{1,300}) as PyTorch extensions root"),

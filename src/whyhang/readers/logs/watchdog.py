@@ -4,9 +4,9 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from whyhang.model.code import Frame
+from whyhang.knowledge.errors import CUDA_ERROR
+from whyhang.model import Frame
 from whyhang.readers.logs.family import Family, Passage, Sighting, rule
-from whyhang.readers.logs.training import CUDA_REASON
 
 _TAG = (
     r"\[(?:PG (?:ID )?<pg> (?:PG GUID (?P<guid>\w{1,64}?) )?(?:\((?P<name>[^()]{0,64})\) )?)?"
@@ -26,22 +26,12 @@ _OWN_HEADER = re.compile(r"\.cpp:\d{1,6}\]\s*\[Rank\s*\d{1,6}\]\s*Watchdog")
 
 
 class Watchdog(Family):
-    cues = (
-        "watchdog",
-        "WorkNCCL(",
-        "dump signal",
-        "last enqueued",
-        "heartbeat monitor",
-        "failed collective",
-        "remote error detected",
-        "not acquire GIL",
-    )
+    cues = ("watchdog", "WorkNCCL(", "dump signal", "last enqueued", "heartbeat monitor",
+            "failed collective", "remote error detected", "not acquire GIL")  # fmt: skip
     rules = (
         rule("timeout", rf"(?:\[Rank <member>\] )?(?:Watchdog c|C)aught collective operation timeout: {_WORK}"),
         rule("timeout", rf"{_TAG}Work {_WORK}\) timed out in blocking wait"),
-        rule(
-            "cuda_error", rf"{_TAG}NCCL watchdog thread terminated with exception: CUDA error: (?!out of){CUDA_REASON}"
-        ),
+        rule("cuda_error", rf"{_TAG}NCCL watchdog thread terminated with exception: {CUDA_ERROR}"),
         rule(
             "counters",
             rf"{_TAG}(?:Timeout at NCCL work|Exception \(either[^)]{{0,40}}\) detected by watchdog at work"

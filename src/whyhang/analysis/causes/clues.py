@@ -1,0 +1,79 @@
+"""What a cause makes of a bottom, and the facts that several causes need."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from whyhang.analysis.graph import Bottom, Node
+from whyhang.analysis.states import ranks_of
+from whyhang.knowledge.stacks import own_code, own_frame, place_of, stack_of
+from whyhang.model import Basis, Block, Cause, Divergence, Fact, Frame
+
+MAX_GROUPS = 4
+
+
+class Clue(NamedTuple):
+    cause: Cause
+    facts: Sequence[Fact]
+    suspects: Sequence[int] = ()
+    went_wrong_at: Frame | None = None
+    stuck_at: Frame | None = None
+    basis: Basis = "observed"
+    """Of the suspicion. It is inferred wherever another reading of the evidence is open."""
+    involved: Sequence[int] = ()
+    """Those that it holds up. `naming` adds the waiters of the bottom, and fills in the fields from `proven` on."""
+    branch: Block | None = None
+    divergence: Divergence | None = None
+    proven: bool = False
+    sign: str = ""
+    is_lead: bool = False
+    """Nobody is seen to wait for it, or it may itself be waiting for the others."""
+    is_aside: bool = False
+    """It stands still, in a job that is waiting for work elsewhere."""
+
+
+def call_site(node: Node) -> Frame | None:
+    return place_of(stack_of(node))
+
+
+def waiting(nodes: Sequence[Node]) -> list[Fact]:
+    """One fact for each place in which ranks wait, the most crowded first."""
+    alike: dict[object, list[Node]] = {}
+    for node in nodes:
+        if node.position or node.stack:
+            clash = next((t for t in node.targets[:1] if t.operation and t.operation.rivals), None)
+            op = node.position and node.position.call.op
+            alike.setdefault((op, own_code(stack_of(node)), clash), []).append(node)
+    # A chain of waits reads from the culprit outwards, as `nodes` are ordered.
+    groups = list(alike.values()) if len(alike) > 2 else sorted(alike.values(), key=lambda group: -len(group))
+    rest = [node for group in groups[MAX_GROUPS:] for node in group]
+    return [*map(_waiting_in, groups[:MAX_GROUPS]), *[Fact("waiting_elsewhere", states=rest)] * bool(rest)]
+
+
+def _waiting_in(nodes: list[Node]) -> Fact:
+    position, stack, host = nodes[0].position, stack_of(nodes[0]), nodes[0].frame
+    if position is None:
+        return Fact("standing", states=nodes, stack=stack)
+    one_size = all(node.position and node.position.call.shape == position.call.shape for node in nodes)
+    pending = position.pending if position.pending and len({id(node.targets[0]) for node in nodes}) == 1 else None
+    peers = [position.peer] if len(nodes) == 1 and position.peer is not None else []
+    fact = Fact("waiting", (), peers, nodes, position.call if one_size else replace(position.call, shape=None))
+    fact = fact._replace(stack=stack, at=host if position.on_device and host != own_frame(stack) else None)
+    return fact._replace(group=pending.group, number=pending.seq) if pending else fact
+
+
+def held_up(bottom: Bottom, suspects: Iterable[int]) -> list[Fact]:
+    blamed = set(suspects)
+    others = [node for node in bottom.waiters if node.rank not in blamed and node.position]
+    ops = dict.fromkeys(node.position.call.op for node in others if node.position)
+    return [Fact("held_up", states=others, names=list(ops)[:2])] * bool(others)
+
+
+def blameless(bottom: Bottom, cause: Cause, kind: str) -> Clue:
+    at = call_site(bottom.waiters[0]) if bottom.waiters else None
+    return Clue(cause, [Fact(kind), *waiting(bottom.waiters)], stuck_at=at, basis="inferred")
+
+
+def others_than(nodes: Iterable[Node], ranks: Iterable[int]) -> tuple[int, ...]:
+    return tuple(sorted(set(ranks_of(nodes)) - set(ranks)))

@@ -1,0 +1,54 @@
+"""Where a rank left its own pattern, read from the order of its calls over all groups."""
+
+import collections
+import functools
+import itertools
+import operator
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from whyhang.analysis.causes.alignment import site
+from whyhang.analysis.states import signature
+from whyhang.model import Call, History
+from whyhang.model.history import unpack_calls
+
+HABIT = 3
+"""A call that has followed another this often is a rank's pattern."""
+_LOOKBACK = 32
+"""How many calls a rank may have finished since it left its pattern."""
+
+
+class Lapse(NamedTuple):
+    expected: Call
+    postponed: bool
+    """It made the call after all, out of turn."""
+
+
+def token(call: Call) -> Hashable:
+    return site(call) if call.stack else signature(call)
+
+
+def lapse_of(history: History | None) -> Lapse | None:
+    """A call that had always come next, and in whose place the rank lately made another of its usual ones."""
+    if history is None:
+        return None
+    calls = [history.calls[place] for place in unpack_calls(history.order)]
+    tokens = list(map(token, calls))
+    followers: dict[Hashable, collections.Counter[Hashable]] = collections.defaultdict(collections.Counter)
+    lately = len(tokens) - len(history.pending) - _LOOKBACK
+    for place, (last, now) in enumerate(itertools.pairwise(tokens), 1):
+        usual = followers[last]
+        if place >= lately and len(usual) == 1 and now not in usual:
+            ((expected, times),) = usual.items()
+            if times >= HABIT and followers[now].total() >= HABIT:
+                rest_of_turn = itertools.takewhile(functools.partial(operator.ne, last), tokens[place:])
+                return Lapse(calls[tokens.index(expected)], expected in rest_of_turn)
+        usual[now] += 1
+    return None
+
+
+def is_new(history: History | None, call: Call) -> bool:
+    """The rank has made this call before, but never with this size and type."""
+    calls = [history.calls[place] for place in unpack_calls(history.order)] if history else []
+    before = [other for other in calls[: calls.index(call)] if site(other) == site(call)] if call in calls else []
+    return len(before) >= HABIT

@@ -1,0 +1,148 @@
+"""From the bottoms of the wait graph to clues: which cause names each."""
+
+from collections.abc import Hashable, Sequence
+
+from whyhang.analysis.causes.aborts import explain_abort
+from whyhang.analysis.causes.absence import are_dying_victims, are_victims, explain_absence
+from whyhang.analysis.causes.clues import Clue, blameless, others_than, waiting
+from whyhang.analysis.causes.errors import with_errors
+from whyhang.analysis.causes.groups import explain_operations
+from whyhang.analysis.causes.silence import explain_lost_peer, explain_time_out
+from whyhang.analysis.causes.streams import explain_idle
+from whyhang.analysis.causes.threads import explain_threads
+from whyhang.analysis.causes.unclear import explain_blindly, explain_stacks
+from whyhang.analysis.graph import Bottom, Graph
+from whyhang.analysis.states import Scene, Sign, ranks_of
+from whyhang.analysis.states.comparisons import launched
+from whyhang.analysis.states.endings import is_victim
+from whyhang.analysis.states.machine import host_tables
+from whyhang.knowledge.signs import SIGNS, SYMPTOMS
+from whyhang.knowledge.stacks import own_code
+from whyhang.model import Fact
+
+_MAX_NAMED = 16
+_ABSENT = frozenset({"exited", "stopped", "silent", "unseen"})
+
+
+def name_waits(graph: Graph, works_within_s: float | None) -> list[Clue]:
+    """With `works_within_s`, a bottom that has worked more recently than that is described as working."""
+    job = graph.job
+    if job.is_blind:
+        return [explain_blindly(job)]
+    if obstacle := "blurred" if job.is_blurred else job.elsewhere:
+        return [Clue("unknown", [Fact(obstacle)], basis="inferred")]
+    alike = _alike([bottom for bottom in graph.bottoms if not are_dying_victims(bottom)] or graph.bottoms)
+    ranked = sorted([bottoms for bottoms in alike if not are_victims(job, bottoms[0])] or alike, key=_weakness)
+    clues = []
+    for bottoms in ranked[:_MAX_NAMED]:
+        idle = graph.idle_for(node for bottom in bottoms[:8] for node in bottom.path)
+        working = works_within_s is not None and idle is not None and idle < works_within_s
+        is_lead = _weakness(bottoms)[1:3] > _weakness(ranked[0])[1:3] and not bottoms[0].proven
+        is_aside = working != (works_within_s is not None)
+        clues.append(_name(graph, bottoms, working)._replace(is_lead=is_lead, is_aside=is_aside))
+    return clues or [Clue("unknown", [Fact("nothing_seen")], basis="inferred")]
+
+
+def name_signs(graph: Graph, origins: Sequence[Bottom]) -> list[Clue]:
+    return [_name(graph, bottoms, False)._replace(sign=bottoms[0].sign) for bottoms in _alike(origins)[:_MAX_NAMED]]
+
+
+def _alike(bottoms: Sequence[Bottom]) -> list[list[Bottom]]:
+    alike: dict[Hashable, list[Bottom]] = {}
+    for bottom in bottoms:
+        alike.setdefault((bottom.sign, _likeness(bottom)), []).append(bottom)
+    return list(alike.values())
+
+
+def _likeness(bottom: Bottom) -> Hashable:
+    node = bottom.nodes[0]
+    if node.kind == "unseen":
+        return node.kind
+    if node.kind in _ABSENT:
+        gone = node.process
+        return node.kind, gone and (gone.status, gone.finished, is_victim(gone))
+    if node.operation and not node.targets:
+        return node.operation.op in ("send", "recv"), bool(node.operation.finished_by)
+    if bottom.operations or node.sign:
+        return id(bottom)
+    return tuple((node.kind, own_code(node.stack)[:1]) for node in (bottom.path[0], *bottom.nodes))
+
+
+def _weakness(bottoms: list[Bottom]) -> tuple[bool, bool, bool, int]:
+    waiters = max(len(bottom.waiters) for bottom in bottoms)
+    is_vague = all(node.kind in ("poll", "store", "unseen") for node in bottoms[0].nodes)
+    return not bottoms[0].proven, waiters == 0, is_vague, -waiters
+
+
+def _name(graph: Graph, bottoms: list[Bottom], working: bool) -> Clue:
+    job, first = graph.job, bottoms[0]
+    waiters = list(dict.fromkeys(waiter for bottom in bottoms for waiter in bottom.waiters))
+    bottom = Bottom(first.nodes, first.path, waiters, all(other.proven for other in bottoms))
+    together = Bottom([other.nodes[0] for other in bottoms], first.path, waiters, bottom.proven)
+    node, alike = first.nodes[0], tuple[int, ...]()
+    if node.sign:
+        clue = _name_sign(job, bottom, node.sign)
+        hints = (sign.facts[0] for sign in host_tables(job.log) if sign.kind != first.sign and first.sign in SYMPTOMS)
+        clue = clue._replace(facts=[*clue.facts, *(Fact("also", parts=[h], events=h.events[:1]) for h in hints)])
+    elif node.kind in _ABSENT:
+        clue = explain_absence(graph, together)
+    elif first.operations and not node.targets:
+        clue = explain_operations(job, together)
+        if working and clue.cause == "transport":
+            clue = clue._replace(facts=[Fact("still_running"), *clue.facts[1:]])
+    elif not job.vantage.live and not first.operations and not node.stack:
+        clue = explain_idle(job, together)
+    elif first.threads or not first.operations:
+        clue = explain_threads(graph, bottom, working)
+        alike = ranks_of(node for other in bottoms for node in (*other.nodes, *other.path[:1]))
+    elif working:  # Ranks are not sampled at one instant, so those of a job that moves may be seen anywhere.
+        clue = blameless(bottom, "unknown", "lately_moving")
+    else:
+        clue = explain_operations(job, bottom)
+        alike = ranks_of(w for b in bottoms for n in b.operations if n.operation for w in n.operation.waiters)
+    if bottoms[1:] and clue.suspects and (others := sorted(set(alike) - set(clue.suspects))):
+        clue = _with_others(clue, others)
+    clue = clue._replace(involved=(*clue.involved, *ranks_of(waiters)), proven=bottom.proven)
+    if first.sign and not node.sign:
+        clue = _as_reported(job, bottom, clue)
+    if (working or first.sign == "blocked") and len(clue.suspects) > 1 and not others_than(waiters, clue.suspects):
+        # Nobody waits for anybody.
+        return clue._replace(suspects=(), involved=()) if len(clue.suspects) >= job.world_size else clue
+    return clue if working else with_errors(job, bottom, clue)
+
+
+def _with_others(clue: Clue, others: list[int]) -> Clue:
+    everyone, first = [*clue.suspects, *others], clue.facts[0]
+    if first.kind == "working" and first.ranks:
+        return clue._replace(suspects=everyone, facts=[first._replace(ranks=everyone), *clue.facts[1:]])
+    return clue._replace(suspects=everyone, facts=[*clue.facts, Fact("same_for", others)])
+
+
+def _name_sign(job: Scene, bottom: Bottom, sign: Sign) -> Clue:
+    if sign.kind == "timed_out":
+        return explain_time_out(job, sign)
+    if sign.kind == "lost_peer":
+        return explain_lost_peer(job, sign)
+    if sign.kind.startswith("stacks_"):
+        return explain_stacks(job, sign)
+    meaning, followers = SIGNS[sign.kind], others_than(bottom.waiters, sign.points_at)
+    followed = bool(followers and sign.points_at and meaning.shows == "end")
+    facts = [*sign.facts, *[Fact("followed", followers)] * followed, *waiting(bottom.waiters)]
+    basis = sign.basis if meaning.firm else "inferred"
+    clue = Clue(meaning.cause, facts, sign.points_at, sign.at, None, basis, sign.waiting)
+    return explain_abort(job, sign, clue) if sign.kind == "aborted" and job.world_size > 1 else clue
+
+
+def _as_reported(job: Scene, bottom: Bottom, clue: Clue) -> Clue:
+    """A wait that a log shows: with its lines, and no surer than a log can be."""
+    if bottom.nodes[0].thread:
+        return clue
+    named, timed_out = clue.suspects, bool(job.log.of("timeout"))
+    outnumbered = len(set(clue.involved) - set(named)) >= 2 * len(named) and not job.log.of("folded")
+    few = timed_out and clue.divergence and not outnumbered
+    shown = (job.ranks[rank].history for rank in (*named[:1], *sorted(clue.involved)) if rank in job.ranks)
+    quotes = [quote for history in shown if history and (quote := (history.pending or history.groups)[0].quote)]
+    facts = [*clue.facts, *(() if timed_out else launched(job.log, clue.divergence)), Fact("counted", quotes=quotes)]
+    # Without a time-out, a rank that is behind may only have written its log later.
+    is_sure = clue.cause == "collective_mismatch" or (timed_out and clue.cause == "rank_stuck")
+    return clue._replace(facts=facts, suspects=() if few else named, basis=clue.basis if is_sure else "inferred")

@@ -1,0 +1,83 @@
+"""What lies at the bottom of the wait graph: whatever waits for nothing that we can follow, and cycles."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import networkx
+
+from whyhang.analysis.graph.nodes import Node
+
+_MAX_BOTTOMS_TRACED = 32
+
+
+@dataclasses.dataclass(eq=False)
+class Bottom:
+    """One node that waits for nothing we can follow, or a cycle."""
+
+    nodes: list[Node]
+    path: list[Node]
+    """From the thread that trains for its rank, down to the first of `nodes`."""
+    waiters: list[Node]
+    """The threads in collectives that it holds up, and the ranks that failed for it."""
+    proven: bool = False
+    sign: str = ""
+    """The row of `knowledge/signs.py` that it is, where the wait is over."""
+
+    @property
+    def operations(self) -> list[Node]:
+        return [node for node in self.nodes if node.operation]
+
+    @property
+    def threads(self) -> list[Node]:
+        """Those that wait for something other than a collective."""
+        return [node for node in self.nodes if node.thread and node.kind != "collective"]
+
+
+def reachable(starts: Iterable[Node], edges: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    found = dict.fromkeys(starts)
+    queue = collections.deque(found)
+    while queue:
+        for other in edges(queue.popleft()):
+            if other not in found:
+                found[other] = None
+                queue.append(other)
+    return list(found)
+
+
+def bottoms_under(roots: Sequence[Node], doomed: Collection[Node] = ()) -> list[Bottom]:
+    followed = reachable(roots, lambda node: node.leads)
+    graph: networkx.DiGraph[Node] = networkx.DiGraph()
+    graph.add_nodes_from(followed)
+    graph.add_edges_from((node, lead) for node in followed for lead in node.leads)
+    order = {node: place for place, node in enumerate(followed)}
+    found = [
+        sorted(component, key=order.__getitem__)
+        for component in networkx.strongly_connected_components(graph)
+        # Members that disagree on an operation are at the bottom, whoever else is missing from it.
+        if all(lead in component for node in component for lead in node.leads)
+        or any(node.operation and node.operation.rivals for node in component)
+    ]
+    found.sort(key=lambda nodes: order[nodes[0]])
+    starts = set(roots)
+    return [_trace(graph, nodes, starts, doomed, place < _MAX_BOTTOMS_TRACED) for place, nodes in enumerate(found)]
+
+
+def _trace(
+    graph: "networkx.DiGraph[Node]", nodes: list[Node], roots: set[Node], doomed: Collection[Node], everyone: bool
+) -> Bottom:
+    first = nodes[0]
+    if everyone:
+        above = reachable(nodes, graph.predecessors)
+    else:
+        above = [w for node in graph.predecessors(first) if node.operation for w in node.operation.waiters[:1]]
+    path = [first]
+    while path[0] not in roots and len(path) < 32:
+        parents = [n for n in graph.predecessors(path[0]) if n not in path and n.kind not in ("operation", "origin")]
+        if not parents:
+            break
+        path.insert(0, next((node for node in parents if node in roots), parents[0]))
+    proven = all(node in doomed for node in path) and any(node in doomed for node in nodes)
+    clashes = (node.operation for node in nodes if node.operation and node.operation.rivals)
+    proven = proven or any(w in doomed and w in roots for clash in clashes for w in clash.waiters)
+    return Bottom(nodes, path, [node for node in above if node.kind in ("collective", "victim")], proven)

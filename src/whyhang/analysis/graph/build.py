@@ -1,0 +1,137 @@
+"""The wait graph of a job: who waits for whom, and who of them still works."""
+
+import functools
+from collections.abc import Iterable
+
+from whyhang.analysis.graph.aftermath import origins
+from whyhang.analysis.graph.bottoms import Bottom, bottoms_under, reachable
+from whyhang.analysis.graph.nodes import Node
+from whyhang.analysis.graph.operations import link_operations
+from whyhang.analysis.graph.proofs import doomed_among
+from whyhang.analysis.graph.threads import Linker
+from whyhang.analysis.states import Scene
+from whyhang.analysis.states.threads import idle_for
+from whyhang.knowledge.devices import is_computing
+from whyhang.model import Process
+from whyhang.model.states import RENDEZVOUS
+
+
+class Graph:
+    def __init__(self, job: Scene) -> None:
+        self.job = job
+        self._threads: dict[int, list[Node]] = {}
+        self._wholes: dict[int, Node] = {}
+        self._unseen: dict[int, Node] = {}
+        for process in job.processes:
+            whole, threads = job.states_of(process)
+            self._wholes[id(process)], self._threads[id(process)] = Node.of(whole), list(map(Node.of, threads))
+        linker = Linker(job, self._threads, self._wholes)
+        nodes = [node for threads in self._threads.values() for node in threads]
+        for node in nodes:
+            if node.position is None:
+                linker.link(node)
+        for node in self._wholes.values():
+            linker.link_whole(node)
+        self.operations = link_operations(job, (node for node in nodes if node.position), self.issuer)
+        self.roots = self._find_roots()
+
+    def issuer(self, rank: int, group: str | None = None) -> Node:
+        """The thread that would issue a rank's next operation."""
+        process = self.job.ranks.get(rank)
+        if process is None:
+            if rank not in self._unseen:
+                self._unseen[rank] = Node("unseen", rank=rank, targets=self._outside_ranks)
+            return self._unseen[rank]
+        trainer = self.trainer(process)
+        log = process.history.group(group) if process.history and group and len(process.threads) > 1 else None
+        if log is None or (trainer.thread and trainer.thread.ident in log.threads):
+            return trainer
+        threads = self._threads[id(process)]
+        return next((t for t in threads if t.thread and t.thread.ident in log.threads and t.frame), trainer)
+
+    def trainer(self, process: Process) -> Node:
+        thread = process.trainer
+        return next((t for t in self._threads[id(process)] if t.thread is thread), self._wholes[id(process)])
+
+    @functools.cached_property
+    def _outside_ranks(self) -> list[Node]:
+        """Any of these may be a rank that has not said so yet, or about to start one."""
+        outside = (p for p in self.job.processes if p.state == "alive" and self.job.rank_of(p) is None)
+        return [self._wholes[id(process)] for process in outside]
+
+    def _find_roots(self) -> list[Node]:
+        job = self.job
+        ranks = [self.trainer(process) for process in job.ranks.values()]
+        if not job.vantage.live:
+            waiting = [node for node in ranks if node.position]
+            if any(node.position and node.position.on_device for node in waiting):
+                # Hosts run ahead of their devices, so one that lags with an empty queue is stuck, awaited yet or not.
+                resting = ((n, n.process.history) for n in ranks if n.process and not n.position and n.process.uses_gpu)
+                waiting += [node for node, history in resting if history and job.frontier.is_behind(history)]
+            dumped = (p for p in job.processes if p.threads and (p.rank is not None or not ranks))
+            return waiting or list(map(self.trainer, dumped))
+        if living := [node for node in ranks if node.kind != "exited"]:
+            return living
+        alive = [process for process in job.processes if process.state != "exited"]
+        tops = [p for p in alive if (job.find(p.host, p.parent) or Process(state="exited")).state == "exited"]
+        training = [process for process in alive if process.step is not None]
+        return [self.trainer(process) for process in training or tops]
+
+    @functools.cached_property
+    def involved(self) -> list[Node]:
+        return reachable(self.roots, lambda node: node.targets)
+
+    @functools.cached_property
+    def bottoms(self) -> list[Bottom]:
+        """Of the waits that are going on."""
+        return bottoms_under(self.roots, doomed_among(self.involved))
+
+    @functools.cached_property
+    def origins(self) -> list[Bottom]:
+        """Of a job that is over, the deepest first."""
+        return origins(self.job, self.bottoms, is_over=True)
+
+    def never_started(self, bottom: Bottom) -> bool:
+        """A rank is absent, and not just unseen, only if it would have to be on a machine that we see."""
+        evidence = self.job.evidence
+        sees_every_node = evidence.node_count is not None and len(evidence.peers or ()) + 1 >= evidence.node_count
+        meeting = (n.process for n in bottom.waiters if n.position and n.position.call.op in RENDEZVOUS)
+        meetings = (process.rendezvous for process in meeting if process and process.rendezvous)
+        return any(not meeting.joined and (meeting.local or sees_every_node) for meeting in meetings)
+
+    def idle_for(self, nodes: Iterable[Node] | None = None) -> float | None:
+        """The time since anything that the job waits for last worked. None where there is no telling."""
+        below = self.involved if nodes is None else reachable(nodes, lambda node: node.targets)
+        return min((idle for node in below if (idle := self._idle(node)) is not None), default=None)
+
+    def busiest_below(self, node: Node) -> Node:
+        """Of a thread and whatever could end its wait, the one that worked last."""
+        below = reachable([node], lambda other: other.targets if other.kind != "collective" else ())
+        idle = {other: own for other in below if other.thread and (own := self._idle(other)) is not None}
+        return min(idle, key=lambda other: (idle[other], not other.frame), default=node)
+
+    def _idle(self, node: Node) -> float | None:
+        position = node.operation.position if node.operation else node.position
+        if node.kind == "store" or (position and position.call.op in RENDEZVOUS):  # These poll a store.
+            return node.thread.activity.still_for_s if node.thread and node.thread.activity else None
+        if node.operation and not node.targets:
+            # Everyone is there, so bytes on the wire, or kernels ahead of it, are its work.
+            queued = (w.process for w in node.operation.waiters if w.process and w.position and w.position.on_device)
+            if any(is_computing(self.job, process) for process in queued):
+                return 0  # A host may queue it long before its GPU gets there.
+            threads = (t for waiter in node.operation.waiters if waiter.process for t in waiter.process.threads)
+            moved = [thread.activity.moved_data_ago_s for thread in threads if thread.activity]
+            moved += [waiter.process.gpu_worked_ago_s for waiter in node.operation.waiters if waiter.process]
+            return min((ago for ago in moved if ago is not None), default=None)
+        if node.kind == "silent" and node.process:
+            return self.job.silent_hosts[node.process.host]
+        if node.thread is None or node.kind == "exited":
+            return None
+        if node.kind == "prompt":
+            return 0
+        spinning = node.kind in ("collective", "device", "gil", "stopped")
+        if not spinning and node.process and node.process.uses_gpu and is_computing(self.job, node.process):
+            return 0
+        idle = idle_for(node.thread, spinning=spinning)
+        on_gpu = node.process.gpu_worked_ago_s if node.process and node.kind != "collective" else None
+        return idle if idle is None or on_gpu is None else min(idle, on_gpu)

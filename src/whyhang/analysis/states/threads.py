@@ -1,0 +1,77 @@
+"""What one thread is waiting for, from its stack, its system call and its source line."""
+
+from whyhang.knowledge import syntax
+from whyhang.knowledge.devices import is_computing, is_idle, is_spinning
+from whyhang.knowledge.packages import package_of
+from whyhang.knowledge.stacks import copies_between_gpus, has, library_part, name_of, own_frame, own_stack
+from whyhang.knowledge.waits import wait_in_library, wait_on_files
+from whyhang.model import Job, Process, Stack, Syscall, Thread, Wait
+from whyhang.model.process import SETTLED_S
+
+
+def idle_for(thread: Thread, *, spinning: bool = False) -> float | None:
+    """For how long a thread has shown no sign of work. The processor time of one that spins is none."""
+    activity = thread.activity
+    if activity is None:
+        return None
+    signs = (activity.moved_data_ago_s, activity.advanced_ago_s, None if spinning else activity.computed_ago_s)
+    return min([activity.still_for_s, *(ago for ago in signs if ago is not None)])
+
+
+def wait_of(job: Job, process: Process, thread: Thread) -> Wait:
+    stack, call = own_stack(thread.stack), thread.syscall
+    line = job.source(stack[0]).text if stack and package_of(stack[0].file) is None else ""
+    if _waits_on_device(job, process, thread):
+        return Wait("device")
+    if call is None and thread.computes:
+        return Wait("running")
+    if call and call.kind == "futex" and call.timed and _starved_of_the_gil(process, thread):
+        return Wait("gil")
+    endless = call is not None and not call.timed
+    if wait := wait_in_library(library_part(stack), call, thread.wants is not None):
+        return wait
+    if thread.wants and (call is None or call.kind == "futex"):
+        return Wait("lock", target=thread.wants.name, endless=endless)
+    stores = syntax.reads_a_store(line) or has(stack[:1], "elastic/utils/store.py")
+    if call is None:
+        return Wait("store" if stores else "poll" if syntax.calls(line, "sleep") else "unknown")
+    if call.kind == "futex":
+        if has(stack[:1], "futures/thread.py", "_worker"):
+            return Wait("signal", "pool_task", endless=endless)
+        return Wait("signal", "queue_item") if ".get()" in line and call.private else Wait("native")
+    if call.kind in ("child", "file_lock"):
+        return Wait(call.kind, target="".join(call.files[:1]), endless=endless)
+    if stores:
+        return Wait("store")
+    return wait_on_files(stack, call, syntax.prompts(line)) or _pause(job, stack, call, line)
+
+
+def _pause(job: Job, stack: Stack, call: Syscall, line: str) -> Wait:
+    if call.kind not in ("sleep", "poll"):
+        return Wait("native")
+    loops = [block for block in job.source(own_frame(stack)).blocks if block.kind in ("loop", "except")]
+    if any(syntax.polls_a_file(block.text) for block in loops):
+        return Wait("poll", "file")
+    if loops and loops[0].kind == "except":
+        return Wait("poll", "retry")
+    sleeps = call.kind == "sleep" or syntax.calls(line, "sleep") or any(name_of(f) == "sleep" for f in stack[:1])
+    return Wait("poll", "" if loops or not sleeps else "sleep")
+
+
+def _waits_on_device(job: Job, process: Process, thread: Thread) -> bool:
+    if not process.uses_gpu or not thread.stack or (thread.syscall and thread.syscall.kind not in ("futex", "other")):
+        return False
+    stack = own_stack(thread.stack)
+    if not stack or package_of(stack[0].file) == "stdlib" or thread.wants or is_computing(job, process):
+        return False
+    if process.gpu_worked_ago_s == 0 or (thread.activity and thread.activity.still_for_s < SETTLED_S):
+        return False
+    in_cuda = copies_between_gpus(stack) or has(stack, "cuda/__init__.py") or has(stack[:1], "cuda/streams.py")
+    syncs = syntax.synchronises(job.source(own_frame(stack)).text) and not is_idle(job, process)
+    return in_cuda or syncs or is_spinning(job, process)
+
+
+def _starved_of_the_gil(process: Process, thread: Thread) -> bool:
+    activity = thread.activity
+    asks_often = activity is not None and activity.wakeups > 20 * activity.window_s and not thread.computes
+    return asks_often and any(other.holds_gil and other is not thread for other in process.threads)

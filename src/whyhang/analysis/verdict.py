@@ -1,0 +1,114 @@
+"""The verdict. It is the only thing, with the user's policy, that may stop a job."""
+
+from typing import NamedTuple
+
+from whyhang.analysis.graph import Bottom, Graph
+from whyhang.analysis.states.endings import is_left_hanging
+from whyhang.analysis.states.last_lines import ended_well
+from whyhang.knowledge.signs import OF_THE_MACHINE, SIGNS
+from whyhang.model import Stall, Verdict
+
+_SHOWN: dict[str, Verdict] = {"wait": "hung", "end": "failed", "nothing": "unknown"}
+
+
+class Judgement(NamedTuple):
+    verdict: Verdict
+    is_over: bool = False
+    """Nobody is left waiting, so the answer lies in how things ended."""
+    is_of_a_stall: bool = False
+    idle_for_s: float | None = None
+    works_within_s: float | None = None
+    """For a slow job: whatever has worked this recently is at work."""
+
+
+def judge(graph: Graph) -> Judgement:
+    job, ending = graph.job, graph.job.evidence.ending
+    if job.vantage.reported:
+        return Judgement(_of_a_log(graph), is_over=True)
+    by_itself = ending is not None and not ending.signal and not ending.stopped_by_whyhang
+    if by_itself and ending and ending.status == 0:
+        return Judgement("healthy")
+    judgement = _of_a_moment(graph)
+    if by_itself and judgement.verdict != "hung":
+        return Judgement("hung" if job.timed_out else "failed", is_over=True)
+    return judgement
+
+
+def _of_a_log(graph: Graph) -> Verdict:
+    log, origin = graph.job.log, graph.origins[0]
+    verdict = _SHOWN[SIGNS[origin.sign].shows]
+    if graph.job.timed_out:
+        return "hung"
+    if ended_well(log) and (verdict == "unknown" or origin.sign in OF_THE_MACHINE):
+        return "healthy"
+    return "healthy" if origin.sign == "ends_training" and log.of("recovered") else verdict
+
+
+def _of_a_moment(graph: Graph) -> Judgement:
+    job, stall = graph.job, graph.job.evidence.stall
+    if stall is None and job.vantage.live:
+        return Judgement("healthy")
+    if job.is_blind or job.is_blurred:
+        return Judgement("unknown", is_of_a_stall=True)
+    idle = graph.idle_for()
+    if stall is None:
+        waits = job.log.time_outs or (graph.bottoms and graph.operations)
+        return Judgement("hung" if waits else "unknown", is_of_a_stall=True)
+    verdict = _of_a_stall(graph, stall, idle)
+    if verdict != "healthy" and job.elsewhere:  # Its silence says nothing about the job.
+        return Judgement("hung" if stall.quiet_for_s >= (stall.max_quiet_s or float("inf")) else "unknown", False, True)
+    if verdict == "slow":
+        return Judgement(verdict, False, True, idle, _lately(graph, stall))
+    return Judgement(verdict, _is_being_torn_down(graph, stall, idle), verdict != "healthy", idle)
+
+
+def _of_a_stall(graph: Graph, stall: Stall, idle: float | None) -> Verdict:
+    job = graph.job
+    if any(bottom.proven for bottom in graph.bottoms):
+        return "hung"
+    if stall.max_quiet_s is not None and stall.quiet_for_s >= stall.max_quiet_s:
+        return "hung"
+    if stall.timed_out or is_left_hanging(job):
+        return "hung"
+    if not job.vantage.launched and _all_advance(graph):
+        return "healthy"
+    out_of_sight = any(_is_out_of_sight(graph, bottom) for bottom in graph.bottoms)
+    seen = [bottom for bottom in graph.bottoms if bottom.nodes[0].kind not in ("unseen", "silent")]
+    if idle is not None and idle >= stall.patience_s and stall.quiet_for_s >= stall.patience_s:
+        return "unknown" if out_of_sight else "hung"
+    works = idle is not None and idle < _lately(graph, stall)
+    return "slow" if works and (seen or not out_of_sight) else "unknown"
+
+
+def _is_out_of_sight(graph: Graph, bottom: Bottom) -> bool:
+    job, kind = graph.job, bottom.nodes[0].kind
+    return not graph.never_started(bottom) if kind == "unseen" else kind == "silent" and len(job.ranks) < job.world_size
+
+
+def _lately(graph: Graph, stall: Stall) -> float:
+    """A job is slow if it worked this recently. Between that and its patience, there is no telling yet."""
+    span = min(stall.patience_s, stall.watched_for_s)
+    return span / 2 if graph.job.vantage.launched else span - 0.25
+
+
+def _all_advance(graph: Graph) -> bool:
+    """Without counters, training shows as every rank getting through backward passes or collectives."""
+    activities = [root.thread.activity if root.thread else None for root in graph.roots]
+    return bool(activities) and all(a is not None and a.advanced_ago_s is not None for a in activities)
+
+
+def _is_being_torn_down(graph: Graph, stall: Stall, idle: float | None) -> bool:
+    """The capture came after a time-out: every rank has failed or ended, and what is left is not stuck for good."""
+    ranks = graph.job.ranks.values()
+    if not any(rank.fatal_error for rank in ranks) or any(bottom.proven for bottom in graph.bottoms):
+        return False
+    is_over = all(rank.state == "exited" or rank.fatal_error for rank in ranks)
+    return is_over and graph.job.timed_out and (idle or 0) < stall.patience_s
+
+
+def urgency(judgement: Judgement, graph: Graph) -> tuple[bool, int, bool]:
+    """Of one world among several. Short of a proof, a world that is idle may be waiting for one that works."""
+    bottoms = graph.bottoms if judgement.is_of_a_stall else []
+    proven = judgement.verdict == "hung" and any(bottom.proven for bottom in bottoms)
+    order = ("healthy", "slow", "unknown", "hung", "failed").index(judgement.verdict)
+    return not proven, order, not any(bottom.waiters for bottom in bottoms or graph.origins)

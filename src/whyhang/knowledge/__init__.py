@@ -1,0 +1,1 @@
+"""What we know of torch, NCCL, drivers and launchers, for live jobs, logs and doctor alike."""

@@ -1,0 +1,115 @@
+"""Whether an error is the rank's own or an echo of another's, by where it was raised as well as by its text."""
+
+import re
+from typing import Literal
+
+from whyhang.knowledge.packages import package_of
+from whyhang.knowledge.stacks import has, is_launcher, name_of, own_stack
+from whyhang.model import Error, Event
+
+Role = Literal["launcher", "interrupt", "rendezvous", "wait", "mismatch", "peer", "network", "nccl", "own"]
+"""A "peer" has closed the connection. After a "network" error, NCCL's or a teardown's, the peer may well be alive."""
+
+
+def _phrases(text: str) -> re.Pattern[str]:
+    """A pasted log may have lost or gained a space."""
+    return re.compile(text.replace(" ", r"\s{0,9}"))
+
+
+_AT_THE_STORE = (
+    r"store based barrier|clients joined|[Ww]ait timeout|barrier timeout after|Socket Timeout|Timeout waiting for key"
+    r"|(?:socket|to connect) has timed out|connect\(\) timed out|Connect timeout \["
+)
+_IN_A_COLLECTIVE = (
+    r"Timed out waiting (?:\d+ms|on barrier)|collective operation timeout|Operation timed out!|NCCL Operation Timed Out"
+    r"|monitoredBarrier|timed out in blocking wait"
+)
+_TIMED_OUT = _phrases(f"{_AT_THE_STORE}|{_IN_A_COLLECTIVE}|DataLoader timed out after")
+_ROLES: dict[Role, re.Pattern[str]] = {
+    "rendezvous": _phrases(
+        rf"{_AT_THE_STORE}|(?:client|server) socket|ncclUniqueId|ddress already in use|^\w*Rendezvous|connectFullMesh"
+    ),
+    "wait": _phrases(f"{_IN_A_COLLECTIVE}|Horovod has been shut"),
+    "mismatch": _phrases(
+        r"mismatch between collectives|op\.preamble|DDP expects same model|appears not to match (?:sizes|strides)"
+    ),
+    "network": _phrases(r"remote process exited|ncclRemoteError|was aborted|Application timeout caused pair closure"),
+    "peer": _phrases(
+        r"Connection (?:closed|reset) by|Broken pipe|Read error|Socket (?:unexpectedly )?closed|[Ff]ailed to recv"
+        r"|Connection was likely closed|gloo/transport/|^DistNetworkError"
+    ),
+    "nccl": _phrases(r"NCCL [Ee]rror|nccl(?:System|Internal|UnhandledCuda)Error|ncclInvalidUsage|^DistBackendError"),
+}
+_ONLY_TORCH_SAYS = _phrases(
+    r"(?i:gloo|nccl|c10d|horovod)|^(?:Dist\w*|Rendezvous\w*)Error|clients joined|(?:client|server) socket|monitoredB"
+    r"|store based barrier|Timed out waiting \d+ms|collective operation timeout|DataLoader timed out|op\.preamble"
+    r"|mismatch between collectives|DDP expects|appears not to match"
+    r"|^RuntimeError: (?:Socket Timeout|Wait timeout|Connection (?:closed|reset) by|Broken pipe|Address already in)"
+)
+_PASSED_ON = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException",
+              "ActorDiedError", "RayActorError", "ActorUnavailableError")  # fmt: skip
+_UNREACHABLE = re.compile(r"(?i)connect|unreachable|no route|resol|timed out|timeout|socket")
+CUDA_ERROR = r"CUDA error: (?!out of)(?P<reason>[\w\x20-]{1,80})"
+LOADER_DIED = r"DataLoader worker \(pid(?:\(s\))? \d{1,9}[^)]{0,200}\) (?:is killed|exited unexpectedly)"
+_FAILURES = {
+    "loader_died": LOADER_DIED,
+    "loader_timeout": "DataLoader timed out after",
+    "out_of_memory": "(?i)out of memory|allocate memory|not enough memory|MemoryError|ALLOC_FAILED",
+    "unused_parameters": "finished reduction",
+    "model_differs": "DDP expects same model|appears not to match",
+    "size_mismatch": r"mismatch between collectives|op\.preamble",
+}
+
+
+def _is_torchs(error: Error) -> bool:
+    """A download or a child process also times out and loses connections, and those errors are a rank's own."""
+    innermost = own_stack(error.stack)[:1]
+    package = package_of(innermost[0].file) if innermost else "torch"
+    in_torch = package == "torch" and error.type in ("RuntimeError", "TimeoutError", "OSError")
+    return in_torch or bool(_ONLY_TORCH_SAYS.search(f"{error.type}: {error.message}"))
+
+
+def role_of(error: Error) -> Role:
+    if error.type.endswith(_PASSED_ON) or is_launcher(error.stack):
+        return "launcher"
+    if error.type == "KeyboardInterrupt":
+        return "interrupt"
+    text = f"{error.type}: {error.message}"
+    fitting = [role for role, words in _ROLES.items() if words.search(text)]
+    role = fitting[0] if fitting and _is_torchs(error) else "own"
+    starting = any(name_of(frame) == "init_process_group" for frame in error.stack)
+    unreachable = error.type == "DistNetworkError" or (role == "own" and _UNREACHABLE.search(error.message))
+    return "rendezvous" if starting and unreachable else role
+
+
+def is_echo(error: Error) -> bool:
+    """It was raised only because something had gone wrong elsewhere."""
+    role = role_of(error)
+    return role not in ("own", "mismatch", "nccl") and "already in use" not in error.message
+
+
+def failure_of(error: Error) -> str:
+    """The sign that a rank's own error is."""
+    if reason := re.search(CUDA_ERROR, error.message):
+        return "cuda_bug" if re.search("assert|invalid|illegal|misaligned", reason[1]) else "cuda_error"
+    text = f"{error.type} {error.message}"
+    return next((kind for kind, words in _FAILURES.items() if re.search(words, text)), "died")
+
+
+def said_by(line: Event) -> str:
+    """The message of the error that a log's line speaks of."""
+    return f"CUDA error: {line.values.get('reason')}" if line.kind == "cuda_error" else "CUDA out of memory"
+
+
+def is_time_out(error: Error | None) -> bool:
+    """Of a collective, a rendezvous or a loader."""
+    return error is not None and bool(_TIMED_OUT.search(error.message)) and _is_torchs(error)
+
+
+def lost_its_parent(error: Error) -> bool:
+    """For an error of a loader's or a pool's worker."""
+    return has(error.stack, "multiprocessing/connection.py") and bool(_ROLES["peer"].search(error.message))
+
+
+def is_out_of_memory(error: Error) -> bool:
+    return failure_of(error) == "out_of_memory"

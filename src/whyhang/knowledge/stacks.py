@@ -1,0 +1,160 @@
+"""What a Python stack alone says about a thread."""
+
+import functools
+import re
+
+from whyhang.knowledge.packages import package_of, user_frames
+from whyhang.model import Frame, Stack, State
+
+_OPERATION = re.compile(
+    r"_?(all_reduce|all_gather|reduce_scatter|all_to_all|broadcast|barrier|gather|scatter|reduce|send|recv)"
+    r"(?:_(?:object|object_list|into_tensor|tensor|single|base|coalesced|multigpu))?$"
+)
+_CALL_FILES = ("distributed_c10d.py", "_functional_collectives.py")
+_DDP_BROADCASTS = frozenset({
+    "_distributed_broadcast_coalesced", "_dist_broadcast_coalesced", "_sync_params_and_buffers",
+    "_verify_param_shape_across_processes",
+})  # fmt: skip
+_HOUSEKEEPERS = frozenset(
+    {"tqdm", "wandb", "tensorboard", "tensorboardX", "sentry_sdk", "debugpy", "mlflow", "clearml"}
+)
+_COMPLETE_BELOW = 100
+"""The probe cuts deeper stacks short."""
+_LAUNCHER_FILE = re.compile(
+    r"torch/distributed/(?:launch|run|launcher/api)\.py|accelerate/commands/|deepspeed/launcher/|horovod/runner/"
+)
+
+
+def name_of(frame: Frame) -> str:
+    """Without the class, which only some sources give."""
+    return frame.function.rpartition(".")[2]
+
+
+@functools.lru_cache(maxsize=4096)
+def has(stack: Stack, file: str, *functions: str) -> bool:
+    frames = (frame for frame in stack if frame.file.endswith(file) and package_of(frame.file))
+    return any(not functions or name_of(frame) in functions for frame in frames)
+
+
+@functools.lru_cache(maxsize=4096)
+def own_stack(stack: Stack) -> Stack:
+    """Without the probe's frames, and without those that a forked child inherited from its parent."""
+    start = next((i for i, f in enumerate(stack) if has((f,), "multiprocessing/process.py", "_bootstrap")), len(stack))
+    return tuple(frame for frame in stack[: start + 1] if package_of(frame.file) != "whyhang")
+
+
+@functools.lru_cache(maxsize=4096)
+def own_code(stack: Stack) -> Stack:
+    return user_frames(own_stack(stack))
+
+
+@functools.lru_cache(maxsize=4096)
+def own_frame(stack: Stack) -> Frame | None:
+    return next(iter(own_code(stack)), None)
+
+
+def place_of(stack: Stack) -> Frame | None:
+    """In the user's code where there is any."""
+    return own_frame(stack) or next(iter(own_stack(stack)), None)
+
+
+def stack_of(state: State) -> Stack:
+    """Where a waiting thread made its call. On a device, the host may have gone on since."""
+    recorded = state.position.call.stack if state.position else ()
+    return recorded if own_frame(recorded) else state.stack or recorded
+
+
+@functools.lru_cache(maxsize=4096)
+def function_at(stack: Stack) -> str:
+    """The user's innermost function that has a name, unlike a comprehension."""
+    names = [name_of(frame) for frame in own_code(stack) or own_stack(stack)[:1]]
+    return next((name for name in names if not name.startswith("<")), "<module>")
+
+
+def library_part(stack: Stack) -> Stack:
+    """The frames below the user's innermost one."""
+    stack = own_stack(stack)
+    frame = own_frame(stack)
+    return stack[: stack.index(frame)] if frame else stack
+
+
+@functools.lru_cache(maxsize=4096)
+def operation_in(stack: Stack) -> str | None:
+    """The collective, transfer or rendezvous that a stack is inside. "backward" may or may not hold one."""
+    inside = [frame for frame in library_part(stack) if package_of(frame.file) == "torch"]
+    names = [name_of(frame) for frame in inside if "distributed" in frame.file or "parallel" in frame.file]
+    if "init_process_group" in names:
+        return "init_process_group"
+    if {"new_group", "_new_process_group_helper"} & set(names):
+        return "new_group"
+    for frame in inside:
+        match = _OPERATION.match(name_of(frame).removeprefix("monitored_"))
+        if match and frame.file.endswith(_CALL_FILES):
+            return match[1]
+    if has(tuple(inside), "_functional_collectives.py", "wait_tensor"):
+        return "wait"
+    if _DDP_BROADCASTS & set(names):
+        return "broadcast"
+    if in_backward(library_part(stack)):
+        return "backward"
+    is_ddp = bool(inside) and inside[0].file.endswith("parallel/distributed.py") and inside[0] == own_stack(stack)[0]
+    return "broadcast" if is_ddp and name_of(inside[0]) in ("forward", "_pre_forward") else None
+
+
+def in_backward(stack: Stack) -> bool:
+    return has(stack, "autograd/__init__.py", "backward", "grad")
+
+
+def pickles_for_a_collective(stack: Stack) -> bool:
+    return has(stack, "distributed_c10d.py", "_object_to_tensor", "_tensor_to_object")
+
+
+def copies_between_gpus(stack: Stack) -> bool:
+    return has(stack, "parallel/comm.py") or has(stack, "cuda/comm.py")
+
+
+def in_training(stack: Stack) -> bool:
+    return operation_in(stack) is not None or any(package_of(f.file) == "torch" and "/optim/" in f.file for f in stack)
+
+
+def in_shutdown(stack: Stack) -> bool:
+    stack = own_stack(stack)
+    at_exit = has(stack, "threading.py", "_shutdown") or has(stack, "multiprocessing/util.py", "_exit_function")
+    return at_exit or has(stack, "distributed_c10d.py", "destroy_process_group")
+
+
+def waits_for_other_nodes(stack: Stack) -> bool:
+    """torchrun's agent, before its ranks start or after they have ended."""
+    return has(stack, "elastic/agent/server/api.py", "_rendezvous", "_exit_barrier")
+
+
+def is_launcher(stack: Stack) -> bool:
+    joins = any(f.file.endswith("multiprocessing/spawn.py") and name_of(f) == "join" for f in stack)
+    return joins or any(_LAUNCHER_FILE.search(frame.file) for frame in stack)
+
+
+def is_an_errand(stack: Stack) -> bool:
+    """Whether a call is for the logging, saving or evaluating that a callback can ask of Trainer in mid-epoch."""
+    return has(stack, "transformers/trainer.py", "_maybe_log_save_evaluate")
+
+
+def runs_ray_train(stack: Stack) -> bool:
+    """Ray Train calls the user's function on a thread of its own."""
+    return has(stack, "thread_runner.py", "_run_target") or has(stack, "air/_internal/util.py", "run")
+
+
+def in_exit_handler(stack: Stack) -> bool:
+    """For a main thread. Once its program has returned, its stack no longer starts with one."""
+    starts = ("<module>", "_run_module_as_main", "_bootstrap")
+    return 0 < len(stack) < _COMPLETE_BELOW and name_of(stack[-1]) not in starts
+
+
+def in_loader_worker(stack: Stack) -> bool:
+    return has(stack, "data/_utils/worker.py", "_worker_loop")
+
+
+@functools.lru_cache(maxsize=4096)
+def is_housekeeping(stack: Stack) -> bool:
+    """A thread of a progress bar or a metrics client: nobody's training waits for it unless by name."""
+    packages = {package_of(frame.file) for frame in own_stack(stack)} - {"stdlib"}
+    return bool(packages) and packages <= _HOUSEKEEPERS

@@ -1,0 +1,68 @@
+"""What a line of the user's source says. It goes by what is called: a variable's name proves nothing."""
+
+import keyword
+import re
+from collections.abc import Iterable
+
+from whyhang.model import Block
+
+_NO_CODE = re.compile(r""""[^"]*"|'[^']*'|#.*""")
+_NAME = re.compile(r"(?<![\w.])[A-Za-z_][\w.]*")
+_CALL = re.compile(r"(\w+)\s*\(")
+_RANK = re.compile(
+    r"(?:(?:get|is|my|this|own|cur|current|local|global|world|node|group|dist|ddp|dp|tp|pp|parallel|data|model|tensor"
+    r"|pipeline|proc|process|worker|gpu|device|slurm|main|master)_?)*(?:rank(?:_?(?:id|zero|0))?|procid|process_index)"
+    r"|(?:is_|on_)?(?:local_|global_|world_)?(?:main_process|(?:process_)?zero|master(?:_process)?|leader|chief)"
+    r"|is_main\w*",
+    re.I,
+)
+_SETTING = re.compile(
+    r"__name__|(?:self\.)?(?:args|cfg|config|opt)\.[\w.]+|[A-Z][A-Z_\d]*"
+    r"|[\w.]*(?:world_size|is_initialized|is_available)"
+)
+_COUNTER = re.compile(r"for (\w+) in (?:\w+\()?t?range\(")
+_SYNCHRONISES = re.compile(r"\.(item|cpu|tolist|numpy|synchronize|cuda|nonzero|backward|step)\(")
+_ON_A_FILE = re.compile(r"(?:^|_)(?:l?exists|is_?file|is_?dir|listdir|[ir]?glob|flock|lockf|lock|mkdir)(?:$|_)")
+_FILE_IS_TAKEN = re.compile(r"\b(?:O_EXCL|FileExistsError|BlockingIOError)\b")
+_OTHER_WAITS = re.compile(r"sleep|recv\w*|read\w*|send\w*|write|accept|connect|select|poll|input|open")
+
+
+def _code(line: str) -> str:
+    return _NO_CODE.sub('""', line)
+
+
+def calls(line: str, name: str) -> bool:
+    return name in _CALL.findall(_code(line))
+
+
+def tests_the_rank(line: str) -> bool:
+    """`os.environ["RANK"]` counts, and `lora_rank` does not."""
+    words = [*re.findall(r"\w+", _code(line)), *re.findall(r"""["']([A-Z_]+)["']""", line.partition("#")[0])]
+    return any(_RANK.fullmatch(word.strip("_")) and word != "zero" for word in words)
+
+
+def is_alike_on_all_ranks(branch: Block, around: Iterable[Block]) -> bool:
+    """It tests nothing but the launch's settings, and the counters of loops over a range."""
+    loops = (block.text for block in around if block.kind == "loop" and not tests_the_rank(block.text))
+    counters = {name for text in loops for name in _COUNTER.findall(text)}
+    condition, colon, _ = _code(branch.text).partition(":")
+    names = (name for name in _NAME.findall(condition) if not keyword.iskeyword(name) and name not in counters)
+    return branch.kind != "except" and bool(colon) and all(map(_SETTING.fullmatch, names))
+
+
+def synchronises(line: str) -> bool:
+    return bool(_SYNCHRONISES.search(_code(line)))
+
+
+def polls_a_file(line: str) -> bool:
+    return any(map(_ON_A_FILE.search, _CALL.findall(_code(line)))) or bool(_FILE_IS_TAKEN.search(_code(line)))
+
+
+def reads_a_store(line: str) -> bool:
+    """For a line that blocks in native code, with no Python frame below it."""
+    code = _code(line)
+    return bool(re.search(r"\.(get|wait)\([^)]", code)) and not any(map(_OTHER_WAITS.fullmatch, _CALL.findall(code)))
+
+
+def prompts(line: str) -> bool:
+    return bool(re.search(r"(?<![\w.])input\(|\bsys\.stdin\.read", _code(line)))

@@ -1,0 +1,77 @@
+"""What the analysis concludes. It holds no sentence: `wording` has one for each kind of fact."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from whyhang.model.code import Block, Frame, Stack
+from whyhang.model.diagnosis import Finding, Verdict
+from whyhang.model.evidence import Check, Event
+from whyhang.model.history import Call, Quote
+from whyhang.model.job import Job
+from whyhang.model.process import Error
+from whyhang.model.states import State
+
+
+class Fact(NamedTuple):
+    """One statement. Its kind says which of the fields it uses."""
+
+    kind: str
+    ranks: Sequence[int] = ()
+    others: Sequence[int] = ()
+    states: Sequence[State] = ()
+    """Whom it is about. A second one may be what the first waits for."""
+    call: Call | None = None
+    other_call: Call | None = None
+    group: str | None = None
+    stack: Stack = ()
+    at: Frame | None = None
+    block: Block | None = None
+    error: Error | None = None
+    number: float | None = None
+    total: float | None = None
+    names: Sequence[str] = ()
+    """From the evidence: of hosts, operations, functions."""
+    parts: Sequence["Fact"] = ()
+    """Listed within its sentence."""
+    check: Check | None = None
+    events: Sequence[Event] = ()
+    quotes: Sequence[Quote] = ()
+    """These, and the lines of its events, are shown as evidence."""
+
+
+class Explanation(NamedTuple):
+    finding: Finding
+    """Without its words."""
+    facts: Sequence[Fact]
+    branch: Block | None
+
+
+class Crowd(NamedTuple):
+    """A party of the picture without its words."""
+
+    states: Sequence[State]
+    at: Frame | None
+    at_bottom: bool
+    waits_for: tuple[int, ...] = ()
+
+
+class Vantage(NamedTuple):
+    """How the job was seen."""
+
+    live: bool
+    launched: bool
+    """It was started under `whyhang run`."""
+    reported: bool
+    """By logs alone."""
+
+
+class Conclusion(NamedTuple):
+    verdict: Verdict
+    job: Job
+    vantage: Vantage
+    step: int | None = None
+    explanations: Sequence[Explanation] = ()
+    quiet_for_s: float | None = None
+    idle_for_s: float | None = None
+    crowds: Sequence[Crowd] = ()
+    notes: Sequence[Fact] = ()

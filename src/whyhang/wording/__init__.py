@@ -1,0 +1,1 @@
+"""Every sentence and remedy of a diagnosis."""

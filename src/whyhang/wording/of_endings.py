@@ -1,0 +1,128 @@
+"""Errors, deaths and time-outs: the causes `rank_died` and `swallowed_exception`, and their victims."""
+
+from whyhang.wording.steps import ALL_LOGS, LOOK_AGAIN, NO_P2P, NO_WORKERS, RERUN, SAME_CALLS, TAKE_STACKS
+from whyhang.wording.templates import Words
+
+_WHO = "[{Ranks}|{Who}|{live}The job|A rank]"
+_HOST_MEMORY = (
+    "Confirm that the host ran out of memory: `dmesg -T | grep -i 'killed process'`, or `sacct -o JobID,State,MaxRSS`."
+    "\nAsk for more memory, or use less: fewer DataLoader workers, less offloading, one copy of the model at load time."
+)
+_LATE = "Rerun with CUDA_LAUNCH_BLOCKING=1: CUDA reports errors late, so the line that raised is not the cause."
+_GIVE_A_TIME_OUT = "Fix that error, and give the wait a time-out so that the next one is raised."
+_SKIP_TOGETHER = "Let the error end the job, or have all ranks agree to skip the step with an all_reduce of a flag."
+_WAITED = "[{Ranks}|A rank] waited until the timeout[ of {timeout_ms:ms}] in"
+_OWN_WORK = f"If {{ranks}} has long work of its own, do it before the job or raise the timeout.\n{LOOK_AGAIN}"
+_NOTICED = "The rank that fails is only the one that noticed."
+_MISMATCH = Words(
+    f"The ranks gave one collective different sizes, or called different ones: a mismatch. {_NOTICED}",
+    tries=f"{SAME_CALLS}\n{RERUN}\n"
+    "[{logged}TORCH_DISTRIBUTED_DEBUG=DETAIL prints each rank's call, but crashes DDP on gloo in torch 2.13.]",
+)
+
+WORDS = {
+    "lines": Words(),
+    "also": Words(shows="{parts}"),
+    "raised": Words(f"{_WHO} died of {{error}}.", "[It was raised at {stack}.]"),
+    "died": Words(tries="Fix that error; what the other ranks and the launcher print follows from it."),
+    "out_of_memory": Words(tries="Use less memory at that line: a smaller batch, or a cap on the longest input."),
+    "unused_parameters": Words(tries="Some parameters got no gradient: use them all in the loss, or pass "
+        "find_unused_parameters=True to DDP."),
+    "cuda_bug": Words(tries=_LATE),
+    "cuda_error": Words(
+        tries=f"{_LATE}\nLook for Xid lines in `dmesg -T`. If it is always the same GPU, suspect that "
+        f"GPU."),
+    "worker_died": Words("A DataLoader worker[ of {ranks}] died."),
+    "worker_timeout": Words("A DataLoader worker[ of {ranks}] timed out."),
+    "loader_timeout": Words(tries=NO_WORKERS),
+    "loader_died": Words(tries=f"{NO_WORKERS}\nWorkers are mostly killed for memory: lower num_workers, and check "
+        "`df -h /dev/shm` and `dmesg`."),
+    "size_mismatch": _MISMATCH,
+    "nccl_mismatch": _MISMATCH,
+    "model_differs": Words(
+        f"DDP found that the ranks built different models, or were in different collectives: a mismatch. {_NOTICED}",
+        tries="Build the same model on every rank. Look for a size or a layer that depends on the rank or its data."),
+    "received_object": Words("That was while receiving an object, so the sender may be at fault.",
+        tries="See whether an earlier collective was made by some ranks only: this one then gets its bytes."),
+    "every_rank": Words("That holds for every rank in the log, so no one rank is to blame."),
+    "followed": Words(shows="{Ranks} only failed, or {ranks:=was/were} ended, after that."),
+    "ended": Words("[{Ranks}|{Who}|Local rank {local}|Local rank {index}|Slurm task {tasks}|{live}The job|A "
+        "rank][{logged} on {hosts}] {status}[{logged} (exit code {total})]."),
+    "its_end": Words(shows="{Ranks} {status}."),
+    "exited": Words(tries="Read the end of its own output."),
+    "killed": Words(tries="If nobody sent that signal, set PYTHONFAULTHANDLER=1 to see the line on which it crashes."),
+    "sigbus": Words(tries="Check that shared memory is not full (`df -h /dev/shm`); in Docker, raise --shm-size."),
+    "sigkill": Words("That is mostly the OOM killer, when the host runs out of memory.", tries=_HOST_MEMORY),
+    "host_oom": Words("The host ran out of memory, and the kernel's OOM killer ended a process with SIGKILL.[ "
+        "{Others} alone reports no wait, so it was probably that one.]", tries=_HOST_MEMORY),
+    "crash": Words("[{Ranks}|A process] crashed in native code.",
+        tries="Start from the library at the top of the stack that follows that line."),
+    "no_reason": Words("The log does not say why.", tries="The error is printed above the launcher's summary, or on "
+        f"another node. {ALL_LOGS}\n{RERUN}"),
+    "watchdog_abort": Words("A rank that waited until its watchdog's timeout ends so, and is then a victim."),
+    "end_together": Words(tries="Give every rank the same number of steps, and end with a barrier."),
+    "end_the_others": Words(tries="Use a launcher that ends the other ranks when one fails, as torchrun does."),
+    "ended_later": Words("{Ranks} {who:exit}, after something else had gone wrong.",
+        tries="Read the job's output from the first error on, on every node."),
+    "node_lost": Words("Node {names}, with {ranks}, reported and then fell silent.",
+        tries="See whether {names} is up and can reach the shared folder, and read its `dmesg`. If not, run without "
+        "it."),
+    "job_failed": Words("The job {status}, and no process seen here failed of its own accord.",
+        tries="Read the job's own output, from the first error on."),
+    "echo": Words(shows="{Who} {who:exit}."),
+    # Aborts.
+    "aborted": Words("{Ranks:was/were} killed by SIGABRT. That may be a crash, or what another rank's mistake in a "
+        "collective leads to."),
+    "read_its_log": Words(tries="Its last output says why, and `whyhang explain` on the job's log reads it. If that "
+        "is `op.preamble.length`, the ranks passed different sizes to one collective: pad to a common size, or "
+        "exchange the sizes first."),
+    "failed_in": Words(shows="{Ranks} failed in {call}, collective {number} of {group}, at {stack:always}[; it used "
+        "to call {other_call}]."),
+    "received_too_much": Words(shows="{Ranks:was/were} killed by SIGABRT, as gloo does to a rank that receives too "
+        "much.", tries=SAME_CALLS),
+    # Errors that were caught or parked.
+    "had_error": Words(f"{_WHO} {{error:had}},"),
+    "error_caught": Words("and caught the error and went on without the others.", tries=_SKIP_TOGETHER),
+    "error_parked": Words("and the error was stored and never raised, so others wait for what it cut short.",
+        tries=_GIVE_A_TIME_OUT),
+    "error_ended_thread": Words("and the error ended a thread that others wait for.", tries=_GIVE_A_TIME_OUT),
+    "error_fatal": Words("and the error ended a child process that others wait for.", tries=_GIVE_A_TIME_OUT),
+    "caught": Words("and carried on while [{ranks}|the others] timed out waiting.[ {Others} alone reports no "
+        "timeout, so it was probably that one.]", tries=_SKIP_TOGETHER),
+    "caught_last": Words("and no progress follows. If it skipped a step alone, the others wait for it.", tries=RERUN),
+    "origin": Words(shows="{error:named} was raised at {stack:always}[, in {error:thread}][, and caught by the `try` "
+        "at {at:file}:{branch:line}][ ({number} times)]."),
+    "evidence_of": Words(),
+    "allocator": Words(shows="The CUDA allocator of {ranks} has run out of memory ({number} times), and the job went "
+        "on."),
+    # Victims.
+    "timed_out": Words(f"{_WAITED} [{{names}}|a collective]."),
+    "timed_out_apart": Words(f"{_WAITED} different collectives ({{names}})."),
+    "timed_out_in": Words(f"{_WAITED} {{op}}[, collective {{seq}}][ of group {{names}}]"
+        "[{number:known} (one element, as in a barrier)]."),
+    "folded": Words("That makes it a victim, and the log cannot say of whom.", tries="Ray folded lines that differ "
+        "only "
+        f"in their numbers, so silence proves nothing: set RAY_DEDUP_LOGS=0.\n{LOOK_AGAIN}"),
+    "waited_apart": Words("They are victims or waited for each other; the log cannot say who went wrong first.",
+        tries=f"{RERUN}\nOr set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, and explain the "
+        f"dumps.\n{TAKE_STACKS}"),
+    "alone_silent": Words("{Ranks} alone reports no timeout, so it probably never arrived.", tries=_OWN_WORK),
+    "said_finished": Words("{Ranks} says that it had finished: it ran out of work first.", tries=_OWN_WORK),
+    "all_timed_out": Words("[{total:known}Every rank|If those are all the ranks, then every one] arrived and nothing "
+        "moved, which points at the links and at no rank.",
+        tries=f"{NO_P2P}\nRerun with NCCL_DEBUG=INFO, and look for Xid lines in `dmesg -T`.\n{TAKE_STACKS}"),
+    "victims_only": Words("A rank that reports a timeout is a victim, and [{logged}the log cannot say|nothing here "
+        "says] of whom.", "[No timeout is shown for {ranks}: late, stopped early, or not in this evidence.]",
+        f"{LOOK_AGAIN}\n{ALL_LOGS}"),
+    "gil_kept": Words(shows="In [{ranks}|a rank], a thread kept the GIL: {line}"),
+    "sizes_differ": Words(shows="The ranks give {number} different sizes for it."),
+    "wait_place": Words(shows="[The wait is at {at}, in {at:function}.]"),
+    "last_progress": Words(shows="The last progress: {line}"),
+    "lost_peer": Words("[{Ranks}|A rank] lost the connection to a peer[ at {peer}]: another rank exited, finished "
+        "early or was killed[. {Others} alone reports no such error|, or a link broke].",
+        tries="Read the end of the other ranks' logs, and `dmesg -T` on their hosts for a kill for memory.\nIf the "
+        "peer "
+        f"simply finished first, give the ranks equally many batches and end with a barrier.\n{ALL_LOGS}"),
+    "nccl_error": Words("[{Ranks}|A rank] got an error from NCCL, which does not say where the fault lies.",
+        tries="Rerun with NCCL_DEBUG=INFO: its WARN lines say which call failed."),
+}  # fmt: skip

@@ -1,0 +1,76 @@
+"""What only a log tells: the comparisons that torch and Horovod print, and how it ends."""
+
+from whyhang.wording.steps import ALL_LOGS, LOOK_AGAIN, NO_P2P, RERUN, SAME_CALLS, TAKE_STACKS
+from whyhang.wording.templates import Words
+
+_LATE = f"{TAKE_STACKS}\nIf it has fewer or more batches than the others, even them out or use DDP's join().\n{RERUN}"
+_STALLED = "Horovod's operations are stalled:"
+_LAUNCHER = "[{Ranks}|Process {pid}]"
+_SOURCE = "rank {source}[ of group {names}]"
+_CANCELLED = "Slurm cancelled the job[ ({why:lower})]"
+_LINKS = f"{TAKE_STACKS}\n{NO_P2P}\n{RERUN}"
+
+WORDS = {
+    "fingerprint": Words("Torch detected a mismatch between collectives: {parts}.[{ranks:=/}| The log cannot say "
+        "which side went wrong.]", tries=f"{SAME_CALLS}\n{RERUN}"),
+    "fingerprint_of": Words("[{ranks}|a rank] in {op}[ of shape {shape:list} {dtype}][ (collective {seq})]"),
+    "desync_late": Words("Torch's desync report says that {others} did not join [collective #{seq}|any collective].",
+        tries=_LATE),
+    "barrier_late": Words("{Others} did not reach a monitored barrier[ within {timeout_ms:ms}]. The others name rank "
+        "0 only because it coordinates the barrier.", tries=_LATE),
+    "horovod_late": Words(f"{_STALLED} {{others}} never submitted them (missing ranks).", tries=_LATE),
+    "horovod_differs": Words(f"{_STALLED} the ranks submitted different tensors.",
+        tries=f"{SAME_CALLS}\n{TAKE_STACKS}"),
+    "horovod_stalled": Words(f"{_STALLED} only some ranks submitted them.", tries=f"{SAME_CALLS}\n{TAKE_STACKS}"),
+    "numbered_in_group": Words("These numbers count within a group, and are not global ranks."),
+    "launched": Words(shows=f"{{line:file}}:{{names:3}}: {_LAUNCHER}[ and {{total}} more] launched {{names:0}} count "
+        "{names:1} datatype {names:2} (opCount {number:hex})."),
+    "launch_count": Words(shows=f"{_LAUNCHER} launched {{issued}} collectives."),
+    "calls_differ": Words("The processes launched different collectives at opCount {number:hex}: a mismatch.",
+        tries=RERUN),
+    "calls_lag": Words(f"{_LAUNCHER} has launched fewer collectives than others. A running job can read so too.",
+        tries=TAKE_STACKS),
+    "watchdog_stuck": Words("The NCCL watchdog of [{ranks}|a rank] got stuck[ for {seconds:any} s] and missed its "
+        "heartbeat. That happens to waiting ranks too, and the line names no collective.",
+        tries=f"{TAKE_STACKS}\nIf the job has long blocking calls, raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC.\n{RERUN}"),
+    "gil_held": Words("In [{ranks}|a rank], a thread kept the GIL while the job was taken down.",
+        tries="While it hangs, `whyhang attach` or `py-spy dump --pid PID` shows which thread has the GIL."),
+    "remote_error": Words(f"The first error was on {_SOURCE}. If that was a timeout, it is only a victim.",
+        tries=f"Read the log of {_SOURCE}, from its first error on.\n{ALL_LOGS}"),
+    # Endings from outside.
+    "never_ended": Words("Training ended, and the job was still there when it was stopped. Something kept it from "
+        "exiting.",
+
+        tries=f"{TAKE_STACKS}\nCall destroy_process_group() on every rank, and stop threads and loader workers before "
+        "the end."),
+    "cancelled": Words(f"{_CANCELLED}, and the log does not say whether it was still advancing.", tries=LOOK_AGAIN),
+    "cancelled_when_quiet": Words(f"{_CANCELLED}, {{number:time}} after its last progress if both clocks are in one "
+        "time zone.", tries=LOOK_AGAIN),
+    "cancelled_at_work": Words(f"{_CANCELLED} while it was still advancing, {{number:time}} after its last progress: "
+        "no hang.", tries="Resume from the last checkpoint."),
+    "out_of_time": Words(tries="Give it a longer --time."),
+    "hung_up": Words("The launcher got SIGHUP and ended the ranks: its terminal or SSH session closed.",
+        tries="Start the job in tmux, or with `setsid`; torchrun acts on SIGHUP even under nohup."),
+    "interrupted": Words("The launcher was interrupted. Its own traceback says nothing of where the worker ranks "
+        "were.", tries=LOOK_AGAIN),
+    # Nothing is wrong in it.
+    "ends_training": Words("The job advances until its log ends, with no error. A silent hang would look the same.",
+        tries=LOOK_AGAIN),
+    "ends_in_init": Words("NCCL began to initialise and did not finish: not every rank came, or they cannot reach "
+        "each other.[ No such line is shown for {others}.]",
+        tries=f"{TAKE_STACKS}\nCheck NCCL_SOCKET_IFNAME, and that every rank's log has `Init START`.\n{NO_P2P}"),
+    "ends_warned": Words("NCCL printed a warning that is not known to be harmless, and then the log ends.",
+        tries=LOOK_AGAIN),
+    "ends_torn_down": Words("NCCL was torn down, as it is after an error or at an exit. The job's own stderr says "
+        "which.", tries=f"{ALL_LOGS}\n{RERUN}"),
+    "ends_initialised": Words("NCCL initialised without an error, and then the log ends. That proves neither a hang "
+        "nor health.", tries=_LINKS),
+    "ends_met": Words("The ranks met, and the log ends before any training: the first collective may not get through.",
+        tries=_LINKS),
+    "ends_starting": Words("NCCL began to start up, and the log ends before any `Init COMPLETE`.",
+        tries=f"{TAKE_STACKS}\nCheck that NCCL_SOCKET_IFNAME names an interface that joins the nodes.\n{NO_P2P}"),
+    "ends_blank": Words("The log shows no hang and no failure, and no progress either.", tries=LOOK_AGAIN),
+    "recovered": Words("The job went on after {line}"),
+    "ends_well": Words("It ends well at {line}"),
+    "advances": Words("It advances until the log ends; a log cannot show a silent hang after that."),
+}  # fmt: skip

@@ -1,0 +1,143 @@
+"""Each kind of wait, and each variety of one: what it is for, and what to try."""
+
+from collections.abc import Sequence
+
+from whyhang.model import State
+from whyhang.wording.nouns import describe_call
+from whyhang.wording.templates import fill
+
+_PROMPT = "Answer the prompt, or remove the `breakpoint()` or `input()`."
+_PIPED_PROMPT = f"{_PROMPT} To debug one rank of a job, use `torch.distributed.breakpoint()`."
+_LOCK_FILE = "Find out what should make or remove this file. If a dead run left a lock file behind, delete it."
+AWAITED = {
+    "lock": "the lock `{target}`",
+    "logging": "a lock of the logging module",
+    "join": "a thread to end",
+    "shutdown": "its non-daemon threads to end",
+    "signal": "an event or condition",
+    "queue_item": "an item from a queue",
+    "queue_room": "room in a queue",
+    "queue_tasks": "a queue's tasks to be marked done",
+    "future": "a future",
+    "process_pool": "a process pool",
+    "barrier": "the other threads at a barrier",
+    "semaphore": "a semaphore",
+    "shared": "a lock, event or queue shared between processes",
+    "pool_task": "a task for its pool",
+    "loader": "a batch from its loader workers",
+    "child": "a child process to end",
+    "pipe": "data from a pipe",
+    "full_pipe": "someone to read a full pipe",
+    "child_output": "a child process or its pipe",
+    "piped_prompt": "an answer to a prompt (stdin is a pipe)",
+    "piped_debugger": "an answer to a debugger's prompt (stdin is a pipe)",
+    "process_queue_reader": "someone to read a multiprocessing queue (a pipe)",
+    "process_queue_item": "an item from a multiprocessing queue (a pipe)",
+    "socket": "data from a socket",
+    "socket_room": "room in a socket",
+    "accept": "a connection to its socket",
+    "connect": "a socket to connect",
+    "asyncio": "something that its asyncio tasks await",
+    "store": "a key in the distributed store",
+    "file_lock": "[the file lock on {target}|a file lock]",
+    "disk": "[I/O on {target}|a disk or mount]",
+    "open": "[{target}|a file] to open (a named pipe, or a mount that does not answer)",
+    "prompt": "a person to answer a prompt on {target}",
+    "debugger": "a person to answer a debugger's prompt on {target}",
+    "poll": "something that it polls",
+    "sleep": "a sleep to end",
+    "retry": "a retry to succeed",
+    "file": "a file or lock file that it polls",
+    "lock_file": "a lock file",
+    "extension_lock": "the lock file of an extension that is built on first use",
+    "native": "something in native code",
+    "gil": "the GIL",
+    "device": "its GPU",
+}
+# A variety that is not here has the remedy of its kind.
+REMEDIES = {
+    "lock": "Take locks in one order everywhere, hold none while waiting for a thread, and release them in `with`.",
+    "logging": "A fork or a signal handler may have left it held: start workers with `spawn`, and log in no handler.",
+    "signal": "Find the code that should put, set or release this, and why it no longer runs.",
+    "queue_tasks": "Call `task_done()` in a `finally`, so that an error or a `continue` cannot skip it.",
+    "process_pool": "A Pool never notices a worker that died; ProcessPoolExecutor does, and raises.",
+    "pipe": "Read a child's stdout and stderr while it runs (`communicate()`, a thread), or send them to a file. "
+    "For a read, see why the other end neither writes nor closes.",
+    "piped_prompt": _PIPED_PROMPT,
+    "piped_debugger": _PIPED_PROMPT,
+    "process_queue_reader": "Empty the queue before joining its writer, or call `cancel_join_thread()` there.",
+    "process_queue_item": "See why its producer ended or stopped without saying so, and give `get` a time-out.",
+    "socket": "See whether the other end is alive, and give the call a time-out.",
+    "asyncio": "See what each task awaits (`asyncio.all_tasks()`), and bound it with `asyncio.wait_for`.",
+    "store": "Find the rank that should set this key, and why it does not.",
+    "file_lock": "Release the file lock before any collective or long wait, and see why its holder keeps it.",
+    "disk": "See whether the mount answers (`ls` on it), or who should open the other end of the named pipe.",
+    "prompt": _PROMPT,
+    "poll": "Find out what should end this wait, and give it a limit.",
+    "retry": "Limit the retries, and print the error: it may be one that never goes away.",
+    "file": _LOCK_FILE,
+    "lock_file": _LOCK_FILE,
+    "extension_lock": "If no other process is building it, a killed run left it behind: delete the `lock` file "
+    "under [{folder}|~/.cache/torch_extensions].",
+    "device": "Its own GPU work does not finish: look for Xid lines in `dmesg`, and rerun with CUDA_LAUNCH_BLOCKING=1.",
+    "running": "If this work should have ended by now, look at the loop's exit condition for this rank's data.",
+}
+_NATIVE = "{live}See which native call does not return: `py-spy dump --native --pid {pids:first}`"
+_NO_REMEDY = (
+    f"[{{nodes}}{_NATIVE} on {{hosts}}.|{_NATIVE}."
+    "|{logged}Take its stack again: if it moves, it is slow and not stuck.\nRerun under `whyhang run`."
+    "|{launched}Read the end of its log."
+    "|Read the end of its log. Next time, start the job under `whyhang run`, which sees its line.]"
+)
+_STATES = {
+    "running": "computing", "exited": "exited", "stopped": "stopped", "silent": "node fell silent",
+    "unseen": "not seen", "unknown": "not in a collective",
+}  # fmt: skip
+SLEEPS = {
+    "running": "running, which may be work or a spinning wait", "exited": "exited", "stopped": "stopped",
+    "futex": "asleep on a lock or a collective", "child": "asleep until a child ends", "read": "asleep in a read",
+    "write": "asleep in a write", "file_lock": "asleep on a file lock", "disk": "waiting for a disk or a driver",
+}  # fmt: skip
+"""What procfs alone shows."""
+
+
+def awaited(state: State) -> str:
+    return fill(AWAITED.get(state.wait.variety or state.wait.kind, ""), lambda name, spec: state.wait.target or None)
+
+
+def doing(state: State) -> str:
+    if state.kind == "running":
+        return "computes"
+    if what := awaited(state):
+        return f"waits for {what}"
+    activity = state.thread.activity if state.thread else None
+    return "reads or writes" if activity and activity.data_bytes else "makes no progress"
+
+
+def label(state: State) -> str:
+    """For a picture or a table."""
+    return f"in {describe_call(state.position.call)}" if state.position else _STATES.get(state.kind) or doing(state)
+
+
+def remedy(states: Sequence[State]) -> str:
+    """A template. That of a variety comes first."""
+    keys = [*(state.wait.variety for state in states if state.wait.variety), *(state.kind for state in states)]
+    return next((REMEDIES[key] for key in keys if key in REMEDIES), _NO_REMEDY)
+
+
+def circumstances(state: State) -> str:
+    thread, process = state.thread, state.process
+    assert thread and process
+    held = " and ".join(f"`{lock.name}` (line {lock.frame.line})" for lock in thread.holds[:3])
+    facts, activity, call = [], thread.activity, thread.syscall
+    if activity and thread.computes:
+        facts.append(f"it uses {min(activity.cpu, 1):.0%} of a core")
+    if activity and activity.moved_data_ago_s == 0 and activity.data_bytes:
+        facts.append(f"it moves {activity.data_bytes / activity.window_s / 1000:,.0f} kB/s")
+    if thread.holds_gil and state.kind != "running":
+        facts.append("it holds the GIL")
+    if call and state.kind == "socket":
+        facts += [f"the other end is {f.address}" for f in process.files if f.name in call.files and f.address][:1]
+    if call and call.pid and state.kind == "file_lock":
+        facts.append(f"process {call.pid} holds it")
+    return (held and f", holding {held}") + "".join(f"; {fact}" for fact in facts)

@@ -1,0 +1,80 @@
+"""Keeps what whyhang saw of a test's job, for `make corpus`. Only a test that has passed is kept."""
+
+import contextlib
+import re
+import socket
+import sys
+import threading
+from pathlib import Path
+
+from corpus.saved import HERE
+from harness import ENVIRONMENTS, ROOT
+
+from whyhang.diagnosing import diagnose
+from whyhang.model import InputError
+from whyhang.model.storage import SUFFIX, decode
+from whyhang.readers.logs import read_logs
+
+_OURS = re.compile(r"^whyhang: [A-Z]{4}.*?vidence(?::| in) [^\n]*\n|^whyhang[:-][^\n]*\n", re.S | re.M)
+_ADVERTS = re.compile(r"^.*💡 Tip: .*\n", re.M)  # Lightning 2.6.
+_MAX_LOG_BYTES = 60_000
+
+
+class Recorder:
+    """A job that ends well overwrites the evidence of its stall, so each version is read as it appears."""
+
+    def __init__(self, box):
+        self._box, self._versions, self._done = box, {}, threading.Event()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+
+    def _follow(self):
+        while not self._done.wait(0.2):
+            self._read()
+
+    def _read(self):
+        for file in self._box.runs.glob(f"*/*{SUFFIX}"):
+            with contextlib.suppress(OSError):
+                self._versions.setdefault(file, {})[file.read_bytes()] = None
+
+    def stop(self):
+        self._done.set()
+        self._thread.join()
+        self._read()
+
+    def save(self, folder):
+        """Of the test's first run that was not healthy throughout."""
+        runs = {}
+        for file, versions in self._versions.items():
+            if stalled := [data for data in versions if diagnose(decode(data, file.name)).verdict != "healthy"]:
+                runs.setdefault(file.parent, []).append(stalled[-1])
+        for nodes in list(runs.values())[:1]:
+            folder.mkdir(parents=True, exist_ok=True)
+            for number, data in enumerate(nodes):
+                (folder / f"node{number}{SUFFIX}").write_text(self._anonymous(data.decode()) + "\n")
+            self._save_log(folder / "job.log")
+
+    def _save_log(self, path):
+        own, outputs = self._box.folder / "job.log", sorted(self._box.folder.glob("process*.[oe][ur][tr]"))
+        text = "".join(file.read_text(errors="replace") for file in ([own] if own.exists() else outputs))
+        path.write_text(self._anonymous(_ADVERTS.sub("", _OURS.sub("", text))))
+        try:
+            read_logs([path])
+            says_something = path.stat().st_size < _MAX_LOG_BYTES
+        except InputError:
+            says_something = False
+        if not says_something:
+            path.unlink()
+
+    def _anonymous(self, text):
+        places = {self._box.folder: "/job", sys.prefix: "/env", ROOT: "/project", ENVIRONMENTS: "/envs"}
+        places |= {sys.base_prefix: "/usr", Path.home(): "/home/user"}
+        for place in sorted(map(str, places), key=len, reverse=True):
+            text = re.sub(rf"{re.escape(place)}(?![\w-])", places.get(place) or places[Path(place)], text)
+        return re.sub(rf"(?<![\w-]){re.escape(socket.gethostname())}\b", "node", text)
+
+
+def folder_for(test):
+    name, _, case = test.name.removeprefix("test_").partition("[")
+    slug = "-".join(filter(None, [name[:60], re.sub(r"\W+", "_", case).strip("_")[:50]]))
+    return HERE / "cases" / test.path.stem.removeprefix("test_") / slug
