@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 import click
+import pytest
 
 from whyhang.cluster.loading import load_evidence
 from whyhang.diagnosing import diagnose
@@ -16,6 +17,7 @@ from whyhang.model.storage import SUFFIX
 from whyhang.report.terminal import render_terminal
 
 HERE = Path(__file__).parent
+LOG = Path("job.log")
 CAUSES_PAGE = HERE.parent.parent / "docs" / "causes.md"
 CASES = sorted({str(file.parent.relative_to(HERE)) for file in HERE.rglob(f"*{SUFFIX}")})
 EXAMPLE = re.compile(r"<!-- (\S+) -->\n```text\n.*?```\n", re.S)
@@ -28,8 +30,10 @@ def evidence_of(case):
 
 @functools.cache
 def log_of(case):
-    log = HERE / case / "job.log"
-    return load_evidence([log], lambda *_: None) if log.exists() else None
+    """By its bare name: a report quotes the path, and its lines must break alike in every checkout."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(HERE / case)
+        return load_evidence([LOG], lambda *_: None) if LOG.exists() else None
 
 
 def shown(diagnosis):
@@ -46,7 +50,7 @@ def answer_of(case):
                 for f in diagnosis.findings
             )
             sections.append(f"## {title}: {diagnosis.verdict}\n\n{findings}\n```text\n{shown(diagnosis)}\n```\n")
-    return "\n".join(sections).replace(f"{HERE / case}/", "")
+    return "\n".join(sections)
 
 
 def with_examples(page):
