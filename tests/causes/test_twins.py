@@ -4,7 +4,7 @@ import pytest
 from harness import lines_of, marked_lines
 from jobs.catalogue import HANGS
 
-QUICK_TWINS = ("extra_sum", "forked_lock", "endless_regex")
+QUICK_TWINS = ("extra_sum", "endless_regex")
 
 
 def each_hang(is_quick):

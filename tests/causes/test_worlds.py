@@ -26,6 +26,7 @@ JOB = """
 """
 
 
+@pytest.mark.extended
 def test_a_hang_in_one_is_proven_in_its_own_terms(box):
     script = box.write("job.py", JOB)
     run = box.run(PYTHON, script, options=["--on-hang", "stop"])

@@ -155,6 +155,7 @@ def test_a_last_step_after_a_time_out_is_no_recovery(box):
     assert "retracted" not in run.stderr
 
 
+@pytest.mark.extended
 def test_slow_work_gets_one_notice_with_its_line(box):
     job = script(box, "train()\nwhile not os.path.exists('enough'): sum(range(10**6))\ntrain()")
     run = box.run(PYTHON, job)

@@ -100,6 +100,7 @@ def test_an_all_gather_of_unequal_inputs_is_no_mismatch(box):
     assert "HUNG" not in run.stderr
 
 
+@pytest.mark.extended
 def test_a_rank_that_spins_while_its_communicator_is_set_up_waits_for_the_one_that_is_stuck(box):
     body = """
         if rank == 1:
@@ -111,6 +112,7 @@ def test_a_rank_that_spins_while_its_communicator_is_set_up_waits_for_the_one_th
     assert "collective 1 of the default group" in run.stderr
 
 
+@pytest.mark.extended
 def test_a_dump_path_that_a_framework_sets_after_importing_torch_wins(box):
     script = """
         import os, torch, torch.distributed as dist

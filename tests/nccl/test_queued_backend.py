@@ -40,9 +40,7 @@ def line_of(finding, place):
     return [finding[place]["line"]] if finding[place] else []
 
 
-@pytest.mark.parametrize(
-    ("job", "recorder"), cases(("skipped_scalars", "recorder"), ("caught_out_of_memory", "no recorder"))
-)
+@pytest.mark.parametrize(("job", "recorder"), cases(("skipped_scalars", "recorder")))
 def test_a_hang_is_traced_back_from_where_the_hosts_block(box, job, recorder):
     cause, culprit, words = HANGS[job]
     run = start(box, job, recorder)

@@ -37,6 +37,7 @@ def test_a_program_that_is_not_python_gets_its_own_variables_and_signal_disposit
     assert "boot:/first:/second\n" in watched.stdout
 
 
+@pytest.mark.extended
 def test_tqdm_and_pdb_work_on_a_terminal(box, terminal):
     script = """
         import torch, tqdm
@@ -76,6 +77,7 @@ def test_an_error_in_the_users_sitecustomize_is_still_shown(box):
     assert "No module named 'sitecustomize_helpers'" in run.stderr
 
 
+@pytest.mark.extended
 def test_loader_workers_start_in_every_way(box):
     script = """
         import torch

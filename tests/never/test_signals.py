@@ -68,7 +68,11 @@ def test_the_two_copies_that_timeout_sends_are_one_interrupt(box):
 
 @pytest.mark.parametrize(
     ("send", "number", "wrapped"),
-    [(os.kill, signal.SIGUSR1, False), (os.kill, signal.SIGTERM, True), (os.killpg, signal.SIGTERM, True)],
+    [
+        pytest.param(os.kill, signal.SIGUSR1, False, marks=pytest.mark.extended),
+        (os.kill, signal.SIGTERM, True),
+        pytest.param(os.killpg, signal.SIGTERM, True, marks=pytest.mark.extended),
+    ],
 )
 def test_a_checkpoint_runs_to_its_end(box, send, number, wrapped):
     """A shell around the job dies at once. The checkpoint outlasts the grace that a hung job gets."""
@@ -162,6 +166,7 @@ def test_ctrl_c_during_a_stall_prints_what_is_known(box, terminal):
     assert only_the_shell_is_left(box, terminal)
 
 
+@pytest.mark.extended
 def test_one_ctrl_c_stops_a_job_that_was_found_hung(box, terminal):
     terminal.run(*LISTENER, "daemon", options=["--patience", "2"])
     terminal.wait_for("still running")

@@ -21,11 +21,7 @@ HANGS = {
 }
 each_hang = pytest.mark.parametrize(
     ("name", "stack"),
-    [
-        pytest.param(name, stack, marks=() if stack == OWN else pytest.mark.extended)
-        for name, (*_, stacks) in HANGS.items()
-        for stack in stacks
-    ],
+    [pytest.param(name, stack, marks=pytest.mark.extended) for name, (*_, stacks) in HANGS.items() for stack in stacks],
 )
 
 
