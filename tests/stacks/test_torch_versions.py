@@ -5,6 +5,8 @@ from harness import PYTHON, python_of
 from never.comparing import check_compilation_is_unchanged, check_training_is_unchanged
 from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for
 
+pytestmark = pytest.mark.extended
+
 OWN = "the torch of `make test`"
 STACKS = ["torch-2.5", "torch-2.7", "torch-2.9", "torch-2.10", "torch-2.14"]
 # The script, the cause, the culprit, and the stacks that it runs on.
@@ -20,8 +22,7 @@ HANGS = {
     "in_a_future": ("histories.py", "lock_deadlock", 1, ["torch-2.7"]),
 }
 each_hang = pytest.mark.parametrize(
-    ("name", "stack"),
-    [pytest.param(name, stack, marks=pytest.mark.extended) for name, (*_, stacks) in HANGS.items() for stack in stacks],
+    ("name", "stack"), [(name, stack) for name, (*_, stacks) in HANGS.items() for stack in stacks]
 )
 
 
@@ -41,18 +42,15 @@ def test_the_hang_is_named(box, name, stack):
 
 
 @each_hang
-@pytest.mark.extended
 def test_its_twin_is_left_alone(box, name, stack):
     check_healthy(start(box, name, stack, "healthy"))
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("stack", STACKS)
 def test_training_is_unchanged(box, stack):
     check_training_is_unchanged(box, python_of(stack))
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("stack", ["torch-2.5", "torch-2.7", "torch-2.14"])
 def test_compilation_is_unchanged(box, stack):
     check_compilation_is_unchanged(box, python_of(stack))
@@ -70,7 +68,6 @@ SETTINGS = """
 """
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize(
     ("stack", "own", "added"),
     [
