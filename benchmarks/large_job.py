@@ -32,6 +32,7 @@ GPUS, STAGES, WORKERS, STEPS = 8, 16, 2, 200
 PACKAGES = "/opt/venv/lib/python3.12/site-packages"
 COMMAND = ("/opt/venv/bin/python", "-u", "/job/train.py", "--config", "large.yaml", "--seed", "1")
 SETTINGS = {f"NCCL_SETTING_{number}": "1" for number in range(16)} | {"MASTER_ADDR": "node0", "MASTER_PORT": "29500"}
+CAUSES = {"stuck": "rank_stuck", "skip": "collective_mismatch", "device": "gpu_fault"}
 VERSIONS = {"python": "3.12.8", "torch": "2.9.0", "nccl": "2.27.5", "numpy": "2.2.1"}
 
 
@@ -43,7 +44,8 @@ def library(file: str, function: str, depth: int) -> tuple[Frame, ...]:
 def stack_at(line: int, op: str | None = None) -> tuple[Frame, ...]:
     inner, outer = (Frame(*frame) for frame in frames_at(line))
     call = library("torch/distributed/distributed_c10d.py", op, 1) if op else ()
-    return (*call, inner, *library("torch/nn/modules/module.py", "_call_impl", 21), outer)
+    program = Frame(outer.file, 60, "<module>")  # A stack with no such root is an exit handler's.
+    return (*call, inner, *library("torch/nn/modules/module.py", "_call_impl", 20), outer, program)
 
 
 def history_of(job: Job, rank, members: dict[str, str]) -> History:
@@ -119,7 +121,7 @@ def write_nodes(job: Job, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ranks", type=int, default=16384, help=f"a multiple of {GPUS * STAGES}")
-    parser.add_argument("--faults", default="stuck,skip,device")
+    parser.add_argument("--faults", default=",".join(CAUSES))
     parser.add_argument("--keep", type=Path, help="write the evidence here, and leave it")
     options = parser.parse_args()
     layout = Layout(GPUS, options.ranks // (GPUS * STAGES), STAGES, experts=True)
@@ -133,7 +135,8 @@ def main() -> None:
             command = [sys.executable, "-m", "whyhang", "explain", "--json", report, folder]
             cost = measure(command, scratch)
             assert report.exists(), cost.output
-            assert json.loads(report.read_text())["findings"][0]["culprit_ranks"] == [culprit], cost.output
+            first = json.loads(report.read_text())["findings"][0]
+            assert (first["cause"], first["culprit_ranks"]) == (CAUSES[kind], [culprit]), cost.output
             lines = sum(len(line) // 120 + 1 for line in cost.output.splitlines())
             print(f"{cost.output}{kind}: {size:.0f} MB of files, {cost}, {lines} lines of 120 columns\n", flush=True)
 
