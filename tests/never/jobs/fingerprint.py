@@ -47,6 +47,8 @@ def is_freed_after_a_capture():
 
 
 def member(rank, store):
+    if rank:  # In torch 2.9 and 2.10 gloo prints a line on each rank, and those would race.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     dist.init_process_group("gloo", init_method="file://" + store, rank=rank, world_size=2)
     torch.manual_seed(rank)
     random.seed(rank)

@@ -25,7 +25,7 @@ def wait_of(job: Job, process: Process, thread: Thread) -> Wait:
         return Wait("device")
     if call is None and thread.computes:
         return Wait("running")
-    if call and call.kind == "futex" and call.timed and _starved_of_the_gil(process, thread):
+    if _starved_of_the_gil(process, thread):
         return Wait("gil")
     endless = call is not None and not call.timed
     if wait := wait_in_library(library_part(stack), call, thread.wants is not None):
@@ -72,6 +72,9 @@ def _waits_on_device(job: Job, process: Process, thread: Thread) -> bool:
 
 
 def _starved_of_the_gil(process: Process, thread: Thread) -> bool:
-    activity = thread.activity
+    """It asks every 5 ms, so on a busy machine it is as often found awake as in its timed wait."""
+    activity, call = thread.activity, thread.syscall
+    if call and not (call.kind == "futex" and call.timed):
+        return False
     asks_often = activity is not None and activity.wakeups > 20 * activity.window_s and not thread.computes
     return asks_often and any(other.holds_gil and other is not thread for other in process.threads)
