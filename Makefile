@@ -4,10 +4,12 @@ TORCH ?= torch==2.13.0
 BIN := $(CURDIR)/.venv/bin
 PYTEST := $(BIN)/pytest -q --durations=10
 WORKERS ?= 2
+SEEDS ?= 0-1999
 # The tests that start jobs worth keeping.
-RECORDED := tests/causes tests/commands tests/nccl tests/stacks tests/logs/test_real_torch.py tests/cluster/test_one_answer.py
+RECORDED := tests/causes tests/commands tests/generated tests/nccl tests/stacks tests/logs/test_real_torch.py \
+	tests/cluster/test_one_answer.py
 
-.PHONY: answers corpus demo test test-fast test-all test-extended test-envs test-gpu lint
+.PHONY: answers corpus demo test test-fast test-all test-extended test-envs test-generated test-gpu lint
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -42,6 +44,9 @@ test-all: test test-extended
 
 test-extended: test-envs
 	$(PYTEST) -n $(WORKERS) --dist loadfile -m extended
+
+test-generated: .venv/installed
+	$(PYTEST) -n $$((2 * $(WORKERS))) -m 'not gpu' --seeds $(SEEDS) tests/generated -k test_a_seeded_job
 
 # GPU_PYTHON is an interpreter that has a CUDA build of torch, whyhang and pytest.
 test-gpu: $(if $(GPU_PYTHON),,.venv/installed)

@@ -8,6 +8,7 @@ _PASSED = pytest.StashKey()
 
 def pytest_addoption(parser):
     parser.addoption("--record-corpus", action="store_true", help="save each job's evidence in tests/corpus/cases")
+    parser.addoption("--seeds", metavar="FIRST-LAST", help="the jobs that tests/generated runs")
 
 
 def pytest_configure():

@@ -22,7 +22,7 @@ def ever_smaller(evidence: Evidence) -> Iterator[Evidence]:
     if not evidence.processes:
         yield evidence
     graph = Graph(Scene(evidence))
-    involved = {id(node.process) for node in graph.involved}
+    involved = {id(node.process) for node in graph.considered}
     needed = [_rounded(p) for p in evidence.processes if p.rank is not None or id(p) in involved or p.errors or p.exit]
     machines = tuple(replace(machine, checks=()) for machine in evidence.machines)
     base = replace(evidence, machines=machines, peers=None, recoveries=(), events=evidence.events[-16:])
@@ -70,7 +70,7 @@ def _rounded(process: Process) -> Process:
 
 
 def _rounded_activity(activity: Activity) -> Activity:
-    times = ("window_s", "still_for_s", "computed_ago_s", "moved_data_ago_s", "advanced_ago_s")
+    times = ("window_s", "still_for_s", "computed_ago_s", "moved_data_ago_s", "advanced_ago_s", "strained_ago_s")
     values = {name: value for name in times if (value := getattr(activity, name))}
     return replace(activity, **{name: math.ceil(value * 10) / 10 for name, value in values.items()})
 

@@ -20,6 +20,8 @@ _LOG_NAME = re.compile(r"\.(log|out|err)$|(^|[/_.-])(logs?|stdout|stderr|heartbe
 _MAX_FILES = 256
 _MAX_PLACES = 256
 _BUSY = 0.3
+_SMALL_SHARE, _SMALL_BYTES_PER_S = 0.1, 256_000
+"""Below both, a thread may be a monitor."""
 
 
 class Counters(NamedTuple):
@@ -69,6 +71,10 @@ class _Track:
     computed_at: float | None = None
     moved_at: float | None = None
     advanced_at: float | None = None
+    strained_at: float | None = None
+    has_moved: bool = False
+    pace: int = 0
+    """How much more often it was found asleep on a timer than asleep on anything else."""
 
 
 class Meter:
@@ -116,9 +122,11 @@ class Meter:
             moved = _data_moved(thread, change, window, logged, filed, sockets_moved) if window else 0
             _update(track, thread, change, window, moved, now, spins, self._blind)
             track.counters = current
-            ago = (None if at is None else now - at for at in (track.computed_at, track.moved_at, track.advanced_at))
+            times = track.computed_at, track.moved_at, track.advanced_at, track.strained_at
+            computed, fed, advanced, strained = (None if at is None else now - at for at in times)
             cpu = (change.running_s + change.runnable_s) / window if window else 0.0
-            activity = Activity(window, round(cpu, 3), change.wakeups, moved, now - track.still_since, *ago)
+            activity = Activity(window, round(cpu, 3), change.wakeups, moved, now - track.still_since, computed, fed,
+                                advanced, strained, track.pace > 0, track.has_moved)  # fmt: skip
             measured.append(replace(thread, activity=activity))
         self._tracks = {tid: track for tid, track in self._tracks.items() if tid in counters}
         self._positions, self._sockets, self._time = positions, totals, now
@@ -138,12 +146,18 @@ def _update(
         track.computed_at = now
     if moved:
         track.moved_at = now
+    spent_s, span_s = change.running_s + change.children_s * bool(change.wakeups), max(window, 1)
+    if spent_s >= _SMALL_SHARE * span_s or moved >= _SMALL_BYTES_PER_S * span_s:
+        track.strained_at = now
+    if call := thread.syscall:
+        is_a_timer = call.timed and call.kind in ("sleep", "futex", "poll") and not (call.files and moved)
+        track.pace += 1 if is_a_timer else -1
     # A heartbeat may be caught awake or in its collective, first or later. Only its second resting place is news.
     rests = (thread.syscall or spins or blind) and (_leads(thread) or not operation_in(thread.stack))
     if rests and thread.stack not in track.places and len(track.places) < _MAX_PLACES:
-        track.still_since = now if track.places else track.still_since
+        if track.places:
+            track.still_since, track.has_moved = now, True
         track.places.add(thread.stack)
-    call = thread.syscall
     if spins and call is None and thread.stack != track.stack:  # A host that waits for its device stays on one line.
         track.still_since = now
     sleeps_in_collective = operation_in(thread.stack) and call is not None and call.kind == "futex" and not call.timed

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -18,6 +18,8 @@ from whyhang.knowledge.stacks import in_loader_worker, runs_ray_train
 from whyhang.model import Exit, OpenFile, Process, Thread
 
 _COMMUNICATORS = ("gloo", "nccl", "NCCL", "pt_tcpstore")
+_KNOWN_NATIVE = ("pt_gloo", "gloo_", "pt_tcpstore", "pt_nccl", "pt_autograd", "jemalloc")
+_MAX_UNKNOWN_NATIVE = 2
 
 
 @dataclasses.dataclass
@@ -71,10 +73,11 @@ def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets
     positions = read_positions(pid, files, writing)
     threads = meter.measure(time.monotonic(), threads, counters, files, positions, sockets, uses_gpu)
     seen = {thread.ident: thread.locks for thread in snapshot.threads} if snapshot else {}
+    unknown = _may_call_back(threads, loaded.torch)[:_MAX_UNKNOWN_NATIVE]
     threads = [
         with_locks(thread, directory, procfs.age_s(entry), seen.get(thread.ident or 0))
         for thread in threads
-        if not thread.native or thread.main or not loaded.python or _has_worked(thread)
+        if not thread.native or thread.main or not loaded.python or _has_worked(thread) or thread in unknown
     ]
     process = Process(
         pid=pid,
@@ -87,6 +90,7 @@ def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets
         age_s=procfs.age_s(entry),
         threads=tuple(threads),
         files=_open_files(pid, files, sockets),
+        handles=procfs.signals_in(pid, "SigCgt"),
     )
     communicates = any(mark in task.name for task in tasks.values() for mark in _COMMUNICATORS)
     environment = live_environment.environment(pid)
@@ -117,9 +121,24 @@ def _probe_threads(pid: int, snapshot: Snapshot, tasks: Mapping[int, procfs.Stat
             daemon=seen.daemon,
             joins=seen.joins,
             awaits_transfer=seen.ident in transferring,
+            turns=seen.turns,
         )
         for seen in snapshot.threads
     )
+
+
+def _may_call_back(threads: Sequence[Thread], has_torch: bool) -> list[Thread]:
+    """Native threads that the clock or the outside can wake, and that are not torch's own."""
+    # In torch 2.5 and 2.7 gloo's poller has no name, and in 1.x none of its threads or the store's has.
+    pollers_may_be_gloos = has_torch and not any(thread.name == "gloo_tcp_loop" for thread in threads)
+    found = []
+    for thread in threads:
+        call, name = thread.syscall, thread.name or ""
+        is_parked = call is not None and call.kind == "futex" and not call.timed
+        is_gloos = pollers_may_be_gloos and name.startswith(("python", "pt_")) and (call is None or call.kind == "poll")
+        if thread.native and not (is_parked or is_gloos or name.startswith(_KNOWN_NATIVE)):
+            found.append(thread)
+    return found
 
 
 def _has_worked(thread: Thread) -> bool:

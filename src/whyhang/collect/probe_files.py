@@ -72,6 +72,7 @@ class SeenThread(msgspec.Struct):
     stack: tuple[Frame, ...]
     locks: list[dict[str, SeenLock]] | None = None
     joins: int | None = None
+    turns: tuple[tuple[Frame, int], ...] = ()
 
 
 class OwnGroup(msgspec.Struct):

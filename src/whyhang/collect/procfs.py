@@ -94,9 +94,10 @@ def fields(path: str) -> dict[str, str]:
     return {name: value.strip() for name, _, value in (line.partition(":") for line in read(path).splitlines())}
 
 
-def in_mask(pid: int, mask: str, number: int) -> bool:
-    """Whether a signal is in one of the sets in a process's status: SigCgt, ShdPnd and so on."""
-    return bool(int(fields(f"/proc/{pid}/status").get(mask, "0"), 16) >> (number - 1) & 1)
+def signals_in(pid: int, mask: str) -> tuple[int, ...]:
+    """One of the sets in a process's status: SigCgt, ShdPnd and so on."""
+    bits = int(fields(f"/proc/{pid}/status").get(mask, "0"), 16)
+    return tuple(place + 1 for place in range(bits.bit_length()) if bits >> place & 1)
 
 
 def link(path: str) -> str:

@@ -10,6 +10,9 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from whyhang.knowledge.syntax import is_part_of_polling
 from whyhang.model import Block, Snippet
 
 MAX_BYTES = 4 << 20
@@ -98,7 +101,7 @@ def read_snippet(path: str, file: str, line: int) -> Snippet | None:
         if isinstance(node, ast.If):
             blocks.append(block("if" if body is node.body else "else", node))
         elif isinstance(node, _LOOPS):
-            blocks.append(block("loop", node))
+            blocks.append(replace(block("loop", node), idles=_only_polls(node)))
         elif isinstance(node, ast.With):
             blocks.append(block("with", node))
         elif isinstance(node, ast.Try) and body is node.body and node.handlers:
@@ -112,6 +115,12 @@ def read_snippet(path: str, file: str, line: int) -> Snippet | None:
         breaks += [block(kind, branch, breaks=True) for kind, branch, jump in later if isinstance(jump, ast.Break)]
     text, nearest = source.lines[line - 1].rstrip()[:_MAX_TEXT], sorted(breaks, key=lambda found: found.line)
     return Snippet(file, line, text, tuple(blocks[::-1]), tuple(bypasses[::-1]), tuple(nearest))
+
+
+def _only_polls(loop: ast.AST) -> bool:
+    functions = (node.func for node in ast.walk(loop) if isinstance(node, ast.Call))
+    names = [getattr(function, "attr", None) or getattr(function, "id", "") for function in functions]
+    return isinstance(loop, ast.While) and "sleep" in names and all(map(is_part_of_polling, names))
 
 
 def _jumps(statement: ast.stmt) -> Iterator[tuple[str, ast.If | ast.ExceptHandler, ast.AST]]:

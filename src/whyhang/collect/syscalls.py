@@ -20,7 +20,8 @@ _CALLS = {
     "select": ((23, 270), (72,)),
     "epoll": ((232, 281), (22,)),
     "futex": ((202,), (98,)),
-    "sleep": ((34, 35, 128, 130, 230), (101, 115, 133, 137)),
+    "sleep": ((34, 35, 128, 230), (101, 115, 137)),
+    "sigsuspend": ((130,), (133,)),
     "wait4": ((61,), (260,)),
     "waitid": ((247,), (95,)),
     "flock": ((72, 73), (25, 32)),
@@ -64,7 +65,9 @@ def read_syscall(pid: int, tid: int, state: str, files: Mapping[int, str]) -> Sy
         watched, timed = _polled(pid, name, args)
         names = tuple(dict.fromkeys(files[fd] for fd in watched if fd in files))
         return Syscall("poll" if names or name == "epoll" else "sleep", timed, files=names)
-    return Syscall("sleep", True) if name == "sleep" else Syscall("other", True)
+    if name == "sigsuspend" and signal.SIGCHLD in procfs.signals_in(pid, "SigCgt") and not _has_alarm(pid):
+        return Syscall("child")  # The `wait` of dash 0.5.
+    return Syscall("sleep", True) if name in ("sleep", "sigsuspend") else Syscall("other", True)
 
 
 def _from_wchan(pid: int, tid: int, state: str) -> Syscall | None:
@@ -80,7 +83,7 @@ def _signed(value: int) -> int:
 
 def _has_alarm(pid: int) -> bool:
     """A handler for SIGALRM is a time-out on every wait."""
-    return procfs.in_mask(pid, "SigCgt", signal.SIGALRM)
+    return signal.SIGALRM in procfs.signals_in(pid, "SigCgt")
 
 
 def _polled(pid: int, name: str, args: list[int]) -> tuple[list[int], bool]:

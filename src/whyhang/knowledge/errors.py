@@ -48,6 +48,9 @@ _ONLY_TORCH_SAYS = _phrases(
 )
 _PASSED_ON = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException",
               "ActorDiedError", "RayActorError", "ActorUnavailableError")  # fmt: skip
+_OF_THE_JOBS_DATA = ("torch/_utils.py", "torch/serialization.py", "torch/hub.py")
+"""Torch raises a loader worker's error again in the first of these."""
+_OF_A_CONNECTION = re.compile(r"Connect|BrokenPipe|EOF|Time[Oo]ut|BrokenBarrier|Empty")
 _UNREACHABLE = re.compile(r"(?i)connect|unreachable|no route|resol|timed out|timeout|socket")
 CUDA_ERROR = r"CUDA error: (?!out of)(?P<reason>[\w\x20-]{1,80})"
 LOADER_DIED = r"DataLoader worker \(pid(?:\(s\))? \d{1,9}[^)]{0,200}\) (?:is killed|exited unexpectedly)"
@@ -65,6 +68,8 @@ def _is_torchs(error: Error) -> bool:
     """A download or a child process also times out and loses connections, and those errors are a rank's own."""
     innermost = own_stack(error.stack)[:1]
     package = package_of(innermost[0].file) if innermost else "torch"
+    if (error.explicit and package != "torch") or any(has(innermost, file) for file in _OF_THE_JOBS_DATA):
+        return False
     in_torch = package == "torch" and error.type in ("RuntimeError", "TimeoutError", "OSError")
     return in_torch or bool(_ONLY_TORCH_SAYS.search(f"{error.type}: {error.message}"))
 
@@ -86,6 +91,11 @@ def is_echo(error: Error) -> bool:
     """It was raised only because something had gone wrong elsewhere."""
     role = role_of(error)
     return role not in ("own", "mismatch", "nccl") and "already in use" not in error.message
+
+
+def may_follow_a_death(error: Error) -> bool:
+    """Ranks also meet through sockets, queues and files of their own, and are sent signals."""
+    return error.by_signal or bool(_OF_A_CONNECTION.search(error.type))
 
 
 def failure_of(error: Error) -> str:

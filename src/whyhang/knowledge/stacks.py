@@ -18,6 +18,14 @@ _DDP_BROADCASTS = frozenset({
 _HOUSEKEEPERS = frozenset(
     {"tqdm", "wandb", "tensorboard", "tensorboardX", "sentry_sdk", "debugpy", "mlflow", "clearml"}
 )
+# The file and function of each, and where it rests. From CPython 3.6 to 3.14, torch 1.3 to 2.14 and Lightning 2.6.
+_HELPERS = (
+    ("data/_utils/worker.py", "_worker_loop", "multiprocessing/queues.py get"),
+    ("data/_utils/pin_memory.py", "_pin_memory_loop", "multiprocessing/queues.py get"),
+    ("multiprocessing/queues.py", "_feed", "threading.py wait"),
+    ("multiprocessing/resource_sharer.py", "_serve", "socket.py accept"),
+    ("launchers/subprocess_script.py", "run", "launchers/subprocess_script.py run"),
+)
 _COMPLETE_BELOW = 100
 """The probe cuts deeper stacks short."""
 _LAUNCHER_FILE = re.compile(
@@ -153,8 +161,25 @@ def in_loader_worker(stack: Stack) -> bool:
     return has(stack, "data/_utils/worker.py", "_worker_loop")
 
 
+def runs_a_task(stack: Stack) -> bool:
+    """For a pool or a loader, so somebody has asked for what it does."""
+    pools = ("futures/thread.py run", "futures/process.py _process_worker", "multiprocessing/pool.py worker")
+    return in_loader_worker(stack) or any(has(stack, *pool.split()) for pool in pools)
+
+
+def packages_in(stack: Stack) -> set[str | None]:
+    return {package_of(frame.file) for frame in own_stack(stack)} - {"stdlib"}
+
+
 @functools.lru_cache(maxsize=4096)
 def is_housekeeping(stack: Stack) -> bool:
-    """A thread of a progress bar or a metrics client: nobody's training waits for it unless by name."""
-    packages = {package_of(frame.file) for frame in own_stack(stack)} - {"stdlib"}
-    return bool(packages) and packages <= _HOUSEKEEPERS
+    """The probe's thread, or one of a progress bar or a metrics client: it serves nobody but its own library."""
+    packages = packages_in(stack)
+    return packages <= _HOUSEKEEPERS if packages else bool(stack) and not own_stack(stack)
+
+
+@functools.lru_cache(maxsize=4096)
+def awaits_orders(stack: Stack) -> bool:
+    """A library's helper at rest, which does nothing until the job asks, though it may wake on a timer."""
+    rows = (row for row in _HELPERS if has(stack, row[0], row[1]))
+    return own_frame(stack) is None and any(has(own_stack(stack), *resting.split()) for _, _, resting in rows)

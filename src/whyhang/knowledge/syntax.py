@@ -25,6 +25,14 @@ _SYNCHRONISES = re.compile(r"\.(item|cpu|tolist|numpy|synchronize|cuda|nonzero|b
 _ON_A_FILE = re.compile(r"(?:^|_)(?:l?exists|is_?file|is_?dir|listdir|[ir]?glob|flock|lockf|lock|mkdir)(?:$|_)")
 _FILE_IS_TAKEN = re.compile(r"\b(?:O_EXCL|FileExistsError|BlockingIOError)\b")
 _OTHER_WAITS = re.compile(r"sleep|recv\w*|read\w*|send\w*|write|accept|connect|select|poll|input|open")
+_POLLING = re.compile(
+    r"sleep|print|debug|info|warning|error|time|monotonic|perf_counter|len|min|max|all|any|str|int|join|Path"
+    r"|l?exists|is_?file|is_?dir|listdir|i?glob|is_set|is_alive|poll|done|ready|empty|qsize"
+)
+_STOP_EVENT = r"[\w.]+\.(?:is_set|wait)\([^()]*\)"
+_ENDLESS = re.compile(rf"\s*(?:while (?:True|1|not {_STOP_EVENT})|for \w+ in (?:itertools\.)?count\([^()]*\))\s*:")
+_ON_A_FLAG = re.compile(r"\s*while (?:not )?[\w.]+\s*:")
+_ON_A_STOP_EVENT = re.compile(rf"\s*if {_STOP_EVENT}\s*:")
 
 
 def _code(line: str) -> str:
@@ -56,6 +64,25 @@ def synchronises(line: str) -> bool:
 
 def polls_a_file(line: str) -> bool:
     return any(map(_ON_A_FILE.search, _CALL.findall(_code(line)))) or bool(_FILE_IS_TAKEN.search(_code(line)))
+
+
+def is_part_of_polling(function: str) -> bool:
+    return bool(_POLLING.fullmatch(function))
+
+
+def has_no_end_in_sight(loop: Block, exits: Iterable[Block], flags_too: bool) -> bool:
+    """It runs until it is told to stop. `while name:` may be that, or may work through a list."""
+    is_open = _ENDLESS.match(loop.text) or (flags_too and _ON_A_FLAG.match(loop.text))
+    return bool(is_open) and all(_ON_A_STOP_EVENT.match(branch.text) for branch in exits)
+
+
+def polls_a_child(line: str) -> bool:
+    return bool(re.search(r"\.(?:poll\(\)|is_alive\(\)|exitcode\b|returncode\b)", _code(line)))
+
+
+def waits_for_a_handle(line: str) -> bool:
+    """For a line with no Python frame below it, as an Event or a process would have."""
+    return bool(re.search(r"\.wait\(\)", line))
 
 
 def reads_a_store(line: str) -> bool:

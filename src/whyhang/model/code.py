@@ -32,6 +32,8 @@ class Block(Record, frozen=True):
     text: str
     breaks: bool = False
     """For a bypass: it leaves the loop, rather than one turn of it."""
+    idles: bool = False
+    """For a loop: it does nothing but look, log and sleep."""
 
 
 class Snippet(Record, frozen=True):

@@ -25,6 +25,12 @@ class Activity(Record, frozen=True):
     moved_data_ago_s: float | None = None
     advanced_ago_s: float | None = None
     """Since it was seen to get through a backward pass or a collective. These three are None if it never did."""
+    strained_ago_s: float | None = None
+    """Since it did more than a monitor does."""
+    paced: bool = False
+    """It has mostly been found asleep on a timer."""
+    has_moved: bool = False
+    """`still_for_s` counts from a new resting place, and not from when it was first seen."""
 
 
 class Syscall(Record, frozen=True):
@@ -83,6 +89,8 @@ class Thread(Record, frozen=True):
     awaits_transfer: bool = False
     """The probe saw it enter the wait of a send or recv."""
     quote: Quote | None = None
+    turns: tuple[tuple[Frame, int], ...] = ()
+    """The head of each loop that counts, in the functions on its stack, and how far it has counted."""
 
     @property
     def computes(self) -> bool:
@@ -106,6 +114,16 @@ class Error(Record, frozen=True):
     issued: dict[str, int] = {}
     """The last collective that each group had issued by then."""
     quote: Quote | None = None
+    explicit: bool = False
+    """A `raise` statement made it, and not native code."""
+    by_signal: bool = False
+    """A signal handler raised it."""
+    chained: bool = False
+    """The error that the thread went down with was raised while it handled this one."""
+    during: Literal["", "waiting", "leaving"] = ""
+    """The thread was still handling it when it last waited, or when it left its group."""
+    since: float | None = None
+    """When its last occurrence was first seen."""
 
 
 class OpenFile(Record, frozen=True):
@@ -181,6 +199,8 @@ class Process(Record, frozen=True):
     """Only variables on the allow-list."""
     versions: dict[str, str] = {}
     """Of Python and of the packages that it has imported."""
+    handles: tuple[int, ...] = ()
+    """The signals that it has a handler for."""
 
     @property
     def main_thread(self) -> Thread | None:
@@ -206,7 +226,8 @@ class Process(Record, frozen=True):
     @property
     def stacks(self) -> set[Stack]:
         calls = (*(self.history.calls if self.history else ()), *(pending.call for pending in self.pending))
-        return {*(t.stack for t in self.threads), *(e.stack for e in self.errors), *(call.stack for call in calls)}
+        errors = (stack for e in self.errors for stack in (e.stack, (e.caught_at,) if e.caught_at else ()))
+        return {*(thread.stack for thread in self.threads), *errors, *(call.stack for call in calls)}
 
     @property
     def label(self) -> str:

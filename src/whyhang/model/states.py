@@ -42,6 +42,8 @@ class Position:
     on_device: bool = False
     presumed: bool = False
     """It was issued, but whether it has finished is not known."""
+    merely_open: bool = False
+    """Nothing shows that this is what the thread waits for."""
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -54,6 +56,8 @@ class State:
     wait: Wait = Wait("unknown")  # noqa: RUF009
     position: Position | None = None
     basis: Basis = "observed"
+    routine: bool = False
+    """It only wakes on a timer, to go round a loop that has no end in sight."""
 
     @property
     def stack(self) -> Stack:

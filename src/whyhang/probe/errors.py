@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import logging
+import opcode
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ import traceback
 from types import CodeType, FrameType
 from typing import Any, Dict, List, Optional
 
-from .patching import Function, harmless, is_compiling, replace
+from .patching import Function, from_a_signal_handler, harmless, is_compiling, replace
 from .state import STATE, Json, Place, frames_from, is_ours, place_of
 
 MAX_ERRORS = 32
@@ -27,32 +28,42 @@ _ROUTINE_MODULES = (
 )
 _STDLIB = os.path.dirname(os.__file__)
 _SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSW|CREDENTIAL|_KEY$", re.I)
+_RAISE = opcode.opmap["RAISE_VARARGS"]
+_MAX_CHAIN = 4
 _ROUTINE = 20
 """An error that one instruction has raised this often is only counted."""
 _routine: Dict[Any, Json] = {}
 
 
 @functools.lru_cache(maxsize=8192)
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     return not (file.startswith((_STDLIB, "<")) or "-packages/" in file or is_ours(file))
 
 
 @harmless
-def record_errors(error: Optional[BaseException], fate: str, catcher: Optional[FrameType] = None) -> Optional[Json]:
+def record_errors(
+    error: Optional[BaseException], fate: str, catcher: Optional[FrameType] = None, thread: Optional[int] = None
+) -> Optional[Json]:
     if not isinstance(error, Exception):
         return None
+    if fate == "fatal":
+        record_chain(error)
     if fate != "fatal" and (isinstance(error, _CONTROL_FLOW) or type(error).__module__.startswith(_ROUTINE_MODULES)):
         return None
     stack = _stack_of(error, catcher)
-    thread = threading.get_ident()
-    key = (type(error).__name__, next((place for place in stack if _is_users(place[0])), None))
+    thread = thread or threading.get_ident()
+    key = (type(error).__name__, next((place for place in stack if is_users(place[0])), None))
     known = STATE.errors.pop(key, None)
     # The same exception comes by once for each hook or frame on its way out.
-    same = known is not None and known["id"] == id(error) and time.time() - known["time"] < 0.1
+    lately = known is not None and (known.get("during") or fate == "fatal" or time.time() - known["time"] < 0.1)
+    same = known is not None and known["id"] == id(error) and bool(lately)
     entry = known or {"type": key[0], "count": 0, "fate": None}
     is_news = entry["fate"] != fate and not (same and fate == "caught")
     if is_news:
-        entry.update(fate=fate, message=_message_of(error), stack=stack)
+        entry.update(fate=fate, message=_message_of(error), stack=stack, explicit=_is_explicit(error))
+        entry["by_signal"] = from_a_signal_handler(error)
+    if not same:
+        entry.update(since=time.time(), during="", chained=False)
     entry.update(count=entry["count"] + (not same), id=id(error), time=time.time(), step=STATE.steps, ident=thread)
     entry["thread"] = getattr(threading._active.get(thread), "name", None)  # type: ignore[attr-defined]
     if catcher is not None:
@@ -61,9 +72,30 @@ def record_errors(error: Optional[BaseException], fate: str, catcher: Optional[F
         STATE.errors.pop(next(iter(STATE.errors)), None)
     STATE.errors[key] = entry
     STATE.unsaved = True
-    if is_news and (fate != "caught" or not STATE.reporting or "memory" in entry["message"]):
+    is_urgent = "memory" in entry["message"] or (isinstance(error, RuntimeError) and not entry["explicit"])
+    if is_news and (fate != "caught" or not STATE.reporting or is_urgent):
         STATE.save()
     return entry
+
+
+def record_chain(error: BaseException) -> None:
+    """Jobs wrap torch's errors in their own."""
+    for _ in range(_MAX_CHAIN):
+        earlier = error.__cause__ or error.__context__
+        if earlier is None:
+            return
+        error = earlier
+        known = next((entry for entry in list(STATE.errors.values()) if entry["id"] == id(error)), None)
+        entry = known if known and known["type"] == type(error).__name__ else record_errors(error, "caught")
+        if entry is not None:
+            entry["chained"] = True
+
+
+def _is_explicit(error: BaseException) -> bool:
+    entry = error.__traceback__
+    while entry is not None and entry.tb_next is not None:
+        entry = entry.tb_next
+    return entry is not None and entry.tb_frame.f_code.co_code[entry.tb_lasti] == _RAISE
 
 
 def _message_of(error: BaseException) -> str:
@@ -110,7 +142,7 @@ def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
     # Libraries raise and catch thousands of errors among themselves. Of those, only a lack of memory matters.
     if isinstance(error, (RuntimeError, MemoryError)) and _is_memory(error):
         record_errors(error, "caught", sys._getframe(2))
-    elif _is_users(code.co_filename):
+    elif is_users(code.co_filename):
         site = (STATE.pid, code.co_filename, code.co_firstlineno, offset, type(error).__name__)
         entry = _routine.get(site)
         if entry is not None:
@@ -160,7 +192,7 @@ def stop_watching_caught_errors() -> None:
 @harmless
 def _record_handled_errors() -> None:
     _, error, entry = sys.exc_info()
-    if entry is not None and _is_users(entry.tb_frame.f_code.co_filename):
+    if entry is not None and is_users(entry.tb_frame.f_code.co_filename):
         record_errors(error, "caught", entry.tb_frame)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Optional, Tuple
 
 from . import flight, recorder
 from .ddp import watch_ddp
+from .handling import leaving
 from .patching import Function, harmless, replace
 from .reporter import start_reporting
 from .state import STATE, Json
@@ -102,9 +103,11 @@ def watch_groups(torch: Any) -> None:
 
         return helper
 
-    plain = c10d.init_process_group
-    replace(c10d, "init_process_group", joining)
     replace(c10d, "_new_process_group_helper", making)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch.distributed") and getattr(module, "__dict__", {}).get("init_process_group") is plain:
-            vars(module)["init_process_group"] = c10d.init_process_group
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("torch.distributed")]
+    for function, make in (("init_process_group", joining), ("destroy_process_group", leaving)):
+        plain = getattr(c10d, function)
+        replace(c10d, function, make)
+        for module in modules:
+            if getattr(module, "__dict__", {}).get(function) is plain:
+                vars(module)[function] = getattr(c10d, function)

@@ -34,7 +34,7 @@ def harmless(function: F) -> F:
         except (RecursionError, MemoryError):
             return None
         except Exception as error:
-            if _from_a_signal_handler(error):
+            if from_a_signal_handler(error):
                 raise
             STATE.fail(part, error)
             return None
@@ -44,7 +44,7 @@ def harmless(function: F) -> F:
     return cast(F, guarded)
 
 
-def _from_a_signal_handler(error: Exception) -> bool:
+def from_a_signal_handler(error: BaseException) -> bool:
     """A handler runs on top of whatever the main thread executes, and what it raises is meant for the job."""
     import signal
 

@@ -12,6 +12,8 @@ from typing import Any, Deque, Dict, List, NamedTuple, Optional, Tuple
 
 from . import flight
 from .devices import note_devices
+from .errors import record_errors
+from .handling import note_handling
 from .patching import Function, harmless, replace
 from .state import MAX_FRAMES, STATE, Json, frames_from, place_of
 
@@ -275,6 +277,8 @@ def _issuing(name: str, op: str, place: int) -> Function:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             data = args[place] if len(args) > place else kwargs.get("opts")  # A barrier's options name its device.
             entry = record_collectives(self, op, data, args[1] if len(args) > 2 else None)
+            if STATE.handling or sys.exc_info()[1] is not None:
+                note_handling(sys.exc_info()[1], "waiting", threading.get_ident(), 1)
             with entry or NO_ENTRY:  # NCCL makes a communicator in the first call, before torch records anything.
                 work = original(self, *args, **kwargs)
             if entry is not None:
@@ -290,8 +294,12 @@ def _issuing(name: str, op: str, place: int) -> Function:
 
 def _waiting(original: Function) -> Function:
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with RECORDER.forget(self) or NO_ENTRY:
-            return original(self, *args, **kwargs)
+        try:
+            with RECORDER.forget(self) or NO_ENTRY:
+                return original(self, *args, **kwargs)
+        except RuntimeError as error:  # A rank that has lost a peer is no culprit, however it goes on to end.
+            record_errors(error, "caught")
+            raise
 
     return wait
 

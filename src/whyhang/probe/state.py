@@ -39,6 +39,8 @@ class State:
         self.new_groups: List[List[int]] = []
         self.members: Dict[str, List[int]] = {}
         self.errors: Dict[Any, Json] = {}
+        self.handling: Dict[int, Json] = {}
+        """By thread, the error that it was last seen to handle."""
         self.child_exits: Dict[str, int] = {}
         self.finished_at: Optional[float] = None
         self.devices: List[str] = []

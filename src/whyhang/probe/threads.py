@@ -1,13 +1,17 @@
-"""Each thread's stack, and which objects the locks in its source are."""
+"""Each thread's stack, which objects the locks in its source are, and how far its loops have counted."""
 
+import dis
+import functools
 import gc
 import inspect
 import re
 import sys
 import threading
 import types
-from typing import Any, Dict, List, Optional
+from typing import Any, Callable, Dict, List, Optional, Tuple
 
+from .errors import is_users
+from .handling import note_handling
 from .state import Json, frames_from, place_of
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
@@ -18,7 +22,8 @@ _last_seen: Dict[int, Any] = {}
 def describe_threads() -> List[Json]:
     known = {thread.ident: thread for thread in threading.enumerate()}
     described, seen = [], {}
-    for ident, top in _current_frames().items():
+    handled = _of_each_thread(getattr(sys, "_current_exceptions", dict))  # From Python 3.10.
+    for ident, top in _of_each_thread(sys._current_frames).items():
         frames = frames_from(top)
         if ident == threading.get_ident() or not frames:
             continue
@@ -36,19 +41,23 @@ def describe_threads() -> List[Json]:
         if _last_seen.get(ident) == seen[ident] and not any(frame.f_trace for frame in frames):
             entry["locks"] = [_locks_in(frame) for frame in frames]
             entry["joins"] = _joined(frames)
+            entry["turns"] = [turn for frame in frames for turn in _turns_in(frame)]
+            if ident in handled:
+                error = handled[ident]
+                note_handling(error[1] if isinstance(error, tuple) else error, "waiting", ident, 0)
         described.append(entry)
     _last_seen.clear()
     _last_seen.update(seen)
     return described
 
 
-def _current_frames() -> Dict[int, types.FrameType]:
-    """On Python 3.11, a garbage collection inside this call can deadlock the interpreter."""
+def _of_each_thread(read: Callable[[], Dict[int, Any]]) -> Dict[int, Any]:
+    """On Python 3.11, a garbage collection inside such a call can deadlock the interpreter."""
     must_pause = sys.version_info[:2] == (3, 11) and gc.isenabled()
     if must_pause:
         gc.disable()
     try:
-        return sys._current_frames()
+        return read()
     finally:
         if must_pause:
             gc.enable()
@@ -70,6 +79,31 @@ def _joined(frames: List[types.FrameType]) -> Optional[int]:
         if frame.f_code.co_name == "join" and frame.f_code.co_filename == threading.__file__:
             return getattr(_variables(frame).get("self"), "ident", None)
     return None
+
+
+def _turns_in(frame: types.FrameType) -> List[Any]:
+    """The only numbers that are taken from the job's variables."""
+    code = frame.f_code
+    counters = _counters_of(code) if is_users(code.co_filename) else []
+    variables = _variables(frame) if counters else {}
+    found = (((code.co_filename, line, code.co_name), variables.get(name)) for line, name in counters)
+    return [(place, value) for place, value in found if type(value) is int and abs(value) < 1 << 62]
+
+
+@functools.lru_cache(maxsize=256)
+def _counters_of(code: types.CodeType) -> List[Tuple[int, str]]:
+    """The line and the first variable of each `for` over a range or an enumeration."""
+    lines, found = dict(dis.findlinestarts(code)), []
+    line, counts, in_head = 0, False, False
+    for instruction in dis.get_instructions(code):
+        name, argument = instruction.opname, instruction.argval
+        if (lines.get(instruction.offset) or line) != line and not in_head:
+            line, counts = lines[instruction.offset] or line, False
+        counts |= name in ("LOAD_GLOBAL", "LOAD_NAME") and argument in ("range", "trange", "enumerate")
+        if in_head and name.startswith("STORE_"):
+            found.append((line, argument[0] if isinstance(argument, tuple) else argument))
+        in_head = (name == "FOR_ITER" and counts) or (in_head and name in ("UNPACK_SEQUENCE", "EXTENDED_ARG"))
+    return found
 
 
 def _locks_in(frame: types.FrameType) -> Dict[str, Json]:

@@ -95,10 +95,10 @@ class Signals:
     def _witnessed(self, number: int) -> bool:
         if self._witness is None:
             return number == signal.SIGINT and os.isatty(0)
-        if procfs.in_mask(self._witness.pid, "ShdPnd", number):
+        if number in procfs.signals_in(self._witness.pid, "ShdPnd"):
             # What is pending stays pending, so it needs a successor. It may have seen other signals too.
             old, self._witness = self._witness, self._new_witness()
-            self._testimony.update(n for n in _PASSED_ON if procfs.in_mask(old.pid, "ShdPnd", n))
+            self._testimony.update(n for n in _PASSED_ON if n in procfs.signals_in(old.pid, "ShdPnd"))
             self._dismiss(old)
         elif number not in self._testimony:
             return False

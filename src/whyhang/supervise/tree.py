@@ -137,7 +137,8 @@ def _has_threads(pid: int) -> bool:
 def _has_had(pid: int, number: int | None) -> bool:
     """Its handlers do not tell: many put the default back as they begin, and a second signal would then kill."""
     with contextlib.suppress(OSError):
-        return number is not None and os.getpgid(pid) == os.getpgrp() and not procfs.in_mask(pid, "SigIgn", number)
+        in_our_group = number is not None and os.getpgid(pid) == os.getpgrp()
+        return in_our_group and number not in procfs.signals_in(pid, "SigIgn")
     return False
 
 

@@ -94,10 +94,15 @@ def who(state: State) -> str:
     return f"{name if name.startswith('Thread') else f'thread {name}'} of {owner}"
 
 
+def _is_a_side_thread(states: Sequence[State]) -> bool:
+    process, thread = states[0].process, states[0].thread
+    return len(states) == 1 and process is not None and bool(states[0].position) and thread is not process.trainer
+
+
 def crowd(states: Sequence[State]) -> tuple[str, int]:
     """Their name, and how many they are."""
     ranks = {state.rank for state in states if state.rank is not None}
-    if ranks and all(state.rank is not None for state in states):
+    if ranks and all(state.rank is not None for state in states) and not _is_a_side_thread(states):
         return name_ranks(ranks), len(ranks)
     return f"{len(states)} processes" if states[1:] else who(states[0]), len(states)
 

@@ -42,6 +42,9 @@ WORDS = {
     "waiting_apart": Words("The ranks wait in different places, and their stacks do not show which of them left the "
         "others.", tries="Look for a condition between those lines that can differ by rank.\n"
         f"{GET_INSIDE}, to compare the calls of every group and find the first that differs."),
+    "two_threads": Words("{Who} issued one of them, so two threads race for the order of calls on {group}.",
+        tries="Give that thread a group of its own from `new_group()`, such as the `process_group` of `async_save`. Or "
+        "wait for it before the next collective."),
     "same_calls": Words(tries=SAME_CALLS),
     "same_size": Words(tries="Every rank must pass the same size and type here. Pad to a common size, or exchange "
         "the sizes first."),
@@ -54,6 +57,8 @@ WORDS = {
     "branch_jumps": Words(
         tries=f"Every rank must make this call, and {_AT} jumps over it. Let all ranks agree on that "
         "condition first."),
+    "some_branch_jumps": Words(tries="Every rank must make this call, and the branches at lines {names: and } can jump "
+        "over it. Find which was taken, and let all ranks agree on its condition first."),
     "branch_encloses": Words(
         tries=f"Every rank must make this call. Move it out of {_AT}, or have all ranks take that "
         "branch together."),
@@ -114,6 +119,11 @@ WORDS = {
         tries="Give every rank the same address, port and world size. Choose a free port once, before they start."),
     "told": Words(shows="{Ranks}: world size {number}[, at {names}]."),
     "other_members": Words("{Ranks:waits/wait} in {call:op} for {others}, which went to {call:a} with other members."),
+    # torch 2.13, `_process_group_name`.
+    "named_apart": Words("{Ranks} wait in new_group for the same members, but have not made equally many groups "
+        "before. Torch names a group by that count, so they do not meet."),
+    "count_together": Words(tries="Have every rank call new_group for every group, in the same order, and without "
+        "`use_local_synchronization`."),
     "went_elsewhere": Words("{Ranks:waits/wait} in {call:op} for {others}, which went to {other_call:a} instead."),
     "asked_for": Words(shows="New group {number} of {ranks} is for {others}."),
     "same_groups": Words(tries="Every rank must call new_group for every group, in the same order, even for groups "

@@ -25,6 +25,8 @@ WORDS = {
     "also": Words(shows="{parts}"),
     "raised": Words(f"{_WHO} died of {{error}}.", "[It was raised at {stack}.]"),
     "died": Words(tries="Fix that error; what the other ranks and the launcher print follows from it."),
+    "several_faults": Words("Neither follows from the other.", tries="Fix each of these errors; what any other rank "
+        "and the launcher print follows from them."),
     "out_of_memory": Words(tries="Use less memory at that line: a smaller batch, or a cap on the longest input."),
     "unused_parameters": Words(tries="Some parameters got no gradient: use them all in the loss, or pass "
         "find_unused_parameters=True to DDP."),
@@ -87,6 +89,10 @@ WORDS = {
         tries=_GIVE_A_TIME_OUT),
     "error_ended_thread": Words("and the error ended a thread that others wait for.", tries=_GIVE_A_TIME_OUT),
     "error_fatal": Words("and the error ended a child process that others wait for.", tries=_GIVE_A_TIME_OUT),
+    "error_held_up": Words("and its clean-up is stuck, so the error was never printed.",
+        tries="Fix that error. Make no collective, and wait for nothing, in a `finally` or `except` that one rank can "
+        "reach alone."),
+    "handling": Words(shows="[{Ranks:is/are}|It is] handling {error:named}, raised at {stack:always}."),
     "caught": Words("and carried on while [{ranks}|the others] timed out waiting.[ {Others} alone reports no "
         "timeout, so it was probably that one.]", tries=_SKIP_TOGETHER),
     "caught_last": Words("and no progress follows. If it skipped a step alone, the others wait for it.", tries=RERUN),

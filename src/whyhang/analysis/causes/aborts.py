@@ -7,22 +7,26 @@ history, so the last calls of its peers have to tell.
 import itertools
 from typing import NamedTuple
 
+from whyhang.analysis.causes.alignment import site
 from whyhang.analysis.causes.clues import Clue
-from whyhang.analysis.causes.habits import HABIT
+from whyhang.analysis.causes.habits import HABIT, has_strayed
 from whyhang.analysis.states import Scene, Sign, ranks_of, signature
+from whyhang.analysis.states.endings import failure
 from whyhang.knowledge.stacks import place_of
 from whyhang.model import Call, Fact, Process
 from whyhang.model.history import unpack_calls
 
 
 class _Witness(NamedTuple):
-    """A rank that failed in a collective."""
+    """A rank that failed in a collective, or waits in one."""
 
     rank: int
     collective: tuple[str, int]
     call: Call
     usual: Call | None
     """What it had always called at this point of its loop."""
+    strayed: bool
+    """Shortly before, it did something that it had never done."""
 
     @property
     def is_usual(self) -> bool:
@@ -34,8 +38,9 @@ def explain_abort(job: Scene, sign: Sign, crash: Clue) -> Clue:
     if any(state.process and state.process.finished for state in sign.states[:1]):
         return crash
     witnesses = [found for rank in sorted(job.ranks) if (found := _witness(rank, job.ranks[rank]))]
-    agree = len(witnesses) > 1 and len({(one.collective, signature(one.call)) for one in witnesses}) == 1
-    if len(witnesses) == job.world_size - 1 and (agree or all(one.is_usual for one in witnesses)):
+    calls = {(one.collective, site(one.call), signature(one.call)) for one in witnesses}
+    in_step = (len(witnesses) > 1 and len(calls) == 1) or all(one.is_usual and not one.strayed for one in witnesses)
+    if len(witnesses) == job.world_size - 1 and in_step:
         return crash._replace(facts=[Fact("read_its_log"), *crash.facts])
     aborted, odd = ranks_of(sign.states), [one for one in witnesses if one.usual and not one.is_usual]
     if len(odd) == 1 and (peers := [one for one in witnesses if one.is_usual and _clash(one, odd[0])]):
@@ -48,7 +53,7 @@ def explain_abort(job: Scene, sign: Sign, crash: Clue) -> Clue:
 
 def _witness(rank: int, process: Process) -> _Witness | None:
     history = process.history
-    if history is None or not process.fatal_error:
+    if history is None or not (failure(process) or history.pending):
         return None
     logs = [log for log in history.groups if log.recent and history.order[-2:] in (b"", log.recent[-2:])]
     if len(logs) != 1 or logs[0].issued is None:
@@ -56,7 +61,7 @@ def _witness(rank: int, process: Process) -> _Witness | None:
     *before, call = (history.calls[place] for place in unpack_calls(logs[0].recent))
     followers = [now for last, now in itertools.pairwise(before) if last == before[-1]]
     usual = followers[0] if len(followers) >= HABIT and len(set(map(signature, followers))) == 1 else None
-    return _Witness(rank, (logs[0].name, logs[0].issued), call, usual)
+    return _Witness(rank, (logs[0].name, logs[0].issued), call, usual, has_strayed(history))
 
 
 def _clash(one: _Witness, other: _Witness) -> bool:

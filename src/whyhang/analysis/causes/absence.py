@@ -1,11 +1,13 @@
 """Ranks that are waited for and are not running: dead, suspended, never started, or out of sight."""
 
+from whyhang.analysis.causes.aborts import explain_abort
 from whyhang.analysis.causes.branches import guard_of, later_break, loop_left
 from whyhang.analysis.causes.clues import Clue, call_site, held_up, others_than, waiting
 from whyhang.analysis.causes.groups import settings_that_differ
 from whyhang.analysis.graph import Bottom, Graph
 from whyhang.analysis.states import Scene, ranks_of
-from whyhang.analysis.states.endings import death_of, is_victim, node_lost
+from whyhang.analysis.states.endings import death_of, failure, is_victim, node_lost
+from whyhang.knowledge.faults import ABORTED
 from whyhang.knowledge.signs import SIGNS
 from whyhang.knowledge.stacks import stack_of
 from whyhang.model import Cause, Fact
@@ -41,7 +43,10 @@ def _exited(job: Scene, bottom: Bottom, clue: Clue) -> Clue:
     first = death.facts[0] if process.rank is not None else death.facts[0]._replace(ranks=(), states=[node])
     cause = "uneven_work" if process.status == 0 else SIGNS[death.kind].cause
     facts = [first, *clue.facts, *death.facts[1:], Fact("end_the_others")]
-    return Clue(cause, facts, death.points_at, death.at, clue.stuck_at, death.basis)
+    clue = Clue(cause, facts, death.points_at, death.at, clue.stuck_at, death.basis)
+    if process.status == ABORTED and process.rank is not None and not failure(process):
+        return explain_abort(job, death._replace(states=bottom.nodes), clue)
+    return clue
 
 
 def are_victims(job: Scene, bottom: Bottom) -> bool:
@@ -50,9 +55,9 @@ def are_victims(job: Scene, bottom: Bottom) -> bool:
     if not gone or not job.vantage.live or not all(map(is_victim, gone)):
         return False
     exited = [process for process in job.ranks.values() if process.state == "exited"]
-    beside_victims = {p.host for p in gone} <= {p.host for p in exited if p.fatal_error}
+    beside_victims = {p.host for p in gone} <= {p.host for p in exited if failure(p)}
     lost_out_of_sight = beside_victims and (bool(job.silent_hosts) or len(job.ranks) < job.world_size)
-    return all(p.fatal_error for p in gone) or lost_out_of_sight or not all(map(is_victim, exited))
+    return all(map(failure, gone)) or lost_out_of_sight or not all(map(is_victim, exited))
 
 
 def are_dying_victims(bottom: Bottom) -> bool:

@@ -1,11 +1,12 @@
 """What the source around two different calls says about why ranks took different ways."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from whyhang.knowledge.stacks import own_code
 from whyhang.knowledge.syntax import is_alike_on_all_ranks, tests_the_rank
-from whyhang.model import Block, Fact, Frame, Job, Stack
+from whyhang.model import Block, Fact, Frame, Job, Stack, Thread
 
 
 class Guard(NamedTuple):
@@ -32,7 +33,11 @@ def own_part(stack: Stack, other: Stack) -> list[tuple[Frame, Frame | None]]:
 
 
 def guard_of(job: Job, stack: Stack, other: Stack) -> Guard | None:
-    """The branch that lets `stack` make its call and not `other`. One that tests the rank comes first."""
+    return next(iter(guards_of(job, stack, other)), None)
+
+
+def guards_of(job: Job, stack: Stack, other: Stack) -> list[Guard]:
+    """The branches that can let `stack` make its call and not `other`. One that tests the rank comes first."""
     guards = []
     for frame, beside in own_part(stack, other):
         snippet, theirs = job.source(frame), job.source(beside)
@@ -40,7 +45,27 @@ def guard_of(job: Job, stack: Stack, other: Stack) -> Guard | None:
         guards += [Guard(frame, b, False) for b in branches if b not in theirs.blocks and not _tests_the_call(b, frame)]
         guards += [Guard(frame, block, True) for block in snippet.bypasses]
     guards = [g for g in guards if g.about_rank or not is_alike_on_all_ranks(g.block, job.source(g.frame).blocks)]
-    return next((guard for guard in guards if guard.about_rank), guards[0] if guards else None)
+    return sorted(guards, key=lambda guard: not guard.about_rank)
+
+
+def may_have_jumped(job: Job, guard: Guard, stack: Stack, last: Stack, threads: Sequence[Thread]) -> bool:
+    """Whether the ranks now at `stack` can have taken a branch that jumps, since their `last` call.
+
+    `threads` are one of theirs and one of the other side's, where those stand in their calls.
+    """
+    function = guard.frame.file, guard.frame.function
+    now, before = (next((f for f in own_code(s) if (f.file, f.function) == function), None) for s in (stack, last))
+    if before and guard.block.line < before.line < guard.frame.line:
+        return False  # They had got past it.
+    loop = next((block for block in job.source(guard.frame).blocks if block.kind == "loop"), None)
+    if loop is None or loop not in job.source(now).blocks or guard.block.line < loop.line:
+        return True
+    turns = [dict(thread.turns).get(Frame(guard.frame.file, loop.line, guard.frame.function)) for thread in threads]
+    if turns and None not in turns:
+        return len(set(turns)) > 1
+    # One more turn of an inner loop looks just like the next turn of this one.
+    inner = (b for frame in own_code(stack) for b in job.source(frame).blocks if b.kind == "loop")
+    return stack != last or next(inner, loop) == loop
 
 
 def _tests_the_call(block: Block, frame: Frame) -> bool:

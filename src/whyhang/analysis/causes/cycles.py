@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from whyhang.analysis.causes.alignment import site
-from whyhang.analysis.causes.branches import guard_of
+from whyhang.analysis.causes.branches import guard_of, loop_left
 from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, call_site, waiting
 from whyhang.analysis.causes.habits import Lapse, lapse_of, token
 from whyhang.analysis.causes.streams import in_transfer
@@ -13,6 +13,7 @@ from whyhang.analysis.graph import Bottom, Node, Operation
 from whyhang.analysis.states import Scene, ranks_of
 from whyhang.knowledge.stacks import own_frame, place_of, stack_of
 from whyhang.model import Call, Cause, Fact, Pending, Stack
+from whyhang.model.history import unpack_calls
 from whyhang.model.states import TRANSFERS
 
 _MAX_COMPARED = 8
@@ -44,6 +45,8 @@ def explain_cycle(job: Scene, bottom: Bottom) -> Clue:
         odd = _odd_one_out(job, inside, operations, lapses)
     suspects, skipped = odd or _Odd(ranks_of(lapses or inside))
     first = next((node for node in inside if node.rank in suspects), inside[0])
+    if ran_out := _ran_out(job, bottom, inside):
+        return ran_out
     links = [_link(node) for node in inside[:MAX_GROUPS]]
     at, guard, advice = None, None, Fact("pair_transfers" if transfers else "one_order")
     if skipped:
@@ -58,6 +61,26 @@ def explain_cycle(job: Scene, bottom: Bottom) -> Clue:
     cause: Cause = "collective_mismatch" if guard and not guard.about_rank else "group_cycle"
     is_guessed = not bottom.proven and any(_is_guessed(job, node) for node in core)
     return Clue(cause, facts, suspects, at, call_site(first), "inferred" if is_guessed else "observed")
+
+
+def _ran_out(job: Scene, bottom: Bottom, inside: list[Node]) -> Clue | None:
+    """One rank is past the loop that the others wait in, and which it had been in itself."""
+    everyone = [node for node in bottom.nodes if node.kind == "collective"][:_MAX_SUSPECTS]
+    for past in inside[:_MAX_COMPARED]:
+        history, rest = past.process.history if past.process else None, [n for n in everyone if n.rank != past.rank]
+        order = unpack_calls(history.order) if history else []
+        if history is None or len(order) < 2 or not rest or (past.position and past.position.on_device):
+            continue
+        previous = history.calls[order[-2]].stack
+        loops = {loop_left(job, stack_of(node), stack_of(past), previous) for node in rest}
+        if len(loops) == 1 and (loop := loops.pop()) and past.position and rest[0].position:
+            guards = [guard for node in rest if (guard := guard_of(job, stack_of(node), stack_of(past)))]
+            if not all(guard.block.breaks for guard in guards):
+                continue  # It may have skipped this one call, in the last turn.
+            fact = Fact("ran_out", ranks_of(rest), ranks_of([past]), other_call=past.position.call)
+            remedy = Fact("leave_together", block=guards[0].block) if guards else Fact("same_batches")
+            return Clue("uneven_work", [fact, remedy, *waiting(bottom.waiters)], fact.others, loop, call_site(past))
+    return None
 
 
 def _is_guessed(job: Scene, node: Node) -> bool:

@@ -2,7 +2,8 @@
 
 from whyhang.analysis.causes.clues import Clue, held_up
 from whyhang.analysis.graph import Bottom
-from whyhang.knowledge.errors import is_out_of_memory
+from whyhang.analysis.states.endings import on_its_way_out
+from whyhang.knowledge.errors import is_out_of_memory, role_of
 from whyhang.knowledge.stacks import own_code, own_frame, place_of, stack_of
 from whyhang.model import Block, Error, Fact, Frame, Job, Process
 
@@ -11,6 +12,12 @@ _RECENT_S = 10.0
 
 def with_errors(job: Job, bottom: Bottom, clue: Clue) -> Clue:
     """The clue as a `swallowed_exception`, if an error aborted what the others are waiting for."""
+    handled = _being_handled(bottom)
+    if held_up_errors := [pair for pair in handled if _is_the_cause(job, clue, handled, *pair)]:
+        return _swallowed(job, bottom, clue, held_up_errors, "error_held_up")
+    for process, error in handled[:1]:
+        ranks = [process.rank] if process.rank is not None else []
+        clue = clue._replace(facts=[*clue.facts, Fact("handling", ranks, error=error, stack=error.stack)])
     if clue.cause in ("collective_mismatch", "uneven_work", "group_cycle"):
         found = _skipped_by_error(job, bottom, clue)
     elif clue.cause in ("rank_stuck", "lock_deadlock", "dataloader", "blocked_io"):
@@ -21,11 +28,30 @@ def with_errors(job: Job, bottom: Bottom, clue: Clue) -> Clue:
         ranks = [rank for rank in clue.suspects if rank in job.ranks and job.ranks[rank].out_of_memory_count]
         counts = [Fact("allocator", ranks, number=job.ranks[rank].out_of_memory_count) for rank in ranks[:1]]
         return clue._replace(facts=[*counts, *clue.facts])
+    return _swallowed(job, bottom, clue, found, f"error_{found[0][1].fate}")
+
+
+def _being_handled(bottom: Bottom) -> list[tuple[Process, Error]]:
+    """By the threads at the bottom and on the way to it. What torch says of a peer explains nothing."""
+    threads = {id(n.thread): (n.process, n.thread) for n in (*bottom.path, *bottom.nodes) if n.process and n.thread}
+    found = [(p, e) for p, thread in threads.values() for e in p.errors if e.during and e.ident == thread.ident]
+    return [(process, error) for process, error in found if role_of(error) == "own"]
+
+
+def _is_the_cause(job: Job, clue: Clue, handled: list[tuple[Process, Error]], process: Process, error: Error) -> bool:
+    """A handler may well wait, or make collectives, if all ranks run it. It is at fault where it parts them."""
+    if on_its_way_out(job, error):
+        return clue.cause != "busy_loop"
+    are_parted = clue.cause in ("collective_mismatch", "uneven_work", "group_cycle") and len(handled) < len(job.ranks)
+    return are_parted and (process.rank in clue.suspects or (not clue.suspects and len(handled) == 1))
+
+
+def _swallowed(job: Job, bottom: Bottom, clue: Clue, found: list[tuple[Process, Error]], fate: str) -> Clue:
     error = found[0][1]
     ranks = sorted({rank for p, _ in found if (rank := job.rank_of(p)) is not None})
-    frame, block = _handler(job, error) or (None, None)
+    frame, block = (None if error.during else _handler(job, error)) or (None, None)
     facts = [Fact("had_error", ranks, error=error), *[Fact("out_of_memory")] * is_out_of_memory(error)]
-    facts += [Fact(f"error_{error.fate}"), *held_up(bottom, ranks)]
+    facts += [Fact(fate), *held_up(bottom, ranks)]
     times = error.count if error.count > 1 else None
     facts.append(Fact("origin", error=error, stack=error.stack, at=frame, block=block, number=times))
     facts.append(Fact("evidence_of", parts=clue.facts))

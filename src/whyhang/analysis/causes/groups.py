@@ -10,7 +10,7 @@ from whyhang.analysis.graph import Bottom, Operation
 from whyhang.analysis.states import Scene
 from whyhang.knowledge.stacks import place_of
 from whyhang.model import Fact
-from whyhang.model.ranks import parse_ranks
+from whyhang.model.ranks import format_ranks, parse_ranks
 from whyhang.model.states import RENDEZVOUS, TRANSFERS
 
 
@@ -45,10 +45,20 @@ def _rendezvous(job: Scene, bottom: Bottom, meetings: list[Operation], operation
         kind = "other_members" if others.op == call.op else "went_elsewhere"
         fact = Fact(kind, meetings[-1].ranks, others.ranks, call=call, other_call=others.position.call)
         details = [*_groups_asked_for(meetings), Fact("same_groups" if call.op == "new_group" else "init_first")]
+        everyone = sorted(rank for meeting in meetings for rank in meeting.ranks)
+        if meetings[1:] and {_members_asked_for(meeting) for meeting in meetings} == {format_ranks(everyone)}:
+            fact = Fact("named_apart", everyone)
+            if "use_local_synchronization" in job.source(place_of(call.stack)).text:  # Then every rank kept the rules.
+                suspects, details[-1] = (), Fact("count_together")
     meeting = next((m for m in meetings if set(m.ranks) & set(suspects)), meetings[0])
     stuck = next((w for party in parties for w in party.waiters if w.rank in suspects), meeting.waiters[0])
     facts = [fact, *waiting(bottom.waiters), *details]
     return Clue("rendezvous", facts, suspects, place_of(meeting.position.call.stack), place_of(stuck.stack))
+
+
+def _members_asked_for(meeting: Operation) -> str | None:
+    process = meeting.waiters[0].process
+    return process.rendezvous.groups[-1] if process and process.rendezvous and process.rendezvous.groups else None
 
 
 def _groups_asked_for(meetings: list[Operation]) -> list[Fact]:

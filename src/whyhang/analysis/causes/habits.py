@@ -47,6 +47,16 @@ def lapse_of(history: History | None) -> Lapse | None:
     return None
 
 
+def has_strayed(history: History) -> bool:
+    """One of the rank's last calls has never before followed the call that it did, though others often have."""
+    tokens = [token(history.calls[place]) for place in unpack_calls(history.order)]
+    followers: dict[Hashable, collections.Counter[Hashable]] = collections.defaultdict(collections.Counter)
+    turns = list(itertools.pairwise(tokens))
+    for last, now in turns:
+        followers[last][now] += 1
+    return any(followers[last][now] == 1 and followers[last].total() > HABIT for last, now in turns[-_LOOKBACK:])
+
+
 def is_new(history: History | None, call: Call) -> bool:
     """The rank has made this call before, but never with this size and type."""
     calls = [history.calls[place] for place in unpack_calls(history.order)] if history else []

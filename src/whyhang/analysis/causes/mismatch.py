@@ -8,12 +8,21 @@ from collections.abc import Sequence
 from typing import Literal
 
 from whyhang.analysis.causes.alignment import Parting, Side, first_parting, site
-from whyhang.analysis.causes.branches import Guard, break_before, guard_of, later_break, loop_left, own_part, try_around
-from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, blameless, waiting
+from whyhang.analysis.causes.branches import (
+    Guard,
+    break_before,
+    guards_of,
+    later_break,
+    loop_left,
+    may_have_jumped,
+    own_part,
+    try_around,
+)
+from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, blameless, call_site, waiting
 from whyhang.analysis.causes.habits import HABIT
 from whyhang.analysis.graph import Bottom, Operation
 from whyhang.analysis.states import Scene
-from whyhang.knowledge.stacks import in_backward, is_an_errand, own_frame, place_of, stack_of
+from whyhang.knowledge.stacks import has, in_backward, is_an_errand, own_code, own_frame, place_of, stack_of
 from whyhang.model import Basis, Cause, Divergence, Fact, Frame, Stack
 from whyhang.model.states import GPU_WAIT
 
@@ -29,6 +38,7 @@ class _Reading:
     lacking: Side
     at: Frame | None = None
     guard: Guard | None = None
+    candidates: Sequence[Guard] = ()
 
 
 def explain_mismatch(job: Scene, bottom: Bottom, operations: Sequence[Operation]) -> Clue:
@@ -42,6 +52,8 @@ def explain_mismatch(job: Scene, bottom: Bottom, operations: Sequence[Operation]
     reading = _read(job, parting.sides[0], parting.sides[1])
     if not blocked and _stacks_cannot_tell(job, parting.sides, bool(reading.guard and reading.guard.about_rank)):
         return blameless(bottom, "collective_mismatch", "waiting_apart")
+    if blocked and blocked.rivals and (race := _race(bottom, blocked, operations, parting)):
+        return race
     suspects = reading.culprit.ranks if reading.culprit else []
     if reading.culprit is parting.sides[1]:
         suspects = [rank for side in parting.sides[1:] for rank in side.ranks]
@@ -61,6 +73,20 @@ def explain_mismatch(job: Scene, bottom: Bottom, operations: Sequence[Operation]
     stuck_at, basis = place_of(stuck.stack or stack_of(stuck)), _basis(operations, parting, reading)
     divergence = Divergence(group, parting.seq) if blocked and parting.seq else None
     return Clue(cause, facts, suspects, reading.at, stuck_at, basis, (), guard.block if guard else None, divergence)
+
+
+def _race(bottom: Bottom, blocked: Operation, operations: Sequence[Operation], parting: Parting) -> Clue | None:
+    """A side thread's call has met a trainer's. That is no rank's fault."""
+    met = [w for op in operations if (op.group, op.seq) == (blocked.group, blocked.seq) for w in op.waiters]
+    trainers = [w for w in met if w.process and w.thread in (None, w.process.trainer)]
+    aside = next((waiter for waiter in met if waiter not in trainers), None)
+    if aside is None or not trainers or parting.seq != blocked.seq:
+        return None
+    one, other = parting.sides[:2]
+    facts = [Fact("differs", one.ranks, other.ranks, call=one.call, other_call=other.call)]
+    facts += [Fact("two_threads", states=[aside], group=blocked.group), *waiting(bottom.waiters)]
+    divergence = Divergence(blocked.group or "", blocked.seq or 0)
+    return Clue("collective_mismatch", facts, (), own_frame(aside.stack), call_site(trainers[0]), divergence=divergence)
 
 
 def _stacks_cannot_tell(job: Scene, sides: Sequence[Side], by_rank: bool) -> bool:
@@ -89,7 +115,8 @@ def _basis(operations: Sequence[Operation], parting: Parting, reading: _Reading)
 def _stack(job: Scene, side: Side) -> Stack:
     """Autograd's threads record no frames, so the host's stand in."""
     thread = job.ranks[side.ranks[0]].trainer if side.ranks[0] in job.ranks else None
-    return side.call.stack if own_frame(side.call.stack) or thread is None else thread.stack
+    is_autograds = side.call.in_backward or not has(side.call.stack[-1:], "threading.py")
+    return thread.stack if thread and is_autograds and not own_frame(side.call.stack) else side.call.stack
 
 
 def _read(job: Scene, many: Side, few: Side) -> _Reading:
@@ -103,7 +130,8 @@ def _read(job: Scene, many: Side, few: Side) -> _Reading:
         changed = [side for side in other if usual and side.call != usual[0]]
         culprit = minority or (changed[0] if len(changed) == 1 else None)
         return _Reading("size", culprit, culprit or few, other[culprit or few], own_frame(stacks[few]))
-    guards = {side: guard_of(job, stacks[side], stacks[other[side]]) for side in other}
+    candidates = {side: _guards(job, side, other[side]) for side in other}
+    guards = {side: next(iter(found), None) for side, found in candidates.items()}
     extra = next((side for side in other if side.surplus), None)
     if extra and extra is unusual and not guards[extra] and guards[other[extra]] and _made_before(extra):
         extra = other[extra]  # A usual call that comes early is no addition: the guarded one was left out.
@@ -122,13 +150,26 @@ def _read(job: Scene, many: Side, few: Side) -> _Reading:
         if culprit is None and habit[many] != habit[few]:
             culprit = min(other, key=habit.__getitem__)
     at = guard.frame if guard else _fork(stacks[extra], stacks[lacking])
-    return _Reading("added" if culprit is extra else "skipped", culprit, extra, lacking, at, guard)
+    return _Reading("added" if culprit is extra else "skipped", culprit, extra, lacking, at, guard, candidates[extra])
+
+
+def _guards(job: Scene, side: Side, other: Side) -> list[Guard]:
+    """A call inside a branch shows that it was taken. Of a jump, that has to be seen in the other side."""
+    stack, last = _stack(job, other), other.before[-1].stack if other.before else ()
+    trainers = [job.ranks[one.ranks[0]].trainer if one.ranks[0] in job.ranks else None for one in (other, side)]
+    calls = (own_code(stack), own_code(_stack(job, side)))
+    threads = [t for t, call in zip(trainers, calls, strict=True) if t and own_code(t.stack) == call]
+    found = guards_of(job, _stack(job, side), stack)
+    return [g for g in found if not g.jumps or may_have_jumped(job, g, stack, last, threads if threads[1:] else ())]
 
 
 def _habits(one: Side, two: Side) -> dict[Side, int]:
-    """How often each side's call had followed the previous call, in the history that they share."""
+    """How often each side's call had followed the previous call, or as many of them in a row, in the shared history."""
     before = [site(call) for call in one.before]
-    followers = collections.Counter(now for last, now in itertools.pairwise(before) if last == before[-1])
+    runs = [(call, turn) for call, run in itertools.groupby(before) for turn, _ in enumerate(run)]
+    followers = collections.Counter(now[0] for last, now in itertools.pairwise(runs) if last == runs[-1])
+    if followers.total() < HABIT:
+        followers = collections.Counter(now for last, now in itertools.pairwise(before) if last == before[-1])
     return {side: followers[site(side.call)] for side in (one, two)}
 
 
@@ -199,6 +240,9 @@ def _remedy(reading: _Reading) -> Fact:
         return Fact("same_size")
     if reading.how == "ran_out":
         return Fact("leave_together", block=guard.block) if guard and guard.block.breaks else Fact("same_batches")
+    jumps = sorted(other.block.line for other in reading.candidates if other.jumps)
+    if guard and guard.jumps and not guard.about_rank and len(jumps) > 1:
+        return Fact("some_branch_jumps", names=list(map(str, jumps)))
     if guard:
         jump = "handler_jumps" if guard.block.kind in ("try", "except") else "branch_jumps"
         return Fact(jump if guard.jumps else "branch_encloses", block=guard.block)

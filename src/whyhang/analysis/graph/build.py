@@ -1,4 +1,4 @@
-"""The wait graph of a job: who waits for whom, and who of them still works."""
+"""The wait graph of a job: who waits for whom."""
 
 import functools
 from collections.abc import Iterable
@@ -9,9 +9,9 @@ from whyhang.analysis.graph.nodes import Node
 from whyhang.analysis.graph.operations import link_operations
 from whyhang.analysis.graph.proofs import doomed_among
 from whyhang.analysis.graph.threads import Linker
+from whyhang.analysis.graph.work import Work
 from whyhang.analysis.states import Scene
-from whyhang.analysis.states.threads import idle_for
-from whyhang.knowledge.devices import is_computing
+from whyhang.knowledge.stacks import is_launcher
 from whyhang.model import Process
 from whyhang.model.states import RENDEZVOUS
 
@@ -33,6 +33,9 @@ class Graph:
         for node in self._wholes.values():
             linker.link_whole(node)
         self.operations = link_operations(job, (node for node in nodes if node.position), self.issuer)
+        for node in self.operations:
+            if node.operation and not node.operation.rivals and job.vantage.live:
+                node.stand_ins = [self._wholes[id(t.process)] if t.position else t for t in node.targets]
         self.roots = self._find_roots()
 
     def issuer(self, rank: int, group: str | None = None) -> Node:
@@ -79,12 +82,30 @@ class Graph:
 
     @functools.cached_property
     def involved(self) -> list[Node]:
-        return reachable(self.roots, lambda node: node.targets)
+        """Whatever the job may be waiting for."""
+        return reachable(self.roots, lambda node: node.needs)
+
+    @functools.cached_property
+    def considered(self) -> list[Node]:
+        """Whatever a proof has to account for."""
+        above = (whole for root in self.roots if not root.position for whole in self._overseers(root))
+        return reachable([*self.roots, *above], lambda node: node.enders)
+
+    def _overseers(self, node: Node) -> list[Node]:
+        """The processes above it that may end it and go on, as a launcher does not."""
+        above = list(self.job.ancestry(node.process))[1:] if node.process else []
+        living = (p for p in above if p.state != "exited" and not (p.main_thread and is_launcher(p.main_thread.stack)))
+        return [self._wholes[id(process)] for process in living]
 
     @functools.cached_property
     def bottoms(self) -> list[Bottom]:
         """Of the waits that are going on."""
-        return bottoms_under(self.roots, doomed_among(self.involved))
+        doomed = doomed_among(self.considered)
+        bottoms = bottoms_under(self.roots, doomed)
+        for bottom in bottoms:
+            if bottom.proven and not bottom.waiters:  # Nobody is seen to need it, so it may be left to be ended.
+                bottom.proven = doomed.issuperset(self._overseers(bottom.path[0]))
+        return bottoms
 
     @functools.cached_property
     def origins(self) -> list[Bottom]:
@@ -99,39 +120,17 @@ class Graph:
         meetings = (process.rendezvous for process in meeting if process and process.rendezvous)
         return any(not meeting.joined and (meeting.local or sees_every_node) for meeting in meetings)
 
+    @functools.cached_property
+    def _work(self) -> Work:
+        return Work(self.job, self.roots, self.involved)
+
     def idle_for(self, nodes: Iterable[Node] | None = None) -> float | None:
         """The time since anything that the job waits for last worked. None where there is no telling."""
-        below = self.involved if nodes is None else reachable(nodes, lambda node: node.targets)
-        return min((idle for node in below if (idle := self._idle(node)) is not None), default=None)
+        below = self.involved if nodes is None else reachable(nodes, lambda node: node.needs)
+        return min((idle for node in below if (idle := self._work.idle_for(node)) is not None), default=None)
 
     def busiest_below(self, node: Node) -> Node:
         """Of a thread and whatever could end its wait, the one that worked last."""
         below = reachable([node], lambda other: other.targets if other.kind != "collective" else ())
-        idle = {other: own for other in below if other.thread and (own := self._idle(other)) is not None}
+        idle = {other: own for other in below if other.thread and (own := self._work.idle_for(other)) is not None}
         return min(idle, key=lambda other: (idle[other], not other.frame), default=node)
-
-    def _idle(self, node: Node) -> float | None:
-        position = node.operation.position if node.operation else node.position
-        if node.kind == "store" or (position and position.call.op in RENDEZVOUS):  # These poll a store.
-            return node.thread.activity.still_for_s if node.thread and node.thread.activity else None
-        if node.operation and not node.targets:
-            # Everyone is there, so bytes on the wire, or kernels ahead of it, are its work.
-            queued = (w.process for w in node.operation.waiters if w.process and w.position and w.position.on_device)
-            if any(is_computing(self.job, process) for process in queued):
-                return 0  # A host may queue it long before its GPU gets there.
-            threads = (t for waiter in node.operation.waiters if waiter.process for t in waiter.process.threads)
-            moved = [thread.activity.moved_data_ago_s for thread in threads if thread.activity]
-            moved += [waiter.process.gpu_worked_ago_s for waiter in node.operation.waiters if waiter.process]
-            return min((ago for ago in moved if ago is not None), default=None)
-        if node.kind == "silent" and node.process:
-            return self.job.silent_hosts[node.process.host]
-        if node.thread is None or node.kind == "exited":
-            return None
-        if node.kind == "prompt":
-            return 0
-        spinning = node.kind in ("collective", "device", "gil", "stopped")
-        if not spinning and node.process and node.process.uses_gpu and is_computing(self.job, node.process):
-            return 0
-        idle = idle_for(node.thread, spinning=spinning)
-        on_gpu = node.process.gpu_worked_ago_s if node.process and node.kind != "collective" else None
-        return idle if idle is None or on_gpu is None else min(idle, on_gpu)

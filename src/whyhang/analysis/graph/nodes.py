@@ -1,6 +1,7 @@
 """The nodes of the wait graph."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from whyhang.analysis.states import Sign
 from whyhang.knowledge.stacks import own_frame
@@ -13,14 +14,30 @@ class Node(State):
     """Whatever could end the wait. It takes all of them for an operation, and any one otherwise."""
     leads: list["Node"] = dataclasses.field(default_factory=list)
     """The targets that are worth following to find the bottom."""
+    polled: Sequence["Node"] = ()
+    """Targets that it is seen to wait for, though they are no leads."""
+    stand_ins: Sequence["Node"] = ()
+    """For an operation, each target or else its whole process, where another thread could issue what is missing."""
+    others: Sequence["Node"] = ()
+    """Whatever else could end the wait, by a release, a kill or a signal. Only a proof has to account for them."""
     certain: bool = False
-    """The wait was observed, it cannot time out into more work, and `targets` is complete."""
+    """The wait was observed, it cannot time out into more work, and `targets` and `others` are complete."""
     operation: "Operation | None" = None
     sign: Sign | None = None
 
     @classmethod
     def of(cls, state: State) -> "Node":
-        return cls(state.kind, state.process, state.thread, state.rank, state.wait, state.position, state.basis)
+        seen = state.kind, state.process, state.thread, state.rank, state.wait, state.position, state.basis
+        return cls(*seen, state.routine)
+
+    @property
+    def needs(self) -> Sequence["Node"]:
+        """Those whose work may be work towards the end of the wait."""
+        return self.stand_ins or self.targets
+
+    @property
+    def enders(self) -> Sequence["Node"]:
+        return [*self.needs, *self.others] if self.others else self.needs
 
     @property
     def frame(self) -> Frame | None:

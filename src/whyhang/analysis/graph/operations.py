@@ -102,7 +102,7 @@ def _recorded_twin(job: Scene, waiter: Node, position: Position, nodes: dict[Has
 
 def _settled(job: Scene, waiter: Node) -> bool:
     position = waiter.position
-    if position is None or position.pending is None:
+    if position is None or position.pending is None or position.merely_open:
         return False
     if not job.vantage.live:
         return True
@@ -139,7 +139,18 @@ def _absent(job: Scene, operation: Operation, issuer: Issuer) -> list[int]:
             absent.append(rank)  # It has issued the operation, but is not running it.
     # Whoever finished an operation that needs everyone has shown that everyone was there.
     overtaken = operation.finished_by and position.on_device and operation.op not in ROOTED
-    return [] if overtaken and not operation.rivals else absent
+    if overtaken and not operation.rivals:
+        return []
+    lacking = [rank for rank in absent if not _may_have_done_its_part(job, operation, rank)]
+    return lacking or absent
+
+
+def _may_have_done_its_part(job: Scene, operation: Operation, rank: int) -> bool:
+    """It can finish this operation alone, and has left with no error and no record."""
+    process = job.ranks.get(rank)
+    if process is None or process.state != "exited" or process.status or process.fatal_error:
+        return False
+    return operation.op in ROOTED and rank not in job.frontier.views(operation.group or "")
 
 
 def _is_silent(job: Scene, rank: int) -> bool:
@@ -176,9 +187,11 @@ def _same_batch(pending: Pending, head: Position) -> bool:
 def _is_certain(job: Scene, operation: Operation, targets: list[Node]) -> bool:
     if operation.group is None or not targets:
         return False
-    if operation.rivals or any(target.kind == "exited" for target in targets):
+    if operation.rivals:
         return operation.needs_all
-    # A host that only seems to wait on its device, or a second thread, may yet issue what is missing.
+    if any(target.kind == "exited" for target in targets):
+        return operation.needs_all and (operation.position.on_device or not job.has_orphaned_workers)
+    # A host that only seems to wait on its device may yet issue what is missing.
     return not operation.position.presumed and not any(_may_yet_issue(target, operation) for target in targets)
 
 
@@ -189,8 +202,5 @@ def _may_yet_issue(target: Node, operation: Operation) -> bool:
     if target.position and target.position.on_device:
         return True
     log = process.history.group(operation.group or "") if process.history else None
-    if target.position and operation.seq is not None and (log is None or log.issued is None):
-        return True  # Its count is unknown, so what it waits in may be this very operation.
-    if log and log.threads and operation.op not in TRANSFERS:
-        return False
-    return any(thread is not process.trainer and own_frame(thread.stack) for thread in process.threads)
+    # Where its count is unknown, what it waits in may be this very operation.
+    return target.position is not None and operation.seq is not None and (log is None or log.issued is None)

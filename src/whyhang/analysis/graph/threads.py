@@ -5,37 +5,49 @@ import re
 from collections.abc import Callable, Iterable
 
 from whyhang.analysis.graph.nodes import Node
+from whyhang.analysis.graph.proofs import is_exposed, may_serve
+from whyhang.analysis.states import Scene
 from whyhang.analysis.states.threads import idle_for
-from whyhang.knowledge.stacks import has, in_backward, in_loader_worker, is_housekeeping, library_part, own_frame
-from whyhang.model import Job, Lock, OpenFile, Process, Thread, WaitKind
+from whyhang.knowledge import syntax
+from whyhang.knowledge.stacks import (
+    awaits_orders,
+    has,
+    in_backward,
+    in_loader_worker,
+    is_housekeeping,
+    library_part,
+    own_frame,
+)
+from whyhang.model import Lock, OpenFile, Process, Thread, WaitKind
 from whyhang.model.process import SETTLED_S
 
 _HELPER_COMMAND = re.compile(r"resource_tracker|semaphore_tracker|torch_shm_manager|wandb")
-_NATIVE_CALLBACKS = frozenset({"ray", "grpc"})
 
 
 class Linker:
-    def __init__(self, job: Job, threads: dict[int, list[Node]], wholes: dict[int, Node]) -> None:
+    def __init__(self, job: Scene, threads: dict[int, list[Node]], wholes: dict[int, Node]) -> None:
         """Both maps are keyed by the `id` of a process."""
         self._job, self._threads, self._wholes = job, threads, wholes
 
     def link(self, node: Node) -> None:
         complete = RULES[node.wait.kind](self, node)
         idle = idle_for(node.thread) if node.thread else None
-        node.certain = complete and node.wait.endless and (idle or 0) >= SETTLED_S
+        node.certain = complete and node.wait.endless and (idle or 0) >= SETTLED_S and not is_exposed(node)
+        if node.certain:
+            node.others = [*self._siblings(node), *self._whole(self._children(node))]
 
     def link_whole(self, node: Node) -> None:
         """A process can act if any of its threads can."""
         process = node.process
         assert process
         threads = [thread for thread in self._threads[id(process)] if not is_housekeeping(thread.stack)]
-        node.targets = threads
-        node.leads = [thread for thread in threads if thread.thread and thread.thread.main] or threads[:1]
+        node.targets = [thread for thread in threads if not awaits_orders(thread.stack)]
+        node.leads = [thread for thread in node.targets if thread.thread and thread.thread.main] or node.targets[:1]
         is_seen = bool(threads) and (not process.python or any(thread.stack for thread in process.threads))
         node.certain = is_seen or (node.kind == "exited" and process.rank is not None and not process.replaceable)
 
     def _siblings(self, node: Node) -> list[Node]:
-        return [t for t in self._threads[id(node.process)] if t is not node and not is_housekeeping(t.stack)]
+        return [other for other in self._threads[id(node.process)] if other is not node and may_serve(other, node)]
 
     def _children(self, node: Node) -> list[Process]:
         children = self._job.children(node.process) if node.process else []
@@ -49,9 +61,17 @@ class Linker:
         node.targets = self._siblings(node) + self._whole(self._children(node))
         if node.frame is None and node.process and node.process.rank is None and node.kind == "poll":
             node.leads = self._whole(self._children(node))  # A launcher.
+        source = self._job.source(node.frame)
+        lines = [block.text for block in (*source.blocks, *source.bypasses, *source.later_breaks)]
+        if any(syntax.calls(line, "is_alive") for line in lines):
+            node.polled = node.targets
+        elif any(map(syntax.polls_a_child, lines)) or has(library_part(node.stack), "subprocess.py"):
+            node.polled = self._whole(self._children(node))
         return False
 
     def _native(self, node: Node) -> bool:
+        if node.wait.endless:  # A native pool's thread, which only its own process can wake.
+            return True
         self._anything_nearby(node)
         if in_backward(node.stack):  # On a GPU, and before torch 1.6, the pass runs on a thread of autograd's.
             node.leads = [t for t in self._siblings(node) if has(t.stack[-1:], "autograd/function.py", "apply")]
@@ -77,6 +97,10 @@ class Linker:
         holders = [other for other in others if other.thread and _holds(other.thread, lock)]
         if holders and lock.exact:
             node.targets = node.leads = holders
+            # What was taken by a bare `acquire`, any thread may be meant to release.
+            held = (own for holder in holders if holder.thread for own in holder.thread.holds if own.key == lock.key)
+            if not lock.reentrant and any(syntax.calls(self._job.source(own.frame).text, "acquire") for own in held):
+                node.targets = list(dict.fromkeys([*holders, *self._siblings(node)]))
             return True
         complete = self._signal(node)
         node.leads = holders or node.leads
@@ -87,6 +111,7 @@ class Linker:
         everyone = self._threads[id(node.process)]
         joined = [t for t in everyone if node.thread.joins and t.thread and t.thread.ident == node.thread.joins]
         if not joined:
+            node.polled = self._siblings(node)
             return self._signal(node)
         node.targets = node.leads = joined
         if joined[0].frame is None:  # A pool's own thread: the workers behind it say more.
@@ -110,7 +135,11 @@ class Linker:
             return False
         if self._pools(node):
             node.targets += self._whole(self._children(node))
-        return call is not None and not process.pending and not _NATIVE_CALLBACKS & process.versions.keys()
+        # An operation can complete a future, or run a callback, with no thread waiting in it.
+        awaited = {t.position.pending.group for t in node.targets if t.position and t.position.pending}
+        parent = self._job.find(process.host, process.parent)
+        is_a_tool = parent is not None and parent.probed and not process.probed  # It may have an alarm that ends it.
+        return call is not None and not is_a_tool and all(pending.group in awaited for pending in process.pending)
 
     def _pools(self, node: Node) -> bool:
         stacks = (thread.stack for thread in self._threads[id(node.process)])
@@ -121,7 +150,7 @@ class Linker:
         nearby = self._siblings(node)
         if self._pools(node):
             nearby += [thread for child in self._children(node) for thread in self._threads[id(child)]]
-        nearby = [other for other in nearby if other.frame]
+        nearby = [other for other in nearby if other.frame and not other.routine]
         workers = [t for t in nearby if t.process is not node.process or has(t.stack, "futures/thread.py")]
         return workers or [other for other in nearby if other.kind != "poll"]
 

@@ -1,20 +1,22 @@
 """Which operation a thread is waiting in: from its rank's history where there is one, else from its stack."""
 
 import math
-import re
 from collections.abc import Hashable
 from dataclasses import replace
 
 from whyhang.analysis.states.frontier import Frontier
 from whyhang.knowledge import stacks
 from whyhang.knowledge.devices import is_spinning
+from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import (
     has,
     in_backward,
     library_part,
     operation_in,
+    own_code,
     own_frame,
 )
+from whyhang.knowledge.syntax import waits_for_a_handle
 from whyhang.model import Call, History, Job, Pending, Position, Process, Thread, Wait
 from whyhang.model.history import SYNCHRONOUS_BACKENDS
 from whyhang.model.states import GPU_WAIT, RENDEZVOUS, TRANSFERS
@@ -24,8 +26,6 @@ _SHADOWS = ("join", "_match_all_reduce_for_bwd_pass")
 _MAX_QUEUED = 1024
 """A host cannot get further ahead of its device than CUDA's queue is long."""
 _MAY_BE_IN_TORCH = frozenset({"native", "unknown", "device", "gil"})
-_WAITS_FOR_WORK = re.compile(r"\.wait\(\)")
-"""With no Python frame below it, as an Event or a process would have."""
 
 
 def signature(call: Call) -> Hashable:
@@ -57,6 +57,11 @@ def _is_ddps_own(call: Call) -> bool:
 def _shadows(call: Call) -> bool:
     """In `join()`, a rank with no data left answers the others' collectives, one for each bucket."""
     return has(call.stack, "algorithms/join.py") or has(call.stack, "parallel/distributed.py", *_SHADOWS)
+
+
+def _issues_for_itself(thread: Thread) -> bool:
+    stack = thread.stack
+    return bool(own_frame(stack)) or (bool(operation_in(stack)) and has(stack[-1:], "threading.py"))
 
 
 def is_asynchronous(process: Process, group: str) -> bool:
@@ -108,7 +113,7 @@ class Positions:
         if named == "backward" and thread.computes and wait.kind != "device":
             return None
         line = "" if library_part(stack) else self._job.source(own_frame(stack)).text
-        if named is None and _WAITS_FOR_WORK.search(line):
+        if named is None and waits_for_a_handle(line):
             return replace(position, call=Call("wait", stack=stack))
         if history and self._frontier.is_behind(history):
             return None  # Whatever it waits for, it is not the call that it lacks.
@@ -126,7 +131,7 @@ class Positions:
     def _recorded(self, process: Process, history: History, thread: Thread | None, blocked: bool) -> Position | None:
         trains = thread is None or thread is process.trainer
         if thread is None or trains:  # Autograd's threads issue on the trainer's behalf.
-            others = {t.ident for t in process.threads if t is not thread and own_frame(t.stack)} - {None}
+            others = {t.ident for t in process.threads if t is not thread and _issues_for_itself(t)} - {None}
             own = [pending for pending in history.pending if pending.thread not in others]
         else:
             own = [pending for pending in history.pending if thread.ident and pending.thread == thread.ident]
@@ -139,12 +144,26 @@ class Positions:
             peer = self._frontier.finished_elsewhere(pending)
             if peer and can_pair(peer.call(pending.seq or 0) or pending.call, pending.call):
                 return Position(pending.call, pending, on_device=is_asynchronous(process, pending.group))
+        awaited = self._awaited(thread, own) if thread else own
         for pending in own:
             on_device = is_asynchronous(process, pending.group)
+            if awaited and not on_device and all(pending.group != other.group for other in awaited):
+                continue
             # A receive that was posted ahead of time does not hold back a host that is busy with something else.
             if blocked or (on_device and (pending.call.op not in TRANSFERS or (thread and thread.computes))):
-                return Position(pending.call, pending, pending.peer, on_device)
+                is_open = not on_device and {other.group for other in awaited} != {pending.group}
+                return Position(pending.call, pending, pending.peer, on_device, merely_open=is_open)
         return None
+
+    def _awaited(self, thread: Thread, own: list[Pending]) -> list[Pending]:
+        """Of a thread's unfinished operations, those that it may be waiting for. It can have gone on from any."""
+        here = own_code(thread.stack)
+        if made_here := [pending for pending in own if own_code(pending.call.stack) == here]:
+            return made_here
+        inside = library_part(thread.stack)
+        in_torch = any(package_of(frame.file) == "torch" for frame in inside[:1])
+        on_a_handle = not inside and waits_for_a_handle(self._job.source(own_frame(thread.stack)).text)
+        return own if in_torch or on_a_handle or thread.awaits_transfer else []
 
     def _presumed(self, history: History, blocked: bool, own: list[Pending]) -> Position | None:
         """Where completion is unknown: the first operation that cannot have finished, or else the last one issued."""

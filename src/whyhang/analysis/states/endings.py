@@ -1,9 +1,10 @@
 """How the processes that we watched have ended: by a failure of their own, or because of another's."""
 
+import signal
 from collections.abc import Iterator, Sequence
 
 from whyhang.analysis.states.log import Sign, ranks_of
-from whyhang.knowledge.errors import failure_of, is_echo, is_time_out, lost_its_parent, role_of
+from whyhang.knowledge.errors import failure_of, is_echo, is_time_out, lost_its_parent, may_follow_a_death, role_of
 from whyhang.knowledge.faults import ABORTED, CRASHES, SENT_BY_LAUNCHERS
 from whyhang.knowledge.stacks import has, place_of
 from whyhang.model import Error, Event, Evidence, Fact, Job, Process, State
@@ -12,15 +13,55 @@ _RECEIVING_OBJECTS = (
     "all_gather_object", "broadcast_object_list", "gather_object", "recv_object_list", "scatter_object_list"
 )  # fmt: skip
 _KILLS = {-9: "sigkill", -7: "sigbus"}
+_TOGETHER_S = 2.0
+_TIDYING_S = 10.0
+_MAX_FAULTS = 3
+
+
+def failure(process: Process) -> Error | None:
+    """The error that it went down with: what torch had told it of a peer, if anything, and else its own."""
+    if not process.errors:
+        return None
+    caught = (error for error in process.errors if _left_with(process, error))
+    own = process.fatal_error or max(caught, key=_first_seen, default=None)
+    echoes = (error for error in process.errors if (own or process.status) and _was_told(process, error))
+    first = min(echoes, key=_first_seen, default=None)
+    return first if first and (own is None or first.chained or _first_seen(first) <= _first_seen(own)) else own
+
+
+def _left_with(process: Process, error: Error) -> bool:
+    """It caught the error, tidied up and exited with a status."""
+    if process.exit is None or (process.status or 0) <= 0:
+        return False
+    is_last = error.step == process.step and (process.exit.time or 0) - (error.time or 0) < _TIDYING_S
+    return error.during == "leaving" or (is_last and error.count == 1 and error.thread == "MainThread")
+
+
+def _was_told(process: Process, error: Error) -> bool:
+    """No step has followed it, and no new group. A time-out can be got over, unlike the loss of a peer."""
+    joined_at = process.rendezvous.joined_at if process.rendezvous else None
+    if process.rank is None or error.step != process.step or (error.time or 0) < (joined_at or 0):
+        return False
+    return role_of(error) in ("peer", "network") or (is_echo(error) and bool(error.chained or error.during))
+
+
+def _first_seen(error: Error) -> float:
+    return error.since or error.time or 0
+
+
+def on_its_way_out(job: Job, error: Error) -> bool:
+    """It is held up in a `finally`, or at the end of a `with`: no handler has caught it."""
+    source = job.source(error.caught_at)
+    return bool(error.during and source.text) and all(block.kind != "except" for block in source.blocks)
 
 
 def died_waiting(process: Process) -> bool:
-    return is_time_out(process.fatal_error)
+    return is_time_out(failure(process))
 
 
 def is_victim(process: Process) -> bool:
     """It ended only because another rank had, or because its launcher told it to."""
-    if error := process.fatal_error:
+    if error := failure(process):
         return is_echo(error) or (process.rank is None and lost_its_parent(error))
     return process.status in SENT_BY_LAUNCHERS
 
@@ -46,7 +87,7 @@ def _has_timed_out(process: Process) -> bool:
 def lost_a_peer(evidence: Evidence) -> bool:
     """Whether the ranks that have died here all did so because of someone else."""
     dead = [p for p in evidence.processes if p.rank is not None and (p.fatal_error or p.status)]
-    return any(process.fatal_error for process in dead) and all(map(is_victim, dead))
+    return any(map(failure, dead)) and all(map(is_victim, dead))
 
 
 def raised(error: Error, ranks: Sequence[int], events: Sequence[Event] = ()) -> Sign:
@@ -70,7 +111,8 @@ def ended(status: int | None, ranks: Sequence[int], events: Sequence[Event] = ()
 
 
 def death_of(process: Process, ranks: Sequence[int]) -> Sign:
-    return raised(process.fatal_error, ranks) if process.fatal_error else ended(process.status, ranks)
+    error = failure(process)
+    return raised(error, ranks) if error else ended(process.status, ranks)
 
 
 def node_lost(job: Job) -> Sign:
@@ -81,10 +123,13 @@ def node_lost(job: Job) -> Sign:
 def of_processes(job: Job) -> Iterator[Sign]:
     """For a job that has ended with an error."""
     failed = sorted((p for p in job.processes if p.fatal_error or p.status), key=_failed_at)
-    echoes = [(p, p.fatal_error) for p in failed if p.fatal_error and p.rank is not None and not _is_own(p)]
+    echoes = [(p, error) for p in failed if (error := failure(p)) and p.rank is not None and not _is_own(p)]
     own = [process for process in failed if _is_own(process)]
-    aborted = [p for p in own if p.rank is not None and not p.fatal_error and p.status == ABORTED]
-    if ranked := [p for p in own if p.rank is not None and p not in aborted]:
+    aborted = [p for p in own if p.rank is not None and not failure(p) and p.status == ABORTED]
+    ranked = [p for p in own if p.rank is not None and p not in aborted]
+    if not any(map(_is_plain, ranked)) and (echoes or aborted) and (unwinding := _unwinding(job)):
+        yield unwinding
+    elif ranked:
         yield _first_death(job, ranked)
     elif own and not aborted and not echoes:
         yield _first_death(job, own)
@@ -107,20 +152,57 @@ def of_processes(job: Job) -> Iterator[Sign]:
 
 
 def _is_own(process: Process) -> bool:
-    error = process.fatal_error
+    error = failure(process)
     return not is_victim(process) and not (error and process.rank is not None and role_of(error) == "nccl")
 
 
+def _is_plain(process: Process) -> bool:
+    """A bare exit status may be that of a handler for another rank's error."""
+    return failure(process) is not None or process.status in CRASHES
+
+
 def _failed_at(process: Process) -> float:
-    error = process.fatal_error
-    return (error.time if error else None) or (process.exit.time if process.exit else None) or float("inf")
+    error = failure(process)
+    return (error and _first_seen(error)) or (process.exit.time if process.exit else None) or float("inf")
+
+
+def _unwinding(job: Job) -> Sign | None:
+    """A rank that was tidying up after an error of its own, when it or its peers were ended."""
+    found: list[tuple[Error, int]] = []
+    for rank, process in job.ranks.items():
+        told = min((_first_seen(e) for e in process.errors if _was_told(process, e)), default=float("inf"))
+        own = (e for e in process.errors if role_of(e) == "own" and not e.by_signal and _first_seen(e) < told)
+        found += ((error, rank) for error in own if error.during == "leaving" or on_its_way_out(job, error))
+    first = min((error for error, _ in found), key=_first_seen, default=None)
+    ranks = sorted({rank for error, rank in found if first and error.stack[:1] == first.stack[:1]})
+    return raised(first, ranks) if first else None
 
 
 def _first_death(job: Job, failed: list[Process]) -> Sign:
-    """A bare exit status may be that of a handler for another rank's error, unless nobody else can have had one."""
-    first = min(failed, key=lambda p: not (p.fatal_error or (p.status in CRASHES and p.rank is not None)))
-    errors = [(p.fatal_error.type, p.fatal_error.message) if p.fatal_error else id(p) for p in (first, *failed)]
-    alike = [p.rank for p, error in zip(failed, errors[1:], strict=True) if error == errors[0] and p.rank is not None]
-    sign = death_of(first, sorted(set(alike)))
-    is_sure = first.fatal_error or first.status in CRASHES or (len(failed) == 1 and len(job.ranks) >= job.world_size)
+    """With those that cannot have followed from it. `failed` are in the order of their deaths."""
+    first = min(failed, key=lambda p: not (failure(p) or (p.status in CRASHES and p.rank is not None)))
+    if (error := failure(first)) and may_follow_a_death(error):  # We learn of a crash up to a second late.
+        crashed = (p for p in failed if p.status in CRASHES and p.rank is not None and not failure(p))
+        first = next((p for p in crashed if _failed_at(p) < _failed_at(first) + _TOGETHER_S), first)
+    alike: dict[object, list[Process]] = {}
+    for process in (first, *failed):
+        error = failure(process)
+        alike.setdefault((error.type, error.message) if error else id(process), []).append(process)
+    faults = [group for group in alike.values() if group[0] is first or _is_independent(group[0], first)]
+    sign, *more = (death_of(group[0], sorted({p.rank for p in group if p.rank is not None})) for group in faults)
+    if more := [other for other in more if other.points_at and sign.points_at]:
+        ranks = sorted({rank for one in (sign, *more) for rank in one.points_at})
+        deaths = [one.facts[0] for one in (sign, *more)][:_MAX_FAULTS]
+        sign = sign._replace(facts=[*deaths, Fact("several_faults", ranks)], points_at=ranks)
+    is_sure = _is_plain(first) or (len(failed) == 1 and len(job.ranks) >= job.world_size)
     return sign if is_sure else sign._replace(basis="inferred")
+
+
+def _is_independent(process: Process, first: Process) -> bool:
+    """Launchers end the survivors with KILL, too."""
+    error, earlier = failure(process), failure(first)
+    if process.rank is None or not _is_plain(process) or process.status == -signal.SIGKILL:
+        return False
+    if error and may_follow_a_death(error):  # Not if that rank had yet to go.
+        return earlier is not None and not error.by_signal and _first_seen(error) <= (earlier.time or 0)
+    return process.step == first.step and abs(_failed_at(process) - _failed_at(first)) < _TOGETHER_S

@@ -11,11 +11,13 @@ from whyhang.analysis.states.collectives import Positions
 from whyhang.analysis.states.frontier import Frontier
 from whyhang.analysis.states.log import Log, Sign
 from whyhang.analysis.states.reported_waits import counted_ranks, dumped_threads
+from whyhang.analysis.states.routine import is_routine
 from whyhang.analysis.states.threads import wait_of
 from whyhang.analysis.states.worlds import each_world
 from whyhang.knowledge.signs import DEPTH
-from whyhang.knowledge.stacks import waits_for_other_nodes
+from whyhang.knowledge.stacks import awaits_orders, waits_for_other_nodes
 from whyhang.model import Basis, Evidence, Job, Process, State, Vantage, Wait
+from whyhang.model.states import Kind
 
 _READINGS = (
     machine.gpu_faults, machine.ras, machine.host_tables, network.warnings, network.rendezvous,
@@ -50,7 +52,9 @@ class Scene(Job):
         for thread in process.threads or (None,):
             wait = wait_of(self, process, thread) if thread else Wait("unknown")
             position = self._positions.of(process, thread, wait)
-            threads.append(State("collective" if position else wait.kind, process, thread, rank, wait, position, basis))
+            routine = thread is not None and is_routine(self, process, thread)
+            kind: Kind = "collective" if position else wait.kind
+            threads.append(State(kind, process, thread, rank, wait, position, basis, routine))
         return State("process", process, rank=rank), threads
 
     def dumped(self) -> list[State]:
@@ -75,6 +79,12 @@ class Scene(Job):
         living = [process for process in self.processes if process.python and process.state == "alive"]
         seen = any(process.history or any(thread.stack for thread in process.threads) for process in living)
         return self.evidence.source == "attach" and self.evidence.stall is not None and bool(living) and not seen
+
+    @functools.cached_property
+    def has_orphaned_workers(self) -> bool:
+        """They keep a dead rank's connections open for up to 5 s more. Then its peers fail, and wait no longer."""
+        workers = (p for p in self.processes if p.main_thread and awaits_orders(p.main_thread.stack))
+        return any((self.find(p.host, p.parent) or Process(state="exited")).state == "exited" for p in workers)
 
     @property
     def is_blurred(self) -> bool:

@@ -36,6 +36,8 @@ def wait_of(job: Job, process: Process, thread: Thread) -> Wait:
     if call is None:
         return Wait("store" if stores else "poll" if syntax.calls(line, "sleep") else "unknown")
     if call.kind == "futex":
+        if thread.native and not thread.main:
+            return Wait("native", endless=endless and call.private)
         if has(stack[:1], "futures/thread.py", "_worker"):
             return Wait("signal", "pool_task", endless=endless)
         return Wait("signal", "queue_item") if ".get()" in line and call.private else Wait("native")

@@ -1,0 +1,91 @@
+"""How long each node of the wait graph has done no work. Waiting, polling and housekeeping are none."""
+
+from collections.abc import Sequence
+
+from whyhang.analysis.graph.bottoms import reachable
+from whyhang.analysis.graph.nodes import Node, Operation
+from whyhang.analysis.states import Scene
+from whyhang.analysis.states.routine import is_routine
+from whyhang.analysis.states.threads import idle_for
+from whyhang.knowledge.devices import is_computing
+from whyhang.model import Activity, Process
+from whyhang.model.states import RENDEZVOUS
+
+_ERRAND_S = 10.0
+"""A monitor's child, such as nvidia-smi, is younger than this."""
+
+
+class Work:
+    def __init__(self, job: Scene, roots: Sequence[Node], involved: Sequence[Node]) -> None:
+        self._job = job
+        routine = {node for node in involved if node.routine}
+        errands = [lead for node in routine for lead in node.leads if _is_an_errand(node, lead)]
+        routine.update(thread for errand in errands for thread in errand.targets)
+        awaited = [*roots, *(node for node in involved if node.thread and node not in routine)] if routine else []
+        # A process that is ending waits for its monitor only because nobody has told that to stop.
+        seen = reachable(awaited, lambda node: () if node.kind == "shutdown" and node.certain else _awaited_by(node))
+        self._housekeeping = routine.difference(seen)
+
+    def idle_for(self, node: Node) -> float | None:
+        job, activity = self._job, node.thread.activity if node.thread else None
+        position = node.operation.position if node.operation else node.position
+        if node.kind == "store" or (position and position.call.op in RENDEZVOUS):  # These poll a store.
+            return activity.still_for_s if activity else None
+        if node.operation and not node.targets:
+            return self._since_it_moved(node.operation)
+        if node.kind == "silent" and node.process:
+            return job.silent_hosts[node.process.host]
+        if node.thread is None or node.process is None or node.kind == "exited":
+            return None
+        if node.kind == "prompt":
+            return 0
+        spinning = node.kind in ("collective", "device", "gil", "stopped")
+        if not spinning and node.process.uses_gpu and is_computing(job, node.process):
+            return 0
+        if activity and node in self._housekeeping:
+            return _least(activity.strained_ago_s, activity.still_for_s if activity.has_moved else None)
+        idle = self._polling_for(node, activity) if activity else None
+        idle = idle_for(node.thread, spinning=spinning) if idle is None else idle
+        return idle if idle is None or node.kind == "collective" else _least(idle, node.process.gpu_worked_ago_s)
+
+    def _since_it_moved(self, operation: Operation) -> float | None:
+        """Everyone is there, so bytes on the wire, or kernels ahead of it, are its work."""
+        queued = (w.process for w in operation.waiters if w.process and w.position and w.position.on_device)
+        if any(is_computing(self._job, process) for process in queued):
+            return 0  # A host may queue it long before its GPU gets there.
+        processes = [waiter.process for waiter in operation.waiters if waiter.process]
+        moved = (
+            thread.activity.strained_ago_s if is_routine(self._job, p, thread) else thread.activity.moved_data_ago_s
+            for p in processes
+            for thread in p.threads
+            if thread.activity and thread.activity.moved_data_ago_s is not None
+        )
+        return _least(*moved, *(process.gpu_worked_ago_s for process in processes))
+
+    def _polling_for(self, node: Node, activity: Activity) -> float | None:
+        """Where the source shows that a thread only polls, or retries, the little that this costs is no work."""
+        loop = next((block for block in self._job.source(node.frame).blocks if block.kind == "loop"), None)
+        if node.kind != "poll" or loop is None or not (loop.idles or node.wait.variety == "retry"):
+            return None
+        # A socket's traffic is credited to every thread that woke meanwhile.
+        is_anothers = loop.idles or self._has_a_busy_monitor(node.process)
+        return _least(activity.still_for_s, activity.strained_ago_s, None if is_anothers else activity.moved_data_ago_s)
+
+    def _has_a_busy_monitor(self, process: Process | None) -> bool:
+        threads = (node.thread for node in self._housekeeping if node.process is process)
+        return any(thread and thread.activity and thread.activity.moved_data_ago_s == 0 for thread in threads)
+
+
+def _awaited_by(node: Node) -> list[Node]:
+    return [*node.leads, *node.polled]
+
+
+def _is_an_errand(monitor: Node, lead: Node) -> bool:
+    child, parent = lead.process, monitor.process
+    if lead.kind != "process" or child is None or parent is None:
+        return False
+    return child.parent == parent.pid and child.age_s is not None and child.age_s < _ERRAND_S
+
+
+def _least(*times: float | None) -> float | None:
+    return min((time for time in times if time is not None), default=None)
