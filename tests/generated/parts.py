@@ -113,7 +113,7 @@ _SIDE_BARRIER = """
 """
 _LAYERS = """
     for turn in range(9):
-        for _ in range(2 + ({more} and turn == 6)):
+        for _ in range(2 + ({more} and turn == 6)):  # <-
             dist.all_gather([torch.ones(1) for _ in range(world)], torch.ones(1))  # <-
         if {jumps} and turn == 6:
             continue
@@ -222,8 +222,11 @@ TROUBLES = {
     """, proof=True),
     "crossed_groups": Trouble("""
         for turn in range(6):
-            for group in [spare, side][:: -1 if odd and turn == 5 else 1]:
-                dist.all_reduce(torch.ones(4 + (group is side)), group=group)  # <-
+            for call in [
+                lambda: dist.all_reduce(torch.ones(4), group=spare),  # <-
+                lambda: dist.all_reduce(torch.ones(5), group=side),  # <-
+            ][:: -1 if odd and turn == 5 else 1]:
+                call()
     """, "hung", ("group_cycle",), proof=True),
     # A branch that jumps, taken or not.
     "one_more_layer": Trouble(

@@ -4,7 +4,7 @@ import keyword
 import re
 from collections.abc import Iterable
 
-from whyhang.model import Block
+from whyhang.model import Block, Snippet
 
 _NO_CODE = re.compile(r""""[^"]*"|'[^']*'|#.*""")
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_][\w.]*")
@@ -68,6 +68,12 @@ def polls_a_file(line: str) -> bool:
 
 def is_part_of_polling(function: str) -> bool:
     return bool(_POLLING.fullmatch(function))
+
+
+def loops_at(source: Snippet) -> list[Block]:
+    """Innermost first. The line may be the head of one."""
+    head = [Block("loop", source.line, source.line, source.text)] * bool(re.match(r"\s*(?:while|for)\b", source.text))
+    return [*head, *(block for block in source.blocks if block.kind == "loop" and block.line != source.line)]
 
 
 def has_no_end_in_sight(loop: Block, exits: Iterable[Block], flags_too: bool) -> bool:

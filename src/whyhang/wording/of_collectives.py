@@ -33,6 +33,9 @@ WORDS = {
         f"{{Others}} skipped {{call:a}}{_ON} that [{{ranks}} made, {{number}} collectives before the job "
         "blocked|{ranks:is/are} waiting in]."),
     "ran_out": Words("{Others} ran out of work and went on to {other_call:a}, while {ranks:is/are} still in the loop."),
+    "more_turns": Words("{Ranks} went round a loop more often than before, and called {call:a} that {others} did not."),
+    "same_turns": Words(tries="Every rank must go round this loop equally often. Agree on the count first, with an "
+        "all_reduce of its maximum."),
     "left_its_pattern": Words("{Ranks} skipped {call:a} that had always come next, and went on without it."),
     "parted": Words(shows="At collective {number} of {group}, {ranks} called {call} at {stack:always}."),
     "paired_wrongly": Words(tries="The last {number} collectives paired wrongly, so results since then are wrong: "
@@ -42,7 +45,8 @@ WORDS = {
     "waiting_apart": Words("The ranks wait in different places, and their stacks do not show which of them left the "
         "others.", tries="Look for a condition between those lines that can differ by rank.\n"
         f"{GET_INSIDE}, to compare the calls of every group and find the first that differs."),
-    "two_threads": Words("{Who} issued one of them, so two threads race for the order of calls on {group}.",
+    "two_threads": Words("{Who} made one of these calls: two threads race for their order on {group}.",
+        "{Who} issued {call} as collective {number}[, at {stack}].",
         tries="Give that thread a group of its own from `new_group()`, such as the `process_group` of `async_save`. Or "
         "wait for it before the next collective."),
     "same_calls": Words(tries=SAME_CALLS),

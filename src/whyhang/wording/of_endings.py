@@ -78,7 +78,7 @@ WORDS = {
     "read_its_log": Words(tries="Its last output says why, and `whyhang explain` on the job's log reads it. If that "
         "is `op.preamble.length`, the ranks passed different sizes to one collective: pad to a common size, or "
         "exchange the sizes first."),
-    "failed_in": Words(shows="{Ranks} failed in {call}, collective {number} of {group}, at {stack:always}[; it used "
+    "failed_in": Words(shows="{Ranks} last called {call}, collective {number} of {group}, at {stack:always}[; it used "
         "to call {other_call}]."),
     "received_too_much": Words(shows="{Ranks:was/were} killed by SIGABRT, as gloo does to a rank that receives too "
         "much.", tries=SAME_CALLS),

@@ -196,6 +196,10 @@ def _odd_one_out(job: Scene, inside: list[Node], operations: list[Operation], la
     crowds = collections.Counter(site(op.position.call) for op in operations for _ in op.waiters).most_common()
     if len(crowds) == 2 and crowds[0][1] > crowds[1][1]:
         return _Odd(ranks_of(n for n in inside if n.position and site(n.position.call) == crowds[1][0]))
+    fewer, *more = sorted(operations, key=lambda operation: len(operation.waiters))
+    is_one_team = len(more) == 1 and job.members(fewer.group or "") == job.members(more[0].group or "")
+    if is_one_team and len(fewer.waiters) < len(more[0].waiters):
+        return _Odd(ranks_of(fewer.waiters))
     return None
 
 

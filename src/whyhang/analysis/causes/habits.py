@@ -4,12 +4,13 @@ import collections
 import functools
 import itertools
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from whyhang.analysis.causes.alignment import site
 from whyhang.analysis.states import signature
-from whyhang.model import Call, History
+from whyhang.knowledge.stacks import own_code
+from whyhang.model import Call, Frame, History, Job
 from whyhang.model.history import unpack_calls
 
 HABIT = 3
@@ -55,6 +56,17 @@ def has_strayed(history: History) -> bool:
     for last, now in turns:
         followers[last][now] += 1
     return any(followers[last][now] == 1 and followers[last].total() > HABIT for last, now in turns[-_LOOKBACK:])
+
+
+def is_one_turn_too_many(job: Job, calls: Sequence[Call], loop: Frame) -> bool:
+    """The rank has made as many calls in this loop as it did each time before, and so would be expected to leave it."""
+
+    def is_inside(call: Call) -> bool:
+        frames = (frame for frame in own_code(call.stack) if frame.file == loop.file)
+        return any(block.line == loop.line for frame in frames for block in job.source(frame).blocks)
+
+    stays = [len(list(stay)) for inside, stay in itertools.groupby(calls, is_inside) if inside][-HABIT - 1 :]
+    return len(stays) > HABIT and len(set(stays)) == 1 and is_inside(calls[-1])
 
 
 def is_new(history: History | None, call: Call) -> bool:

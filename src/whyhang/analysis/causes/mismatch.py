@@ -18,8 +18,9 @@ from whyhang.analysis.causes.branches import (
     own_part,
     try_around,
 )
-from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, blameless, call_site, waiting
-from whyhang.analysis.causes.habits import HABIT
+from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, blameless, waiting
+from whyhang.analysis.causes.habits import HABIT, is_one_turn_too_many
+from whyhang.analysis.causes.races import explain_race
 from whyhang.analysis.graph import Bottom, Operation
 from whyhang.analysis.states import Scene
 from whyhang.knowledge.stacks import has, in_backward, is_an_errand, own_code, own_frame, place_of, stack_of
@@ -31,7 +32,7 @@ _NAMES_A_GROUP = re.compile(r"[(,]\s*group\s*=")
 
 @dataclasses.dataclass
 class _Reading:
-    how: Literal["skipped", "added", "ran_out", "size", "differs"]
+    how: Literal["skipped", "added", "ran_out", "more_turns", "size", "differs"]
     culprit: Side | None
     extra: Side
     """The side whose call the other lacks."""
@@ -47,13 +48,13 @@ def explain_mismatch(job: Scene, bottom: Bottom, operations: Sequence[Operation]
     if blocked and any(op.op in ("wait", GPU_WAIT) for op in operations) and not blocked.rivals:
         # A collective that left no record may be the right one.
         return blameless(bottom, "collective_mismatch", "waiting_apart")
+    if blocked and (race := explain_race(job, bottom, blocked)):
+        return race
     parting = first_parting(job, blocked.group or "", blocked.seq or 0) if blocked else None
     parting = parting or _parting_by_waits(job, operations, blocked)
     reading = _read(job, parting.sides[0], parting.sides[1])
     if not blocked and _stacks_cannot_tell(job, parting.sides, bool(reading.guard and reading.guard.about_rank)):
         return blameless(bottom, "collective_mismatch", "waiting_apart")
-    if blocked and blocked.rivals and (race := _race(bottom, blocked, operations, parting)):
-        return race
     suspects = reading.culprit.ranks if reading.culprit else []
     if reading.culprit is parting.sides[1]:
         suspects = [rank for side in parting.sides[1:] for rank in side.ranks]
@@ -73,20 +74,6 @@ def explain_mismatch(job: Scene, bottom: Bottom, operations: Sequence[Operation]
     stuck_at, basis = place_of(stuck.stack or stack_of(stuck)), _basis(operations, parting, reading)
     divergence = Divergence(group, parting.seq) if blocked and parting.seq else None
     return Clue(cause, facts, suspects, reading.at, stuck_at, basis, (), guard.block if guard else None, divergence)
-
-
-def _race(bottom: Bottom, blocked: Operation, operations: Sequence[Operation], parting: Parting) -> Clue | None:
-    """A side thread's call has met a trainer's. That is no rank's fault."""
-    met = [w for op in operations if (op.group, op.seq) == (blocked.group, blocked.seq) for w in op.waiters]
-    trainers = [w for w in met if w.process and w.thread in (None, w.process.trainer)]
-    aside = next((waiter for waiter in met if waiter not in trainers), None)
-    if aside is None or not trainers or parting.seq != blocked.seq:
-        return None
-    one, other = parting.sides[:2]
-    facts = [Fact("differs", one.ranks, other.ranks, call=one.call, other_call=other.call)]
-    facts += [Fact("two_threads", states=[aside], group=blocked.group), *waiting(bottom.waiters)]
-    divergence = Divergence(blocked.group or "", blocked.seq or 0)
-    return Clue("collective_mismatch", facts, (), own_frame(aside.stack), call_site(trainers[0]), divergence=divergence)
 
 
 def _stacks_cannot_tell(job: Scene, sides: Sequence[Side], by_rank: bool) -> bool:
@@ -164,12 +151,9 @@ def _guards(job: Scene, side: Side, other: Side) -> list[Guard]:
 
 
 def _habits(one: Side, two: Side) -> dict[Side, int]:
-    """How often each side's call had followed the previous call, or as many of them in a row, in the shared history."""
+    """How often each side's call had followed the previous call, in the history that they share."""
     before = [site(call) for call in one.before]
-    runs = [(call, turn) for call, run in itertools.groupby(before) for turn, _ in enumerate(run)]
-    followers = collections.Counter(now[0] for last, now in itertools.pairwise(runs) if last == runs[-1])
-    if followers.total() < HABIT:
-        followers = collections.Counter(now for last, now in itertools.pairwise(before) if last == before[-1])
+    followers = collections.Counter(now for last, now in itertools.pairwise(before) if last == before[-1])
     return {side: followers[site(side.call)] for side in (one, two)}
 
 
@@ -208,6 +192,8 @@ def _ran_out(
         fewer = batches[0] is not None and batches[1] is not None and batches[1] < batches[0]
         if loop is None and not _is_still_in_its_epoch(job, inside, past):
             continue
+        if loop and is_one_turn_too_many(job, inside.before, loop):
+            return _Reading("more_turns", inside, inside, past, loop)
         guard = guards[inside]
         is_led_away = (theirs := guards[past]) and (theirs.about_rank or not (fewer and loop))
         if is_led_away or (guard and guard.about_rank) or (loop is None and (own_part(*stacks.values()) or not fewer)):
@@ -238,6 +224,8 @@ def _remedy(reading: _Reading) -> Fact:
     guard = reading.guard
     if reading.how == "size":
         return Fact("same_size")
+    if reading.how == "more_turns":
+        return Fact("same_turns")
     if reading.how == "ran_out":
         return Fact("leave_together", block=guard.block) if guard and guard.block.breaks else Fact("same_batches")
     jumps = sorted(other.block.line for other in reading.candidates if other.jumps)

@@ -15,7 +15,7 @@ _POLLED_FILES = frozenset({"file", "lock_file", "extension_lock"})
 def explain_threads(graph: Graph, bottom: Bottom, working: bool) -> Clue:
     job = graph.job
     threads = bottom.threads or bottom.nodes
-    above = [node for node in bottom.path if node.kind != "process" and node not in threads]
+    above = [node for node in bottom.path if node.kind != "process" and node not in threads and not node.is_a_relay]
     involved = [node for node in (*above, *threads) if node.kind != "collective"]
     top = next((node for node in involved if node.frame), involved[0])
     deepest = next((node for node in threads[::-1] if node.frame and node is not top), None) or threads[-1]

@@ -30,8 +30,8 @@ class Bottom:
 
     @property
     def threads(self) -> list[Node]:
-        """Those that wait for something other than a collective."""
-        return [node for node in self.nodes if node.thread and node.kind != "collective"]
+        """Those that wait for something other than a collective, be it through another thread."""
+        return [node for node in self.nodes if node.thread and node.kind != "collective" and not node.is_a_relay]
 
 
 def reachable(starts: Iterable[Node], edges: Callable[[Node], Iterable[Node]]) -> list[Node]:
@@ -78,6 +78,8 @@ def _trace(
             break
         path.insert(0, next((node for node in parents if node in roots), parents[0]))
     proven = all(node in doomed for node in path) and any(node in doomed for node in nodes)
+    if first.kind == "exited":  # That it is gone proves nothing, unless a wait is known to need it.
+        proven = proven and any(node in doomed for node in graph.predecessors(first))
     clashes = (node.operation for node in nodes if node.operation and node.operation.rivals)
     proven = proven or any(w in doomed and w in roots for clash in clashes for w in clash.waiters)
     return Bottom(nodes, path, [node for node in above if node.kind in ("collective", "victim")], proven)

@@ -11,7 +11,7 @@ from whyhang.analysis.graph.proofs import doomed_among
 from whyhang.analysis.graph.threads import Linker
 from whyhang.analysis.graph.work import Work
 from whyhang.analysis.states import Scene
-from whyhang.knowledge.stacks import is_launcher
+from whyhang.knowledge.stacks import is_launcher, own_code
 from whyhang.model import Process
 from whyhang.model.states import RENDEZVOUS
 
@@ -38,18 +38,21 @@ class Graph:
                 node.stand_ins = [self._wholes[id(t.process)] if t.position else t for t in node.targets]
         self.roots = self._find_roots()
 
-    def issuer(self, rank: int, group: str | None = None) -> Node:
-        """The thread that would issue a rank's next operation."""
+    def issuer(self, rank: int, group: str | None = None, like: Node | None = None) -> Node:
+        """The thread that would issue a rank's next operation. `like` has issued its own half of it."""
         process = self.job.ranks.get(rank)
         if process is None:
             if rank not in self._unseen:
                 self._unseen[rank] = Node("unseen", rank=rank, targets=self._outside_ranks)
             return self._unseen[rank]
-        trainer = self.trainer(process)
+        trainer, threads = self.trainer(process), self._threads[id(process)]
+        if like and like.process and like.thread is not like.process.trainer and (task := _task_of(like)):
+            twins = [thread for thread in threads if thread is not trainer and _task_of(thread) == task]
+            if len(twins) == 1:
+                return twins[0]
         log = process.history.group(group) if process.history and group and len(process.threads) > 1 else None
         if log is None or (trainer.thread and trainer.thread.ident in log.threads):
             return trainer
-        threads = self._threads[id(process)]
         return next((t for t in threads if t.thread and t.thread.ident in log.threads and t.frame), trainer)
 
     def trainer(self, process: Process) -> Node:
@@ -134,3 +137,8 @@ class Graph:
         below = reachable([node], lambda other: other.targets if other.kind != "collective" else ())
         idle = {other: own for other in below if other.thread and (own := self._work.idle_for(other)) is not None}
         return min(idle, key=lambda other: (idle[other], not other.frame), default=node)
+
+
+def _task_of(node: Node) -> tuple[str, str] | None:
+    """The user's function that a thread was started on."""
+    return next(((frame.file, frame.function) for frame in own_code(node.stack)[-1:]), None)

@@ -40,6 +40,12 @@ class Node(State):
         return [*self.needs, *self.others] if self.others else self.needs
 
     @property
+    def is_a_relay(self) -> bool:
+        """It waits for threads of its own that are in collectives."""
+        is_sure = self.kind == "join" or self.wait.variety == "future"
+        return is_sure and bool(self.leads) and all(lead.kind == "collective" for lead in self.leads)
+
+    @property
     def frame(self) -> Frame | None:
         return own_frame(self.stack)
 

@@ -1,7 +1,8 @@
 """The edges that collectives, transfers and rendezvous add to the wait graph."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
+from typing import Protocol
 
 import networkx
 
@@ -13,8 +14,10 @@ from whyhang.model import Pending, Position
 from whyhang.model.process import SETTLED_S
 from whyhang.model.states import GPU_WAIT, RENDEZVOUS, TRANSFERS
 
-Issuer = Callable[[int, str | None], Node]
-"""The node that would issue a rank's next operation on a group."""
+
+class Issuer(Protocol):
+    def __call__(self, rank: int, group: str | None, like: Node | None = None) -> Node:
+        """The node that would issue a rank's next operation on a group."""
 
 
 def link_operations(job: Scene, waiters: Iterable[Node], issuer: Issuer) -> list[Node]:
@@ -33,7 +36,7 @@ def link_operations(job: Scene, waiters: Iterable[Node], issuer: Issuer) -> list
     for node in nodes.values():
         assert node.operation
         absent = _absent(job, node.operation, issuer)
-        node.targets = node.leads = [issuer(rank, node.operation.group) for rank in absent]
+        node.targets = node.leads = [issuer(rank, node.operation.group, node.operation.waiters[0]) for rank in absent]
         node.certain = _is_certain(job, node.operation, node.targets)
     _look_past_cycles(job, list(nodes.values()), issuer)
     return list(nodes.values())

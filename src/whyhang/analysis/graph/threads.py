@@ -97,9 +97,10 @@ class Linker:
         holders = [other for other in others if other.thread and _holds(other.thread, lock)]
         if holders and lock.exact:
             node.targets = node.leads = holders
-            # What was taken by a bare `acquire`, any thread may be meant to release.
+            # What was not taken by a `with`, any thread may be meant to release.
             held = (own for holder in holders if holder.thread for own in holder.thread.holds if own.key == lock.key)
-            if not lock.reentrant and any(syntax.calls(self._job.source(own.frame).text, "acquire") for own in held):
+            lines = (self._job.source(own.frame).text.lstrip() for own in held)
+            if not lock.reentrant and not all(line.startswith("with ") for line in lines):
                 node.targets = list(dict.fromkeys([*holders, *self._siblings(node)]))
             return True
         complete = self._signal(node)

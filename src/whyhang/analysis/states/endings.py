@@ -33,14 +33,14 @@ def _left_with(process: Process, error: Error) -> bool:
     """It caught the error, tidied up and exited with a status."""
     if process.exit is None or (process.status or 0) <= 0:
         return False
-    is_last = error.step == process.step and (process.exit.time or 0) - (error.time or 0) < _TIDYING_S
+    is_last = (error.step or 0) >= (process.step or 0) and (process.exit.time or 0) - (error.time or 0) < _TIDYING_S
     return error.during == "leaving" or (is_last and error.count == 1 and error.thread == "MainThread")
 
 
 def _was_told(process: Process, error: Error) -> bool:
     """No step has followed it, and no new group. A time-out can be got over, unlike the loss of a peer."""
     joined_at = process.rendezvous.joined_at if process.rendezvous else None
-    if process.rank is None or error.step != process.step or (error.time or 0) < (joined_at or 0):
+    if process.rank is None or (error.step or 0) < (process.step or 0) or (error.time or 0) < (joined_at or 0):
         return False
     return role_of(error) in ("peer", "network") or (is_echo(error) and bool(error.chained or error.during))
 
@@ -205,4 +205,4 @@ def _is_independent(process: Process, first: Process) -> bool:
         return False
     if error and may_follow_a_death(error):  # Not if that rank had yet to go.
         return earlier is not None and not error.by_signal and _first_seen(error) <= (earlier.time or 0)
-    return process.step == first.step and abs(_failed_at(process) - _failed_at(first)) < _TOGETHER_S
+    return abs(_failed_at(process) - _failed_at(first)) < _TOGETHER_S

@@ -1,7 +1,7 @@
 """Threads that keep house: monitors, heartbeats and uploaders of metrics, told by their habits and their loops."""
 
 from whyhang.knowledge.stacks import own_code, runs_a_task
-from whyhang.knowledge.syntax import has_no_end_in_sight
+from whyhang.knowledge.syntax import has_no_end_in_sight, loops_at
 from whyhang.model import Job, Process, Thread
 
 
@@ -19,8 +19,7 @@ def is_routine(job: Job, process: Process, thread: Thread) -> bool:
     verdicts = [
         has_no_end_in_sight(loop, [b for b in (*source.bypasses, *source.later_breaks) if b.breaks], is_aside)
         for source in sources
-        for loop in source.blocks
-        if loop.kind == "loop"
+        for loop in loops_at(source)
     ]
     return all(verdicts) and (bool(verdicts) or not sources)
 

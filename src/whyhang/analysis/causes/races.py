@@ -1,0 +1,34 @@
+"""Two threads that use one group, and whose calls reached it in different orders. That is no rank's fault."""
+
+from whyhang.analysis.causes.clues import Clue, call_site, waiting
+from whyhang.analysis.graph import Bottom, Operation
+from whyhang.analysis.states import Scene
+from whyhang.knowledge.stacks import own_frame
+from whyhang.model import Call, Divergence, Fact, State
+
+
+def explain_race(job: Scene, bottom: Bottom, blocked: Operation) -> Clue | None:
+    """Where a side thread's call on some ranks has met the trainer's on others."""
+    trainers: dict[int, Call] = {}
+    aside: dict[int, tuple[State, Call]] = {}
+    for rank in (*blocked.ranks, *blocked.rivals) if blocked.rivals else ():
+        process = job.ranks[rank]
+        pending = next((p for p in process.pending if (p.group, p.seq) == (blocked.group, blocked.seq)), None)
+        if pending is None or pending.thread is None or pending.call.in_backward:
+            continue
+        thread = next((thread for thread in process.threads if thread.ident == pending.thread), None)
+        if thread and thread is not process.trainer and thread.name and not thread.name.startswith("Dummy"):
+            aside[rank] = State("collective", process, thread, rank), pending.call
+        elif thread is process.trainer:
+            trainers[rank] = pending.call
+    if not trainers or not aside:
+        return None
+    (state, call), usual = aside[min(aside)], trainers[min(trainers)]
+    facts = [
+        Fact("differs", sorted(aside), sorted(trainers), call=call, other_call=usual),
+        Fact("two_threads", states=[state], call=call, group=blocked.group, number=blocked.seq, stack=call.stack),
+        *waiting(bottom.waiters),
+    ]
+    stuck_at = own_frame(usual.stack) or call_site(blocked.waiters[0])
+    divergence = Divergence(blocked.group or "", blocked.seq or 0)
+    return Clue("collective_mismatch", facts, (), own_frame(call.stack), stuck_at, divergence=divergence)
