@@ -185,6 +185,15 @@ TROUBLES = {
         signal.alarm(PAUSE)
         child.wait()
     """),
+    "loader_with_a_time_out": pause("""
+        def stuck(batch):
+            threading.Event().wait()
+        options = dict(num_workers=1, timeout=PAUSE, collate_fn=stuck, multiprocessing_context='fork')
+        try:
+            list(torch.utils.data.DataLoader([0], **options))
+        except RuntimeError:
+            pass
+    """),
     # Polling.
     "missing_file": hang("""
         while not os.path.exists('ready'):  # <-
@@ -219,6 +228,40 @@ TROUBLES = {
         if not odd:
             handle = dist.all_reduce(torch.ones(4), group=spare, async_op=True)
         handle.wait()
+    """, proof=True),
+    "call_from_a_callback": Trouble("""
+        def go_on(_):
+            dist.all_reduce(torch.ones(2), group=side)
+        dist.barrier(side)
+        if world > 2:
+            pair, late = dist.new_group([0, 1]), dist.new_group([0, 2])
+            if rank == 0:
+                dist.all_reduce(torch.ones(1), group=late, async_op=True).get_future().then(go_on)
+                dist.barrier(pair)
+            elif rank == 2:
+                handle = dist.all_reduce(torch.ones(2), group=side, async_op=True)
+                time.sleep(PAUSE)
+                dist.all_reduce(torch.ones(1), group=late)
+                handle.wait()
+            else:
+                go_on(None)
+                rank == 1 and dist.barrier(pair)
+    """, proof=True),
+    "caught_time_out": Trouble("""
+        roll_call = dist.new_group(timeout=__import__('datetime').timedelta(seconds=PAUSE))
+        try:
+            odd or dist.barrier(roll_call)
+        except RuntimeError:
+            pass
+        dist.barrier()
+    """, proof=True),
+    "any_source": Trouble("""
+        if rank == 0:
+            for _ in range(world - 1):
+                dist.recv(torch.ones(1), tag=7)
+        else:
+            time.sleep(PAUSE * (rank == 1))
+            dist.send(torch.ones(1), 0, tag=7)
     """, proof=True),
     "crossed_groups": Trouble("""
         for turn in range(6):
@@ -259,6 +302,11 @@ TROUBLES = {
         except RuntimeError as error:
             raise ValueError('the step failed') from None
     """),
+    "handler_that_raises": Trouble("""
+        signal.signal(signal.SIGTERM, lambda *_: int('preempted'))
+        dist.barrier()
+        os._exit(3) if odd else time.sleep(PAUSE)
+    """, "failed", ("rank_died",), ["status 3"]),
     "quoted_echo": death("raise RuntimeError('Connection reset by peer: gloo cannot read shard 3')  # <-", "shard 3"),
     "two_faults": Trouble("""
         dist.barrier()

@@ -50,6 +50,14 @@ def test_a_deadlock_is_proven_beside_tqdm_tensorboard_and_a_loader(box):
     check(box, generate(5, "own_lock", list(UNDERSTOOD)))
 
 
+@pytest.mark.extended
+def test_a_trial_that_its_driver_will_end_is_left_alone(box):
+    trial = "import threading, torch; torch.ones(1, requires_grad=True).backward(); threading.Event().wait()"
+    driver = f"import subprocess; p = subprocess.Popen({[PYTHON, '-c', trial]})\ntry: p.wait(15)\nexcept: p.kill()"
+    run = box.run(PYTHON, "-c", driver, options=["--on-hang", "stop"])
+    assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
+
+
 @pytest.mark.parametrize("name", ["unset_event", pytest.param("missing_file", marks=pytest.mark.extended)])
 def test_housekeeping_does_not_keep_a_hang_slow(box, name):
     check(box, generate(5, name, list(HOUSEKEEPERS)))

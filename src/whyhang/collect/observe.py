@@ -121,6 +121,7 @@ def _probe_threads(pid: int, snapshot: Snapshot, tasks: Mapping[int, procfs.Stat
             daemon=seen.daemon,
             joins=seen.joins,
             awaits_transfer=seen.ident in transferring,
+            has_deadline=seen.has_deadline,
             turns=seen.turns,
         )
         for seen in snapshot.threads

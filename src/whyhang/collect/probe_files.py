@@ -72,6 +72,7 @@ class SeenThread(msgspec.Struct):
     stack: tuple[Frame, ...]
     locks: list[dict[str, SeenLock]] | None = None
     joins: int | None = None
+    has_deadline: bool = False
     turns: tuple[tuple[Frame, int], ...] = ()
 
 

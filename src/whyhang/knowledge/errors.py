@@ -77,7 +77,7 @@ def _is_torchs(error: Error) -> bool:
 def role_of(error: Error) -> Role:
     if error.type.endswith(_PASSED_ON) or is_launcher(error.stack):
         return "launcher"
-    if error.type == "KeyboardInterrupt":
+    if error.type == "KeyboardInterrupt" or error.by_signal:
         return "interrupt"
     text = f"{error.type}: {error.message}"
     fitting = [role for role, words in _ROLES.items() if words.search(text)]
@@ -94,8 +94,8 @@ def is_echo(error: Error) -> bool:
 
 
 def may_follow_a_death(error: Error) -> bool:
-    """Ranks also meet through sockets, queues and files of their own, and are sent signals."""
-    return error.by_signal or bool(_OF_A_CONNECTION.search(error.type))
+    """Ranks also meet through sockets and queues of their own."""
+    return bool(_OF_A_CONNECTION.search(error.type))
 
 
 def failure_of(error: Error) -> str:

@@ -91,6 +91,10 @@ def waits_for_a_handle(line: str) -> bool:
     return bool(re.search(r"\.wait\(\)", line))
 
 
+def waits_with_a_limit(line: str) -> bool:
+    return bool(re.search(r"\.wait\([^)]|monitored_barrier\(.*timeout", _code(line)))
+
+
 def reads_a_store(line: str) -> bool:
     """For a line that blocks in native code, with no Python frame below it."""
     code = _code(line)

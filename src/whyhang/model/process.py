@@ -89,6 +89,8 @@ class Thread(Record, frozen=True):
     awaits_transfer: bool = False
     """The probe saw it enter the wait of a send or recv."""
     quote: Quote | None = None
+    has_deadline: bool = False
+    """The loader that it waits for was given a time-out."""
     turns: tuple[tuple[Frame, int], ...] = ()
     """The head of each loop that counts, in the functions on its stack, and how far it has counted."""
 
@@ -117,7 +119,7 @@ class Error(Record, frozen=True):
     explicit: bool = False
     """A `raise` statement made it, and not native code."""
     by_signal: bool = False
-    """A signal handler raised it."""
+    """A handler for TERM, INT or HUP raised it."""
     chained: bool = False
     """The error that the thread went down with was raised while it handled this one."""
     during: Literal["", "waiting", "leaving"] = ""

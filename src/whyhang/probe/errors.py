@@ -6,6 +6,7 @@ import logging
 import opcode
 import os
 import re
+import signal
 import sys
 import threading
 import time
@@ -61,7 +62,7 @@ def record_errors(
     is_news = entry["fate"] != fate and not (same and fate == "caught")
     if is_news:
         entry.update(fate=fate, message=_message_of(error), stack=stack, explicit=_is_explicit(error))
-        entry["by_signal"] = from_a_signal_handler(error)
+        entry["by_signal"] = from_a_signal_handler(error, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
     if not same:
         entry.update(since=time.time(), during="", chained=False)
     entry.update(count=entry["count"] + (not same), id=id(error), time=time.time(), step=STATE.steps, ident=thread)

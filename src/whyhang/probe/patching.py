@@ -3,7 +3,7 @@
 import functools
 import sys
 from types import FunctionType
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, Iterable, TypeVar, cast
 
 from .state import STATE, is_ours
 
@@ -44,11 +44,11 @@ def harmless(function: F) -> F:
     return cast(F, guarded)
 
 
-def from_a_signal_handler(error: BaseException) -> bool:
+def from_a_signal_handler(error: BaseException, numbers: Iterable[int] = range(1, 32)) -> bool:
     """A handler runs on top of whatever the main thread executes, and what it raises is meant for the job."""
     import signal
 
-    handlers = [getattr(handler, "func", handler) for handler in map(signal.getsignal, range(1, 32))]
+    handlers = [getattr(handler, "func", handler) for handler in map(signal.getsignal, numbers)]
     functions = handlers + [vars(kind).get("__call__") for handler in handlers for kind in type(handler).__mro__]
     codes = {getattr(function, "__code__", None) for function in functions}
     entry = error.__traceback__

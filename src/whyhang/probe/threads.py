@@ -41,6 +41,7 @@ def describe_threads() -> List[Json]:
         if _last_seen.get(ident) == seen[ident] and not any(frame.f_trace for frame in frames):
             entry["locks"] = [_locks_in(frame) for frame in frames]
             entry["joins"] = _joined(frames)
+            entry["has_deadline"] = _has_deadline(frames)
             entry["turns"] = [turn for frame in frames for turn in _turns_in(frame)]
             if ident in handled:
                 error = handled[ident]
@@ -79,6 +80,12 @@ def _joined(frames: List[types.FrameType]) -> Optional[int]:
         if frame.f_code.co_name == "join" and frame.f_code.co_filename == threading.__file__:
             return getattr(_variables(frame).get("self"), "ident", None)
     return None
+
+
+def _has_deadline(frames: List[types.FrameType]) -> bool:
+    """From torch 1.3 to 2.14 a loader's iterator keeps its time-out in `_timeout`."""
+    fetching = (f for f in frames if f.f_code.co_name == "_get_data" and f.f_code.co_filename.endswith("dataloader.py"))
+    return any(getattr(_variables(frame).get("self"), "_timeout", 0) for frame in fetching)
 
 
 def _turns_in(frame: types.FrameType) -> List[Any]:

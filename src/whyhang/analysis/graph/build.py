@@ -7,7 +7,7 @@ from whyhang.analysis.graph.aftermath import origins
 from whyhang.analysis.graph.bottoms import Bottom, bottoms_under, reachable
 from whyhang.analysis.graph.nodes import Node
 from whyhang.analysis.graph.operations import link_operations
-from whyhang.analysis.graph.proofs import doomed_among
+from whyhang.analysis.graph.proofs import doomed_among, has_loose_operations
 from whyhang.analysis.graph.threads import Linker
 from whyhang.analysis.graph.work import Work
 from whyhang.analysis.states import Scene
@@ -36,6 +36,8 @@ class Graph:
         for node in self.operations:
             if node.operation and not node.operation.rivals and job.vantage.live:
                 node.stand_ins = [self._wholes[id(t.process)] if t.position else t for t in node.targets]
+                if any(has_loose_operations(self._threads[id(t.process)]) for t in node.targets if t.position):
+                    node.certain = node.certain and any(target.kind == "exited" for target in node.targets)
         self.roots = self._find_roots()
 
     def issuer(self, rank: int, group: str | None = None, like: Node | None = None) -> Node:

@@ -10,9 +10,13 @@ from whyhang.analysis.graph.nodes import Node, Operation
 from whyhang.analysis.states import ROOTED, Scene, signature
 from whyhang.analysis.states.collectives import can_pair
 from whyhang.knowledge.stacks import in_backward, own_code, own_frame
+from whyhang.knowledge.syntax import waits_with_a_limit
 from whyhang.model import Pending, Position
 from whyhang.model.process import SETTLED_S
 from whyhang.model.states import GPU_WAIT, RENDEZVOUS, TRANSFERS
+
+_SHORT_S = 600.0
+"""NCCL's default time-out. Gloo's is three times that."""
 
 
 class Issuer(Protocol):
@@ -109,9 +113,18 @@ def _settled(job: Scene, waiter: Node) -> bool:
         return False
     if not job.vantage.live:
         return True
+    if _may_give_up(job, waiter, position.pending):
+        return False
     activity = waiter.thread.activity if waiter.thread else None
     is_still = activity is not None and activity.still_for_s >= SETTLED_S
     return is_still or (position.pending.age_s or 0) >= 3 * SETTLED_S
+
+
+def _may_give_up(job: Scene, waiter: Node, pending: Pending) -> bool:
+    """A short time-out inside a `try` is meant to be caught."""
+    if (pending.timeout_s or _SHORT_S) >= _SHORT_S and not waits_with_a_limit(job.source(waiter.frame).text):
+        return False
+    return any(block.kind == "try" for frame in own_code(waiter.stack) for block in job.source(frame).blocks)
 
 
 def _absent(job: Scene, operation: Operation, issuer: Issuer) -> list[int]:

@@ -1,6 +1,6 @@
 """What can never move. A wait is closed if all that could end it is known, and doomed if all of that is doomed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from whyhang.analysis.graph.nodes import Node
 from whyhang.knowledge.faults import NO_WAKE_UPS
@@ -24,6 +24,12 @@ def is_exposed(node: Node) -> bool:
     in_rpc = any("torch/distributed/rpc/" in frame.file for frame in thread.stack)
     has_handlers = thread.main and not NO_WAKE_UPS.issuperset(process.handles)
     return in_rpc or has_handlers or not _NATIVE_CALLBACKS.isdisjoint(process.versions)
+
+
+def has_loose_operations(threads: Sequence[Node]) -> bool:
+    """Of one process. An operation that no thread waits in can finish, and complete a future or run a callback."""
+    awaited = {thread.position.pending.group for thread in threads if thread.position and thread.position.pending}
+    return any(p.group not in awaited for thread in threads[:1] if thread.process for p in thread.process.pending)
 
 
 def doomed_among(nodes: Iterable[Node]) -> set[Node]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from whyhang.analysis.graph.nodes import Node
-from whyhang.analysis.graph.proofs import is_exposed, may_serve
+from whyhang.analysis.graph.proofs import has_loose_operations, is_exposed, may_serve
 from whyhang.analysis.states import Scene
 from whyhang.analysis.states.threads import idle_for
 from whyhang.knowledge import syntax
@@ -33,6 +33,7 @@ class Linker:
         complete = RULES[node.wait.kind](self, node)
         idle = idle_for(node.thread) if node.thread else None
         node.certain = complete and node.wait.endless and (idle or 0) >= SETTLED_S and not is_exposed(node)
+        node.certain = node.certain and not has_loose_operations(self._threads[id(node.process)])
         if node.certain:
             node.others = [*self._siblings(node), *self._whole(self._children(node))]
 
@@ -136,11 +137,9 @@ class Linker:
             return False
         if self._pools(node):
             node.targets += self._whole(self._children(node))
-        # An operation can complete a future, or run a callback, with no thread waiting in it.
-        awaited = {t.position.pending.group for t in node.targets if t.position and t.position.pending}
         parent = self._job.find(process.host, process.parent)
         is_a_tool = parent is not None and parent.probed and not process.probed  # It may have an alarm that ends it.
-        return call is not None and not is_a_tool and all(pending.group in awaited for pending in process.pending)
+        return call is not None and not is_a_tool
 
     def _pools(self, node: Node) -> bool:
         stacks = (thread.stack for thread in self._threads[id(node.process)])

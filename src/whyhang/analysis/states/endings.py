@@ -1,5 +1,6 @@
 """How the processes that we watched have ended: by a failure of their own, or because of another's."""
 
+import math
 import signal
 from collections.abc import Iterator, Sequence
 
@@ -63,7 +64,7 @@ def is_victim(process: Process) -> bool:
     """It ended only because another rank had, or because its launcher told it to."""
     if error := failure(process):
         return is_echo(error) or (process.rank is None and lost_its_parent(error))
-    return process.status in SENT_BY_LAUNCHERS
+    return process.status in SENT_BY_LAUNCHERS or process.status == 128 + signal.SIGTERM
 
 
 def timed_out(evidence: Evidence) -> bool:
@@ -171,7 +172,7 @@ def _unwinding(job: Job) -> Sign | None:
     found: list[tuple[Error, int]] = []
     for rank, process in job.ranks.items():
         told = min((_first_seen(e) for e in process.errors if _was_told(process, e)), default=float("inf"))
-        own = (e for e in process.errors if role_of(e) == "own" and not e.by_signal and _first_seen(e) < told)
+        own = (e for e in process.errors if role_of(e) == "own" and _first_seen(e) < told)
         found += ((error, rank) for error in own if error.during == "leaving" or on_its_way_out(job, error))
     first = min((error for error, _ in found), key=_first_seen, default=None)
     ranks = sorted({rank for error, rank in found if first and error.stack[:1] == first.stack[:1]})
@@ -180,10 +181,12 @@ def _unwinding(job: Job) -> Sign | None:
 
 def _first_death(job: Job, failed: list[Process]) -> Sign:
     """With those that cannot have followed from it. `failed` are in the order of their deaths."""
+    too_late = _failed_at(failed[0]) + _TOGETHER_S  # Launchers end those that outlive their TERM with KILL.
+    failed = [p for p in failed if p.status != -signal.SIGKILL or failure(p) or not too_late < _failed_at(p) < math.inf]
     first = min(failed, key=lambda p: not (failure(p) or (p.status in CRASHES and p.rank is not None)))
-    if (error := failure(first)) and may_follow_a_death(error):  # We learn of a crash up to a second late.
-        crashed = (p for p in failed if p.status in CRASHES and p.rank is not None and not failure(p))
-        first = next((p for p in crashed if _failed_at(p) < _failed_at(first) + _TOGETHER_S), first)
+    if (error := failure(first)) and may_follow_a_death(error):  # We learn of an exit up to a second late.
+        gone = (p for p in failed if p.rank is not None and not failure(p))
+        first = next((p for p in gone if _failed_at(p) < _failed_at(first) + _TOGETHER_S), first)
     alike: dict[object, list[Process]] = {}
     for process in (first, *failed):
         error = failure(process)
@@ -199,10 +202,9 @@ def _first_death(job: Job, failed: list[Process]) -> Sign:
 
 
 def _is_independent(process: Process, first: Process) -> bool:
-    """Launchers end the survivors with KILL, too."""
     error, earlier = failure(process), failure(first)
     if process.rank is None or not _is_plain(process) or process.status == -signal.SIGKILL:
         return False
     if error and may_follow_a_death(error):  # Not if that rank had yet to go.
-        return earlier is not None and not error.by_signal and _first_seen(error) <= (earlier.time or 0)
+        return earlier is not None and _first_seen(error) <= (earlier.time or 0)
     return abs(_failed_at(process) - _failed_at(first)) < _TOGETHER_S

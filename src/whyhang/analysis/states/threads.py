@@ -29,7 +29,7 @@ def wait_of(job: Job, process: Process, thread: Thread) -> Wait:
         return Wait("gil")
     endless = call is not None and not call.timed
     if wait := wait_in_library(library_part(stack), call, thread.wants is not None):
-        return wait
+        return wait._replace(endless=False) if thread.has_deadline else wait
     if thread.wants and (call is None or call.kind == "futex"):
         return Wait("lock", target=thread.wants.name, endless=endless)
     stores = syntax.reads_a_store(line) or has(stack[:1], "elastic/utils/store.py")
