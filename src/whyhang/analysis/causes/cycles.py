@@ -2,12 +2,12 @@
 
 import collections
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from whyhang.analysis.causes.alignment import site
 from whyhang.analysis.causes.branches import guard_of, loop_left
 from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, call_site, waiting
 from whyhang.analysis.causes.habits import Lapse, lapse_of, token
+from whyhang.analysis.causes.overtaking import Odd, is_ahead, overtaken
 from whyhang.analysis.causes.streams import in_transfer
 from whyhang.analysis.graph import Bottom, Node, Operation
 from whyhang.analysis.states import Scene, ranks_of
@@ -18,11 +18,6 @@ from whyhang.model.states import TRANSFERS
 
 _MAX_COMPARED = 8
 _MAX_SUSPECTS = 256
-
-
-class _Odd(NamedTuple):
-    suspects: tuple[int, ...]
-    passed_over: Operation | None = None
 
 
 def explain_cycle(job: Scene, bottom: Bottom) -> Clue:
@@ -39,23 +34,26 @@ def explain_cycle(job: Scene, bottom: Bottom) -> Clue:
     inside = [node for node in bottom.nodes if node.kind == "collective"]
     inside = [node for node in inside if node in awaited and node.targets[0] in in_core] or inside
     transfers = any(operation.op in TRANSFERS for operation in operations)
-    if transfers:
-        odd = None if lapses else _left_waiting(job, inside)
-    else:
+    odd = None if lapses else overtaken(job, core[:_MAX_COMPARED])
+    if odd is None and not transfers:
         odd = _odd_one_out(job, inside, operations, lapses)
-    suspects, skipped = odd or _Odd(ranks_of(lapses or inside))
+    elif odd is None and not lapses:
+        odd = _left_waiting(job, inside)
+    suspects, skipped, added_at = odd or Odd(ranks_of(lapses or inside))
     first = next((node for node in inside if node.rank in suspects), inside[0])
     if ran_out := _ran_out(job, bottom, inside):
         return ran_out
     links = [_link(node) for node in inside[:MAX_GROUPS]]
     at, guard, advice = None, None, Fact("pair_transfers" if transfers else "one_order")
     if skipped:
-        guard = None if transfers else guard_of(job, stack_of(skipped.waiters[0]), stack_of(first))
-        at = guard.frame if guard else call_site(skipped.waiters[0])
-        if transfers:
+        is_a_half = skipped.op in TRANSFERS
+        lacking = next((node for node in inside if node not in skipped.waiters), first) if added_at else first
+        guard = None if is_a_half else guard_of(job, stack_of(skipped.waiters[0]), stack_of(lacking))
+        at = added_at or (guard.frame if guard else call_site(skipped.waiters[0]))
+        if is_a_half:
             advice = Fact("other_half", suspects, call=skipped.position.call)
-        elif guard:
-            advice = Fact("same_branch", block=guard.block)
+        elif guard or transfers:
+            advice = Fact("same_branch", block=guard.block if guard else None)
     more = len(inside) - len(links) or None
     facts = [Fact("cycle", ranks_of(inside), parts=links, number=more), *waiting(bottom.waiters), advice]
     cause: Cause = "collective_mismatch" if guard and not guard.about_rank else "group_cycle"
@@ -172,34 +170,36 @@ def _link(node: Node) -> Fact:
     return in_transfer(node, "link")._replace(group=None if operation.op in TRANSFERS else operation.group)
 
 
-def _left_waiting(job: Scene, inside: list[Node]) -> _Odd | None:
+def _left_waiting(job: Scene, inside: list[Node]) -> Odd | None:
     """A rank that went on to a collective, while its peer waits in a transfer that no condition of its own led to."""
     moving = [node for node in inside if node.position and node.position.call.op in TRANSFERS]
     gone = [node for node in inside if node not in moving]
     if len(ranks_of(gone)) != 1 or not moving or any(n.position and n.position.on_device for n in inside):
         return None
+    if is_ahead(job, gone[0], moving[0]) is False:
+        return None
     guard = guard_of(job, stack_of(moving[0]), stack_of(gone[0]))
-    return None if guard and not guard.about_rank else _Odd(ranks_of(gone), moving[0].targets[0].operation)
+    return None if guard and not guard.about_rank else Odd(ranks_of(gone), moving[0].targets[0].operation)
 
 
-def _odd_one_out(job: Scene, inside: list[Node], operations: list[Operation], lapses: dict[Node, Lapse]) -> _Odd | None:
+def _odd_one_out(job: Scene, inside: list[Node], operations: list[Operation], lapses: dict[Node, Lapse]) -> Odd | None:
     """The suspects, and the operation that they passed over, if the rest of the job shows which order is meant."""
     if lapses:
         expected = {token(lapse.expected) for lapse in lapses.values()}
-        return _Odd(ranks_of(lapses), next((op for op in operations if token(op.position.call) in expected), None))
+        return Odd(ranks_of(lapses), next((op for op in operations if token(op.position.call) in expected), None))
     few = operations if len(operations) <= _MAX_COMPARED else []
     usual = [operation for operation in few if _others_made_it(job, operation)]
     if len(usual) == 1:
-        return _Odd(ranks_of(set(inside) - set(usual[0].waiters)), usual[0])
+        return Odd(ranks_of(set(inside) - set(usual[0].waiters)), usual[0])
     if operations[0].position.on_device and len({len(job.members(op.group or "")) for op in operations}) > 1:
         return None  # A larger group gathers a larger crowd, whoever is wrong.
     crowds = collections.Counter(site(op.position.call) for op in operations for _ in op.waiters).most_common()
     if len(crowds) == 2 and crowds[0][1] > crowds[1][1]:
-        return _Odd(ranks_of(n for n in inside if n.position and site(n.position.call) == crowds[1][0]))
+        return Odd(ranks_of(n for n in inside if n.position and site(n.position.call) == crowds[1][0]))
     fewer, *more = sorted(operations, key=lambda operation: len(operation.waiters))
     is_one_team = len(more) == 1 and job.members(fewer.group or "") == job.members(more[0].group or "")
     if is_one_team and len(fewer.waiters) < len(more[0].waiters):
-        return _Odd(ranks_of(fewer.waiters))
+        return Odd(ranks_of(fewer.waiters))
     return None
 
 

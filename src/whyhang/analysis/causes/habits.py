@@ -58,6 +58,17 @@ def has_strayed(history: History) -> bool:
     return any(followers[last][now] == 1 and followers[last].total() > HABIT for last, now in turns[-_LOOKBACK:])
 
 
+def added_call(history: History, peers: History) -> Call | None:
+    """One of a rank's last calls that it had never made, after many that it had, and that a peer has never made."""
+    calls = [history.calls[place] for place in unpack_calls(history.order)]
+    counts, known = collections.Counter(map(token, calls)), set(map(token, peers.calls))
+    if max(counts.values(), default=0) < HABIT:
+        return None
+    settled = next(place for place, call in enumerate(calls) if counts[token(call)] >= HABIT)
+    lately = calls[max(settled, len(calls) - _LOOKBACK) :]
+    return next((call for call in lately if counts[token(call)] == 1 and token(call) not in known), None)
+
+
 def is_one_turn_too_many(job: Job, calls: Sequence[Call], loop: Frame) -> bool:
     """The rank has made as many calls in this loop as it did each time before, and so would be expected to leave it."""
 
