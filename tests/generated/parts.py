@@ -27,6 +27,7 @@ UNDERSTOOD = {
         board = SummaryWriter(f'board{rank}')
         board.add_scalar('loss', 1.0)
     """,
+    "faulthandler": "__import__('faulthandler').enable()",
     "idle_pool": """
         idle = concurrent.futures.ThreadPoolExecutor(1)
         idle.submit(int).result()

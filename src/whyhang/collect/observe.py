@@ -73,7 +73,8 @@ def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets
     positions = read_positions(pid, files, writing)
     threads = meter.measure(time.monotonic(), threads, counters, files, positions, sockets, uses_gpu)
     seen = {thread.ident: thread.locks for thread in snapshot.threads} if snapshot else {}
-    unknown = _may_call_back(threads, loaded.torch)[:_MAX_UNKNOWN_NATIVE]
+    has_groups = bool(snapshot.recorder.groups) if snapshot else loaded.torch
+    unknown = _may_call_back(threads, has_groups)[:_MAX_UNKNOWN_NATIVE]
     threads = [
         with_locks(thread, directory, procfs.age_s(entry), seen.get(thread.ident or 0))
         for thread in threads
@@ -128,15 +129,15 @@ def _probe_threads(pid: int, snapshot: Snapshot, tasks: Mapping[int, procfs.Stat
     )
 
 
-def _may_call_back(threads: Sequence[Thread], has_torch: bool) -> list[Thread]:
+def _may_call_back(threads: Sequence[Thread], has_groups: bool) -> list[Thread]:
     """Native threads that the clock or the outside can wake, and that are not torch's own."""
-    # In torch 2.5 and 2.7 gloo's poller has no name, and in 1.x none of its threads or the store's has.
-    pollers_may_be_gloos = has_torch and not any(thread.name == "gloo_tcp_loop" for thread in threads)
+    # Gloo's threads have no names in torch 1.x, or in conda-forge's builds of 2.5 to 2.10. Its poller has none in 2.14.
+    may_be_gloos = has_groups and not any(thread.name == "gloo_tcp_loop" for thread in threads)
     found = []
     for thread in threads:
         call, name = thread.syscall, thread.name or ""
         is_parked = call is not None and call.kind == "futex" and not call.timed
-        is_gloos = pollers_may_be_gloos and name.startswith(("python", "pt_")) and (call is None or call.kind == "poll")
+        is_gloos = may_be_gloos and name.startswith(("python", "pt_")) and (not call or call.kind in ("poll", "futex"))
         if thread.native and not (is_parked or is_gloos or name.startswith(_KNOWN_NATIVE)):
             found.append(thread)
     return found

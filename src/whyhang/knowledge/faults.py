@@ -31,8 +31,8 @@ CRASHES = frozenset({-signal.SIGKILL, -signal.SIGBUS, -signal.SIGSEGV, -signal.S
 ABORTED = -signal.SIGABRT
 """NCCL's watchdog does this to a rank that waits, and gloo to one that receives too much. So does a crash."""
 NO_WAKE_UPS = frozenset({
-    *CRASHES, ABORTED, signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGTRAP, signal.SIGSYS, signal.SIGPIPE,
-    signal.SIGXCPU, signal.SIGXFSZ, signal.SIGWINCH, signal.SIGCHLD, 32, 33,
+    *(-status for status in (*CRASHES, ABORTED)), signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGTRAP,
+    signal.SIGSYS, signal.SIGPIPE, signal.SIGXCPU, signal.SIGXFSZ, signal.SIGWINCH, signal.SIGCHLD, 32, 33,
 })  # fmt: skip
 """A handler for one of these is for ending, for a child that is looked at anyway, or the C library's own."""
 
