@@ -1,6 +1,7 @@
 """Changing other people's functions so that neither they nor torch.compile notice."""
 
 import functools
+import importlib
 import sys
 from types import FunctionType
 from typing import Any, Callable, Iterable, TypeVar, cast
@@ -46,9 +47,9 @@ def harmless(function: F) -> F:
 
 def from_a_signal_handler(error: BaseException, numbers: Iterable[int] = range(1, 32)) -> bool:
     """A handler runs on top of whatever the main thread executes, and what it raises is meant for the job."""
-    import signal
-
-    handlers = [getattr(handler, "func", handler) for handler in map(signal.getsignal, numbers)]
+    # In Python 3.7, `signal.getsignal` leaves a reference cycle, which would keep the error and so its tensors.
+    get_handler = importlib.import_module("_signal").getsignal
+    handlers = [getattr(handler, "func", handler) for handler in map(get_handler, numbers)]
     functions = handlers + [vars(kind).get("__call__") for handler in handlers for kind in type(handler).__mro__]
     codes = {getattr(function, "__code__", None) for function in functions}
     entry = error.__traceback__
