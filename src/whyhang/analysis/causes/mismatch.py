@@ -134,9 +134,14 @@ def _read(job: Scene, many: Side, few: Side) -> _Reading:
         culprit = lacking
     else:
         culprit = minority or unusual or (extra if guard and guard.about_rank else None)
-        if culprit is None and habit[many] != habit[few]:
+        if culprit is None and guard and guard.jumps and habit[extra] >= HABIT:
+            culprit = lacking
+        elif culprit is None and habit[many] != habit[few]:
             culprit = min(other, key=habit.__getitem__)
     at = guard.frame if guard else _fork(stacks[extra], stacks[lacking])
+    if leaving := break_before(job, stacks[extra], stacks[lacking]) if culprit is lacking else None:
+        is_taken = leaving in candidates[extra] and loop_left(job, stacks[extra], stacks[lacking], None)
+        at = Frame(leaving.frame.file, leaving.block.line, leaving.frame.function) if is_taken else at
     return _Reading("added" if culprit is extra else "skipped", culprit, extra, lacking, at, guard, candidates[extra])
 
 
@@ -192,12 +197,12 @@ def _ran_out(
         fewer = batches[0] is not None and batches[1] is not None and batches[1] < batches[0]
         if loop is None and not _is_still_in_its_epoch(job, inside, past):
             continue
-        if loop and is_one_turn_too_many(job, inside.before, loop):
-            return _Reading("more_turns", inside, inside, past, loop)
         guard = guards[inside]
         is_led_away = (theirs := guards[past]) and (theirs.about_rank or not (fewer and loop))
         if is_led_away or (guard and guard.about_rank) or (loop is None and (own_part(*stacks.values()) or not fewer)):
             continue
+        if loop and is_one_turn_too_many(job, inside.before, loop):
+            return _Reading("more_turns", inside, inside, past, loop)
         known = bool(inside.before) or len(past.ranks) <= len(inside.ranks)
         guard = break_before(job, stacks[inside], stacks[past]) or guard or try_around(job, stacks[inside], loop)
         if guard and not fewer and not guard.block.breaks:
