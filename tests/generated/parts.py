@@ -120,6 +120,14 @@ _LAYERS = """
             continue
         dist.all_reduce(torch.ones(1))  # <-
 """
+_BESIDE_A_RING = """
+    for turn in range(9):
+        if {condition}:  # <-
+            dist.all_reduce(torch.ones(6))  # <-
+        sent = dist.isend(torch.ones(2), (rank + 1) % world)
+        dist.recv(torch.zeros(2), (rank - 1) % world)
+        sent.wait()
+"""
 TROUBLES = {
     "none": Trouble("pass"),
     # A lock.
@@ -272,6 +280,12 @@ TROUBLES = {
             ][:: -1 if odd and turn == 5 else 1]:
                 call()
     """, "hung", ("group_cycle",), proof=True),
+    "skipped_before_a_ring": Trouble(
+        _BESIDE_A_RING.format(condition="not odd or turn != 6"), "hung", ("collective_mismatch", "group_cycle")
+    ),
+    "added_before_a_ring": Trouble(
+        _BESIDE_A_RING.format(condition="odd and turn == 6"), "hung", ("collective_mismatch", "group_cycle")
+    ),
     # A branch that jumps, taken or not.
     "one_more_layer": Trouble(
         _LAYERS.format(more="odd", jumps="weight.isnan().any()"), "hung", ("collective_mismatch",),

@@ -6,14 +6,12 @@ from generated.parts import HOUSEKEEPERS, TROUBLES, UNDERSTOOD
 from harness import PYTHON, lines_of, marked_lines, torchrun
 
 SEEDS = range(6)
-FOUND_FAULTS = ()
-"""Seeds that once got a wrong answer. `make corpus` saves them."""
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         first, _, last = (metafunc.config.getoption("--seeds") or "").partition("-")
-        metafunc.parametrize("seed", range(int(first), int(last or first) + 1) if first else [*SEEDS, *FOUND_FAULTS])
+        metafunc.parametrize("seed", range(int(first), int(last or first) + 1) if first else SEEDS)
 
 
 def check(box, job):
