@@ -1,11 +1,13 @@
 """How long `whyhang explain` takes on a large training log, against a bare Python loop over its lines.
 
-Usage: python benchmarks/read_logs.py [--megabytes 1000] [--style plain|prose|verbose]
+Usage: python benchmarks/read_logs.py [--megabytes 1000] [--style plain|prose|verbose] [--against COMMIT]
        python benchmarks/read_logs.py --hostile
 """
 
 import argparse
 import contextlib
+import json
+import os
 import random
 import resource
 import subprocess
@@ -19,14 +21,8 @@ MAX_MEGABYTES = 200
 HOSTILE_BYTES = 50_000
 MAX_GROWTH = 8
 LOOP = "import sys\nfor line in open(sys.argv[1], encoding='utf-8'): pass"
-EXPLAIN = """
-import sys
-from pathlib import Path
-from whyhang.diagnosing import diagnose
-from whyhang.readers.logs import read_logs
-diagnosis = diagnose(read_logs([Path(sys.argv[1])]))
-assert diagnosis.findings[0].culprit_ranks == (5,), diagnosis
-"""
+MIN_SPEED_UP = 10
+ROOT = Path(__file__).parents[1]
 TIMEOUT = (
     "[rank{0}]:[E301 12:00:00.000000000 ProcessGroupNCCL.cpp:616] [Rank {0}] Watchdog caught collective operation"
     " timeout: WorkNCCL(SeqNum=90210, OpType=ALLREDUCE, NumelIn=64, NumelOut=64, Timeout(ms)=600000) ran for 600010"
@@ -57,18 +53,32 @@ def write_log(path: Path, megabytes: int, style: str) -> None:
         log.writelines(TIMEOUT.format(rank) for rank in range(8) if rank != 5)
 
 
-def best_time(code: str, path: Path) -> float:
-    times = []
+def best_time(*arguments: str | Path, source: Path = ROOT / "src") -> float:
+    command, times = [sys.executable, *map(str, arguments)], []
     for _ in range(3):
         start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", code, path], check=True)
+        subprocess.run(command, stdout=subprocess.DEVNULL, env=os.environ | {"PYTHONPATH": str(source)}, check=False)
         times.append(time.perf_counter() - start)
     return min(times)
 
 
+def explain_time(path: Path, source: Path) -> float:
+    report = path.with_suffix(".json")
+    seconds = best_time("-m", "whyhang", "explain", path, "--json", report, source=source)
+    assert json.loads(report.read_text())["findings"][0]["culprit_ranks"] == [5]
+    report.unlink()
+    return seconds
+
+
+def source_at(commit: str, folder: str) -> Path:
+    packed = subprocess.run(["git", "-C", ROOT, "archive", commit, "src"], capture_output=True, check=True).stdout
+    subprocess.run(["tar", "-x", "-C", folder], input=packed, check=True)
+    return Path(folder, "src")
+
+
 def hostile() -> int:
     """Repeat the start of a known line without end, as would make a pattern backtrack. Time must grow with size."""
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    sys.path.insert(0, str(ROOT / "tests"))
     from logs import writers
     from logs.cases import CASES
 
@@ -106,20 +116,25 @@ def main() -> int:
         "--style",
         choices=("plain", "prose", "verbose"),
         default="plain",
-        help="prose: different words on every line; verbose: NCCL logs every collective, so no line can be skipped",
+        help="prose: different words on every line; verbose: NCCL logs every collective",
     )
     parser.add_argument("--hostile", action="store_true", help="look for input whose time grows faster than its size")
+    parser.add_argument("--against", metavar="COMMIT", help="time that commit too; this must be 10 times as fast")
     options = parser.parse_args()
     if options.hostile:
         return hostile()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "train.log")
         write_log(path, options.megabytes, options.style)
-        loop_s, explain_s = best_time(LOOP, path), best_time(EXPLAIN, path)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
+        loop_s, explain_s = best_time("-c", LOOP, path), explain_time(path, ROOT / "src")
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
+        other_s = options.against and explain_time(path, source_at(options.against, folder))
     ratio = explain_s / loop_s
     print(f"{options.megabytes} MB: loop {loop_s:.2f} s, explain {explain_s:.2f} s, {ratio:.1f} times, {peak:.0f} MB")
-    return int(peak > MAX_MEGABYTES or (ratio > MAX_RATIO and options.style == "plain"))
+    if other_s:
+        print(f"{options.against}: {other_s:.2f} s, {other_s / explain_s:.1f} times as long")
+    is_slow = other_s and other_s < MIN_SPEED_UP * explain_s
+    return int(is_slow or peak > MAX_MEGABYTES or (ratio > MAX_RATIO and options.style == "plain"))
 
 
 if __name__ == "__main__":

@@ -33,3 +33,19 @@ def test_attach_names_the_worker_that_holds_up_a_ray_train_job(box):
     assert attached.finding["waiting_ranks"] == [0]
     box.write("go", "")
     assert job.status == 0
+
+
+def test_an_actors_error_is_read_from_the_drivers_log(box):
+    python = python_of("frameworks")
+    box.environment |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": "/dev/shm", "RAY_memory_monitor_refresh_ms": "0"}
+    box.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    head = Machine(box, "localhost")
+    head.ask("mount", "-t", "tmpfs", "tmpfs", "/dev/shm")
+    script = JOB.with_name("ray_failing_actor.py")
+    job = head.start(python, script)
+    assert job.status == 1
+    explained = box.whyhang("explain", box.write("job.log", job.stderr))
+    explained.wait()
+    assert (explained.report["verdict"], explained.finding["cause"]) == ("failed", "rank_died"), job.stderr
+    assert "KeyError: 'reward'" in explained.finding["summary"]
+    assert explained.finding["went_wrong_at"]["line"] == marked_lines(script)[0]

@@ -94,6 +94,26 @@ def test_an_echo_that_is_all_that_spawn_prints_blames_nobody(box):
     assert (diagnosis.verdict, first.cause, first.culprit_ranks) == ("failed", "rank_died", ())
 
 
+def test_a_script_that_refuses_the_launchers_argument(box):
+    script = box.write("fit.py", "import argparse\nargparse.ArgumentParser().parse_args()")
+    job = box.start(PYTHON, "-m", "torch.distributed.launch", *LAUNCHERS["torchrun"][2:], script)
+    assert job.status == 1
+    first = diagnose(read_logs([box.write("job.log", job.stderr)])).findings[0]
+    assert first.cause == "rank_died"
+    assert "unrecognized arguments: --local-rank" in first.summary
+    assert "LOCAL_RANK" in first.next_steps[0]
+
+
+def test_a_closed_terminal_blames_nobody(box):
+    job = box.start(PYTHON, *LAUNCHERS["torchrun"], JOB, "interrupted")
+    job.wait_until((box.folder / "stuck").exists, "the start")
+    os.kill(job.pid, signal.SIGHUP)
+    job.wait()
+    first = diagnose(read_logs([box.write("job.log", job.stderr)])).findings[0]
+    assert (first.cause, first.culprit_ranks) == ("unknown", ())
+    assert "terminal" in first.summary
+
+
 def test_the_detail_report_singles_out_the_odd_size(box):
     first = explain_run(box, "torchrun", "mismatch", TORCH_DISTRIBUTED_DEBUG="DETAIL").findings[0]
     assert first.cause == "collective_mismatch"

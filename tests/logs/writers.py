@@ -41,6 +41,8 @@ class Case(NamedTuple):
     culprits: tuple[int, ...] = ()
     mentions: str = ""
     """Words of its finding. Only a healthy log has none."""
+    never_says: tuple[str, ...] = ()
+    confidence: str | None = None
 
 
 def explain(folder: Path, *contents: str | bytes):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import has, is_launcher, name_of, own_stack
-from whyhang.model import Error, Event
+from whyhang.model import Error
 
 Role = Literal["launcher", "interrupt", "rendezvous", "wait", "mismatch", "peer", "network", "nccl", "own"]
 """A "peer" has closed the connection. After a "network" error, NCCL's or a teardown's, the peer may well be alive."""
@@ -52,16 +52,16 @@ _OF_THE_JOBS_DATA = ("torch/_utils.py", "torch/serialization.py", "torch/hub.py"
 """Torch raises a loader worker's error again in the first of these."""
 _OF_A_CONNECTION = re.compile(r"Connect|BrokenPipe|EOF|Time[Oo]ut|BrokenBarrier|Empty")
 _UNREACHABLE = re.compile(r"(?i)connect|unreachable|no route|resol|timed out|timeout|socket")
-CUDA_ERROR = r"CUDA error: (?!out of)(?P<reason>[\w\x20-]{1,80})"
-LOADER_DIED = r"DataLoader worker \(pid(?:\(s\))? \d{1,9}[^)]{0,200}\) (?:is killed|exited unexpectedly)"
-_FAILURES = {
-    "loader_died": LOADER_DIED,
-    "loader_timeout": "DataLoader timed out after",
-    "out_of_memory": "(?i)out of memory|allocate memory|not enough memory|MemoryError|ALLOC_FAILED",
-    "unused_parameters": "finished reduction",
-    "model_differs": "DDP expects same model|appears not to match",
-    "size_mismatch": r"mismatch between collectives|op\.preamble",
-}
+_RELAYING = _phrases(
+    r"Engine core initialization failed|WorkerProc initialization failed|Worker failed with error"
+    r"|Engine process failed to start|RPC call to \w+ timed out"
+    r"|^\w*(?:EngineDead|EngineGenerate|RayTask|WorkerCrashed)Error"
+)
+"""The words of vLLM and Ray."""
+_NAMING_ITS_WRITER = _phrases(
+    r"same model across all ranks, but Rank (\d{1,6})|was aborted on rank (\d{1,6})"
+    r"|\[(\d{1,6})\] is setting up NCCL"
+)
 
 
 def _is_torchs(error: Error) -> bool:
@@ -87,6 +87,12 @@ def role_of(error: Error) -> Role:
     return "rendezvous" if starting and unreachable else role
 
 
+def role_in_a_log(error: Error) -> Role:
+    """A log has the workers' own errors too, so a parent that reports theirs counts as their launcher."""
+    waits_for_them = has(error.stack[:3], "device_communicators/shm_broadcast.py")
+    return "launcher" if waits_for_them or _RELAYING.search(f"{error.type}: {error.message}") else role_of(error)
+
+
 def is_echo(error: Error) -> bool:
     """It was raised only because something had gone wrong elsewhere."""
     role = role_of(error)
@@ -98,17 +104,10 @@ def may_follow_a_death(error: Error) -> bool:
     return bool(_OF_A_CONNECTION.search(error.type))
 
 
-def failure_of(error: Error) -> str:
-    """The sign that a rank's own error is."""
-    if reason := re.search(CUDA_ERROR, error.message):
-        return "cuda_bug" if re.search("assert|invalid|illegal|misaligned", reason[1]) else "cuda_error"
-    text = f"{error.type} {error.message}"
-    return next((kind for kind, words in _FAILURES.items() if re.search(words, text)), "died")
-
-
-def said_by(line: Event) -> str:
-    """The message of the error that a log's line speaks of."""
-    return f"CUDA error: {line.values.get('reason')}" if line.kind == "cuda_error" else "CUDA out of memory"
+def writer_of(message: str) -> str | None:
+    """The number within its group of the rank that raised it, where the message gives that."""
+    named = _NAMING_ITS_WRITER.search(message)
+    return named[named.lastindex or 0] if named else None
 
 
 def is_time_out(error: Error | None) -> bool:
@@ -119,7 +118,3 @@ def is_time_out(error: Error | None) -> bool:
 def lost_its_parent(error: Error) -> bool:
     """For an error of a loader's or a pool's worker."""
     return has(error.stack, "multiprocessing/connection.py") and bool(_ROLES["peer"].search(error.message))
-
-
-def is_out_of_memory(error: Error) -> bool:
-    return failure_of(error) == "out_of_memory"

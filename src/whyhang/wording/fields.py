@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from whyhang.knowledge.errors import is_out_of_memory
+from whyhang.knowledge.reasons import is_out_of_memory
 from whyhang.knowledge.stacks import name_of
 from whyhang.model import Conclusion, Event, Fact, Quote, State
 from whyhang.model.quantities import duration

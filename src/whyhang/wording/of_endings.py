@@ -1,6 +1,6 @@
 """Errors, deaths and time-outs: the causes `rank_died` and `swallowed_exception`, and their victims."""
 
-from whyhang.wording.steps import ALL_LOGS, LOOK_AGAIN, NO_P2P, NO_WORKERS, RERUN, SAME_CALLS, TAKE_STACKS
+from whyhang.wording.steps import ALL_LOGS, LOOK_AGAIN, NO_P2P, RERUN, SAME_CALLS, TAKE_STACKS
 from whyhang.wording.templates import Words
 
 _WHO = "[{Ranks}|{Who}|{live}The job|A rank]"
@@ -8,7 +8,6 @@ _HOST_MEMORY = (
     "Confirm that the host ran out of memory: `dmesg -T | grep -i 'killed process'`, or `sacct -o JobID,State,MaxRSS`."
     "\nAsk for more memory, or use less: fewer DataLoader workers, less offloading, one copy of the model at load time."
 )
-_LATE = "Rerun with CUDA_LAUNCH_BLOCKING=1: CUDA reports errors late, so the line that raised is not the cause."
 _GIVE_A_TIME_OUT = "Fix that error, and give the wait a time-out so that the next one is raised."
 _SKIP_TOGETHER = "Let the error end the job, or have all ranks agree to skip the step with an all_reduce of a flag."
 _WAITED = "[{Ranks}|A rank] waited until the timeout[ of {timeout_ms:ms}] in"
@@ -24,21 +23,10 @@ WORDS = {
     "lines": Words(),
     "also": Words(shows="{parts}"),
     "raised": Words(f"{_WHO} died of {{error}}.", "[It was raised at {stack}.]"),
-    "died": Words(tries="Fix that error; what the other ranks and the launcher print follows from it."),
     "several_faults": Words("Neither follows from the other.", tries="Fix each of these errors; what any other rank "
         "and the launcher print follows from them."),
-    "out_of_memory": Words(tries="Use less memory at that line: a smaller batch, or a cap on the longest input."),
-    "unused_parameters": Words(tries="Some parameters got no gradient: use them all in the loss, or pass "
-        "find_unused_parameters=True to DDP."),
-    "cuda_bug": Words(tries=_LATE),
-    "cuda_error": Words(
-        tries=f"{_LATE}\nLook for Xid lines in `dmesg -T`. If it is always the same GPU, suspect that "
-        f"GPU."),
     "worker_died": Words("A DataLoader worker[ of {ranks}] died."),
     "worker_timeout": Words("A DataLoader worker[ of {ranks}] timed out."),
-    "loader_timeout": Words(tries=NO_WORKERS),
-    "loader_died": Words(tries=f"{NO_WORKERS}\nWorkers are mostly killed for memory: lower num_workers, and check "
-        "`df -h /dev/shm` and `dmesg`."),
     "size_mismatch": _MISMATCH,
     "nccl_mismatch": _MISMATCH,
     "model_differs": Words(
@@ -55,7 +43,7 @@ WORDS = {
     "killed": Words(tries="If nobody sent that signal, set PYTHONFAULTHANDLER=1 to see the line on which it crashes."),
     "sigbus": Words(tries="Check that shared memory is not full (`df -h /dev/shm`); in Docker, raise --shm-size."),
     "sigkill": Words("That is mostly the OOM killer, when the host runs out of memory.", tries=_HOST_MEMORY),
-    "host_oom": Words("The host ran out of memory, and the kernel's OOM killer ended a process with SIGKILL.[ "
+    "host_oom": Words("The host ran out of memory, and the OOM killer ended a process with SIGKILL.[ "
         "{Others} alone reports no wait, so it was probably that one.]", tries=_HOST_MEMORY),
     "crash": Words("[{Ranks}|A process] crashed in native code.",
         tries="Start from the library at the top of the stack that follows that line."),
@@ -106,13 +94,17 @@ WORDS = {
     "timed_out_apart": Words(f"{_WAITED} different collectives ({{names}})."),
     "timed_out_in": Words(f"{_WAITED} {{op}}[, collective {{seq}}][ of group {{names}}]"
         "[{number:known} (one element, as in a barrier)]."),
-    "folded": Words("That makes it a victim, and the log cannot say of whom.", tries="Ray folded lines that differ "
-        "only "
-        f"in their numbers, so silence proves nothing: set RAY_DEDUP_LOGS=0.\n{LOOK_AGAIN}"),
+    "folded": Words("That makes it a victim, and the log cannot say of whom.",
+        tries="[Only {limit} such lines were read: pass fewer nodes' logs.|Ray folded lines that differ only in their "
+        f"numbers, so silence proves nothing: set RAY_DEDUP_LOGS=0.]\n{LOOK_AGAIN}"),
     "waited_apart": Words("They are victims or waited for each other; the log cannot say who went wrong first.",
         tries=f"{RERUN}\nOr set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, and explain the "
         f"dumps.\n{TAKE_STACKS}"),
     "alone_silent": Words("{Ranks} alone reports no timeout, so it probably never arrived.", tries=_OWN_WORK),
+    "waits_too": Words("{Ranks} reports no timeout, but [{others:=/}it waits too|a stack without a label, which may be "
+        "its own, waits too]. The log cannot say for whom.", tries=f"{LOOK_AGAIN}\n{ALL_LOGS}"),
+    "in_two_backends": Words("That was in NCCL, while [{ranks}|the others] timed out in gloo: they are in different "
+        "collectives.", tries=f"{SAME_CALLS}\n{RERUN}"),
     "said_finished": Words("{Ranks} says that it had finished: it ran out of work first.", tries=_OWN_WORK),
     "all_timed_out": Words("[{total:known}Every rank|If those are all the ranks, then every one] arrived and nothing "
         "moved, which points at the links and at no rank.",
@@ -131,4 +123,16 @@ WORDS = {
         f"simply finished first, give the ranks equally many batches and end with a barrier.\n{ALL_LOGS}"),
     "nccl_error": Words("[{Ranks}|A rank] got an error from NCCL, which does not say where the fault lies.",
         tries="Rerun with NCCL_DEBUG=INFO: its WARN lines say which call failed."),
+    "nccl_misused": Words("NCCL refused a call of [{ranks}|a rank] as invalid, which is the program's fault.",
+        tries="Give each rank a GPU of its own, with torch.cuda.set_device(local_rank), before the first "
+        "collective.\nRerun with NCCL_DEBUG=WARN, which says what was invalid."),
+    "last_error": Words("Its last warning was: {reason}"),
+    "cuda_in_nccl": Words(tries="A CUDA call failed inside it: check free GPU memory, and that the driver is new "
+        "enough."),
+    "relayed": Words("A worker failed, and its parent says only {error}."),
+    "worker_lost": Words("[{Ranks}|Worker {pid}|A worker] died without an error, as one does that is killed or "
+        "crashes.",
+        tries=f"Read that worker's own log.\n{_HOST_MEMORY}"),
+    "node_failed": Words("Slurm ended the job because [node {hosts}|one of its nodes] failed.",
+        tries="Resume from the last checkpoint, without that node (--exclude). `sinfo -R` says why it is down."),
 }  # fmt: skip

@@ -7,7 +7,7 @@ _LATE = f"{TAKE_STACKS}\nIf it has fewer or more batches than the others, even t
 _STALLED = "Horovod's operations are stalled:"
 _LAUNCHER = "[{Ranks}|Process {pid}]"
 _SOURCE = "rank {source}[ of group {names}]"
-_CANCELLED = "Slurm cancelled the job[ ({why:lower})]"
+_CANCELLED = "The scheduler cancelled the job[ ({why:lower})]"
 _LINKS = f"{TAKE_STACKS}\n{NO_P2P}\n{RERUN}"
 
 WORDS = {
@@ -33,11 +33,22 @@ WORDS = {
     "watchdog_stuck": Words("The NCCL watchdog of [{ranks}|a rank] got stuck[ for {seconds:any} s] and missed its "
         "heartbeat. That happens to waiting ranks too, and the line names no collective.",
         tries=f"{TAKE_STACKS}\nIf the job has long blocking calls, raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC.\n{RERUN}"),
+    "engine_stuck": Words("The serving engine timed out waiting for a step[ of {seconds} s] to end. Its workers are "
+        "stuck or slow, and this does not say which.", tries=f"{TAKE_STACKS}\nIf it was still compiling or loading, "
+        "raise that timeout."),
+    "engine_waits": Words("vLLM is waiting for its workers. They are stuck, or still compiling or loading.",
+        tries=TAKE_STACKS),
     "gil_held": Words("In [{ranks}|a rank], a thread kept the GIL while the job was taken down.",
         tries="While it hangs, `whyhang attach` or `py-spy dump --pid PID` shows which thread has the GIL."),
     "remote_error": Words(f"The first error was on {_SOURCE}. If that was a timeout, it is only a victim.",
         tries=f"Read the log of {_SOURCE}, from its first error on.\n{ALL_LOGS}"),
     # Endings from outside.
+    "preempted": Words("The scheduler took the job's nodes away (it was preempted or requeued). That is no fault of "
+        "the job, and the errors after it only follow from it.",
+        tries="Resume from the last checkpoint; if it was requeued, it starts again by itself."),
+    "terminated": Words("The launcher got SIGTERM from outside, and ended the ranks. That may have been to end a hang.",
+        tries="Ask the scheduler why (`sacct -j JOB`, `kubectl describe pod`): a time limit, pre-emption, or memory.\n"
+        f"{LOOK_AGAIN}"),
     "never_ended": Words("Training ended, and the job was still there when it was stopped. Something kept it from "
         "exiting.",
 
@@ -69,6 +80,17 @@ WORDS = {
         tries=_LINKS),
     "ends_starting": Words("NCCL began to start up, and the log ends before any `Init COMPLETE`.",
         tries=f"{TAKE_STACKS}\nCheck that NCCL_SOCKET_IFNAME names an interface that joins the nodes.\n{NO_P2P}"),
+    "ends_building": Words("The log ends as torch begins to build an extension. That takes minutes, or for ever where "
+        "a killed run has left its lock.",
+        tries=f"If no compiler is running, delete the `lock` files under {{folder}}.\n{TAKE_STACKS}"),
+    "ends_exiting": Words("The log ends with what a program prints as it exits. The log does not say "
+        "whether its work was done.", tries=ALL_LOGS),
+    "cut_off": Words("A traceback[ of {ranks}] is cut off before its last line, which gives the reason.",
+        tries=ALL_LOGS),
+    "store_gone": Words("[{Ranks}|A rank] lost the store, so its host has ended: rank 0, or the first node's launcher.",
+        tries=f"Read the end of the first node's log.\n{ALL_LOGS}"),
+    "unplaced": Words("Ray is waiting for resources that the cluster does not have free.",
+        tries="Compare what `ray status` lists under Demands with what is free, and ask for fewer GPUs or CPUs."),
     "ends_blank": Words("The log shows no hang and no failure, and no progress either.", tries=LOOK_AGAIN),
     "recovered": Words("The job went on after {line}"),
     "ends_well": Words("It ends well at {line}"),

@@ -44,6 +44,15 @@ WORDS = {
         "does not arrive.",
         tries="Confirm by rerunning with NCCL_P2P_DISABLE=1.\nThen turn off the IOMMU and PCI ACS in the BIOS, or "
         "boot with iommu=pt."),
+    "gpu_reset": Words("The amdgpu driver reset GPU {bus_id}.",
+        tries="If it is always this GPU, suspect it. If not, rerun with AMD_SERIALIZE_KERNEL=3 to find a kernel that "
+        "never ends.\nCheck that the time of this line (`dmesg -T`) falls within the job."),
+    "rccl_setting": Words("RCCL warns that {setting} is not set, without which it can hang.",
+        tries=f"Set {{setting}}.\n{TAKE_STACKS}"),
+    "mount_silent": Words("The file server {server} stopped answering [{hosts}|this host], so a rank that uses it "
+        "waits.",
+        tries="Check the mount with `ls` on that node, and that the time of this line falls within the job.\n"
+        "Copy the data to a local disk."),
     "idle_gpu": Words("GPU {index} is idle at 0% while {number} others read 100%, as GPUs do that wait in NCCL. The "
         "process on GPU {index} is the suspect; a GPU's number is not a rank.", tries=TAKE_STACKS),
     "spinning_gpus": Words("{number} GPUs read 100% at low power, as GPUs do that wait in NCCL.", tries=TAKE_STACKS),
@@ -78,7 +87,8 @@ WORDS = {
     "nccl_nvls": Words("NCCL cannot set up NVLink SHARP (NVLS), which points at the Fabric Manager or the NVSwitches.",
         tries="NCCL_NVLS_ENABLE=0 runs without it. Have the node's Fabric Manager checked and restarted."),
     "nccl_memlock": Words("NCCL cannot register memory for InfiniBand, mostly because the limit on locked memory is "
-        "low.", tries="Raise it: `ulimit -l unlimited`, or --ulimit memlock=-1 in Docker."),
+        "low.", tries="Raise it: `ulimit -l unlimited`, or --ulimit memlock=-1 in Docker.\nIf it is unlimited "
+        "already, try NCCL_NET_GDR_LEVEL=LOC: GPU memory needs the nvidia-peermem module."),
     "nccl_interface": Words("NCCL finds no network interface to use.", tries=_INTERFACE),
     "nccl_verbs": Words("NCCL cannot set up an InfiniBand connection.", tries=_FABRIC),
     "ib_queue": Words("An InfiniBand queue had a fatal error. The fault may be at either end.", tries=_FABRIC),
@@ -91,8 +101,17 @@ WORDS = {
         "If the address is right, look in that node's log for a rank that had already ended."),
     "docker_bridge": Words("That looks like the address of a Docker bridge (docker0), which other nodes cannot reach."),
     "nccl_retry": Words("NCCL keeps trying to connect to a peer ({reason}), and nothing follows.", tries=_INTERFACE),
-    "nccl_cuda": Words("A CUDA call inside NCCL failed: {reason}.",
-        tries="Check free GPU memory, the driver's version, and `dmesg -T`; `whyhang doctor` tests the machine."),
+    "nccl_cuda": Words("A CUDA call inside NCCL failed: [{reason}|out of memory]."),
+    "room_for_nccl": Words(tries="NCCL allocates outside torch's cache. Leave it room: use less memory, or make the "
+        "first collective early."),
+    "nccl_peer": Words("NCCL cannot use peer-to-peer (P2P) access between two GPUs: {reason}.",
+        tries="NCCL_P2P_DISABLE=1 runs without it."),
+    "nccl_ipc": Words("The ranks cannot share GPU memory with each other (IPC).",
+        tries="Run the ranks of a node in one container, with --ipc=host. On ROCm, try HSA_ENABLE_IPC_MODE_LEGACY=0."),
+    "nccl_fabric": Words("NCCL's libfabric plugin (NET/OFI: EFA or Slingshot) failed.",
+        tries="Check that the peer was still alive, that `fi_info` lists the adapters on every node, and that "
+        "`ulimit -l` is unlimited.\nOn EFA, the nodes must share a subnet, and a security group that lets all their "
+        "traffic in and out. NCCL_NET=Socket rules the plugin out."),
     # The store.
     "port_taken": Words("The store cannot listen: its address is already in use.",
         tries="End what is left of the earlier job (`ss -ltnp` shows it), or choose another MASTER_PORT."),
@@ -109,9 +128,10 @@ WORDS = {
         f"\nCheck in its log that rank 0 started. {SAME_JOB}"),
     "mesh_failed": Words("Gloo's ranks met at the store but cannot connect to each other.",
         tries="Name the interface that joins the nodes, as in GLOO_SOCKET_IFNAME=eth0, and check /etc/hosts."),
-    "key_timeout": Words("A rank waited at the store until its timeout for another, which had not come to make the "
-        "group.", tries=f"{TAKE_STACKS}\nIf one rank works alone at start-up, raise the timeout."),
-    "unique_id": Words("It waited for the ncclUniqueId from the group's first rank, which is busy elsewhere or gone."),
+    "key_timeout": Words("[{Ranks}|A rank] waited at the store until its timeout for another, which had not come to "
+        "make the group.", tries=f"{TAKE_STACKS}\nIf one rank works alone at start-up, raise the timeout."),
+    "unique_id": Words("It waited for the ncclUniqueId from rank {root:any} of that group, which is busy elsewhere or "
+        "gone."),
     "agents": Words("The launchers of the nodes did not meet, or lost the rendezvous endpoint.",
         tries="Check that all --nnodes nodes were started, with the same --rdzv-id and an endpoint that "
         f"each can reach.\n{ALL_LOGS}"),

@@ -1,6 +1,6 @@
 """Threads and processes that do not go on, and what could not be seen of them. Each wait's words are in `waits.py`."""
 
-from whyhang.wording.steps import LOOK_AGAIN, NO_P2P, NO_WORKERS
+from whyhang.wording.steps import LOOK_AGAIN, NO_P2P, NO_WORKERS, SAME_CALLS
 from whyhang.wording.templates import Words
 from whyhang.wording.waits import REMEDIES
 
@@ -50,6 +50,7 @@ WORDS = {
     "stacks_meeting": Words("{Crowd}: waiting in {names:0} for ranks that do not connect.",
         tries=f"Check that every rank starts, with the same MASTER_ADDR, MASTER_PORT and world size.\n{LOOK_AGAIN}"),
     "stacks_differ": Words("{Crowd}: waiting in different calls ({names}).", tries=LOOK_AGAIN),
+    "dissents": Words("{Who} alone is in {call:op}.", tries=SAME_CALLS),
     "stacks_agree": Words("{Crowd}: all wait in the same {names:0}. A link is broken, or they are out of step.",
         tries=f"{NO_P2P}\n{LOOK_AGAIN}"),
     "stacks_waiting": Words("{Crowd}: in {names: or }, so probably waiting for a peer. Only the other ranks' stacks "

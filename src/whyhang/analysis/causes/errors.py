@@ -3,7 +3,8 @@
 from whyhang.analysis.causes.clues import Clue, held_up
 from whyhang.analysis.graph import Bottom
 from whyhang.analysis.states.endings import on_its_way_out
-from whyhang.knowledge.errors import is_out_of_memory, role_of
+from whyhang.knowledge.errors import role_of
+from whyhang.knowledge.reasons import is_out_of_memory
 from whyhang.knowledge.stacks import own_code, own_frame, place_of, stack_of
 from whyhang.model import Block, Error, Fact, Frame, Job, Process
 

@@ -30,12 +30,18 @@ def explain_time_out(job: Scene, sign: Sign) -> Clue:
     cause: Cause = "unknown"
     suspects: list[int] = []
     if log.of("folded"):
-        reading = Fact("folded")
+        reading = Fact("folded", events=log.of("folded")[:1])
+    elif in_gloo := _in_gloo_too(log, silent):
+        cause, in_nccl = "collective_mismatch", ranks_of(events)
+        suspects = list(in_nccl) if len(in_nccl) == 1 < (log.size or 0) - 1 and log.size_is_stated else []
+        reading = Fact("in_two_backends", ranks_of(in_gloo), events=in_gloo)
     elif not alike:
         reading = Fact("waited_apart")
         # A broadcast's sender may finish alone and go on, and sends and receives differ by design.
         went_on = min(pending, key=lambda p: p.seq or 0).call.op in ROOTED and len(seqs) > 1
         cause = "collective_mismatch" if one_group and not went_on and not ops & TRANSFERS else "unknown"
+    elif len(silent) == 1 and (lines := log.may_wait_too(*silent)):
+        reading = Fact("waits_too", sorted(silent), ranks_of(lines), events=lines[:1])
     elif one_group and _is_the_one_gap(job, events, waiters, silent):
         suspects, finished = list(silent), log.of("finished")
         ran_out = events and silent <= set(ranks_of(finished)) and events[0].values.get("numel") != "1"
@@ -49,12 +55,22 @@ def explain_time_out(job: Scene, sign: Sign) -> Clue:
         reading = Fact("victims_only", sorted(silent) if waiters else ())
     at = next(filter(None, map(own_frame, stacks)), None)
     sizes = len({p.call.shape for p in pending if p.call.shape})
-    facts = [_waited(log, events, stacks, alike), reading, *sign.facts]
+    waited = _waited(log, events, stacks, alike)
+    facts = [waited._replace(ranks=ranks_of(events)) if log.of("timeout") and log.of("gloo_timeout") else waited]
+    facts += [reading, *sign.facts]
     facts.append(Fact("lines", events=(log.of("counters") or log.of("dump_signal"))[:1]))
     facts += [Fact("gil_kept", ranks_of(log.of("gil_held")), events=[event]) for event in log.of("gil_held")[:1]]
     facts += [Fact("sizes_differ", number=sizes)] * (sizes > 1 and alike) + [Fact("wait_place", at=at)]
     facts += [Fact("last_progress", events=[event]) for event in log.of("progress")[-1:]]
     return Clue(cause, facts, suspects, None, None if suspects else at, "inferred")
+
+
+def _in_gloo_too(log: Log, silent: set[int]) -> list[Event]:
+    """Gloo's time-outs, where they are those of all the ranks that NCCL's are not."""
+    in_nccl = ranks_of(log.of("timeout"))
+    events = [event for event in log.of("gloo_timeout") if event.rank not in in_nccl]
+    nameless = sum(event.number("times") or 1 for event in events if event.rank is None)
+    return events if in_nccl and nameless >= len(silent) else []
 
 
 def _stacks(log: Log) -> list[Stack]:

@@ -7,8 +7,8 @@ from whyhang.analysis.graph import Node
 from whyhang.analysis.states import Scene, Sign, ranks_of
 from whyhang.analysis.states.reported_waits import SOME_COLLECTIVE
 from whyhang.knowledge.stacks import has, place_of
-from whyhang.model import Cause, Fact, Process, State
-from whyhang.model.states import GPU_WAIT, RENDEZVOUS
+from whyhang.model import Basis, Cause, Fact, Process, State
+from whyhang.model.states import GPU_WAIT, RENDEZVOUS, TRANSFERS
 
 _ABSENCES: dict[str, Cause] = {"exited": "rank_died", "stopped": "rank_stopped"}
 
@@ -37,7 +37,7 @@ def explain_stacks(job: Scene, sign: Sign) -> Clue:
     first = next((node for node in nodes if node.position), nodes[0])
     collectives = set(ops) - {"backward", "wait", GPU_WAIT, SOME_COLLECTIVE}
     cause: Cause = "unknown"
-    suspects: tuple[int, ...] = ()
+    dissenter = None
     if has(first.stack, "parallel/parallel_apply.py"):
         kind = "stacks_in_replicas"
     elif not ops:
@@ -46,12 +46,23 @@ def explain_stacks(job: Scene, sign: Sign) -> Clue:
         cause, kind = "rendezvous", "stacks_meeting"
     elif len(collectives) > 1 or (len(ops) > 1 and collectives and ops.total() == len(nodes)):
         cause, kind = "collective_mismatch", "stacks_differ"
-        (_, most), (rare, fewest), *more = ops.most_common()
-        if most > fewest == 1 and not more and len(nodes) == ops.total() == job.log.size:
-            suspects = ranks_of(node for node in nodes if node.position and node.position.call.op == rare)
+        dissenter = _dissenter(nodes)
     elif len(nodes) >= max(job.log.size or 0, 2) and len({node.stack for node in nodes}) == 1:
         cause, kind = "transport" if collectives else "unknown", "stacks_agree"
     else:
         kind = "stacks_waiting"
     facts = [Fact(kind, states=nodes, names=list(ops)), *waiting(nodes)]
-    return Clue(cause, facts, suspects, stuck_at=place_of(first.stack), basis="inferred")
+    if not dissenter or not dissenter.position or len(nodes) < (job.log.size or 0):
+        return Clue(cause, facts, stuck_at=place_of(first.stack), basis="inferred")
+    facts.insert(1, Fact("dissents", states=[dissenter], call=dissenter.position.call))
+    # One that waits for its device may be in the others' collective, and the stages of a pipeline differ by design.
+    basis: Basis = "reported" if dissenter.position.call.op in collectives and not TRANSFERS & set(ops) else "inferred"
+    stuck_at = next(place_of(node.stack) for node in nodes if node is not dissenter)
+    return Clue(cause, facts, ranks_of([dissenter]), place_of(dissenter.stack), stuck_at, basis)
+
+
+def _dissenter(nodes: list[Node]) -> Node | None:
+    """The only one in its call, where all the rest, and at least two, are in one other."""
+    calls = [node.position and node.position.call.op for node in nodes]
+    (_, most), (rare, fewest), *more = Counter(calls).most_common()
+    return nodes[calls.index(rare)] if most > fewest == 1 and not more else None

@@ -1,12 +1,14 @@
 """How the processes that we watched have ended: by a failure of their own, or because of another's."""
 
 import math
+import re
 import signal
 from collections.abc import Iterator, Sequence
 
 from whyhang.analysis.states.log import Sign, ranks_of
-from whyhang.knowledge.errors import failure_of, is_echo, is_time_out, lost_its_parent, may_follow_a_death, role_of
+from whyhang.knowledge.errors import is_echo, is_time_out, lost_its_parent, may_follow_a_death, role_of
 from whyhang.knowledge.faults import ABORTED, CRASHES, SENT_BY_LAUNCHERS
+from whyhang.knowledge.reasons import failure_of, held_by_others, reason_of
 from whyhang.knowledge.stacks import has, place_of
 from whyhang.model import Error, Event, Evidence, Fact, Job, Process, State
 
@@ -91,16 +93,30 @@ def lost_a_peer(evidence: Evidence) -> bool:
     return any(map(failure, dead)) and all(map(is_victim, dead))
 
 
+def advice(error: Error) -> Fact:
+    if shares := held_by_others(error.message):
+        return Fact("gpu_shared", number=shares[0], total=shares[1])
+    return Fact(reason_of(error))
+
+
 def raised(error: Error, ranks: Sequence[int], events: Sequence[Event] = ()) -> Sign:
     """Ranks died of an error that is no echo, as we saw or as a log says."""
     kind = failure_of(error)
-    facts = (Fact("raised", ranks, error=error, stack=error.stack, events=events), Fact(kind))
+    facts = (Fact("raised", ranks, error=error, stack=error.stack, events=events), advice(error))
     c10d = "distributed/distributed_c10d.py"
     if kind.endswith(("_differs", "_mismatch")):
         return Sign(kind, facts)
     if has(error.stack, c10d, *_RECEIVING_OBJECTS) and not has(error.stack, c10d, "_object_to_tensor"):
         return Sign("died", (facts[0], Fact("received_object")), basis="inferred")
     return Sign(kind, facts, ranks, "reported" if events else "observed", at=place_of(error.stack))
+
+
+def nccl_failed(error: Error, ranks: Sequence[int], events: Sequence[Event] = (), more: Sequence[Event] = ()) -> Sign:
+    """`more` are NCCL's own lines about it."""
+    kind = "nccl_misused" if re.search("invalid (?:usage|argument)|ncclInvalid", error.message) else "nccl_error"
+    facts = [Fact(kind, ranks, error=error, events=events), Fact("lines", events=more[-2:])]
+    facts += [Fact("last_error", events=[event]) for event in more if event.kind == "nccl_last"][:1]
+    return Sign(kind, facts + [Fact("cuda_in_nccl")] * ("unhandled cuda error" in error.message))
 
 
 def ended(status: int | None, ranks: Sequence[int], events: Sequence[Event] = ()) -> Sign:
@@ -144,10 +160,10 @@ def of_processes(job: Job) -> Iterator[Sign]:
         yield Sign("finished_early", [Fact("finished_early", first), Fact("end_together")], first, "observed")
     for process, error in echoes[:2]:
         role, facts = role_of(error), [Fact("echo", states=[State("exited", process, rank=process.rank)])]
-        kind = {"wait": "timed_out", "rendezvous": "join_failed", "nccl": "nccl_error"}.get(role, "lost_peer")
-        if kind in ("join_failed", "nccl_error"):
-            facts.insert(0, Fact(kind, [process.rank or 0], error=error))
-        yield Sign(kind, facts)
+        kind = {"wait": "timed_out", "rendezvous": "join_failed"}.get(role, "lost_peer")
+        sign = Sign(kind, [Fact(kind, [process.rank or 0], error=error)] * (kind == "join_failed"))
+        sign = nccl_failed(error, [process.rank or 0]) if role == "nccl" else sign
+        yield sign._replace(facts=[*sign.facts, *facts])
     ending = job.evidence.ending
     yield Sign("job_failed", [Fact("job_failed", number=ending.status if ending else None)])
 

@@ -9,6 +9,7 @@ from whyhang.model import Event, Fact
 
 _TIME = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)[T ](\d\d):(\d\d):(\d\d)")
 _LONG_SILENCE_S = 1200
+_TRACEBACK_LINES = 30
 
 
 def ended_well(log: Log) -> Event | None:
@@ -28,15 +29,20 @@ def ended_from_outside(log: Log) -> Iterator[Sign]:
     cut = log.not_before([*log.of("cancelled"), *log.interrupts], last)
     if cut := [e for e in cut if last and e.quote and last[0].quote and e.quote.file == last[0].quote.file]:
         yield said("never_ended", last + cut)
-    if events := log.of("cancelled")[-1:]:
-        last = log.of("progress")[-1:]
-        quiet_s = _seconds_between(last[0].text, events[0].values.get("time", "")) if last else None
+    events, last = log.of("cancelled")[-1:], log.of("progress")[-1:]
+    quiet_s = _seconds_between(last[0].text, events[0].values.get("time", "")) if last and events else None
+    signals = {event.values.get("name"): event for event in reversed(log.of("signalled"))}
+    if log.of("preempted") and (quiet_s or 0) < _LONG_SILENCE_S:
+        yield said("preempted", log.of("preempted"))
+    elif events:
         kind = "cancelled" + ("" if quiet_s is None else "_at_work" if quiet_s < _LONG_SILENCE_S else "_when_quiet")
         out_of_time = kind == "cancelled_at_work" and events[0].values.get("why") == "TIME LIMIT"
         fact = Fact(kind, number=max(quiet_s or 0, 0), events=[*events, *last])
         yield Sign(kind, [fact, *[Fact("out_of_time")] * out_of_time])
-    elif events := [e for e in log.of("signalled") if e.values.get("name") in ("1", "SIGHUP")]:
-        yield said("hung_up", events[:1])
+    elif event := signals.get("1") or signals.get("SIGHUP"):
+        yield said("hung_up", [event])
+    elif not log.interrupts and (event := signals.get("15") or signals.get("SIGTERM")):
+        yield said("terminated", [event])
     elif events := log.interrupts or log.of("signalled"):
         yield said("interrupted", events[:1])
 
@@ -55,6 +61,8 @@ def how_far(log: Log) -> Iterator[Sign]:
     size = (starting[0].number("size") or 0) if starting else 0
     lacking = tuple(set(range(size)) - set(ranks_of(starting))) if len(ranks_of(starting)) == size - 1 > 0 else ()
     stages = {
+        "ends_building": log.last("extensions_root"),
+        "ends_exiting": log.last("exiting", _TRACEBACK_LINES)[-1:],
         "ends_training": log.of("progress")[-1:],
         "ends_in_init": starting,
         "ends_warned": log.of("nccl_warning"),

@@ -6,14 +6,15 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from whyhang.knowledge.errors import Role, role_of
+from whyhang.knowledge.errors import Role, role_in_a_log
+from whyhang.knowledge.stacks import operation_in
 from whyhang.model import Basis, Error, Event, Evidence, Fact, Frame, State
 from whyhang.model.history import DEFAULT_GROUP
 from whyhang.model.ranks import MAX_RANKS
 
 _MAX_SILENT = 1 << 16
 _TIME_OUTS = ("timeout", "gloo_timeout", "watchdog_stuck", "barrier_late", "barrier_reached", "counters", "dump_signal",
-              "desync_late", "desync_joined", "horovod_missing", "horovod_ready")  # fmt: skip
+              "desync_late", "desync_joined", "horovod_missing", "horovod_ready", "engine_stuck")  # fmt: skip
 
 
 class Sign(NamedTuple):
@@ -51,7 +52,7 @@ class Log:
         for place, event in enumerate(evidence.events):
             self._places[event.kind].append(place)
         self._order = {id(event): place for place, event in enumerate(evidence.events)}
-        self._roles = [(event, role_of(error_of(event, whole=True))) for event in self.of("error")]
+        self._roles = [(event, role_in_a_log(error_of(event, whole=True))) for event in self.of("error")]
 
     def errors(self, *roles: Role) -> list[Event]:
         return [event for event, role in self._roles if role in roles]
@@ -71,6 +72,11 @@ class Log:
     def not_before(self, events: list[Event], others: list[Event]) -> list[Event]:
         return self.not_after(events, others, -1)
 
+    def last(self, kind: str, lines: int = 0) -> list[Event]:
+        """Those that at most so many lines of their file follow."""
+        ends = {event.quote.file: event.quote.line for event in self.of("end") if event.quote}
+        return [e for e in self.of(kind) if e.quote and e.quote.line + lines >= ends.get(e.quote.file, 0)]
+
     @cached_property
     def time_outs(self) -> list[Event]:
         """Signs that the job waited for long."""
@@ -87,6 +93,17 @@ class Log:
         lines = self.of("timeout", "gloo_timeout", "barrier_reached", "counters", "peer_gone")
         lines += [event for event in self.of("dump_signal") if "own" in event.values or self._has_arrived(event)]
         return {*ranks_of([*lines, *self.errors("wait", "peer", "network")]), *self._victims}
+
+    @cached_property
+    def also_waiting(self) -> list[Event]:
+        """Lines that show a wait for peers, and that may be those of a rank which reports no time-out."""
+        stacks = (event for event in self.of("error", "thread", "cut_off") if operation_in(event.stack))
+        lines = [*self.errors("mismatch", "rendezvous", "nccl"), *stacks, *self.of("store_wait", "store_timeout")]
+        reporting = set(map(id, self.errors("wait", "peer", "network")))
+        return [event for event in lines if event.rank not in self.waiting and id(event) not in reporting]
+
+    def may_wait_too(self, rank: int) -> list[Event]:
+        return sorted((e for e in self.also_waiting if e.rank in (None, rank)), key=lambda event: event.rank is None)
 
     @cached_property
     def blocked_at(self) -> int | None:
@@ -123,7 +140,8 @@ class Log:
     def lone_silent(self) -> tuple[int, ...]:
         """The one rank that does not say it waited, where all the others, and at least two, do."""
         silent = self.silent(self.waiting)
-        return tuple(silent) if len(silent) == 1 < len(self.waiting) and not self.of("folded") else ()
+        is_lone = len(silent) == 1 < len(self.waiting) and not self.may_wait_too(*silent)
+        return tuple(silent) if is_lone and not self.of("folded") else ()
 
 
 def _file(event: Event) -> str | None:

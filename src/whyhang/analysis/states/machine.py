@@ -89,6 +89,11 @@ def host_tables(log: Log) -> Iterator[Sign]:
             yield said(kind, events)
     if tasks := [e for e in log.of("blocked_task") if re.match("python|pt_|ray::|nvidia", e.values.get("name", ""))]:
         yield said("in_kernel", tasks)._replace(kind="blocked_task")
+    mounts = {(event.host, event.values.get("server")): event for event in log.of("mount")}
+    if silent := [event for event in mounts.values() if "answers" not in event.values]:
+        yield said("mount_silent", silent)
+    if settings := log.of("rccl_setting"):
+        yield said("rccl_setting", settings[:1])
     gpus = list({event.values.get("bus_id"): event for event in log.of("gpu")}.values())
     busy = [event for event in gpus if (event.number("busy") or 0) >= _SPINNING_PERCENT]
     idle = [event for event in gpus if event.number("busy") == 0 and (event.number("used") or 0) > 200]

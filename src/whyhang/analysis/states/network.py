@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator
 
+from whyhang.analysis.states.endings import advice
 from whyhang.analysis.states.log import Log, Sign, error_of, ranks_of, said
+from whyhang.knowledge.reasons import failure_of
 from whyhang.knowledge.signs import SIGNS
-from whyhang.model import Event, Fact
+from whyhang.model import Error, Event, Fact
 
 _DOCKER_BRIDGE = re.compile(r"172\.1[78]\.0\.")
 _RETRIES_EXCEEDED = 12
@@ -20,6 +22,8 @@ def warnings(log: Log) -> Iterator[Sign]:
         events = log.of(kind) if meaning.counts == "always" else log.not_after(log.of(kind), later)
         if events and meaning.counts != "if_derived":
             yield said(kind, events)
+    if events := log.not_after(log.of("nccl_cuda"), time_outs):
+        yield _cuda_failure(events)
     if events := log.not_after(log.of("ib_event"), time_outs):
         hosts = sorted({event.host for event in events if event.host})
         yield Sign("ib_event", [Fact("ib_event", names=hosts[:4], events=events)], ranks_of(events))
@@ -30,6 +34,16 @@ def warnings(log: Log) -> Iterator[Sign]:
         events.sort(key=lambda event: "peer" not in event.values)
         is_bridge = bool(_DOCKER_BRIDGE.match(events[0].values.get("peer", "")))
         yield said("nccl_connect", events, (), *[Fact("docker_bridge")] * is_bridge)
+
+
+def _cuda_failure(events: list[Event]) -> Sign:
+    """NCCL gives no reason where an allocation fails."""
+    error = Error("", f"CUDA error: {events[0].values.get('reason', 'out of memory')}", "fatal")
+    if re.search("peer (?:access|mapping)", error.message):
+        return said("nccl_peer", events)
+    is_full = failure_of(error) == "out_of_memory"
+    sign = said("nccl_cuda", events, (), Fact("room_for_nccl") if is_full else advice(error))
+    return sign if failure_of(error) == "cuda_error" else sign._replace(kind="nccl_cuda_bug")
 
 
 def rendezvous(log: Log) -> Iterator[Sign]:
@@ -49,7 +63,9 @@ def _meetings(log: Log) -> Iterator[Sign]:
         yield said("unreachable", retries)._replace(kind="connect_retry")
     events = [e for e in log.of("key_timeout") if not re.search("reset|closed|Broken|recv", e.values.get("how", ""))]
     if events and not log.time_outs:
-        yield said("key_timeout", events, (), *[Fact("unique_id")] * any("root" in event.values for event in events))
+        yield said(
+            "key_timeout", events, (), *[Fact("unique_id", events=[e]) for e in events if "root" in e.values][:1]
+        )
     if (events := log.not_after(log.of("agent_rendezvous"), log.of("exit", "stopped"))) and not log.time_outs:
         kind = "agents_timeout" if events[0].values.get("how") == "Timeout" else "agents_lost"
         yield said("agents", events)._replace(kind=kind)

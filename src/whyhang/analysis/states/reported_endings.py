@@ -4,49 +4,68 @@ import re
 import signal
 from collections.abc import Iterator
 
-from whyhang.analysis.states.endings import ended, raised
+from msgspec.structs import replace
+
+from whyhang.analysis.states.endings import advice, ended, nccl_failed, raised
 from whyhang.analysis.states.log import Log, Sign, error_of, ranks_of, said
-from whyhang.knowledge.errors import failure_of, said_by
 from whyhang.knowledge.faults import ABORTED, CRASHES
-from whyhang.knowledge.stacks import own_frame
-from whyhang.model import Error, Event, Fact
+from whyhang.knowledge.reasons import reason_of
+from whyhang.knowledge.stacks import is_launcher, own_frame
+from whyhang.model import Event, Fact
 from whyhang.model.history import DEFAULT_GROUP
+
+_LINES_OF_A_FRAME = 5
+_DETAILS = ("bad_index", "loader_shm", "forked_cuda", "amd_bug")
 
 
 def own_failures(log: Log) -> Iterator[Sign]:
     """Only what comes before the first time-out or the launcher's clean-up: the rest follows from those."""
-    aftermath = [*log.time_outs, *log.of("stopped", "signalled", "cancelled"), *log.interrupts]
+    aftermath = [*log.time_outs, *log.of("stopped", "signalled", "cancelled", "preempted"), *log.interrupts]
     errors = log.errors("own")
     relayed = [event for event in errors if "index" in event.values or "rank" in event.values]
     errors = log.not_after(errors, aftermath) or log.not_after(relayed, log.time_outs)
     # A rank that goes on to wait like all the others got past its error, unless that was in the middle of a step.
     errors = [event for event in errors if event.rank not in log.waiting]
+    echoes = [*log.of("peer_gone"), *log.errors("peer", "network", "nccl", "mismatch", "rendezvous")]
+    words = log.not_after(log.of("last_words"), [*aftermath, *echoes])
     if loader := log.not_after(log.of("loader_died", "loader_timeout"), aftermath):
         kind, ranks = loader[0].kind, ranks_of(loader)
-        yield Sign(kind, [Fact(kind.replace("loader", "worker"), ranks, events=loader), Fact(kind)], ranks)
+        facts = [Fact(kind.replace("loader", "worker"), ranks, events=loader), _why(words, advice(error_of(loader[0])))]
+        yield Sign(kind, facts, ranks)
     if lines := log.not_after(log.of("out_of_memory", "cuda_error"), aftermath):
-        yield _error(log, [event for event in lines if event.kind == lines[0].kind], errors)
-    elif errors and not loader:
-        yield _error(log, [e for e in errors if e.values.get("type") == errors[0].values.get("type")], errors)
+        yield _error(log, [event for event in lines if event.kind == lines[0].kind], errors, words)
+    elif not loader and (first := errors or words):
+        alike = [e for e in first if e.values.get("type") == first[0].values.get("type")]
+        yield _error(log, alike, errors, words)
 
 
-def _error(log: Log, events: list[Event], errors: list[Event]) -> Sign:
+def _why(words: list[Event], otherwise: Fact) -> Fact:
+    """A kernel or a worker says why, just before the error that only says that it failed."""
+    known = [event for event in words if reason_of(error_of(event)) in _DETAILS]
+    return advice(error_of(known[0]))._replace(events=known[:1]) if known else otherwise._replace(events=words[:1])
+
+
+def _error(log: Log, events: list[Event], errors: list[Event], words: list[Event]) -> Sign:
     """`events` are lines about one kind of error. Those of `errors` are the last lines of tracebacks."""
     first, lines = events[0], {event.quote and (event.quote.file, event.quote.line) for event in events}
     traced = [e for e in errors if e.quote and (e.quote.file, e.quote.line) in lines]
     ranks = ranks_of([*events, *traced]) or _sole_failures(log)
-    error = error_of(traced[0] if traced else first)
-    if first.kind != "error" and failure_of(error) == "died":  # Its line is no traceback's, or not a whole one.
-        error = Error("", said_by(first), "fatal", error.stack)
+    error = error_of(traced[0] if traced else first, whole=True)
+    if first.kind != "error" and reason_of(error) == "died":  # Its line is no traceback's, or not a whole one.
+        error = replace(error_of(first), stack=error.stack)
     ends = [e for e in log.of("exit") if e.rank in ranks and e.number("status") not in (-15, -9)]
     lived_on = {*ranks_of(log.of("stopped", "dump_signal")), *log.waiting}
-    fatal = first.kind == "cuda_error" or any("uncaught" in event.values for event in traced)
-    caught = not fatal and (bool(lived_on & set(ranks)) or not (traced or ends) or "thread" in first.values)
+    fatal = first.kind in ("cuda_error", "last_words") or any("uncaught" in event.values for event in traced)
+    is_unended = not ends and (not traced or bool(error.stack and log.time_outs))
+    caught = not fatal and (bool(lived_on & set(ranks)) or is_unended or "thread" in first.values)
     sign = raised(error, ranks, events[:2])
+    shown = replace(error, message=traced[0].values.get("message", "")) if traced and error.type else error
+    causes = [Fact("because", events=[event]) for event in traced[:1] if "because" in event.values]
+    sign = sign._replace(facts=[sign.facts[0]._replace(error=shown), _why(words, sign.facts[1]), *causes])
     if caught and (log.time_outs or not (traced or log.of("exit"))):
         kind, guess = "caught" if log.time_outs else "caught_last", () if ranks else log.lone_silent
         sure = log.waiting and not guess and not log.waiting & set(ranks)
-        had = Fact("had_error", ranks, error=error, events=events[:2])
+        had = Fact("had_error", ranks, error=shown, events=events[:2])
         facts = [had, Fact(kind, sorted(log.waiting - set(ranks)), guess), *sign.facts[1:]]
         sign = Sign(kind, facts, ranks or guess, "reported" if sure else "inferred", at=own_frame(error.stack))
     if len(ranks) > 1 and len(ranks) >= (log.size or 0):
@@ -56,7 +75,7 @@ def _error(log: Log, events: list[Event], errors: list[Event]) -> Sign:
 
 def _sole_failures(log: Log) -> tuple[int, ...]:
     """Whose an unlabelled error is. Where some errors are echoes, the launcher's list cannot tell."""
-    failed = ranks_of(event for event in log.of("exit") if (event.number("status") or 0) > 0)
+    failed = ranks_of(e for e in log.of("exit") if (e.number("status") or 0) > 0 or e.number("status") == ABORTED)
     echoes = log.time_outs or log.of("peer_gone") or log.errors("peer", "network", "nccl", "rendezvous")
     return () if echoes else failed
 
@@ -97,10 +116,22 @@ def echoes(log: Log) -> Iterator[Sign]:
     if events := log.of("remote_error"):
         group = {events[0].values.get("guid", "?")} - {DEFAULT_GROUP}
         yield Sign("remote_error", [Fact("remote_error", names=list(group), events=events)], waiting=ranks_of(events))
-    if log.of("peer_gone", "key_timeout") or log.errors("peer", "network"):
+    outside = [*log.of("preempted", "signalled"), *(event for event in log.of("cancelled") if "why" in event.values)]
+    lost = [*log.of("peer_gone", "key_timeout"), *log.errors("peer", "network")]
+    if events := log.not_after(log.of("worker_lost"), [*outside, *lost]):
+        yield said("worker_lost", events[:1], ranks_of(events[:1]))
+    if log.not_after(lost, outside):
         yield Sign("lost_peer")
     if events := log.errors("nccl"):
-        yield said("nccl_error", events[:2], (), Fact("lines", events=log.of("nccl_warning")[:2]))
+        yield nccl_failed(
+            error_of(events[0], whole=True), ranks_of(events), events[:2], log.of("nccl_last", "nccl_warning")
+        )
+    if events := [event for event in log.errors("launcher") if not is_launcher(event.stack)]:
+        error = error_of(events[0])
+        known = [advice(error)] * (reason_of(error) != "died")
+        yield Sign("relayed", [Fact("relayed", error=error, events=events[:1]), *(known or [Fact("no_reason")])])
+    if events := log.last("cut_off", _LINES_OF_A_FRAME):
+        yield said("cut_off", events)
     if exits := [event for event in log.of("exit") if event.number("status")]:
         status = exits[0].number("status") or 0
         facts = [Fact("ended", ranks_of(exits[:1]), number=status, events=exits), Fact("no_reason")]

@@ -32,9 +32,10 @@ def counted_ranks(log: Log) -> tuple[Process, ...]:
 
 def dumped_threads(job: Job, log: Log) -> list[State]:
     """Of each process that has a stack, the thread that trains or loads."""
-    states = []
+    states, has_main = [], any(process.main_thread for process in log.evidence.processes)
     for process in log.evidence.processes if log.of("thread") or log.errors("interrupt") else ():
-        if thread := process.trainer:
+        thread = process.trainer  # An excerpt may begin among the side threads of a process.
+        if thread and (thread.main or not has_main or _operation(thread.stack)):
             wait, op = wait_of(job, process, thread), _operation(thread.stack)
             op = op or (SOME_COLLECTIVE if process.rank in log.waiting else None)
             position = Position(Call(op, stack=thread.stack)) if op and not in_loader_worker(thread.stack) else None

@@ -7,9 +7,22 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from whyhang.model import Evidence, Gap, InputError
-from whyhang.readers.logs import c10d, host, launchers, nccl, stack_dumps, tracebacks, training, watchdog
-from whyhang.readers.logs.assemble import Sightings
+from whyhang.readers.logs import (
+    c10d,
+    engines,
+    host,
+    last_words,
+    launchers,
+    nccl,
+    ras_reports,
+    stack_dumps,
+    tracebacks,
+    training,
+    watchdog,
+)
+from whyhang.readers.logs.assemble import assemble
 from whyhang.readers.logs.family import Family
+from whyhang.readers.logs.keeping import Sightings
 from whyhang.readers.logs.lines import Speaker
 from whyhang.readers.logs.scan import Scanner
 from whyhang.readers.logs.sources import NotALog, list_files, name_of, read_blocks
@@ -22,9 +35,11 @@ FAMILIES: tuple[type[Family], ...] = (
     c10d.Store,
     c10d.Reports,
     nccl.Nccl,
-    nccl.Ras,
+    ras_reports.Ras,
     launchers.Launchers,
+    engines.Engines,
     tracebacks.Tracebacks,
+    last_words.LastWords,
     stack_dumps.StackDumps,
     training.Progress,
     training.Complaints,
@@ -53,13 +68,13 @@ def read_logs(
             passed_over.append(str(error))
     for family in families:
         sightings.add(family.finish())
-    evidence = sightings.evidence()
+    evidence = assemble(sightings)
     for family in families:
         evidence = family.amend(evidence)
     names = ", ".join(name_of(path) for path in paths[:3]) + ", ..." * (len(paths) > 3)
     if len(passed_over) == len(files):
         raise InputError(passed_over[0] if len(files) == 1 else f"There is no log in {names}: no file there has text.")
-    if not evidence.processes and all(event.kind == "end" for event in evidence.events):
+    if not evidence.processes and all(event.kind in ("end", "done") for event in evidence.events):
         raise InputError(
             f"Nothing in {names} is recognised as output of PyTorch, NCCL, a launcher, a stack dump or the kernel;"
             " pass the job's stderr and stdout, or use `whyhang attach` while it hangs."

@@ -27,7 +27,7 @@ class Store(Family):
     cues = (
         "store based barrier", "timed out", "socket has", "gai error", "RendezvousError", "RendezvousTimeout",
         "RendezvousConnection", "RendezvousClosed", "already in use", "ncclUniqueId", "wait timeout", "Socket Timeout",
-        "Initializing distributed", "Initializing ddp", "processes registered",
+        "Initializing distributed", "Initializing ddp", "processes registered", "should dump", "recvValue", "sendBytes",
     )  # fmt: skip
     _COUNT = (
         r" for rank: <member>,(?: for)? key:[^(]{1,120}\(world_size=<world>,"
@@ -51,6 +51,8 @@ class Store(Family):
             rf"network addresses of {_ADDRESS} cannot be retrieved \(gai error: (?P<reason>[^)]{{1,80}})",
         ),
         rule("port_taken", r"(?:RuntimeError:|failed to listen on any local[^\n]{0,160}?) [Aa]ddress already in use"),
+        rule("port_taken", r"bind to \S{1,80} \(errno: 98[^)]{0,40}\)\.[^(]{0,400}?socket has failed to listen"),
+        rule("store_gone", r"Failed to check the .should dump. flag on TCPStore|(?:recvValue|sendBytes) failed"),
         rule("key_timeout", r"retrieving ncclUniqueId from \[<root>\] via c10d key-value store(?P<how>[^\n]{0,160})"),
         rule("key_timeout", r"(?:Error: (?:Socket Timeout|Wait timeout|connect\(\) timed out)|wait timeout after \d)"),
         rule("agent_rendezvous", r"Rendezvous(?P<how>Timeout|Connection|Closed)Error(?![(\w])"),

@@ -82,6 +82,16 @@ class Passage:
         start, stop = max(self.starts[index], at - before), min(self.starts[last + 1] - 1, at + after)
         return self.text[start:at], self.text[at:stop]
 
+    def after(self, sighting: Sighting) -> tuple[int, int]:
+        """Where the next thing that its writer says begins and ends."""
+        at = sighting.order - self.first_order
+        first = self._line_at(at - 1)
+        for index, line in enumerate(self.lines[first : first + 20], first):
+            start, end = max(at + 1, self.starts[index]), self.starts[index + 1] - 1
+            if line.speaker == sighting.speaker and start < end:
+                return start, end
+        return at, at
+
     def _line_at(self, offset: int) -> int:
         return min(bisect.bisect_right(self.starts, offset), len(self.lines)) - 1
 
@@ -92,6 +102,10 @@ class Family:
     cues: tuple[str, ...] = ()
     """Each message has one of these phrases; only the letters count. Text without any cue is passed over."""
     rules: tuple[Rule, ...] = ()
+
+    def sift(self, block: bytes, line: int, unlabelled: Speaker) -> bytes:
+        """Take from a long log, before it is read, what can be read faster than by rules. Line breaks must stay."""
+        return block
 
     def read(self, passage: Passage) -> Iterable[Sighting]:
         return passage.find(self.rules)

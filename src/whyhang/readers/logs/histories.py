@@ -50,6 +50,9 @@ def build_history(own: list[Sighting], rank: int | None, usual_group: str | None
                 completed=_count(seen, "completed"), quote=seen.quote,
             )  # fmt: skip
     pending = _timed_out(own, rank, usual_group)
+    for one in pending:  # Before torch 2.3, and in an excerpt, a time-out is all that says how far a rank had got.
+        if one.seq and one.group not in groups:
+            groups[one.group] = GroupLog(one.group, backend="nccl", issued=one.seq, completed=one.seq - 1)
     if groups or pending:
         return History("log", groups=tuple(groups.values()), pending=tuple(pending))
     return _enqueued(own)

@@ -15,7 +15,7 @@ _OF_A_GPU = ("gpu", "xid", "gpu_lost", "iommu_fault")
 
 class Kernel(Family):
     cues = ("NVRM", "IO_PAGE_FAULT", "DMAR: [DMA", "Out of memory", "blocked for more", "device handle", "GPU is lost",
-            "%CPU %MEM", "PID TTY STAT")  # fmt: skip
+            "%CPU %MEM", "PID TTY STAT", "GPU reset begin", "nfs: server", "was evicted by")  # fmt: skip
     rules = (
         rule("xid", rf"Xid \((?:PCI:)?{_BUS}[^)]{{0,20}}\): <code>,"),
         rule(
@@ -27,6 +27,9 @@ class Kernel(Family):
         # These name no driver: they count only for a bus id that other lines show to be a GPU's.
         rule("dma_fault", rf"Event logged \[IO_PAGE_FAULT device={_BUS}"),
         rule("dma_fault", rf"DMAR: \[DMA [^\]]{{1,40}}\] Request device \[{_BUS}\]"),
+        rule("gpu_reset", rf"amdgpu {_BUS}: (?:amdgpu: )?GPU reset begin"),
+        rule("mount", r"nfs: server (?P<server>[\w.:-]{1,253}) (?:not responding|(?P<answers>OK))"),
+        rule("mount", r"This client was evicted by (?P<server>[\w.-]{1,80})"),
         rule("kernel_oom", r"ut of memory: Kill(?:ed)? process <pid>[^(]{0,20}\((?P<name>[^)]{1,40})\)"),
         rule("blocked_task", r"task (?P<name>[\w:./-]{1,40}):<pid> blocked for more than <seconds> seconds"),
         rule(

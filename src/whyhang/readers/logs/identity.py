@@ -7,8 +7,9 @@ from whyhang.model.ranks import MAX_RANKS
 from whyhang.readers.logs.family import Sighting
 
 _MEMBER_IS_WRITER = ("timeout", "counters", "group", "dump_signal", "watchdog_stuck", "barrier_reached", "store_wait",
-                     "store_timeout", "store_passed", "cuda_error")  # fmt: skip
-_ABOUT_OTHERS = ("exit", "stopped", "forced", "fingerprint", "kernel_oom", "blocked_task", "ps", "ras_")
+                     "store_timeout", "store_passed", "cuda_error", "error")  # fmt: skip
+_ABOUT_OTHERS = ("exit", "stopped", "forced", "fingerprint", "kernel_oom", "blocked_task", "ps", "worker_lost",
+                 "ray_member", "spawned", "ras_")  # fmt: skip
 _Alias = tuple[str, int]
 
 
@@ -34,10 +35,13 @@ class Identities:
                     self._ranks[alias].add(rank)
                 if host := self.host(seen):
                     self._hosts[rank].add(host.partition(".")[0])
-        self._tasks_are_ranks = self._agree("task") and not any("local" in s.values for s in sightings)
+        self._tasks_are_ranks = self._agree("task", sightings) and not any("local" in s.values for s in sightings)
         self._first_local_rank = self._node_offset(sightings)
         self._offset_is_stated = bool(self._ranks) or any(seen.kind == "node_ranks" for seen in sightings)
         self.assumes_one_node = False
+        for seen in sightings:
+            if seen.kind == "spawned" and (rank := self.rank(seen)) is not None:
+                self._ranks["pid", int(seen.values["pid"])].add(rank)
 
     def rank(self, seen: Sighting) -> int | None:
         if (rank := self._stated(seen)) is not None:
@@ -83,10 +87,12 @@ class Identities:
             return _valid(seen.number("member"))
         return None
 
-    def _agree(self, kind: str) -> bool:
-        """Every label of this kind that stands beside a rank is that rank, and not only at 0."""
+    def _agree(self, kind: str, sightings: list[Sighting]) -> bool:
+        """Every label of this kind that stands beside a rank is that rank, and not only at 0; or one is the last."""
         known = [(alias[1], ranks) for alias, ranks in self._ranks.items() if alias[0] == kind]
-        return all(ranks == {number} for number, ranks in known) and any(number for number, _ in known)
+        highest = max((alias[1] for seen in sightings for alias in _aliases(seen) if alias[0] == kind), default=0)
+        is_shown = any(number for number, _ in known) or 1 < highest + 1 == self.world_size
+        return is_shown and all(ranks == {number} for number, ranks in known)
 
     def _node_offset(self, sightings: list[Sighting]) -> int | None:
         """The global rank of local rank 0, if the logs are those of one node and say which."""

@@ -30,7 +30,16 @@ class Line(NamedTuple):
 
 _DATE = r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d"
 _MPI = r"\[(?:[\w.@-]{1,80},)?(?P<rank_mpi>\d{1,6})\] ?<std(?:out|err)>:"
-_RAY = r"\((?:[\w.<>-]{1,80} ){0,3}pid=(?P<pid_ray>\d{1,9})(?:, ip=(?P<host_ray>[\w.:]{1,64}))?\)"
+# vLLM names a worker by its place in each kind of parallelism. Where any but the tensors' is past 0, that is no rank.
+WORKER = r"Worker(?:[\x20_](?:DP|PP|PCP)0){0,3}[\x20_](?:rank=|TP)(?P<rank_worker>\d{1,4})"
+_RAY = (
+    rf"\((?:(?:Vllm)?{WORKER}\w{{0,20}} |(?:[\w.<>=-]{{1,80}} ){{1,3}}|(?<!\(\) \())pid=(?P<pid_ray>\d{{1,9}})"
+    r"(?:, ip=(?P<host_ray>[\w.:]{1,64}))?\)"
+)
+_VLLM = r"(?:ERROR|WARNING|INFO|CRITICAL) \d\d-\d\d \d\d:\d\d:\d\d(?:\.\d{1,6})? \[?[\w./]{1,100}\.py:\d{1,6}\]"
+# SGLang's TP counts through a whole stage of the pipeline, whatever its DP.
+SCHEDULER = r"(?:[\x20_](?:DP\d{1,4}|PP0)){0,2}[\x20_]TP(?P<rank_scheduler>\d{1,4})"
+_SGLANG = rf"\[{_DATE}(?:\.\d{{1,6}})?(?:{SCHEDULER})?(?: [A-Z_]{{2,8}}\d{{1,4}}){{0,5}}\]"
 _NCCL = r"(?:(?P<host_nccl>[\w.-]{0,64}):)?(?P<pid_nccl>\d{1,9}):\d{1,9} \[\d{1,3}\]"
 _SYSLOG = r"[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d (?P<host_syslog>[\w.-]{1,64}) kernel:"
 # Horovod lists missing ranks as `0: [allreduce.x]`.
@@ -40,6 +49,8 @@ _LABELS = (
     _MPI,
     r"\[(?:default|trainer)?(?P<local>\d{1,3})\]:",
     _RAY,
+    _VLLM,
+    _SGLANG,
     r"\[pod/(?P<host_pod>[\w.-]{1,253})/[\w.-]{1,64}\]",
     rf"\[?{_DATE}(?:[.,]\d{{1,9}})?(?:Z|[+-]\d\d:?\d\d)?\]?:?",
     _SYSLOG,
@@ -61,7 +72,8 @@ _HEADS = r"Traceback \(most|(?:Current t|T)hread 0x|Process \d{1,9}: |Timeout \(
 _GLUED = re.compile(
     _unnamed(
         rf"\[(?:rank|default)[ =]?\d{{1,6}}\](?::| \|\|)|{_MPI}|{_RAY}|\[pod/|{_GLOG}|{_HEADS}|(?<![\w.:-]){_NCCL}"
-        rf"|(?<= )(?<!(?i: at) )(?<!(?i: to) )(?:{_DATE}|{_SYSLOG}|[EWI]\d{{4}} \d\d:|(?:ERROR|WARNING|INFO):torch)"
+        rf"|{_VLLM}|\[{_DATE} [DPT]P\d|(?<= )(?<!(?i: at) )(?<!(?i: to) )"
+        rf"(?:\[?{_DATE}|{_SYSLOG}|[EWI]\d{{4}} \d\d:|(?:ERROR|WARNING|INFO):torch)"
         r"|(?<= )(?<!(?i:task|rank|step|iter) )(?<!(?i:epoch) )(?<![Pp]rocess )\d{1,6}: {1,8}"
         rf"""(?=\[rank|\[default|{_GLOG}|{_DATE}|File "|{_HEADS}|what\(|terminate |[\w.]{{1,80}}Error: |{_NCCL})"""
     ),
@@ -109,7 +121,9 @@ def split_lines(text: str, first_number: int, unlabelled: Speaker) -> Iterator[L
                 if said := drawn[body:end].strip():
                     yield Line(number, speaker, drawn[start:body], said)
                 # A launcher labels a whole line, so what is glued to it has the same writer. Torch labels a message.
-                speaker, start = speaker._replace(rank=unlabelled.rank, pid=None), end
+                if not (said.endswith(":") and drawn.startswith("Traceback", end)):
+                    speaker = speaker._replace(rank=unlabelled.rank, pid=None)
+                start = end
 
 
 def _read_labels(line: str, at: int, speaker: Speaker) -> tuple[Speaker, int]:

@@ -1,18 +1,26 @@
-"""NCCL's own lines (NCCL_DEBUG), and reports of its RAS service."""
+"""NCCL's own lines (NCCL_DEBUG)."""
 
-from collections import deque
+import math
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from whyhang.readers import ras
-from whyhang.readers.logs.family import Family, Passage, Sighting, rule
-from whyhang.readers.logs.lines import Speaker
+from msgspec.structs import replace
 
-RECENT_CALLS = 64
-_MAX_COMMUNICATORS = 20_000
+from whyhang.model import Evidence, Gap
+from whyhang.model.text import as_text
+from whyhang.readers.logs.call_lines import MAX_COMMUNICATORS, OPERATIONS, RECENT_CALLS, CallLines, Run
+from whyhang.readers.logs.family import Family, Passage, Sighting, rule
+from whyhang.readers.logs.lines import LIKELY_START, Speaker, split_lines
+
 _REASON = r"(?P<reason>[A-Z][a-z]{1,20}(?:\x20[a-z]{1,20}\b){0,4})"
 _PEER = r"(?P<peer>[\w.:%-]{1,80})"
-_HARMLESS = r"libibverbs|[Pp]lugin|libnccl-|No device found|dlvsym|closed by localRank|NET/OFI"
+_HARMLESS = r"libibverbs|[Pp]lugin|libnccl-|No device found|dlvsym|closed by localRank|NET/OFI|NUMA auto|Missing"
+# From aws-ofi-nccl 1.4 to 1.21. After its other warnings, NCCL goes on with another network.
+_OFI_FAILS = (
+    r"(?:Request|Remote write)[^\n]{0,80}completed with error|Couldn't (?:open|allocate|enable|bind|register)"
+    r"|Unable to (?:insert|register|post|issue|send|bind|allocate|retrieve completion)"
+)
 
 
 @dataclass
@@ -21,12 +29,22 @@ class _Communicator:
     values: dict[str, str] = field(default_factory=dict)
     issued: int = 0
     counted: bool = True
-    """Its opCount has risen by one each time. In some releases it stays 0, or counts launches."""
-    recent: deque[str] = field(default_factory=lambda: deque(maxlen=RECENT_CALLS))
+    recent: deque[tuple[bytes, int]] = field(default_factory=lambda: deque(maxlen=RECENT_CALLS))
+
+    def add(self, run: Run, last: Sighting) -> None:
+        if not self.issued and "from_start" not in self.values:
+            self.issued = run.first_number
+            self.values |= {"size": last.values["size"]} if "size" in last.values else {}
+        self.counted = self.counted and run.counted and run.first_number == self.issued
+        self.last, self.issued = last, self.issued + run.calls
+        self.recent.extend(run.recent)
 
 
 class Nccl(Family):
-    cues = ("NCCL INFO", "NCCL WARN", "NCCL version", "NCCL error", "Last error", "ncclSystemError", "Got completion")
+    cues = ("opCount", "rank nranks", "Init COMPLETE", "via P2P/IPC", "via P2P/CUMEM", "via P2P/direct",
+            "via SHM", "via direct", "via NET", "Bootstrap Using",
+            "Socket Using", "NET Using", "retrying", "NCCL WARN", "CCL version", "NCCL error", "Last error",
+            "ncclSystemError", "Got completion", "NET/OFI", "Duplicate GPU")  # fmt: skip
     rules = (
         rule(
             "comm",
@@ -37,14 +55,14 @@ class Nccl(Family):
         ),
         rule(
             "call",
-            r"INFO (?P<op>AllReduce|AllGather|ReduceScatter|Broadcast|Reduce|AlltoAll|Gather|Scatter): "
+            rf"INFO (?P<op>{OPERATIONS}): "
             r"opCount (?P<number>[0-9a-f]{1,16}) "
             r"sendbuff[^:]{1,100}?count <count> datatype <datatype> op \d{1,10} root \d{1,6} "
             r"comm (?P<comm>0x[0-9a-f]{1,16})(?: \[nranks=<size>)?",
         ),
         rule("link", r"via (?P<via>P2P|SHM|direct shared memory|NET/IB|NET/Socket)"),
         rule("link", r"INFO (?:Bootstrap|NET/Socket|NET) : Using"),
-        rule("version", r"NCCL version (?P<nccl>\d{1,2}\.\d{1,3}\.\d{1,3})"),
+        rule("version", r"[NR]CCL version (?:: )?(?P<nccl>\d{1,2}\.\d{1,3}\.\d{1,3})"),
         rule(
             "ib_completion",
             rf"Got completion (?:from peer {_PEER}(?:<\d{{1,5}}>)? )?with (?:error |status=\D{{0,30}})<code>",
@@ -74,37 +92,66 @@ class Nccl(Family):
         rule("nccl_shm_missing", r"Error while attaching to shared memory segment"),
         rule("nccl_nvls", r"Failed to bind NVLink SHARP"),
         rule("nccl_mismatch", r"Mismatched collective detected|collective mismatch error|[Mm]essage truncated : rec"),
-        rule("nccl_cuda", r"Cuda failure (?:\d{1,4} )?'(?P<reason>[^']{1,80})'"),
+        rule("nccl_fabric", rf"NET/OFI (?:{_OFI_FAILS})"),
+        rule("nccl_ipc", r"(?:hip|cuda)Ipc(?:Get|Open)MemHandle failed|failed to open CUDA IPC handle"),
+        rule("nccl_cuda", r"(?:Cuda|HIP) failure:? (?:\d{1,4} )?'(?P<reason>[^']{1,80})'"),
+        rule("nccl_cuda", r"Failed to CUDA (?:[cm]alloc|host alloc)"),
+        rule("rccl_setting", r'Missing "(?P<setting>iommu=pt|HSA_\w{1,40}=1)"'),
+        rule("nccl_last", r"Last error:"),
         rule("peer_gone", rf"Connection closed by remote peer {_PEER}"),
         rule("peer_gone", r"remote process exited or there was a network error|Call to recv[^\n]{0,80}reset by peer"),
         rule("peer_gone", rf"Call to (?:recv from|send to) {_PEER}<\d{{1,5}}> failed"),
     )
 
     def __init__(self) -> None:
-        self._communicators: dict[tuple[Speaker, str], _Communicator] = {}
+        self._communicators: OrderedDict[tuple[Speaker, str], _Communicator] = OrderedDict()
+        self._sifted: dict[Speaker, CallLines] = {}
+        self._order = 0
+        self._has_dropped = False
+
+    def sift(self, block: bytes, line: int, unlabelled: Speaker) -> bytes:
+        if unlabelled not in self._sifted:
+            self._catch_up("", math.inf)
+            self._sifted = {unlabelled: CallLines()}
+        return self._sifted[unlabelled].sift(block, line)
 
     def read(self, passage: Passage) -> Iterator[Sighting]:
         for seen in passage.find(self.rules):
+            self._order = seen.order
             if seen.kind in ("comm", "call"):
+                self._catch_up(seen.quote.file, seen.quote.line)
                 self._note(seen)
-                continue
-            if seen.kind in ("link", "version"):
-                seen.speaker = Speaker(seen.speaker.file)
-            yield seen
+            elif seen.kind == "nccl_last":
+                yield from _last_error(passage, seen)
+            else:
+                seen.speaker = Speaker(seen.speaker.file) if seen.kind in ("link", "version") else seen.speaker
+                yield seen
+
+    def _catch_up(self, file: str, line: float) -> None:
+        """With the calls that were sifted out before this line."""
+        for unlabelled, sifted in self._sifted.items():
+            for run in sifted.runs_before(line if file == unlabelled.file else math.inf):
+                text = as_text(run.last[0].rpartition(b"\n")[2] + run.last[1])
+                lines = list(split_lines(text, run.recent[-1][1], unlabelled))
+                for seen in Passage(lines, len(lines), self._order).find(self.rules):
+                    if seen.kind == "call":
+                        self._communicator(seen).add(run, seen)
+
+    def _communicator(self, seen: Sighting) -> _Communicator:
+        """Past the limit, the one that has been quiet for longest is forgotten."""
+        key = (seen.speaker, seen.values["comm"])
+        comm = self._communicators.setdefault(key, _Communicator(seen))
+        self._communicators.move_to_end(key)
+        if len(self._communicators) > MAX_COMMUNICATORS:
+            self._communicators.popitem(last=False)
+            self._has_dropped = True
+        return comm
 
     def _note(self, seen: Sighting) -> None:
-        key = (seen.speaker, seen.values["comm"])
-        if key not in self._communicators and len(self._communicators) >= _MAX_COMMUNICATORS:
-            return
-        comm = self._communicators.setdefault(key, _Communicator(seen))
-        values = seen.values
+        comm, values = self._communicator(seen), seen.values
         if seen.kind == "call":
-            number = int(values["number"].replace(" ", ""), 16)
-            if not comm.issued and "from_start" not in comm.values:
-                comm.issued = number
-                comm.values |= {"size": values["size"]} if "size" in values else {}
-            comm.last, comm.counted, comm.issued = seen, comm.counted and number == comm.issued, comm.issued + 1
-            comm.recent.append(f"{values['op']}:{values['count']}:{values['datatype']}:{seen.quote.line}")
+            call = f"{values['op']}:{values['count']}:{values['datatype']}".encode()
+            comm.add(Run(int(values["number"].replace(" ", ""), 16), 1, recent=deque([(call, seen.quote.line)])), seen)
             return
         if state := values.pop("state", "").replace(" ", "").lower():
             comm.values["state"] = state
@@ -116,38 +163,23 @@ class Nccl(Family):
         comm.values |= values
 
     def finish(self) -> Iterator[Sighting]:
+        self._catch_up("", math.inf)
         for comm in self._communicators.values():
             if comm.recent:
-                comm.values |= {"issued": str(comm.issued), "recent": " ".join(comm.recent)}
+                recent = " ".join(f"{as_text(call)}:{line}" for call, line in comm.recent)
+                comm.values |= {"issued": str(comm.issued), "recent": recent}
+                comm.recent.clear()
                 comm.values |= {"counted": "yes"} if comm.counted and comm.issued > 1 else {}
             yield Sighting("comm", comm.values, comm.last.speaker, comm.last.quote, comm.last.order)
 
+    def amend(self, evidence: Evidence) -> Evidence:
+        gap = Gap("NCCL's early lines", f"only the last {MAX_COMMUNICATORS:,} communicators are kept")
+        return replace(evidence, gaps=(*evidence.gaps, *[gap] * self._has_dropped))
 
-class Ras(Family):
-    cues = ("Ranks Status Errors", "managed by process", "managing GPU", "collective_counts", "Missing communicator")
-    _MAX_CHARACTERS = 16 << 20
 
-    def __init__(self) -> None:
-        self._passages: list[Passage] = []
-
-    def read(self, passage: Passage) -> Iterator[Sighting]:
-        """A report of thousands of ranks spans passages, and must be compared as one."""
-        held = self._passages
-        same_file = held and held[0].lines[0].speaker.file == passage.lines[0].speaker.file
-        follows = held and held[-1].first_order + held[-1].end == passage.first_order
-        if not (same_file and follows) or sum(part.end for part in held) > self._MAX_CHARACTERS:
-            yield from self.finish()
-        self._passages.append(passage)
-
-    def finish(self) -> Iterator[Sighting]:
-        parts, self._passages = self._passages, []
-        if not parts:
-            return
-        lines = [line for part in parts for line, at in zip(part.lines, part.starts, strict=False) if at < part.end]
-        whole = Passage(lines, len(lines), parts[0].first_order)
-        # Only the last of several reports holds.
-        start = max(0, whole.text.rfind("Job summary"), whole.text.rfind('"nccl_version"'))
-        for at, event in ras.locate_events(whole.text[start:].replace("\n", " ")):
-            seen = whole.sighting(event.kind, event.values | {"text": event.text}, start + at, start + at)
-            seen.speaker = Speaker(seen.speaker.file, event.rank, host=event.host)
-            yield seen
+def _last_error(passage: Passage, heading: Sighting) -> Iterator[Sighting]:
+    """Torch prints NCCL's latest warning under this heading, or nothing."""
+    start, end = passage.after(heading)
+    text = passage.text[start:end]
+    if text and not LIKELY_START.match(text):
+        yield passage.sighting("nccl_last", {"reason": text[:200]}, start, end)

@@ -37,7 +37,7 @@ class Scanner:
 
     def scan(self, blocks: Iterable[bytes], unlabelled: Speaker) -> Iterator[Sighting]:
         lines: list[Line] = []
-        for number, text in self._worth_reading(blocks):
+        for number, text in self._worth_reading(blocks, unlabelled):
             for line in split_lines(text, number, unlabelled):
                 lines.append(line)
                 if len(lines) >= _PASSAGE_LINES + _LOOKAHEAD_LINES:
@@ -64,12 +64,14 @@ class Scanner:
         likely = {cue for word in words for cue in self._cues_by_word[word]}
         return any(cue in gist for cue in (*self._short_cues, *likely))
 
-    def _worth_reading(self, blocks: Iterable[bytes]) -> Iterator[tuple[int, str]]:
+    def _worth_reading(self, blocks: Iterable[bytes], unlabelled: Speaker) -> Iterator[tuple[int, str]]:
         """The start, the end, and blocks with a cue along with their neighbours; each with its first line's number."""
         run, run_number = b"", 1
         skipped, skipped_number = b"", 1
         number, size, after_cue = 1, 0, False
         for block in blocks:
+            for family, _ in self._families if size >= _READ_IN_FULL_BYTES else ():
+                block = family.sift(block, number, unlabelled)
             cued = size < _READ_IN_FULL_BYTES or self._has_cue(_gist(block))
             if cued or after_cue:
                 if not run:

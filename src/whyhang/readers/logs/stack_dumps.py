@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from whyhang.knowledge.stacks import is_launcher
 from whyhang.readers.logs.family import Family, Passage, Sighting, rule
-from whyhang.readers.logs.lines import Speaker
+from whyhang.readers.logs.lines import SCHEDULER, WORKER, Speaker
 from whyhang.readers.logs.tracebacks import FILE, FUNCTION, MAX_FRAMES, MAX_WRITERS, frame_of
 
 _MAX_MERGED_HEADERS = 64
@@ -25,12 +25,18 @@ class _Dump:
 
 class StackDumps(Family):
     cues = ("most recent call first", "(idle): MainThread", "(active): MainThread", "Thread (idle)", "Thread (active)",
-            "active+gil", 'py", line', "Fatal Python error")  # fmt: skip
+            "active+gil", 'py", line', "Fatal Python error", "Caught signal", "received at time",
+            "Segfault encountered")  # fmt: skip
     rules = (
-        rule("header", r"Process <pid>:\s(?:(?:(?!Process\s\d)[^\n]){0,2000}?--local[-_]rank[=\s]<local>)?"),
+        rule(
+            "header",
+            rf"Process <pid>:\s(?:VLLM::{WORKER}|sglang::scheduler{SCHEDULER}"
+            r"|(?:(?!Process\s\d)[^\n]){0,2000}?--local[-_]rank[=\s]<local>)?",
+        ),
         rule("heading", r"[Rr](?<![\w-].)(?:ank|ANK)[\x20_-]?(?P<rank>\d{1,6})[^\w\n]{0,12}\n(?=Process\s|Thread\s)"),
         rule("header", r"Timeout \((?P<timeout>\d{1,4}:\d\d:\d\d)[\d.]{0,7}\)!"),
         rule("header", r"Fatal Python error: (?P<crash>Segmentation fault|Bus error|Aborted|Illegal|Floating)"),
+        rule("crash", r"Caught signal (?:4|7|8|11) \(|\*\*\* SIG(?:SEGV|BUS|ILL|FPE) received|Segfault encountered"),
         rule(
             "thread",
             r"Thread (?:<tid>|0x[0-9A-Fa-f]{1,16}) \((?P<state>idle|active)(?P<gil>\+gil)?\)"
@@ -50,8 +56,13 @@ class StackDumps(Family):
         for seen in passage.find(self.rules):
             if len(self._dumps) > MAX_WRITERS:
                 yield from self.finish()
+            if seen.kind == "crash":
+                yield seen
+                continue
             dump = self._dumps.get(seen.speaker) or self._begin(seen.speaker)
             if seen.kind == "frame":
+                if dump.thread is None and dump.headers:  # People leave out the thread's own line.
+                    dump.thread = Sighting("thread", {}, seen.speaker, seen.quote, seen.order)
                 if dump.thread and len(dump.thread.stack) < MAX_FRAMES:
                     dump.thread.stack += (frame_of(seen),)
                 continue
@@ -63,7 +74,8 @@ class StackDumps(Family):
             if seen.kind == "header":
                 if dump.threads or "pid" not in seen.values:
                     dump = self._begin(seen.speaker)
-                dump.headers = [*dump.headers[-_MAX_MERGED_HEADERS:], seen.values]
+                header = {name.partition("_")[0]: value for name, value in seen.values.items()}
+                dump.headers = [*dump.headers[-_MAX_MERGED_HEADERS:], header]
                 if "crash" in seen.values:
                     yield Sighting("crash", seen.values, seen.speaker, seen.quote, seen.order)
                 continue

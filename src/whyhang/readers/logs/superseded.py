@@ -1,5 +1,6 @@
 """Later progress cancels an earlier wait, and a restart that trains cancels the attempt before it."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -7,15 +8,40 @@ from whyhang.readers.logs.family import Sighting
 
 _FATAL = frozenset({
     "timeout", "watchdog_stuck", "exit", "crash", "cancelled", "host_oom", "store_timeout", "connect_timeout",
-    "size_mismatch", "fingerprint", "desync_late", "signalled",
+    "size_mismatch", "fingerprint", "desync_late", "signalled", "engine_stuck", "node_failed",
 })  # fmt: skip
-_START_UP = frozenset({"store_wait", "connect_retry", "name_unknown", "member_started", "nccl_retry"})
+_START_UP = frozenset(
+    {
+        "store_wait",
+        "connect_retry",
+        "name_unknown",
+        "member_started",
+        "nccl_retry",
+        "engine_waits",
+        "port_taken",
+        "unplaced",
+    }
+)
+_ONLY_AS_LAST_WORDS = ("name_unknown", "engine_waits", "unplaced")
 _PAST_START_UP = frozenset({"store_passed", "timeout", "gloo_timeout", "barrier_late", "watchdog_stuck", "finished"})
 _SURVIVABLE = (
     "horovod_", "barrier_", "gloo_timeout", "peer_gone", "thread", "error", "out_of_memory", "cuda_error", "ras_",
     "ib_", "nccl_", "loader_", "connect_failed", "port_taken", "key_timeout", "agent_rendezvous", "remote_error",
-    "gil_held",
+    "gil_held", "last_words", "worker_lost", "preempted", "store_gone", "cut_off",
 )  # fmt: skip
+_NOISY = (
+    "error",
+    "peer_gone",
+    "last_words",
+    "cuda_error",
+    "nccl_",
+    "loader_",
+    "connect_",
+    "agent_",
+    "worker_lost",
+    "store_gone",
+    "cut_off",
+)
 _KEPT_OVER_RESTARTS = ("xid", "gpu", "iommu", "dma_", "fact", "world", "link", "version", "progress", "end")
 _STEPS_THAT_CANCEL = 3
 """A rank may print a line or two before it notices that another is gone."""
@@ -27,6 +53,8 @@ def drop_superseded(sightings: list[Sighting]) -> list[Sighting]:
     files: dict[str, list[Sighting]] = defaultdict(list)
     for seen in sightings:
         files[seen.quote.file].append(seen)
+    for file in files.values():
+        _mark_end(file)
     kinds = {seen.kind for seen in sightings}
     trains, ends_well = "progress" in kinds, "finished" in kinds and not kinds & _FATAL
     kept: list[Sighting] = []
@@ -35,7 +63,7 @@ def drop_superseded(sightings: list[Sighting]) -> list[Sighting]:
         restart = _last_restart(file)
         gone = {id(s): s for s in file if s.order < restart and not s.kind.startswith(_KEPT_OVER_RESTARTS)}
         gone |= {id(s): s for s in _outlived(file, trains and elsewhere, ends_well and elsewhere)}
-        late = set(map(id, _second_interrupts(file)))
+        late = set(map(id, [*_second_interrupts(file), *(_on_the_way_out(file) if ends_well else ())]))
         kept += [seen for seen in file if id(seen) not in gone and id(seen) not in late]
         waits = [s for s in gone.values() if s.kind.startswith((*_FATAL, *_SURVIVABLE, "store_wait", "name_unknown"))]
         if last := max(waits, key=lambda seen: seen.order, default=None):
@@ -43,11 +71,21 @@ def drop_superseded(sightings: list[Sighting]) -> list[Sighting]:
     return sorted(kept, key=lambda seen: seen.order)
 
 
+def _mark_end(file: list[Sighting]) -> None:
+    """Jobs say that all sorts of things are done. It is the job itself where Python's exit comes next."""
+    for seen, following in itertools.pairwise(seen for seen in file if seen.kind != "bar"):
+        if seen.kind == "done" and following.kind == "exiting":
+            seen.kind = "finished"
+
+
 def _last_restart(file: list[Sighting]) -> int:
     """A launcher's banner may be another node's, so it counts only when nothing fails after it."""
     trains = fails = False
-    restart = 0
+    restart, steps = 0, list[int]()
     for seen in reversed(file):
+        steps += [seen.order] * (seen.kind == "progress")
+        if seen.kind == "preempted" and len(set(steps)) > 2 * _STEPS_THAT_CANCEL and "slurm" in seen.values:
+            return restart or steps[-1]  # Slurm appends the next attempt to the same file.
         if restart and seen.kind in _FATAL:
             return restart
         if trains and not restart and (seen.kind == "restarted" or (seen.kind == "started" and not fails)):
@@ -70,10 +108,12 @@ def _outlived(file: list[Sighting], trains_elsewhere: bool, ends_well_elsewhere:
             bars.add(seen.values["done"])
         elif "uncaught" in seen.values and finished and steps >= _STEPS_THAT_CANCEL:
             yield seen  # It was caught after all, at the top of the script.
+        elif "shell" in seen.values and (finished or steps >= _STEPS_THAT_CANCEL):
+            yield seen  # It was another of the script's commands.
         elif seen.kind in _FATAL or "uncaught" in seen.values:
             later, bars, finished = defaultdict(set), set(), False
         elif seen.kind in _START_UP:
-            if started or steps or (seen.kind == "name_unknown" and end - seen.order > _LAST_WORDS_CHARACTERS):
+            if started or steps or (seen.kind in _ONLY_AS_LAST_WORDS and end - seen.order > _LAST_WORDS_CHARACTERS):
                 yield seen
         elif seen.kind.startswith(_SURVIVABLE) and "state" not in seen.values:  # py-spy's dumps are pasted anywhere.
             ended_well = finished and (steps or seen.kind not in ("thread", "error"))
@@ -83,6 +123,23 @@ def _outlived(file: list[Sighting], trains_elsewhere: bool, ends_well_elsewhere:
                 yield seen
         started = started or seen.kind in _PAST_START_UP or seen.values.get("state") == "initcomplete"
         finished = finished or seen.kind == "finished"
+
+
+def _on_the_way_out(file: list[Sighting]) -> list[Sighting]:
+    """What a job prints after its end is noise, unless its own program failed there, as in saving the model."""
+    ends = [seen for seen in file if seen.kind in ("finished", "progress")]
+    start = next((seen.order for seen in ends if seen.kind == "finished"), None)
+    steps = [seen.order for seen in ends if "loss" in seen.values][:-2]
+    after = [s for s in file if start is not None and s.order > max([start, *steps]) and s.kind.startswith(_NOISY)]
+    errors = [seen for seen in after if seen.stack and seen.role not in ("peer", "network", "rendezvous")]
+    is_confirmed = bool(errors) and ends[-1].kind == "finished" and ends[-1].order > errors[-1].order
+    failed = [s for s in errors if "uncaught" in s.values or not (is_confirmed or _is_aside(s))]
+    return [] if failed else after
+
+
+def _is_aside(error: Sighting) -> bool:
+    functions = ("_bootstrap_inner", "_exitfunc", "__del__", "_run_finalizers", "_exit_function")
+    return "thread" in error.values or any(frame.function in functions for frame in error.stack)
 
 
 def _second_interrupts(file: list[Sighting]) -> list[Sighting]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from whyhang.knowledge.errors import role_of
+from whyhang.knowledge.errors import role_in_a_log, writer_of
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import is_launcher
 from whyhang.model import Error, Frame, Stack
@@ -42,8 +42,22 @@ class _Writer:
     """Above one, several ranks are writing at once."""
     context: dict[str, str] = field(default_factory=dict)
     """What was said of the next traceback before it began."""
+    latest_frame: Sighting | None = None
     last: Sighting | None = None
     """Held back, in case the next traceback is chained to it."""
+
+
+def _ends_one(writer: _Writer, name: str) -> bool:
+    """For a dotted name that does not sound like an error's, as `subprocess.TimeoutExpired` does not."""
+    return bool(writer.frames) and (name.rpartition(".")[2][0].isupper() or name.endswith(("error", "timeout")))
+
+
+def _cut_off(writer: _Writer) -> Iterator[Sighting]:
+    """A paste, or a kill, may end a traceback before its last line."""
+    stack, seen = tuple(reversed(writer.frames)), writer.latest_frame
+    if seen and stack and writer.unfinished and "ignored" not in writer.context:
+        values = writer.context | ({"uncaught": "yes"} if stack[-1].function in _PROGRAM_TOPS else {})
+        yield Sighting("cut_off", values, seen.speaker, seen.quote, seen.order, stack)
 
 
 class Tracebacks(Family):
@@ -56,20 +70,24 @@ class Tracebacks(Family):
             rf"(?m)^(?=(?P<boxed>/))(?P<file>[^\s:]{{1,400}}(?:\n[^\s:]{{1,200}})?):(?P<line>\d{{1,7}})\sin {FUNCTION}",
         ),
         rule("end", r"Error:|Exception:|KeyboardInterrupt|(?:Error|StopIteration|queue\.Empty)(?m:$)"),
+        rule("end", r"(?m)^(?!self\.)(?P<dotted>[a-z_]\w{1,40}(?:\.\w{1,40}){1,8})(?<!Error)(?<!Exception):"),
         rule("context", r"(?P<chained>During handling of the above|was the direct cause of the|Original\s(?=Traceb))"),
         rule("context", r"(?P<ignored>Exception ignored|--- Logging error)"),
         rule("context", r"Exception in thread (?P<thread>[\w-]{1,80})"),
+        rule("context", r"ray::[\w.<>]{1,120}\(\) \(pid=<pid>, ip=(?P<host>[\w.:]{1,64})"),
         rule("context", r"Process <index> terminated with the following error"),
         rule("context", r"rank : <rank> \(local_rank: \d{1,3}\)[^=]{0,400}?traceback : (?=Traceback)"),
     )
 
     def __init__(self) -> None:
         self._writers: dict[Speaker, _Writer] = {}
+        self._begun_by: dict[Speaker, Speaker] = {}
 
     def read(self, passage: Passage) -> Iterator[Sighting]:
         for seen in passage.find(self.rules):
             if len(self._writers) > MAX_WRITERS:
                 yield from self.finish()
+            seen.speaker = self._author(seen)
             writer = self._writers.setdefault(seen.speaker, _Writer())
             if seen.kind == "context":
                 writer.context |= seen.values
@@ -79,12 +97,24 @@ class Tracebacks(Family):
                     writer.frames, writer.unfinished = [], 1
             elif seen.kind == "frame":
                 writer.frames = [*writer.frames[-MAX_FRAMES:], frame_of(seen)]
+                writer.latest_frame = seen
             else:
-                yield from self._end(writer, seen, *passage.around(seen, 140, 600))
+                yield from self._end(writer, seen, *passage.around(seen, 140, 2000))
+
+    def _author(self, seen: Sighting) -> Speaker:
+        """A logger labels only the first line of a traceback."""
+        speaker, bare = seen.speaker, seen.speaker._replace(rank=None)
+        if seen.kind == "start":
+            self._begun_by[bare] = speaker
+        elif seen.kind == "frame" and speaker == self._begun_by.get(bare):
+            del self._begun_by[bare]
+        writer = self._writers.get(self._begun_by.get(speaker, speaker))
+        return self._begun_by.get(speaker, speaker) if writer and writer.unfinished else speaker
 
     def _end(self, writer: _Writer, seen: Sighting, before: str, after: str) -> Iterator[Sighting]:
         named = _TYPE.search(before)
-        if not named or named[1] or not re.search(r"\w(?:Error|Interrupt|Iteration|\.Empty)|Exception", named[2]):
+        is_type = named and re.search(r"\w(?:Error|Interrupt|Iteration|\.Empty)|Exception", named[2])
+        if not named or named[1] or not (is_type or ("dotted" in seen.values and _ends_one(writer, named[2]))):
             return
         kind, message = named[2].rpartition(".")[2], " ".join(after.split())
         stack = tuple(reversed(dict.fromkeys(writer.frames)))
@@ -92,7 +122,7 @@ class Tracebacks(Family):
             return
         if kind.endswith("KeyboardInterrupt"):
             kind, after = "KeyboardInterrupt", ""
-        role = role_of(Error(kind, message, "fatal", stack))
+        role = role_in_a_log(Error(kind, message, "fatal", stack))
         context, writer.context = writer.context, {}
         writer.unfinished = max(0, writer.unfinished - 1)
         if not writer.unfinished:
@@ -108,16 +138,21 @@ class Tracebacks(Family):
                 frame for frame in stack if package_of(frame.file) is None and frame not in previous.stack
             )
             return
-        if previous and chained:
-            context = previous.values | context
+        if previous and chained and role != "launcher":
+            cause = f"{previous.values['type']}: {previous.values['message']}".strip(": ")
+            context = {"because": cause} | previous.values | context
         elif previous:
             yield previous
         if stack and stack[-1].function in _PROGRAM_TOPS:
             context["uncaught"] = "yes"
+        if member := writer_of(message):
+            context["member"] = member
         seen.kind, seen.stack, seen.role, writer.last = "error", stack, role, seen
         first_line = " ".join(after.partition("\n")[0].split())[:300]
         seen.values = context | {"type": kind, "message": first_line, "whole": message}
 
     def finish(self) -> Iterator[Sighting]:
-        writers, self._writers = self._writers, {}
-        return (writer.last for writer in writers.values() if writer.last)
+        writers, self._writers, self._begun_by = self._writers, {}, {}
+        for writer in writers.values():
+            yield from filter(None, [writer.last])
+            yield from _cut_off(writer)

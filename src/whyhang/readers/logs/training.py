@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from whyhang.knowledge.errors import CUDA_ERROR, LOADER_DIED
+from whyhang.knowledge.reasons import CUDA_ERROR, LOADER_DIED
 from whyhang.readers.logs.family import Family, Passage, Sighting, rule
 
 _TAIL_CHARACTERS = 40_000
@@ -35,6 +35,11 @@ class Progress(Family):
             r"|train_runtime|`Trainer\.fit` stopped|after training is done|Avg bus bandwidth|busbw: \d"
             r"|(?m:^(?:Done|Finished)[.!]{0,3}$)",
         ),
+        rule(
+            "done",
+            r"(?:[Cc]ompleted?|[Ff]inished|[Dd]one|[Ss]aved to|Processed prompts: 100)\b"
+            r"(?<!last.completed)(?<!not.complete)",
+        ),
     )
 
     def read(self, passage: Passage) -> Iterator[Sighting]:
@@ -48,17 +53,23 @@ class Progress(Family):
                 if seen.kind == "bar" and re.search("(?i)train|epoch|loss", seen.quote.text):
                     seen.kind = "progress"
             yield from found
-            stop = 0 if found else start
+            stop = 0 if any(seen.kind != "done" for seen in found) else start
 
 
 class Complaints(Family):
-    cues = ("out of memory", "CUDA error", "DataLoader worker", "timed out", "across cluster",
-            "PyTorch extensions root")  # fmt: skip
+    cues = ("out of memory", "CUDA error", "HIP error", "DataLoader worker", "timed out", "across cluster",
+            "PyTorch extensions root", "in atexit", "NOT been destroyed", "before program exit",
+            "shutting down client")  # fmt: skip
     rules = (
-        rule("out_of_memory", r"(?:CUDA|HIP) (?:error: )?out of memory|[Rr]an out of memory"),
-        rule("cuda_error", CUDA_ERROR),
-        rule("loader_died", LOADER_DIED),
-        rule("loader_timeout", r"DataLoader timed out after"),
+        rule("out_of_memory", r"(?P<message>(?:CUDA|HIP) (?:error: )?out of memory|[Rr]an out of memory)"),
+        rule("cuda_error", rf"(?P<message>{CUDA_ERROR})"),
+        rule("loader_died", rf"(?P<message>{LOADER_DIED}[^\n]{{0,200}})"),
+        rule("loader_timeout", r"(?P<message>DataLoader timed out after)"),
+        rule(
+            "exiting",
+            r"Exception ignored in atexit|process group has NOT been destroyed|not called before program exit"
+            r"|died unexpectedly, shutting down client",
+        ),
         rule("folded", r"\[repeated \d{1,9}x across cluster\]"),
         rule("extensions_root", r"Using (?P<folder>\S{1,300}) as PyTorch extensions root"),
     )

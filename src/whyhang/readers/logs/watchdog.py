@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from whyhang.knowledge.errors import CUDA_ERROR
+from whyhang.knowledge.reasons import CUDA_ERROR
 from whyhang.model import Frame
 from whyhang.readers.logs.family import Family, Passage, Sighting, rule
 
@@ -21,6 +21,7 @@ _WORK = (
     r"(?:, TensorShape=\[{0,2}(?P<shape>[\d,\s]{0,80})\]{0,2})?(?:, NumelIn=<numel>, NumelOut=\d{1,20})?"
     r"(?:, Timeout\(ms\)=<timeout_ms>)?"
 )
+_ENDED = "(?:Process group|NCCL) watchdog thread terminated"
 _FRAME = re.compile(r"#\d{1,3}\s+([\w<>.]{1,100})\s+from\s+(\S{1,300}):(\d{1,7})", re.ASCII)
 _OWN_HEADER = re.compile(r"\.cpp:\d{1,6}\]\s*\[Rank\s*\d{1,6}\]\s*Watchdog")
 
@@ -31,13 +32,13 @@ class Watchdog(Family):
     rules = (
         rule("timeout", rf"(?:\[Rank <member>\] )?(?:Watchdog c|C)aught collective operation timeout: {_WORK}"),
         rule("timeout", rf"{_TAG}Work {_WORK}\) timed out in blocking wait"),
-        rule("cuda_error", rf"{_TAG}NCCL watchdog thread terminated with exception: {CUDA_ERROR}"),
+        rule("cuda_error", rf"{_TAG}{_ENDED} with exception: (?P<message>{CUDA_ERROR})"),
         rule(
             "counters",
             rf"{_TAG}(?:Timeout at NCCL work|Exception \(either[^)]{{0,40}}\) detected by watchdog at work"
             rf"|failure detected by watchdog at work sequence id): <seq>(?:,| PG status:) {_COUNTS}",
         ),
-        rule("group", rf"{_TAG}(?:Process group|NCCL) watchdog thread terminated"),
+        rule("group", _TAG + _ENDED),
         # Its counters are those of the default group, whichever group timed out.
         rule(
             "dump_signal",
