@@ -40,6 +40,9 @@ CASES = {
         "failed", "rank_died", (), "node gpu-b",
     ),
     "a closed terminal, by its traceback": Case(SIGNALLED.format(1) + FALLOUT, "failed", "unknown", (), "tmux"),
+    "a closed terminal, by what it passes on": Case(
+        "WARNING:torch.distributed.elastic:Sending process 801 closing signal SIGHUP\n", "failed", "unknown", (), "tmux"
+    ),
     "ended from outside": Case(steps(1, 5) + SIGNALLED.format(15), "unknown", "unknown", (), "SIGTERM from outside"),
     "a finalizer after the end": Case(
         TRAINED + traceback(IN_CLEAN_UP, "OSError: [Errno 16] Device or resource busy: '.nfs0001'"), "healthy"

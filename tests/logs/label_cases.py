@@ -110,8 +110,17 @@ LABELS = {
         "0: world_size=3\n" + traceback([MAIN], "ValueError: bad shape", "1: ") + "2: 2025-07-12 09:30:01 loss 0.5\n",
         "failed", "rank_died", (1,), "bad shape",
     ),
+    "srun: tasks that share a node": Case(
+        traceback([MAIN], "ValueError: bad shape", "1: ")
+        + "srun: error: gpu-a: task 1: Exited with exit code 1\nsrun: error: gpu-a: task 0: Terminated\n",
+        "failed", "rank_died", (1,), "bad shape",
+    ),
+    "DeepSpeed: a host's label": Case(
+        labelled("node-b: ", f"RuntimeError: Ninja is required\n{DEEPSPEED}['python'] exits with return code = 1\n"),
+        "failed", "rank_died", (), "Ninja",
+    ),
     "srun: a task for each node": Case(
-        "0: world_size=16\n" + traceback([MAIN], "ValueError: bad shape", "1: "), "failed", "rank_died", (), "bad shape"
+        "0: world_size=16\n" + traceback([MAIN], "ValueError: bad shape", "1: "), "failed", "rank_died", (), "task 1"
     ),
     "DeepSpeed: the one that finished": Case(
         labelled(

@@ -72,6 +72,10 @@ REASONS = {
         "RuntimeError: CUDA error: device-side assert triggered", "srcIndex < src",
         before=each(ASSERTION.format, (0, 1))
     ),
+    "an assertion that quotes": _died(
+        "RuntimeError: CUDA error: device-side assert triggered", "contains `nan`",
+        before="Compare.cu:110: block: [0,0,0] Assertion `tensor contains `nan` or less than 0` failed.\n",
+    ),
     "an assertion that is outlived": Case(
         ASSERTION.format(0) + steps(1, 9) + "Training finished\n", "healthy"
     ),
@@ -180,6 +184,12 @@ MACHINES = {
     ),
     "InfiniBand: locked memory": Case(
         _nccl("Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory"), "failed", "transport", (), "ulimit"
+    ),
+    "InfiniBand: a low limit, and a bare error": Case(
+        "libibverbs: Warning: RLIMIT_MEMLOCK is 32768 bytes.\n" + _nccl(""), "failed", "transport", (), "ulimit -l"
+    ),
+    "Ray: the host's memory": _died(
+        "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.", "host's memory"
     ),
     "shared memory of a loader": Case(
         "ERROR: Unexpected bus error encountered in worker. This might be caused by insufficient shared memory (shm).\n"

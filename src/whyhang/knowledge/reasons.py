@@ -39,7 +39,9 @@ _REASONS = {
     "forked_cuda": _Reason("cuda_bug", "re-initialize CUDA in forked|CUDA error: initialization error"),
     "amd_bug": _Reason("cuda_bug", r"Memory access fault by GPU|HSA_STATUS_ERROR_(?:MEMORY|EXCEPTION|ILLEGAL)"),
     "no_shm": _Reason("died", r"unable to (?:write to|open shared memory object|mmap)[^<\n]{0,40}</torch_"),
-    "host_memory": _Reason("out_of_memory", r"DefaultCPUAllocator|bad_alloc|Cannot allocate memory|^MemoryError"),
+    "host_memory": _Reason(
+        "out_of_memory", r"DefaultCPUAllocator|bad_alloc|Cannot allocate memory|^MemoryError|low on memory"
+    ),
     "out_of_memory": _Reason(
         "out_of_memory",
         "(?i:out of memory|allocate memory|not enough memory)|MemoryError|ALLOC_FAILED|ERROR_OUT_OF_RESOURCES",
@@ -56,7 +58,7 @@ _REASONS = {
     ),
     "disk_full": _Reason("died", "No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"),
     "network_files": _Reason(
-        "died", "Stale file handle|No locks available|Input/output error|Transport endpoint is not connected"
+        "died", "Stale file handle|No locks available|Input/output error|endpoint is not connected|support flock"
     ),
     "open_files": _Reason("died", r"Too many open files|items of ancdata"),
     "no_threads": _Reason("died", r"can't start new thread|Thread creation failed"),

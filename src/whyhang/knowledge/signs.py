@@ -107,7 +107,7 @@ SYMPTOMS = {
     "gpu_trouble": _HINT._replace(cause="gpu_fault"),
     "ras_error": _HINT._replace(cause="transport", counts="always"),
     "ras_uneven": _HINT._replace(cause="collective_mismatch"),
-    **dict.fromkeys(("ras_mismatch", "rccl_setting"), _HINT),
+    **dict.fromkeys(("ras_mismatch", "rccl_setting", "memlock_low"), _HINT),
     # How far a log gets that shows nothing wrong.
     "ends_building": _HINT._replace(cause="blocked_io"),
     **dict.fromkeys(("ends_training", "ends_in_init", "ends_warned", "ends_torn_down", "ends_initialised"), _HINT),

@@ -3,7 +3,7 @@
 from whyhang.wording.steps import ALL_LOGS, LOOK_AGAIN, NO_P2P, RERUN, SAME_CALLS, TAKE_STACKS
 from whyhang.wording.templates import Words
 
-_WHO = "[{Ranks}|{Who}|{live}The job|A rank]"
+_WHO = "[{Ranks}|{Who}|{live}The job|Slurm task {task}|Process {pid}|A rank]"
 _HOST_MEMORY = (
     "Confirm that the host ran out of memory: `dmesg -T | grep -i 'killed process'`, or `sacct -o JobID,State,MaxRSS`."
     "\nAsk for more memory, or use less: fewer DataLoader workers, less offloading, one copy of the model at load time."

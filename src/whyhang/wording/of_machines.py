@@ -24,6 +24,7 @@ _FABRIC = (
     "Test the fabric between the two hosts with `ibstat` and `ib_write_bw`; on RoCE, check NCCL_IB_GID_INDEX.\n"
     "Check that the peer was still alive. NCCL_IB_DISABLE=1 rules InfiniBand out; NCCL_IB_TIMEOUT=22 waits longer."
 )
+_UNLOCK = "Raise it: `ulimit -l unlimited`, or --ulimit memlock=-1 in Docker."
 _TRANSFER = "An InfiniBand transfer between [{hosts}|this host] and [{peer}|a peer]"
 _EITHER_END = "The fault may be at either end or between them."
 _MEMBER = "[{Ranks}|Process {pid} on {hosts}|A rank]"
@@ -49,6 +50,7 @@ WORDS = {
         "never ends.\nCheck that the time of this line (`dmesg -T`) falls within the job."),
     "rccl_setting": Words("RCCL warns that {setting} is not set, without which it can hang.",
         tries=f"Set {{setting}}.\n{TAKE_STACKS}"),
+    "memlock_low": Words("Only {limit} bytes may be locked, too few for InfiniBand: see `ulimit -l`.", tries=_UNLOCK),
     "mount_silent": Words("The file server {server} stopped answering [{hosts}|this host], so a rank that uses it "
         "waits.",
         tries="Check the mount with `ls` on that node, and that the time of this line falls within the job.\n"
@@ -87,7 +89,7 @@ WORDS = {
     "nccl_nvls": Words("NCCL cannot set up NVLink SHARP (NVLS), which points at the Fabric Manager or the NVSwitches.",
         tries="NCCL_NVLS_ENABLE=0 runs without it. Have the node's Fabric Manager checked and restarted."),
     "nccl_memlock": Words("NCCL cannot register memory for InfiniBand, mostly because the limit on locked memory is "
-        "low.", tries="Raise it: `ulimit -l unlimited`, or --ulimit memlock=-1 in Docker.\nIf it is unlimited "
+        "low.", tries=f"{_UNLOCK}\nIf it is unlimited "
         "already, try NCCL_NET_GDR_LEVEL=LOC: GPU memory needs the nvidia-peermem module."),
     "nccl_interface": Words("NCCL finds no network interface to use.", tries=_INTERFACE),
     "nccl_verbs": Words("NCCL cannot set up an InfiniBand connection.", tries=_FABRIC),

@@ -92,8 +92,7 @@ def host_tables(log: Log) -> Iterator[Sign]:
     mounts = {(event.host, event.values.get("server")): event for event in log.of("mount")}
     if silent := [event for event in mounts.values() if "answers" not in event.values]:
         yield said("mount_silent", silent)
-    if settings := log.of("rccl_setting"):
-        yield said("rccl_setting", settings[:1])
+    yield from (said(kind, log.of(kind)[:1]) for kind in ("rccl_setting", "memlock_low") if log.of(kind))
     gpus = list({event.values.get("bus_id"): event for event in log.of("gpu")}.values())
     busy = [event for event in gpus if (event.number("busy") or 0) >= _SPINNING_PERCENT]
     idle = [event for event in gpus if event.number("busy") == 0 and (event.number("used") or 0) > 200]

@@ -54,6 +54,7 @@ def _event(seen: Sighting, rank: int | None, host: str | None, pid: int | None) 
         name: scrub(seen.values[name]) for name in ("message", "whole", "because", "reason") if name in seen.values
     }
     values = seen.values | ({"pid": str(pid)} if pid else {})
+    values |= {} if seen.speaker.task is None else {"task": str(seen.speaker.task)}
     return Event(seen.kind, values.pop("text", seen.quote.text), rank, host, values, seen.quote, seen.stack)
 
 

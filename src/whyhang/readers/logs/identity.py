@@ -35,7 +35,7 @@ class Identities:
                     self._ranks[alias].add(rank)
                 if host := self.host(seen):
                     self._hosts[rank].add(host.partition(".")[0])
-        self._tasks_are_ranks = self._agree("task", sightings) and not any("local" in s.values for s in sightings)
+        self._tasks_are_ranks = self._is_a_task_a_rank(sightings)
         self._first_local_rank = self._node_offset(sightings)
         self._offset_is_stated = bool(self._ranks) or any(seen.kind == "node_ranks" for seen in sightings)
         self.assumes_one_node = False
@@ -87,12 +87,15 @@ class Identities:
             return _valid(seen.number("member"))
         return None
 
-    def _agree(self, kind: str, sightings: list[Sighting]) -> bool:
-        """Every label of this kind that stands beside a rank is that rank, and not only at 0; or one is the last."""
-        known = [(alias[1], ranks) for alias, ranks in self._ranks.items() if alias[0] == kind]
-        highest = max((alias[1] for seen in sightings for alias in _aliases(seen) if alias[0] == kind), default=0)
-        is_shown = any(number for number, _ in known) or 1 < highest + 1 == self.world_size
-        return is_shown and all(ranks == {number} for number, ranks in known)
+    def _is_a_task_a_rank(self, sightings: list[Sighting]) -> bool:
+        """Nothing contradicts it, and a task past 0 is that rank, or is the last rank, or shares its node."""
+        known = [(alias[1], ranks) for alias, ranks in self._ranks.items() if alias[0] == "task"]
+        if any(ranks != {task} for task, ranks in known) or any("local" in seen.values for seen in sightings):
+            return False
+        highest = max((alias[1] for seen in sightings for alias in _aliases(seen) if alias[0] == "task"), default=0)
+        ended = {(seen.values["host"], seen.values["tasks"]) for seen in sightings if "tasks" in seen.values}
+        share = len(dict(ended)) < len(ended) or not all(tasks.isdigit() for _, tasks in ended)
+        return share or any(task for task, _ in known) or 1 < highest + 1 == self.world_size
 
     def _node_offset(self, sightings: list[Sighting]) -> int | None:
         """The global rank of local rank 0, if the logs are those of one node and say which."""

@@ -13,7 +13,7 @@ _BEGINNINGS = (
     r"error while loading shared libraries",
     r"symbol lookup error",
     r"Could not load library libcudnn",
-    r"Assertion [`'][^`']{1,300}[`'] failed",
+    r"Assertion [`'][^\n]{1,300}?[`'] failed",
     r"Memory access fault by GPU",
     r"HW Exception by GPU",
     r"HSA_STATUS_ERROR_(?:MEMORY|EXCEPTION|ILLEGAL|OUT_OF_RESOURCES)",

@@ -22,7 +22,7 @@ class Launchers(Family):
         "CANCELLED AT", "mpirun", "OOMKilled", "successfully finished", "running low on memory",
         "Killed", "core dumped", "Segmentation fault", "got signal", "preempted", "requeue", "Node failure",
         "spawned with", "num_local_procs", "TERM_RUNLIMIT", "TERM_PREEMPT", "TERM_MEMLIMIT", "job killed",
-        "memory pressure",
+        "memory pressure", "Received SIGTERM",
     )  # fmt: skip
     rules = (
         rule("exit", rf"failed \(exitcode: <status>\){_ANY}local_rank: <local> \(pid: <pid>\)"),
@@ -55,6 +55,8 @@ class Launchers(Family):
         rule("forced", r"Unable to shutdown process <pid> via"),
         rule("signalled", r"Received (?:Signals\.)?(?P<name>\w{1,10}) death signal"),
         rule("signalled", r"SignalException: Process \d{1,9} got signal: (?P<name>\d{1,2})"),
+        rule("signalled", r"closing signal (?P<name>SIGHUP)"),
+        rule("signalled", r"\] Received (?P<name>SIGTERM): 15"),
         rule("signalled", r"Main process received (?P<name>SIGINT|SIGTERM)"),
         rule(
             "cancelled",

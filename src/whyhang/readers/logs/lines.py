@@ -57,6 +57,7 @@ _LABELS = (
     _NCCL,
     _TASK,
     r"(?P<host_shell>[a-z][\w.-]{0,60}\d|\d{1,3}(?:\.\d{1,3}){3})(?:: | >> | +\| )",
+    r"(?P<host_pdsh>[a-z]\w{0,30}(?:-\w{1,30}){1,6}):(?: (?!\d)|$)",
     r"\[\d{1,9}\] |[>│]",
 )
 _LABEL = re.compile(rf"[ \t]{{0,12}}(?:{'|'.join(_LABELS)})", re.ASCII)
@@ -87,7 +88,7 @@ _TASK_START = re.compile(_unnamed(rf" {{0,5}}{_TASK}"), re.ASCII)
 LIKELY_START = re.compile(
     _unnamed(
         rf"{_SURE_START.pattern}|{_TASK_START.pattern}|{_NCCL}|\s\s|\s?$|\[ *[\d+]|[EWI]\d{{4}} "
-        r"|(?:ERROR|WARNING|INFO)\b|={4}|Thread |[\w.]{0,80}(?:Error|Exception)\b|KeyboardInterrupt"
+        r"|(?:ERROR|WARNING|INFO)\b|={4}|Thread |pdsh@|[\w.]{0,80}(?:Error|Exception)\b|KeyboardInterrupt"
     ),
     re.ASCII,
 )

@@ -44,7 +44,7 @@ class Nccl(Family):
     cues = ("opCount", "rank nranks", "Init COMPLETE", "via P2P/IPC", "via P2P/CUMEM", "via P2P/direct",
             "via SHM", "via direct", "via NET", "Bootstrap Using",
             "Socket Using", "NET Using", "retrying", "NCCL WARN", "CCL version", "NCCL error", "Last error",
-            "ncclSystemError", "Got completion", "NET/OFI", "Duplicate GPU")  # fmt: skip
+            "ncclSystemError", "Got completion", "NET/OFI", "Duplicate GPU", "RLIMIT_MEMLOCK")  # fmt: skip
     rules = (
         rule(
             "comm",
@@ -97,6 +97,7 @@ class Nccl(Family):
         rule("nccl_cuda", r"(?:Cuda|HIP) failure:? (?:\d{1,4} )?'(?P<reason>[^']{1,80})'"),
         rule("nccl_cuda", r"Failed to CUDA (?:[cm]alloc|host alloc)"),
         rule("rccl_setting", r'Missing "(?P<setting>iommu=pt|HSA_\w{1,40}=1)"'),
+        rule("memlock_low", r"RLIMIT_MEMLOCK is <limit> bytes"),
         rule("nccl_last", r"Last error:"),
         rule("peer_gone", rf"Connection closed by remote peer {_PEER}"),
         rule("peer_gone", r"remote process exited or there was a network error|Call to recv[^\n]{0,80}reset by peer"),
