@@ -77,7 +77,7 @@ CASES = {
     ),
     "another command was killed": Case("run.sh: line 4:  77 Killed   python warm.py\n" + TRAINED, "healthy"),
     "a traceback that is no error's": Case(
-        traceback([MAIN], "SystemExit: 0") + 9 * "loading\n" + steps(1, 2), "unknown", "unknown", (), "advances"
+        traceback([MAIN], "SystemExit: 0") + 60 * "loading\n" + steps(1, 2), "unknown", "unknown", (), "advances"
     ),
     "a crash after the end": Case(TRAINED + torchrun(1, -11), "failed", "rank_died", (1,), "SIGSEGV"),
 }  # fmt: skip

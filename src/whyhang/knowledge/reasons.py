@@ -87,6 +87,13 @@ def is_out_of_memory(error: Error) -> bool:
     return failure_of(error) == "out_of_memory"
 
 
+def reason_in_nccl(error: Error) -> str | None:
+    """By the class of NCCL's error, which torch prints."""
+    if re.search("invalid (?:usage|argument)|ncclInvalid", error.message):
+        return "nccl_misused"
+    return "cuda_in_nccl" if "unhandled cuda error" in error.message else None
+
+
 def held_by_others(message: str) -> tuple[float, float] | None:
     """GiB of a full GPU that other processes hold, where that is much, and its size. Torch lists them from 2.1 on."""
 

@@ -103,7 +103,7 @@ WORDS = {
         "If the address is right, look in that node's log for a rank that had already ended."),
     "docker_bridge": Words("That looks like the address of a Docker bridge (docker0), which other nodes cannot reach."),
     "nccl_retry": Words("NCCL keeps trying to connect to a peer ({reason}), and nothing follows.", tries=_INTERFACE),
-    "nccl_cuda": Words("A CUDA call inside NCCL failed: [{reason}|out of memory]."),
+    "nccl_cuda": Words("A CUDA call inside NCCL failed: {reason}."),
     "room_for_nccl": Words(tries="NCCL allocates outside torch's cache. Leave it room: use less memory, or make the "
         "first collective early."),
     "nccl_peer": Words("NCCL cannot use peer-to-peer (P2P) access between two GPUs: {reason}.",

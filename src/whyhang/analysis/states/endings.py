@@ -1,14 +1,13 @@
 """How the processes that we watched have ended: by a failure of their own, or because of another's."""
 
 import math
-import re
 import signal
 from collections.abc import Iterator, Sequence
 
 from whyhang.analysis.states.log import Sign, ranks_of
 from whyhang.knowledge.errors import is_echo, is_time_out, lost_its_parent, may_follow_a_death, role_of
 from whyhang.knowledge.faults import ABORTED, CRASHES, SENT_BY_LAUNCHERS
-from whyhang.knowledge.reasons import failure_of, held_by_others, reason_of
+from whyhang.knowledge.reasons import failure_of, held_by_others, reason_in_nccl, reason_of
 from whyhang.knowledge.stacks import has, place_of
 from whyhang.model import Error, Event, Evidence, Fact, Job, Process, State
 
@@ -113,10 +112,11 @@ def raised(error: Error, ranks: Sequence[int], events: Sequence[Event] = ()) -> 
 
 def nccl_failed(error: Error, ranks: Sequence[int], events: Sequence[Event] = (), more: Sequence[Event] = ()) -> Sign:
     """`more` are NCCL's own lines about it."""
-    kind = "nccl_misused" if re.search("invalid (?:usage|argument)|ncclInvalid", error.message) else "nccl_error"
+    reason = reason_in_nccl(error)
+    kind = "nccl_misused" if reason == "nccl_misused" else "nccl_error"
     facts = [Fact(kind, ranks, error=error, events=events), Fact("lines", events=more[-2:])]
     facts += [Fact("last_error", events=[event]) for event in more if event.kind == "nccl_last"][:1]
-    return Sign(kind, facts + [Fact("cuda_in_nccl")] * ("unhandled cuda error" in error.message))
+    return Sign(kind, facts + [Fact("cuda_in_nccl")] * (reason == "cuda_in_nccl"))
 
 
 def ended(status: int | None, ranks: Sequence[int], events: Sequence[Event] = ()) -> Sign:

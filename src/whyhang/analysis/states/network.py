@@ -7,7 +7,7 @@ from whyhang.analysis.states.endings import advice
 from whyhang.analysis.states.log import Log, Sign, error_of, ranks_of, said
 from whyhang.knowledge.reasons import failure_of
 from whyhang.knowledge.signs import SIGNS
-from whyhang.model import Error, Event, Fact
+from whyhang.model import Event, Fact
 
 _DOCKER_BRIDGE = re.compile(r"172\.1[78]\.0\.")
 _RETRIES_EXCEEDED = 12
@@ -37,8 +37,7 @@ def warnings(log: Log) -> Iterator[Sign]:
 
 
 def _cuda_failure(events: list[Event]) -> Sign:
-    """NCCL gives no reason where an allocation fails."""
-    error = Error("", f"CUDA error: {events[0].values.get('reason', 'out of memory')}", "fatal")
+    error = error_of(events[0])
     if re.search("peer (?:access|mapping)", error.message):
         return said("nccl_peer", events)
     is_full = failure_of(error) == "out_of_memory"

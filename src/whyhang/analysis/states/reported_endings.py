@@ -14,7 +14,6 @@ from whyhang.knowledge.stacks import is_launcher, own_frame
 from whyhang.model import Event, Fact
 from whyhang.model.history import DEFAULT_GROUP
 
-_LINES_OF_A_FRAME = 5
 _DETAILS = ("bad_index", "loader_shm", "forked_cuda", "amd_bug")
 
 
@@ -130,7 +129,7 @@ def echoes(log: Log) -> Iterator[Sign]:
         error = error_of(events[0])
         known = [advice(error)] * (reason_of(error) != "died")
         yield Sign("relayed", [Fact("relayed", error=error, events=events[:1]), *(known or [Fact("no_reason")])])
-    if events := log.last("cut_off", _LINES_OF_A_FRAME):
+    if events := [event for event in log.of("cut_off") if "last" in event.values]:
         yield said("cut_off", events)
     if exits := [event for event in log.of("exit") if event.number("status")]:
         status = exits[0].number("status") or 0

@@ -124,6 +124,9 @@ class Nccl(Family):
                 self._note(seen)
             elif seen.kind == "nccl_last":
                 yield from _last_error(passage, seen)
+            elif seen.kind == "nccl_cuda":  # It gives no reason where an allocation fails.
+                seen.values["message"] = f"CUDA error: {seen.values.setdefault('reason', 'out of memory')}"
+                yield seen
             else:
                 seen.speaker = Speaker(seen.speaker.file) if seen.kind in ("link", "version") else seen.speaker
                 yield seen

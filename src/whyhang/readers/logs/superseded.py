@@ -55,6 +55,9 @@ def drop_superseded(sightings: list[Sighting]) -> list[Sighting]:
         files[seen.quote.file].append(seen)
     for file in files.values():
         _mark_end(file)
+        for seen in file:
+            if seen.kind == "cut_off" and file[-1].order - seen.order <= _LAST_WORDS_CHARACTERS:
+                seen.values["last"] = "yes"
     kinds = {seen.kind for seen in sightings}
     trains, ends_well = "progress" in kinds, "finished" in kinds and not kinds & _FATAL
     kept: list[Sighting] = []
