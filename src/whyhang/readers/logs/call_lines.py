@@ -73,7 +73,7 @@ class CallLines:
                     run = runs[process, comm] = Run(int(number, 16))
                 run.counted = run.counted and int(number, 16) == run.first_number + run.calls
                 run.calls, run.last = run.calls + 1, (before[-_MAX_LABELS_BYTES:], whole)
-                run.recent.append((_entry(op, count, datatype), line))
+                run.recent.append((call_entry(op, count, datatype), line))
         return rest
 
     def runs_before(self, line: float) -> Iterator[Run]:
@@ -84,5 +84,5 @@ class CallLines:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _entry(op: bytes, count: bytes, datatype: bytes) -> bytes:
+def call_entry(op: bytes, count: bytes, datatype: bytes) -> bytes:
     return b":".join((op, count, datatype))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from whyhang.model import Evidence, Gap
 from whyhang.model.text import as_text
-from whyhang.readers.logs.call_lines import MAX_COMMUNICATORS, OPERATIONS, RECENT_CALLS, CallLines, Run
+from whyhang.readers.logs.call_lines import MAX_COMMUNICATORS, OPERATIONS, RECENT_CALLS, CallLines, Run, call_entry
 from whyhang.readers.logs.family import Family, Passage, Sighting, rule
 from whyhang.readers.logs.lines import LIKELY_START, Speaker, split_lines
 
@@ -154,7 +154,7 @@ class Nccl(Family):
     def _note(self, seen: Sighting) -> None:
         comm, values = self._communicator(seen), seen.values
         if seen.kind == "call":
-            call = f"{values['op']}:{values['count']}:{values['datatype']}".encode()
+            call = call_entry(*(values[name].encode() for name in ("op", "count", "datatype")))
             comm.add(Run(int(values["number"].replace(" ", ""), 16), 1, recent=deque([(call, seen.quote.line)])), seen)
             return
         if state := values.pop("state", "").replace(" ", "").lower():

@@ -132,8 +132,11 @@ def _on_the_way_out(file: list[Sighting]) -> list[Sighting]:
     """What a job prints after its end is noise, unless its own program failed there, as in saving the model."""
     ends = [seen for seen in file if seen.kind in ("finished", "progress")]
     start = next((seen.order for seen in ends if seen.kind == "finished"), None)
+    if start is None:
+        return []
     steps = [seen.order for seen in ends if "loss" in seen.values][:-2]
-    after = [s for s in file if start is not None and s.order > max([start, *steps]) and s.kind.startswith(_NOISY)]
+    end = max([start, *steps])
+    after = [seen for seen in file if seen.order > end and seen.kind.startswith(_NOISY)]
     errors = [seen for seen in after if seen.stack and seen.role not in ("peer", "network", "rendezvous")]
     is_confirmed = bool(errors) and ends[-1].kind == "finished" and ends[-1].order > errors[-1].order
     failed = [s for s in errors if "uncaught" in s.values or not (is_confirmed or _is_aside(s))]
