@@ -10,7 +10,7 @@ from jobs.catalogue import HANGS
 from msgspec.structs import replace
 
 from whyhang.analysis.graph import Graph
-from whyhang.analysis.graph.threads import RULES
+from whyhang.analysis.graph.links import RULES
 from whyhang.analysis.states import Scene
 from whyhang.cluster.merge import combine
 from whyhang.diagnosing import diagnose

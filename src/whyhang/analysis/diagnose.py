@@ -11,7 +11,9 @@ from whyhang.analysis.states.machine import foreign_faults
 from whyhang.analysis.states.worlds import each_world
 from whyhang.analysis.verdict import Judgement, judge, urgency
 from whyhang.knowledge.signs import OF_THE_MACHINE
-from whyhang.model import Conclusion, Evidence, Fact, State
+from whyhang.model import Conclusion, Evidence, Fact, Process, State
+
+_UNCLEAR = frozenset({"native", "unknown", "device", "gil"})
 
 
 def conclude(evidence: Evidence) -> Conclusion:
@@ -32,6 +34,15 @@ def conclude(evidence: Evidence) -> Conclusion:
     crowds = () if job.is_blind or job.is_blurred or job.elsewhere else fold(graph)
     quiet = stall.quiet_for_s if stall else None
     return conclusion._replace(quiet_for_s=quiet, idle_for_s=judgement.idle_for_s, crowds=crowds)
+
+
+def in_native_code(evidence: Evidence) -> list[Process]:
+    """The processes whose native frames could say more than is known, the deepest first."""
+    bottoms = [b for world in each_world(evidence) for b in Graph(Scene(world)).bottoms if not b.proven]
+    nodes = [node for bottom in bottoms for node in (*bottom.nodes, *bottom.path[::-1], *bottom.waiters[:1])]
+    unclear = (node for node in nodes if node.process and node.process.python and node.process.state == "alive")
+    found = (n.process for n in unclear if n.kind in _UNCLEAR or (n.position and n.position.on_device))
+    return list({id(process): process for process in found if process}.values())
 
 
 def _notes(graph: Graph, judgement: Judgement, worlds: int) -> list[Fact]:

@@ -64,6 +64,8 @@ def _of_a_moment(graph: Graph) -> Judgement:
 
 def _of_a_stall(graph: Graph, stall: Stall, idle: float | None) -> Verdict:
     job = graph.job
+    if graph.roots and all(root.wait.variety == "notebook" for root in graph.roots):
+        return "healthy"
     if any(bottom.proven for bottom in graph.bottoms):
         return "hung"
     if stall.max_quiet_s is not None and stall.quiet_for_s >= stall.max_quiet_s:

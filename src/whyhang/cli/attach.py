@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from whyhang.cli.options import Duration, dir_option, option, report_options
+from whyhang.cli.options import Duration, dir_option, option, progress_file_option, report_options
 from whyhang.model import Diagnosis, Evidence, InputError
 from whyhang.report.text import printable
 from whyhang.supervise.outputs import ReportFiles, whereabouts
 
 if TYPE_CHECKING:
     from whyhang.collect.discovery import RunningJob
+    from whyhang.supervise.attaching import Terms
 
 
 @click.command()
@@ -29,12 +30,22 @@ if TYPE_CHECKING:
 @option("--slurm", "slurm_job", metavar="JOBID", help="Look at every node of this Slurm job, through srun.")
 @option("--ray", is_flag=True, help="Look at the Ray Train job on every node of the Ray cluster; needs whyhang[ray].")
 @option("--watch", is_flag=True, help="Show a live table of the ranks, until Ctrl-C.")
+@option("--native", is_flag=True, help="Read native frames too, which pauses a few processes for a second or two.")
+@progress_file_option
 @dir_option
 @report_options
 def attach(
-    pid: int | None, patience_s: float, slurm_job: str | None, ray: bool, watch: bool, folder: Path, files: ReportFiles
+    pid: int | None,
+    patience_s: float,
+    slurm_job: str | None,
+    ray: bool,
+    watch: bool,
+    native: bool,
+    progress_file: Path | None,
+    folder: Path,
+    files: ReportFiles,
 ) -> int:
-    """Diagnose a job that is already running. It is never paused or signalled.
+    """Diagnose a job that is already running. It is never signalled, and paused only for --native.
 
     PID is any process of the job. With none, your training job on this machine is found.
 
@@ -44,20 +55,23 @@ def attach(
     """
     from whyhang.cli.showing import conclude, progress_bar
     from whyhang.collect.discovery import job_of
-    from whyhang.supervise.attaching import examine
+    from whyhang.supervise.attaching import Terms, examine
     from whyhang.supervise.runs import RunFolder, new_run_name
 
+    terms = Terms(patience_s, progress_file, native)
     if slurm_job is not None or ray:
+        if native or progress_file:
+            raise InputError("--native and --progress-file are for one node: run `whyhang attach` with them there.")
         if pid or watch or (ray and slurm_job):
             raise InputError("--slurm and --ray look at a whole cluster job once: give one, with no pid or --watch.")
         evidence, diagnosis = _on_every_node(slurm_job, patience_s)
     elif watch:
-        evidence, diagnosis = _watch(job_of(pid) if pid else _only_job(), patience_s)
+        evidence, diagnosis = _watch(job_of(pid) if pid else _only_job(), terms)
     else:
         job = job_of(pid) if pid else _only_job()
         with progress_bar() as update:
             label = f"Watching the job of process {job.pid}"
-            evidence, diagnosis = examine(job, patience_s, lambda spent: update(label, patience_s, spent))
+            evidence, diagnosis = examine(job, terms, lambda spent: update(label, patience_s, spent))
     run = RunFolder(folder, new_run_name())
     failure = run.save(evidence, healthy=diagnosis.verdict == "healthy")
     where = whereabouts(run.path, failure)
@@ -91,7 +105,7 @@ def _only_job() -> "RunningJob":
     raise InputError(f"You have {len(jobs)} jobs here. Choose one, as in `whyhang attach {jobs[0].pid}`.")
 
 
-def _watch(job: "RunningJob", patience_s: float) -> tuple[Evidence, Diagnosis]:
+def _watch(job: "RunningJob", terms: "Terms") -> tuple[Evidence, Diagnosis]:
     """Off a terminal, the table is printed again whenever it changes."""
     from rich.live import Live
 
@@ -101,7 +115,7 @@ def _watch(job: "RunningJob", patience_s: float) -> tuple[Evidence, Diagnosis]:
 
     latest = verdict = shown = None
     with contextlib.suppress(KeyboardInterrupt), Live(auto_refresh=False, transient=True) as live:
-        for evidence, diagnosis, settled in follow(job, patience_s):
+        for evidence, diagnosis, settled in follow(job, terms):
             latest, verdict = (evidence, diagnosis), diagnosis if settled else verdict
             rows = each_rank(evidence)
             if live.console.is_terminal:

@@ -59,6 +59,11 @@ dir_option = option(
     default=_state_folder,
     help="Where evidence is kept.  [default: $XDG_STATE_HOME/whyhang]",
 )
+progress_file_option = option(
+    "--progress-file",
+    type=click.Path(path_type=Path, readable=False),
+    help="A change to this file is progress. For jobs with no steps, batches or collectives.",
+)
 
 
 def report_options(command: Callable[..., int]) -> Callable[..., int]:

@@ -6,7 +6,7 @@ from typing import Literal
 
 import click
 
-from whyhang.cli.options import Duration, dir_option, option, report_options
+from whyhang.cli.options import Duration, dir_option, option, progress_file_option, report_options
 from whyhang.model import InputError
 from whyhang.supervise.outputs import ReportFiles, say
 
@@ -35,6 +35,7 @@ from whyhang.supervise.outputs import ReportFiles, say
     "[default: 5 times the longest quiet spell so far; at least 2m, and 10m before stopping]",
 )
 @option("--max-quiet", "max_quiet_s", type=Duration(), help="No progress for this long is a hang, even with work.")
+@progress_file_option
 @dir_option
 @option("--run-id", metavar="ID", help="Nodes with one --dir and one ID are one job.  [default: from srun or torchrun]")
 @option(
@@ -51,6 +52,7 @@ def run(
     max_restarts: int,
     patience_s: float | None,
     max_quiet_s: float | None,
+    progress_file: Path | None,
     folder: Path,
     run_id: str | None,
     notify_command: str | None,
@@ -78,7 +80,8 @@ def run(
     if starts_tasks_elsewhere(command):
         say("This watches only srun's client. To watch its tasks, type `srun [OPTIONS] whyhang run -- COMMAND`.")
     try:
-        settings = Settings(on_hang, patience_s, max_quiet_s, folder, run_id, files, max_restarts, notifier)
+        limits = patience_s, max_quiet_s, progress_file
+        settings = Settings(on_hang, *limits, folder, run_id, files, max_restarts, notifier)
         return supervise(list(command), settings)
     except CannotStart as error:
         say(str(error))

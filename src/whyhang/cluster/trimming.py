@@ -82,6 +82,7 @@ def _shortened(process: Process, collectives: int, errors: int, frames: int) -> 
         history=process.history and _recent(process.history, collectives, frames),
         errors=tuple(replace(e, message=e.message[:300], stack=_shallow(e.stack, frames)) for e in latest),
         command=tuple(word[-80:] for word in process.command),
+        tasks=process.tasks[: 4 * errors],
         environment={},
         versions={},
     )

@@ -5,14 +5,15 @@ import dataclasses
 import os
 import re
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from whyhang.collect import procfs
 from whyhang.collect.sockets import Socket
-from whyhang.knowledge.stacks import in_training, operation_in
+from whyhang.collect.tasks import TaskMeter
+from whyhang.knowledge.stacks import in_training, operation_in, own_frame, rests_in_an_event_loop
 from whyhang.model import Activity, Stack, Thread
 from whyhang.model.states import RENDEZVOUS
 
@@ -73,6 +74,7 @@ class _Track:
     advanced_at: float | None = None
     strained_at: float | None = None
     has_moved: bool = False
+    awaited: Hashable = None
     pace: int = 0
     """How much more often it was found asleep on a timer than asleep on anything else."""
 
@@ -87,6 +89,17 @@ class Meter:
         self._time: float | None = None
         self._blind = not procfs.shows_system_calls()
         """No thread is ever seen asleep in a call, so any place where it is seen counts."""
+        self.tasks = TaskMeter()
+        self.was_paused = False
+        """By us, which wakes every thread."""
+
+    def note_waits(self, now: float, awaited: Mapping[int, Hashable]) -> None:
+        """By thread, the keys or results that it waits for. A loop that gets one after another rests on one line."""
+        for tid, what in awaited.items():
+            if track := self._tracks.get(tid):
+                if what and track.awaited and what != track.awaited:
+                    track.still_since, track.has_moved = now, True
+                track.awaited = what or track.awaited
 
     def measure(
         self,
@@ -117,8 +130,11 @@ class Meter:
             current = counters[thread.tid]
             places = {thread.stack} if _leads(thread) else set()
             track = self._tracks.setdefault(thread.tid, _Track(current, now, thread.stack, places))
+            track.counters = current if self.was_paused else track.counters
             change = Counters._make(new - old for new, old in zip(current, track.counters, strict=True))
             sockets_moved = flows if thread.native else unwatched
+            if thread.syscall and _asks_through_zeromq(thread, change):
+                sockets_moved = unwatched | {name: flows.get(name, 0) for name in thread.syscall.files}
             moved = _data_moved(thread, change, window, logged, filed, sockets_moved) if window else 0
             _update(track, thread, change, window, moved, now, spins, self._blind)
             track.counters = current
@@ -129,8 +145,14 @@ class Meter:
                                 advanced, strained, track.pace > 0, track.has_moved)  # fmt: skip
             measured.append(replace(thread, activity=activity))
         self._tracks = {tid: track for tid, track in self._tracks.items() if tid in counters}
-        self._positions, self._sockets, self._time = positions, totals, now
+        self._positions, self._sockets, self._time, self.was_paused = positions, totals, now, False
         return measured
+
+
+def _asks_through_zeromq(thread: Thread, change: Counters) -> bool:
+    """All of ZeroMQ's traffic is credited to it, heartbeats too, so it has to be the user's and to have woken."""
+    is_the_users = own_frame(thread.stack) is not None and not rests_in_an_event_loop(thread.stack)
+    return thread.syscall is not None and thread.syscall.zeromq and change.wakeups > 0 and is_the_users
 
 
 def _leads(thread: Thread) -> bool:

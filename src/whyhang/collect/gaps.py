@@ -13,6 +13,7 @@ from whyhang.collect.tracing import WHAT, tracing_gap
 from whyhang.knowledge.stacks import has, in_exit_handler, operation_in
 from whyhang.model import Gap, Process
 from whyhang.model.process import SETTLED_S
+from whyhang.model.quantities import some
 from whyhang.model.ranks import name_ranks
 from whyhang.model.secrets import scrub
 from whyhang.model.states import RENDEZVOUS
@@ -113,6 +114,9 @@ def find_gaps(
         gaps.append(Gap(_HISTORY, "the job was not started under whyhang", remedy))
     elif missed := [(one, cause) for one in unprobed if (cause := _why_unprobed(one))]:
         gaps.append(Gap(f"{_HISTORY} of {_name([one for one, _ in missed])}", *missed[0][1]))
+    if nameless := [one.stat.pid for one in alive if one.process.communicates]:
+        why = "no launcher, variable or option says which is which"
+        gaps.append(Gap(f"the ranks of processes {some(map(str, nameless), 4)}", why, "Start each with RANK set."))
     gaps += _history_gaps(alive, facts, snapshots)
     gaps += [AMD_GAP] * any(one.gpu_vendor == "AMD" for one in alive)
     gaps += [_SYSTEM_CALLS] * (not procfs.shows_system_calls())

@@ -1,20 +1,17 @@
 """Which locks a thread holds and wants: the source gives their names, and the probe the objects behind them."""
 
-import os
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from whyhang.collect.probe_files import SeenLock
-from whyhang.collect.source import Locks, has_changed, read_locks
-from whyhang.knowledge.packages import package_of
+from whyhang.collect.source import Locks, Sources, read_locks
+from whyhang.knowledge.packages import OF_NOTEBOOKS, package_of
 from whyhang.knowledge.stacks import own_stack
 from whyhang.model import Frame, Lock, Thread
 
 
-def with_locks(
-    thread: Thread, directory: str, age_s: float | None, seen: Sequence[Mapping[str, SeenLock]] | None
-) -> Thread:
+def with_locks(thread: Thread, sources: Sources, seen: Sequence[Mapping[str, SeenLock]] | None) -> Thread:
     """`seen` has the probe's findings for each frame, if it made any."""
     if thread.syscall is not None and thread.syscall.kind != "futex" and seen is None:
         return thread
@@ -22,14 +19,13 @@ def with_locks(
     wants = None
     for depth, frame in enumerate(own_stack(thread.stack)):
         if (
-            package_of(frame.file) == "torch"
+            package_of(frame.file) in ("torch", *OF_NOTEBOOKS)
             or frame.file.endswith("/threading.py")
             or (package_of(frame.file) == "stdlib" and depth > 0 and "logging" not in frame.file)
         ):
             continue
         objects = seen[depth] if seen and depth < len(seen) else None
-        path = os.path.join(directory, frame.file)
-        names = Locks() if has_changed(path, age_s) else read_locks(path, frame.line)
+        names = read_locks(path, frame.line) if (path := sources.path(frame)) else Locks()
         for name, line in names.held:
             holds += _lock(name, Frame(frame.file, line, frame.function), objects)
         if depth == 0:

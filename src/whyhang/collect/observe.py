@@ -12,6 +12,7 @@ from whyhang.collect.activity import Counters, Meter, read_counters, read_positi
 from whyhang.collect.locks import with_locks
 from whyhang.collect.probe_files import Snapshot
 from whyhang.collect.sockets import Socket
+from whyhang.collect.source import Sources
 from whyhang.collect.stacks import Dump, dump_stacks, find_tid
 from whyhang.collect.syscalls import read_syscall
 from whyhang.knowledge.stacks import in_loader_worker, runs_ray_train
@@ -20,6 +21,8 @@ from whyhang.model import Exit, OpenFile, Process, Thread
 _COMMUNICATORS = ("gloo", "nccl", "NCCL", "pt_tcpstore")
 _KNOWN_NATIVE = ("pt_gloo", "gloo_", "pt_tcpstore", "pt_nccl", "pt_autograd", "jemalloc")
 _MAX_UNKNOWN_NATIVE = 2
+_NO_ACTOR = "f" * 24
+"""In Ray 2.61, an object's id has its actor's from digit 16 to 48. That of a plain task begins so."""
 
 
 @dataclasses.dataclass
@@ -35,7 +38,9 @@ class Observation:
     gpu_vendor: str | None = None
 
 
-def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets: Mapping[str, Socket]) -> Observation:
+def observe(
+    entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets: Mapping[str, Socket], cells: str | None
+) -> Observation:
     pid = entry.pid
     if entry.ended:
         # The status reads as 0 to anyone who may not trace the process.
@@ -56,7 +61,8 @@ def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets
     uses_gpu = vendor is not None
     known = {thread.tid for thread in dump.threads}
     if live_environment.is_ray_worker(pid):
-        marked = (replace(thread, trains=runs_ray_train(thread.stack)) for thread in dump.threads)
+        by_train = any(runs_ray_train(thread.stack) for thread in dump.threads)
+        marked = (replace(t, trains=runs_ray_train(t.stack) if by_train else t.trains) for t in dump.threads)
         dump = dump._replace(threads=tuple(marked))
     is_python = loaded.python and not dump.threads
     others = [
@@ -68,15 +74,19 @@ def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets
         replace(t, syscall=read_syscall(pid, t.tid, tasks[t.tid].state, files)) if t.tid in tasks else t
         for t in (*dump.threads, *others)
     ]
+    threads = _through_zeromq(pid, threads, tasks, files)
+    now, seen_threads = time.monotonic(), snapshot.threads if snapshot else []
+    awaited = {seen.ident: (*seen.keys, *seen.references) for seen in seen_threads}
+    meter.note_waits(now, {t.tid: awaited.get(t.ident or 0) for t in threads if t.tid and (t.main or t.trains)})
     counters: dict[int, Counters] = {tid: read_counters(pid, task, tid) for tid, task in tasks.items()}
     writing = [name for t in threads if t.syscall and t.syscall.kind in ("write", "disk") for name in t.syscall.files]
     positions = read_positions(pid, files, writing)
-    threads = meter.measure(time.monotonic(), threads, counters, files, positions, sockets, uses_gpu)
-    seen = {thread.ident: thread.locks for thread in snapshot.threads} if snapshot else {}
+    threads = meter.measure(now, threads, counters, files, positions, sockets, uses_gpu)
+    seen, sources = {one.ident: one.locks for one in seen_threads}, Sources(directory, procfs.age_s(entry), cells)
     has_groups = bool(snapshot.recorder.groups) if snapshot else loaded.torch
     unknown = _may_call_back(threads, has_groups)[:_MAX_UNKNOWN_NATIVE]
     threads = [
-        with_locks(thread, directory, procfs.age_s(entry), seen.get(thread.ident or 0))
+        with_locks(thread, sources, seen.get(thread.ident or 0))
         for thread in threads
         if not thread.native or thread.main or not loaded.python or _has_worked(thread) or thread in unknown
     ]
@@ -92,10 +102,28 @@ def observe(entry: procfs.Stat, snapshot: Snapshot | None, meter: Meter, sockets
         threads=tuple(threads),
         files=_open_files(pid, files, sockets),
         handles=procfs.signals_in(pid, "SigCgt"),
+        tasks=meter.tasks.read(now, snapshot, sources) if snapshot else (),
+        actor=next(iter(snapshot.actors), None) if snapshot else None,
     )
     communicates = any(mark in task.name for task in tasks.values() for mark in _COMMUNICATORS)
     environment = live_environment.environment(pid)
     return Observation(process, entry, environment, directory, dump, loaded.torch, communicates, vendor)
+
+
+def _through_zeromq(
+    pid: int, threads: list[Thread], tasks: Mapping[int, procfs.Stat], files: Mapping[int, str]
+) -> list[Thread]:
+    """In libzmq 4.3 a socket's user polls an eventfd, and threads of this name have the connections."""
+    calls = [read_syscall(pid, tid, task.state, files) for tid, task in tasks.items() if "ZMQbg/IO" in task.name]
+    connections = [name for call in calls if call for name in call.files if name.startswith("socket:")]
+
+    def relayed(thread: Thread) -> Thread:
+        call = thread.syscall
+        if not call or thread.native or call.kind != "poll" or "anon_inode:[eventfd]" not in call.files:
+            return thread
+        return replace(thread, syscall=replace(call, files=(*call.files, *connections), zeromq=True))
+
+    return list(map(relayed, threads)) if calls else threads
 
 
 def _gpu_vendor(
@@ -124,6 +152,12 @@ def _probe_threads(pid: int, snapshot: Snapshot, tasks: Mapping[int, procfs.Stat
             awaits_transfer=seen.ident in transferring,
             has_deadline=seen.has_deadline,
             turns=seen.turns,
+            origin=seen.origin,
+            owers=seen.owers,
+            keys=seen.keys,
+            actors=tuple(
+                dict.fromkeys("" if one[16:].startswith(_NO_ACTOR) else one[16:48] for one in seen.references)
+            ),
         )
         for seen in snapshot.threads
     )

@@ -55,6 +55,8 @@ class Facts(msgspec.Struct):
     """How often it has called `init_process_group`."""
     devices: list[str] = []
     """The UUIDs of the GPUs that it uses."""
+    has_torch: bool = True
+    parent: int | None = None
 
 
 class SeenLock(msgspec.Struct):
@@ -74,6 +76,27 @@ class SeenThread(msgspec.Struct):
     joins: int | None = None
     has_deadline: bool = False
     turns: tuple[tuple[Frame, int], ...] = ()
+    origin: Stack = ()
+    owers: tuple[int, ...] = ()
+    keys: tuple[str, ...] = ()
+    references: tuple[str, ...] = ()
+    """Ray's ids of the objects that it waits for."""
+
+
+class SeenTask(msgspec.Struct):
+    ident: int
+    loop: int
+    name: str
+    stack: Stack
+    woke: bool
+    """Since the last snapshot."""
+    alike: int = 1
+    wanted: int | None = None
+    """The `SeenLock.id` of the queue, event, lock or future that it awaits."""
+    owers: tuple[int, ...] = ()
+    locks: list[dict[str, SeenLock]] = []
+    turns: tuple[tuple[Frame, int], ...] = ()
+    has_deadline: bool = False
 
 
 class OwnGroup(msgspec.Struct):
@@ -121,6 +144,8 @@ class Snapshot(msgspec.Struct):
     """A CUDA graph holds some, or may. NCCL's recorder is then read only once the job is hung."""
     resumptions: int | None
     """Grows while the main thread of a GPU process gets past its waits."""
+    tasks: list[SeenTask] = []
+    actors: list[str] = []
 
 
 def home_of(pid: int) -> str:
@@ -191,6 +216,6 @@ class ProbeFolder:
         return answers
 
     def forget(self, pid: int) -> None:
-        for kind in ("status", "facts", "snapshot", "gloo", "nccl"):
+        for kind in ("status", "answers", "facts", "snapshot", "gloo", "nccl"):
             with contextlib.suppress(OSError):
                 (self.path / f"{pid}.{kind}").unlink()

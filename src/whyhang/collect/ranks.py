@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import socket
 from collections.abc import Mapping, Sequence
 from urllib.parse import urlsplit
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from whyhang.collect.observe import Observation
 from whyhang.knowledge.packages import LAUNCHERS
-from whyhang.knowledge.stacks import has, in_loader_worker, operation_in
+from whyhang.knowledge.stacks import has, in_loader_worker, is_launcher, operation_in
 from whyhang.model import Process, Rendezvous, Stack
 from whyhang.model.ranks import MAX_RANKS
 
@@ -22,6 +23,7 @@ _SCHEDULERS = (
 )
 _LAUNCHERS = ("distributed/run.py", "distributed/launch.py", "commands/launch.py", "launcher/launch.py")
 _LAUNCHER_NAMES = (*LAUNCHERS, "torch.distributed.run", "torch.distributed.launch")
+_RANK_OPTION = re.compile(r" --(?:global[-_])?rank[ =]([0-9]{1,6})(?: |$)")
 _LOCAL_DISKS = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "tmpfs", "overlay", "zfs", "f2fs", "rootfs"})
 
 
@@ -56,13 +58,15 @@ def rank_in(environment: Mapping[str, str]) -> tuple[int | None, int | None]:
 
 def label_ranks(seen: Sequence[Observation]) -> None:
     by_pid = {one.stat.pid: one for one in seen}
-    for step in (_by_environment, _lightning_parent, _by_variables, _by_order):
+    for step in (_by_environment, _lightning_parent, _by_variables, _by_arguments, _by_launcher):
         step(seen, by_pid)
     size = max((one.process.world_size or 0 for one in seen if one.process.rank is not None), default=0) or None
     for one in seen:
         process = one.process
         if process.rank is not None and process.rendezvous is None:
             one.process = replace(process, world_size=process.world_size or size, rendezvous=_rendezvous(one))
+        elif process.rank is None and not process.probed and _is_distributed(one) and _is_free(one, by_pid):
+            one.process = replace(process, communicates=not is_launcher(_stack(one)))
 
 
 def _stack(one: Observation) -> Stack:
@@ -138,15 +142,24 @@ def _by_variables(seen: Sequence[Observation], by_pid: Mapping[int, Observation]
     for one in seen:
         numbers = one.dump.numbers
         rank = numbers.get("global_rank", numbers.get("rank"))
-        is_launcher = one.stat.pid in parents and not one.communicates
-        may_be_rank = one.stat.parent in parents and not is_launcher and (_is_free(one, by_pid) or one.communicates)
+        launches = one.stat.pid in parents and not one.communicates
+        may_be_rank = one.stat.parent in parents and not launches and (_is_free(one, by_pid) or one.communicates)
         if rank is not None and rank not in taken and may_be_rank:
             _label(one, rank, numbers.get("world_size", numbers.get("world")))
             taken.add(rank)
 
 
-def _by_order(seen: Sequence[Observation], by_pid: Mapping[int, Observation]) -> None:
-    """A launcher starts its ranks in order, which also places those that are dead or have not said who they are."""
+def _by_arguments(seen: Sequence[Observation], by_pid: Mapping[int, Observation]) -> None:
+    taken = {one.process.rank for one in seen}
+    for one in seen:
+        given = _RANK_OPTION.search(" ".join(one.process.command))
+        if given and int(given[1]) not in taken and _is_distributed(one) and _is_free(one, by_pid):
+            _label(one, int(given[1]), one.dump.numbers.get("world_size"))
+            taken.add(int(given[1]))
+
+
+def _by_launcher(seen: Sequence[Observation], by_pid: Mapping[int, Observation]) -> None:
+    """Places the ranks that are dead or have not said who they are, where the others leave only one way to do so."""
     for parent in {one.stat.parent for one in seen if _is_distributed(one)} & by_pid.keys():
         if by_pid[parent].process.rank is not None:
             continue
@@ -157,13 +170,17 @@ def _by_order(seen: Sequence[Observation], by_pid: Mapping[int, Observation]) ->
             and (one.process.rank is not None or one.stat.ended or (_is_free(one, by_pid) and one.has_torch))
         ]
         brood.sort(key=lambda one: (one.stat.started, one.stat.pid))
-        offsets = {one.process.rank - i for i, one in enumerate(brood) if one.process.rank is not None}
         size = max((one.process.world_size or 0 for one in brood), default=0)
+        nameless = [one for one in brood if one.process.rank is None]
+        unused = set(range(size or len(brood))) - {one.process.rank for one in brood}
+        offsets = {one.process.rank - i for i, one in enumerate(brood) if one.process.rank is not None}
         first = min(offsets, default=0)
-        if len(offsets) <= 1 and len(brood) > 1 and first >= 0 and first + len(brood) <= (size or MAX_RANKS):
-            for place, one in enumerate(brood):
-                if one.process.rank is None:
-                    _label(one, first + place, size or None)
+        fits = len(offsets) <= 1 and len(brood) > 1 and first >= 0 and first + len(brood) <= (size or MAX_RANKS)
+        if fits and is_launcher(_stack(by_pid[parent])):  # torchrun and mp.spawn number them as they start them.
+            for one in nameless:
+                _label(one, first + brood.index(one), size or None)
+        elif len(nameless) == len(unused) == 1 < len(brood):
+            _label(nameless[0], unused.pop(), size or None)
 
 
 def _rendezvous(one: Observation) -> Rendezvous | None:

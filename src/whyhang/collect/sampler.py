@@ -6,7 +6,7 @@ import platform
 import signal
 import socket
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
@@ -18,12 +18,13 @@ from whyhang.collect.gaps import AMD_GAP, changed_source, find_gaps
 from whyhang.collect.gpu import NO_DRIVER, read_gpus
 from whyhang.collect.gpu_work import GpuWork
 from whyhang.collect.histories import live_history, timeout_history
+from whyhang.collect.native_stacks import NativeStacks
 from whyhang.collect.observe import Observation, observe
 from whyhang.collect.probe_files import Facts, ProbeFolder, Snapshot
 from whyhang.collect.ranks import all_on_this_node, is_local, label_ranks, vanished_ranks
 from whyhang.collect.scrubbing import scrub_process, scrub_snippet
 from whyhang.collect.sockets import read_sockets
-from whyhang.collect.source import has_changed, read_snippet
+from whyhang.collect.source import Sources, read_snippet
 from whyhang.knowledge.stacks import own_code
 from whyhang.model import Event, Evidence, Exit, Gap, Gpu, Machine, Process, Rendezvous, Snippet
 from whyhang.model.groups import meeting_of
@@ -50,6 +51,8 @@ class Sampler:
         self._secrets: set[str] = set(known_secrets(os.environ))
         self._directory = ""
         self._gpu_work = GpuWork()
+        self._cells = str(probes.path) if probes else None
+        self._native = NativeStacks()
         self.unprobed = False
         """Some process uses torch without the probe, so the counters may miss progress."""
         self.hung = False
@@ -66,10 +69,11 @@ class Sampler:
         gpus = Task(lambda: read_gpus(GPU_DEADLINE_S))
         facts, snapshots = self._ask_probes(tree)
         seen, gaps = self._observe(tree, snapshots)
+        has_probes = any(own.has_torch for own in facts.values())
         for one in seen:
             self._secrets.update(known_secrets(one.environment, one.process.command))
             own = facts.get(one.stat.pid)
-            one.process = replace(one.process, environment=one.environment, probed=one.stat.forked and bool(facts))
+            one.process = replace(one.process, environment=one.environment, probed=one.stat.forked and has_probes)
             if own is not None:
                 one.process = self._with_probe(one.process, own, snapshots.get(one.stat.pid))
         gone = self._gone(facts, {one.stat.pid for one in seen}, exits)
@@ -85,14 +89,21 @@ class Sampler:
         self._directory = next((one.directory for one in seen[::-1] if one.has_torch), self._directory)
         self.holds_back = not self.hung and any(own.captured_collectives for own in snapshots.values())
         resumptions = {pid: own.resumptions for pid, own in snapshots.items() if own.resumptions is not None}
-        return self._gpu_work.add_to(self._assemble(processes, facts, gpus, gaps), resumptions)
+        return self._native.add_to(self._gpu_work.add_to(self._assemble(processes, facts, gpus, gaps), resumptions))
+
+    def with_native_stacks(self, evidence: Evidence, pids: Collection[int]) -> Evidence:
+        """This pauses those processes. Later samples keep the frames of each thread that has not moved."""
+        self._native.take(pids)
+        for (pid, _), meter in self._meters.items():
+            meter.was_paused |= pid in pids
+        return self._native.add_to(evidence)
 
     def _ask_probes(self, tree: Sequence[procfs.Stat]) -> tuple[dict[int, Facts], dict[int, Snapshot]]:
         probes = self._probes
         if probes is None:
             return {}, {}
         awake = {entry.pid for entry in tree if entry.state not in "ZXTt"}
-        snapshots = probes.ask(awake.intersection(probes.pids("status")), PROBE_DEADLINE_S, self.hung)
+        snapshots = probes.ask(awake & {*probes.pids("status"), *probes.pids("answers")}, PROBE_DEADLINE_S, self.hung)
         return {pid: found for pid in probes.pids("facts") if (found := probes.facts(pid))}, snapshots
 
     def _observe(
@@ -106,7 +117,7 @@ class Sampler:
 
         def start(entry: procfs.Stat) -> Task[Observation]:
             meter = self._meters[entry.pid, entry.started]
-            return Task(lambda: observe(entry, snapshots.get(entry.pid), meter, sockets))
+            return Task(lambda: observe(entry, snapshots.get(entry.pid), meter, sockets, self._cells))
 
         for entry in tree:
             while sum(not task.done for task in tasks.values()) >= _PARALLEL and time.monotonic() < deadline - 6:
@@ -124,6 +135,8 @@ class Sampler:
 
     def _with_probe(self, process: Process, facts: Facts, snapshot: Snapshot | None) -> Process:
         assert self._probes and process.pid
+        if not facts.has_torch:
+            return replace(process, errors=tuple(facts.errors), versions=facts.versions, probed=False)
         status = self._probes.status(process.pid)
         if snapshot is None and facts.finished_at:  # It wrote one as it finished.
             snapshot = self._probes.snapshot(process.pid)
@@ -159,7 +172,7 @@ class Sampler:
         gone = []
         for pid, own in facts.items():
             if pid not in present and (own.rank is not None or any(error.fate == "fatal" for error in own.errors)):
-                parent, status = statuses.get(pid, (None, None))
+                parent, status = statuses.get(pid, (None if own.has_torch else own.parent, None))
                 known = exits.get(pid, Exit())
                 exit_ = Exit(known.status if status is None else status, own.finished_at or known.time)
                 gone.append(self._with_probe(Process(pid=pid, parent=parent, state="exited", exit=exit_), own, None))
@@ -190,10 +203,11 @@ class Sampler:
         return replace(evidence, events=tuple(replace(event, host=host) for event in events), gaps=tuple(gaps))
 
     def _snippets(self, processes: Sequence[Process]) -> tuple[tuple[Snippet, ...], list[Gap]]:
-        places = {(f.file, f.line, p.age_s) for p in processes for stack in p.stacks for f in own_code(stack)}
-        paths = {(file, age_s): os.path.join(self._directory, file) for file, _, age_s in places}
-        changed = sorted({file for (file, age_s), path in paths.items() if has_changed(path, age_s)})
-        lines = sorted({(file, line, paths[file, age_s]) for file, line, age_s in places if file not in changed})
+        places = {(frame, p.age_s) for p in processes for stack in p.stacks for frame in own_code(stack)}
+        files = {(frame.file, age_s): frame for frame, age_s in places}
+        paths = {key: Sources(self._directory, key[1], self._cells).path(frame) for key, frame in files.items()}
+        changed = sorted({file for (file, _), path in paths.items() if path is None})
+        lines = sorted({(f.file, f.line, paths[f.file, age_s] or "") for f, age_s in places if f.file not in changed})
         found, secrets = (read_snippet(path, file, line) for file, line, path in lines), self.secrets
         return tuple(scrub_snippet(one, secrets) for one in found if one), list(map(changed_source, changed[:2]))
 

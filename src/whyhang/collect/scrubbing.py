@@ -19,6 +19,7 @@ def scrub_process(process: Process, known: Sequence[str]) -> Process:
         command=scrub_command(process.command, known),
         environment={name: scrub(value, known) for name, value in allowed_environment(process.environment).items()},
         errors=tuple(replace(error, message=scrub(error.message, known)) for error in process.errors),
+        threads=tuple(replace(t, keys=tuple(scrub(key, known) for key in t.keys)) for t in process.threads),
         rendezvous=replace(meeting, address=scrub(meeting.address, known)) if meeting and meeting.address else meeting,
     )
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST, _DONE_OR_ERROR = 4, 20, 0x301, (2, 3)
-_INET_INFO, _UNIX_PEER, _SHOW_PEER = 2, 2, 4
+_INET_INFO, _UNIX_PEER, _UNIX_QUEUED, _SHOW_PEER_AND_QUEUED = 2, 2, 3, 4 | 8
+_NOT_ACCEPTED = "socket:[0]"
 _BYTES_ACKED_AT = 120
 
 
@@ -18,16 +19,24 @@ class Socket(NamedTuple):
 
 
 def read_sockets() -> dict[str, Socket]:
-    """By `socket:[inode]`, for our own network namespace."""
+    """By `socket:[inode]`, for our own network namespace. Until a connection is accepted, its peer is the listener."""
     found: dict[str, Socket] = {}
     with contextlib.suppress(OSError, struct.error):
         found.update(_tcp())
     with contextlib.suppress(OSError, struct.error):
-        for message in _ask(struct.pack("BBHIIIII", socket.AF_UNIX, 0, 0, 0xFFFFFFFF, 0, _SHOW_PEER, 0, 0)):
-            if peer := _attributes(message[16:]).get(_UNIX_PEER):
-                inodes = struct.unpack("II", message[4:8] + peer[:4])
-                found[f"socket:[{inodes[0]}]"] = Socket(f"socket:[{inodes[1]}]")
+        found.update(_unix())
     return found
+
+
+def _unix() -> dict[str, Socket]:
+    found, queued = {}, {}
+    for message in _ask(struct.pack("BBHIIIII", socket.AF_UNIX, 0, 0, 0xFFFFFFFF, 0, _SHOW_PEER_AND_QUEUED, 0, 0)):
+        attributes, (inode,) = _attributes(message[16:]), struct.unpack_from("I", message, 4)
+        found[inode] = struct.unpack_from("I", attributes.get(_UNIX_PEER, bytes(4)))[0]
+        queued.update({client: inode for (client,) in struct.iter_unpack("I", attributes.get(_UNIX_QUEUED, b""))})
+    return {
+        f"socket:[{inode}]": Socket(f"socket:[{peer}]" if peer else None) for inode, peer in (found | queued).items()
+    }
 
 
 def _tcp() -> dict[str, Socket]:
@@ -41,10 +50,12 @@ def _tcp() -> dict[str, Socket]:
             unread, _, _, inode = struct.unpack_from("IIII", message, 56)
             info = _attributes(message[72:]).get(_INET_INFO, b"").ljust(_BYTES_ACKED_AT + 16, b"\0")
             ends[here, there] = f"socket:[{inode}]", sum(struct.unpack_from("QQ", info, _BYTES_ACKED_AT)) - unread
-    return {
-        name: Socket(ends[there, here][0] if (there, here) in ends else None, there, moved)
-        for (here, there), (name, moved) in ends.items()
-    }
+    listeners = {here.rpartition(":")[2]: name for (here, there), (name, _) in ends.items() if there.endswith(":0")}
+    found = {}
+    for (here, there), (name, moved) in ends.items():
+        peer = ends[there, here][0] if (there, here) in ends else None
+        found[name] = Socket(listeners.get(there.rpartition(":")[2]) if peer == _NOT_ACCEPTED else peer, there, moved)
+    return found
 
 
 def _ask(request: bytes) -> Iterator[bytes]:

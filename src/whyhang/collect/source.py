@@ -13,13 +13,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from whyhang.knowledge.syntax import is_part_of_polling
-from whyhang.model import Block, Snippet
+from whyhang.model import Block, Frame, Snippet
 
 MAX_BYTES = 4 << 20
 _MAX_TEXT = 200
 _CLOCKS_DIFFER_S = 1.0
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_WITHS = (ast.With, ast.AsyncWith)
 _NAMES = (ast.Name, ast.Attribute, ast.Subscript)
 
 
@@ -33,6 +34,23 @@ class Locks(NamedTuple):
 class _Source(NamedTuple):
     lines: list[str]
     tree: ast.Module
+
+
+class Sources(NamedTuple):
+    """Where the code that one process runs can be read."""
+
+    directory: str
+    age_s: float | None
+    cells: str | None
+    """The folder in which the probe leaves the text of a notebook's cells."""
+
+    def path(self, frame: Frame) -> str | None:
+        """None for a file that has changed."""
+        if frame.is_in_a_cell and self.cells:
+            copy = os.path.join(self.cells, f"{os.path.basename(frame.file)}.cell")
+            return copy if os.path.exists(copy) else ""
+        path = os.path.join(self.directory, frame.file)
+        return None if has_changed(path, self.age_s) else path
 
 
 def has_changed(path: str, age_s: float | None) -> bool:
@@ -102,7 +120,7 @@ def read_snippet(path: str, file: str, line: int) -> Snippet | None:
             blocks.append(block("if" if body is node.body else "else", node))
         elif isinstance(node, _LOOPS):
             blocks.append(replace(block("loop", node), idles=_only_polls(node)))
-        elif isinstance(node, ast.With):
+        elif isinstance(node, _WITHS):
             blocks.append(block("with", node))
         elif isinstance(node, ast.Try) and body is node.body and node.handlers:
             blocks.append(block("try", node))
@@ -148,7 +166,7 @@ def read_locks(path: str, line: int) -> Locks:
     steps = _enclosing(source.tree, line) if source else []
     held: dict[str, int] = {}
     for node, body, place in steps:
-        if isinstance(node, ast.With):
+        if isinstance(node, _WITHS):
             held.update(dict.fromkeys(_context_names(node), node.lineno))
         for earlier in body[:place]:
             for name, method in _lock_calls(earlier):
@@ -157,17 +175,18 @@ def read_locks(path: str, line: int) -> Locks:
                 else:
                     held.pop(name, None)
     statement = steps[-1][1][steps[-1][2]] if steps else None
-    wanted = _context_names(statement) if isinstance(statement, ast.With) else []
+    wanted = _context_names(statement) if isinstance(statement, _WITHS) else []
     wanted += [name for name, method in _lock_calls(statement) if method == "acquire"] if statement else []
     return Locks(tuple(wanted), tuple(held.items()))
 
 
-def _context_names(node: ast.With) -> list[str]:
+def _context_names(node: ast.With | ast.AsyncWith) -> list[str]:
     return [ast.unparse(item.context_expr) for item in node.items if isinstance(item.context_expr, _NAMES)]
 
 
 def _lock_calls(statement: ast.stmt) -> list[tuple[str, str]]:
     call = getattr(statement, "value", None)
+    call = call.value if isinstance(call, ast.Await) else call
     method = call.func if isinstance(call, ast.Call) else None
     if isinstance(method, ast.Attribute) and re.fullmatch("acquire|release", method.attr):
         return [(ast.unparse(method.value), method.attr)]

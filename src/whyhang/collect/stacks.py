@@ -56,14 +56,14 @@ class Dump(NamedTuple):
 
 
 @functools.cache
-def _py_spy() -> str | None:
+def py_spy() -> str | None:
     """It is installed beside us, which need not be on PATH."""
     folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), os.path.dirname(sys.argv[0])]
     return shutil.which("py-spy", path=os.pathsep.join(folders)) or shutil.which("py-spy")
 
 
 def dump_stacks(pid: int, tids: Collection[int]) -> Dump:
-    program = _py_spy()
+    program = py_spy()
     if program is None:
         return Dump(failure="py-spy is not installed")
     failure = ""

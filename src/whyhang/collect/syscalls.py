@@ -33,6 +33,7 @@ _CALLS = {
 }
 _COLUMN = {"x86_64": 0, "aarch64": 1}.get(platform.machine())
 _NAMES = {} if _COLUMN is None else {number: name for name, row in _CALLS.items() for number in row[_COLUMN]}
+_RESTARTED = None if _COLUMN is None else (219, 128)[_COLUMN]
 _FUTEX_PRIVATE = 128
 _MAX_WATCHED = 64
 _WCHANS = (("futex", "futex"), ("nanosleep", "sleep"), ("do_wait", "child"), ("pipe_read", "read"),
@@ -45,6 +46,8 @@ def read_syscall(pid: int, tid: int, state: str, files: Mapping[int, str]) -> Sy
     words = procfs.read(f"/proc/{pid}/task/{tid}/syscall").split()
     if len(words) < 7 or not words[0].isdigit():
         return _from_wchan(pid, tid, state) if words != ["running"] else None
+    if int(words[0]) == _RESTARTED:  # As a timed wait is after a tracer has paused it.
+        return _from_wchan(pid, tid, state) or Syscall("other", True)
     name, args = _NAMES.get(int(words[0]), "other"), [int(word, 16) for word in words[1:7]]
     on_fd = tuple(filter(None, [files.get(args[0] & 0xFFFFFFFF)]))
     if name in ("open", "openat"):

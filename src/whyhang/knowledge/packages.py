@@ -6,10 +6,13 @@ import sys
 
 from whyhang.model import Frame, Stack
 
+OF_NOTEBOOKS = frozenset({"ipykernel", "IPython", "jupyter_client", "traitlets", "tornado", "zmq"})
 FRAMEWORKS = frozenset({
     "torch", "torchvision", "torchmetrics", "torchdata", "lightning", "pytorch_lightning", "lightning_fabric",
     "lightning_utilities", "accelerate", "transformers", "datasets", "deepspeed", "apex", "ray", "tqdm", "numpy",
-    "filelock", "wandb", "tensorboard", "tensorboardX", "horovod", "triton",
+    "filelock", "wandb", "tensorboard", "tensorboardX", "horovod", "triton", "uvloop", "uvicorn", "starlette",
+    "fastapi", "anyio", "aiohttp", "httpx", "httpcore", "requests", "urllib3", "websockets", "grpc",
+    "ipykernel_launcher", *OF_NOTEBOOKS,
 })  # fmt: skip
 LAUNCHERS = frozenset({"torchrun", "accelerate", "deepspeed"})
 _INSTALLED = re.compile(r".*(?:site|dist)-packages/([^/.]+)")

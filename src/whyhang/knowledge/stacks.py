@@ -3,8 +3,8 @@
 import functools
 import re
 
-from whyhang.knowledge.packages import package_of, user_frames
-from whyhang.model import Frame, Stack, State
+from whyhang.knowledge.packages import OF_NOTEBOOKS, package_of, user_frames
+from whyhang.model import Frame, Stack, State, Thread
 
 _OPERATION = re.compile(
     r"_?(all_reduce|all_gather|reduce_scatter|all_to_all|broadcast|barrier|gather|scatter|reduce|send|recv)"
@@ -16,7 +16,7 @@ _DDP_BROADCASTS = frozenset({
     "_verify_param_shape_across_processes",
 })  # fmt: skip
 _HOUSEKEEPERS = frozenset(
-    {"tqdm", "wandb", "tensorboard", "tensorboardX", "sentry_sdk", "debugpy", "mlflow", "clearml"}
+    {"tqdm", "wandb", "tensorboard", "tensorboardX", "sentry_sdk", "debugpy", "mlflow", "clearml", *OF_NOTEBOOKS}
 )
 # The file and function of each, and where it rests. From CPython 3.6 to 3.14, torch 1.3 to 2.14 and Lightning 2.6.
 _HELPERS = (
@@ -26,6 +26,10 @@ _HELPERS = (
     ("multiprocessing/resource_sharer.py", "_serve", "socket.py accept"),
     ("launchers/subprocess_script.py", "run", "launchers/subprocess_script.py run"),
 )
+_HANDLERS = (
+    "socketserver.py finish_request", "_impl.py run_asgi", "aiohttp/web_protocol.py _handle_request",
+    "grpc/_server.py _call_behavior",
+)  # fmt: skip
 _COMPLETE_BELOW = 100
 """The probe cuts deeper stacks short."""
 _LAUNCHER_FILE = re.compile(
@@ -69,7 +73,14 @@ def place_of(stack: Stack) -> Frame | None:
 def stack_of(state: State) -> Stack:
     """Where a waiting thread made its call. On a device, the host may have gone on since."""
     recorded = state.position.call.stack if state.position else ()
-    return recorded if own_frame(recorded) else state.stack or recorded
+    return recorded if own_frame(recorded) else with_origin(state.stack or recorded, state.thread)
+
+
+def with_origin(stack: Stack, thread: Thread | None) -> Stack:
+    """A library's thread, such as that of `async_save`, acts for the line that started it."""
+    if thread is None or not thread.origin or own_frame(stack):
+        return stack
+    return (*(frame for frame in stack if package_of(frame.file) != "stdlib"), *thread.origin)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -151,6 +162,27 @@ def runs_ray_train(stack: Stack) -> bool:
     return has(stack, "thread_runner.py", "_run_target") or has(stack, "air/_internal/util.py", "run")
 
 
+def rests_in_an_event_loop(stack: Stack) -> bool:
+    """No task is running. uvloop has no Python frames of its own."""
+    inner = stack[1:2] if has(stack[:1], "selectors.py") else stack[:1]
+    runs = has(inner, "asyncio/base_events.py", "_run_once", "run_forever") or has(inner, "asyncio/runners.py", "run")
+    return runs or has(inner, "uvloop/__init__.py", "run")
+
+
+def serves_a_notebook(stack: Stack) -> bool:
+    """The main thread of a kernel, or of Jupyter's server. From ipykernel 6 and 7, and jupyter_server 2."""
+    return has(stack, "ipykernel/kernelapp.py", "start") or has(stack, "jupyter_server/serverapp.py", "start")
+
+
+def runs_a_cell(stack: Stack) -> bool:
+    return has(stack, "core/interactiveshell.py", "run_code")
+
+
+def handles_a_request(stack: Stack) -> bool:
+    """From CPython 3.6 to 3.14, uvicorn 0.30, aiohttp 3.10 and grpcio 1.66."""
+    return any(has(stack, *handler.split()) for handler in _HANDLERS)
+
+
 def in_exit_handler(stack: Stack) -> bool:
     """For a main thread. Once its program has returned, its stack no longer starts with one."""
     starts = ("<module>", "_run_module_as_main", "_bootstrap")
@@ -173,7 +205,7 @@ def packages_in(stack: Stack) -> set[str | None]:
 
 @functools.lru_cache(maxsize=4096)
 def is_housekeeping(stack: Stack) -> bool:
-    """The probe's thread, or one of a progress bar or a metrics client: it serves nobody but its own library."""
+    """The probe's thread, or one of a progress bar, a metrics client or a kernel: it serves only its own library."""
     packages = packages_in(stack)
     return packages <= _HOUSEKEEPERS if packages else bool(stack) and not own_stack(stack)
 

@@ -101,5 +101,9 @@ def reads_a_store(line: str) -> bool:
     return bool(re.search(r"\.(get|wait)\([^)]", code)) and not any(map(_OTHER_WAITS.fullmatch, _CALL.findall(code)))
 
 
+def receives(line: str) -> bool:
+    return any(name.startswith("recv") for name in _CALL.findall(_code(line)))
+
+
 def prompts(line: str) -> bool:
     return bool(re.search(r"(?<![\w.])input\(|\bsys\.stdin\.read", _code(line)))

@@ -25,6 +25,9 @@ class _Row(NamedTuple):
 _FRAMES = (
     # The loader's 5 s time-out only checks on its workers.
     _Row(Wait("loader", endless=True), "data/dataloader.py", "_try_get_data _get_data _try_get_batch _get_batch"),
+    # Ray 2.61.
+    _Row(Wait("actor"), "ray/_private/worker.py", "get wait get_objects", 1),
+    _Row(Wait("idle_actor"), "ray/_private/worker.py", "main_loop", 1),
     _Row(Wait("join", "process_queue_reader"), "threading.py", "join", 2, "multiprocessing/queues.py"),
     _Row(Wait("join"), "threading.py", "join", 2),
     _Row(Wait("shutdown", endless=True), "threading.py", "_shutdown", 3),
@@ -45,6 +48,19 @@ _FRAMES = (
     _Row(Wait("socket"), "ssl.py", depth=2, unless_seen=True),
     _Row(Wait("lock", "logging"), "logging/__init__.py", "acquire", 1, unless_seen=True),
 )
+_AWAITS = (
+    _Row(Wait("poll"), "asyncio/tasks.py", "sleep __sleep0"),
+    _Row(Wait("awaits", "async_item"), "asyncio/queues.py", "get"),
+    _Row(Wait("awaits", "queue_room"), "asyncio/queues.py", "put"),
+    _Row(Wait("awaits", "queue_tasks"), "asyncio/queues.py", "join"),
+    _Row(Wait("awaits", "async_lock"), "asyncio/locks.py", "acquire"),
+    _Row(Wait("awaits", "async_event"), "asyncio/locks.py"),
+    _Row(Wait("child"), "asyncio/subprocess.py"),
+    _Row(Wait("socket"), "asyncio/streams.py"),
+    _Row(Wait("socket"), "asyncio/selector_events.py"),
+    _Row(Wait("socket", "accept"), "asyncio/base_events.py", "serve_forever"),
+)
+_CLIENTS = frozenset({"aiohttp", "httpcore", "websockets", "zmq", "grpc"})
 _SOCKETS = {"write": "socket_room", "accept": "accept", "connect": "connect"}
 
 
@@ -64,21 +80,30 @@ def wait_in_library(inside: Stack, call: Syscall | None, wants_a_lock: bool) -> 
     return Wait("poll", "lock_file") if any(package_of(frame.file) == "filelock" for frame in inside) else None
 
 
+def wait_of_a_task(inside: Stack) -> Wait | None:
+    """`inside` is the part of its stack below the user's code."""
+    if any(package_of(frame.file) in _CLIENTS for frame in inside):
+        return Wait("socket")
+    return next((row.wait for row in _AWAITS if has(inside, row.file, *row.functions.split())), None)
+
+
 def wait_on_files(stack: Stack, call: Syscall, prompting: bool) -> Wait | None:
     """`prompting`: its line reads from standard input."""
     files, writes, debugs = call.files, call.kind == "write", has(stack, "pdb.py")
     path = files[0] if files else ""
     if not writes and any(file.startswith(("/dev/pts/", "/dev/tty")) for file in files):
         return Wait("prompt", "debugger" if debugs else "", path)
-    if any(file.startswith("pipe:") for file in files) and not has(stack, "asyncio/base_events.py"):
+    if call.zeromq:
+        return Wait("socket", "zeromq")
+    if any(file.startswith("pipe:") for file in files):
         variety = "full_pipe" if writes else ""
         if debugs or prompting or has(stack, "getpass.py"):
             variety = "piped_debugger" if debugs else "piped_prompt"
         elif has(stack, "multiprocessing/queues.py"):
             variety = "process_queue_reader" if writes else "process_queue_item"
         return Wait("pipe", variety, endless=not call.timed)
-    if has(stack[:2], "asyncio/base_events.py"):
-        return Wait("socket", "asyncio")
+    if has(stack, "socketserver.py", "serve_forever") and has(stack[:1], "selectors.py"):
+        return Wait("socket", "accept")
     if any(file.startswith("socket:") for file in files) or call.kind in ("accept", "connect"):
         return Wait("socket", _SOCKETS.get(call.kind, ""))
     if call.kind in ("open", "disk", "read", "write"):

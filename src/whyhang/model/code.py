@@ -12,7 +12,12 @@ class Frame(Record, frozen=True, array_like=True):
 
     @property
     def basename(self) -> str:
-        return self.file.rpartition("/")[2]
+        return "cell" if self.is_in_a_cell else self.file.rpartition("/")[2]
+
+    @property
+    def is_in_a_cell(self) -> bool:
+        """Of a notebook. IPython 7 to 9 makes up such a name for each."""
+        return "/ipykernel_" in self.file.rpartition("/")[0] or self.file.startswith("<ipython-input-")
 
     @property
     def place(self) -> str:

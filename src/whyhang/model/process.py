@@ -47,6 +47,8 @@ class Syscall(Record, frozen=True):
     """The child waited for, or the holder of the file lock."""
     owner: int | None = None
     """For a native mutex, the `Thread.tid` that holds it."""
+    zeromq: bool = False
+    """It waits for ZeroMQ's own thread. `files` then has all that thread's connections, not only this socket's."""
 
 
 class Lock(Record, frozen=True):
@@ -67,6 +69,8 @@ class Lock(Record, frozen=True):
 
 
 class Thread(Record, frozen=True):
+    """Or one of asyncio's tasks."""
+
     stack: Stack = ()
     name: str | None = None
     tid: int | None = None
@@ -93,6 +97,22 @@ class Thread(Record, frozen=True):
     """The loader that it waits for was given a time-out."""
     turns: tuple[tuple[Frame, int], ...] = ()
     """The head of each loop that counts, in the functions on its stack, and how far it has counted."""
+    origin: Stack = ()
+    """Where it was started."""
+    owers: tuple[int, ...] = ()
+    """The `ident`s of the threads and tasks that work on the future that it waits for. A loop's is its main task."""
+    keys: tuple[str, ...] = ()
+    """What it waits for in a store."""
+    actors: tuple[str, ...] = ()
+    """The ids of the Ray actors whose results it waits for. That of a plain Ray task is empty."""
+    native_stack: tuple[tuple[str, str], ...] = ()
+    """The function and the library of each native frame below its Python code, innermost first."""
+    loop: int | None = None
+    """For a task, the `ident` of the thread that runs it. Its `activity` says only when it woke and moved."""
+    alike: int = 1
+    """For a task, how many wait in the same place. Only a few of those are listed."""
+    sharers: tuple[int, ...] = ()
+    """For a task, the other tasks and threads whose code names the queue, event or future that it awaits."""
 
     @property
     def computes(self) -> bool:
@@ -102,7 +122,7 @@ class Thread(Record, frozen=True):
 class Error(Record, frozen=True):
     type: str
     message: str
-    fate: Literal["caught", "parked", "ended_thread", "fatal"]
+    fate: Literal["caught", "parked", "ended_thread", "ended_task", "fatal"]
     """A parked error is stored, to be raised later by whoever collects it."""
     stack: Stack = ()
     """From where it was raised out to the start of the thread."""
@@ -203,6 +223,11 @@ class Process(Record, frozen=True):
     """Of Python and of the packages that it has imported."""
     handles: tuple[int, ...] = ()
     """The signals that it has a handler for."""
+    tasks: tuple[Thread, ...] = ()
+    actor: str | None = None
+    """Its id, if it is a Ray actor."""
+    communicates: bool = False
+    """It is in a process group, and has not said as which rank."""
 
     @property
     def main_thread(self) -> Thread | None:
@@ -229,7 +254,8 @@ class Process(Record, frozen=True):
     def stacks(self) -> set[Stack]:
         calls = (*(self.history.calls if self.history else ()), *(pending.call for pending in self.pending))
         errors = (stack for e in self.errors for stack in (e.stack, (e.caught_at,) if e.caught_at else ()))
-        return {*(thread.stack for thread in self.threads), *errors, *(call.stack for call in calls)}
+        threads = (stack for thread in (*self.threads, *self.tasks) for stack in (thread.stack, thread.origin))
+        return {*threads, *errors, *(call.stack for call in calls)}
 
     @property
     def label(self) -> str:

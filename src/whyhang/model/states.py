@@ -9,7 +9,7 @@ from whyhang.model.process import Process, Thread
 
 WaitKind = Literal[
     "collective", "lock", "join", "signal", "loader", "child", "pipe", "socket", "store", "file_lock", "disk", "prompt",
-    "poll", "shutdown", "native", "gil", "device", "running", "unknown",
+    "poll", "shutdown", "native", "gil", "device", "running", "unknown", "event_loop", "awaits", "actor", "idle_actor",
 ]  # fmt: skip
 Kind = WaitKind | Literal["process", "exited", "stopped", "silent", "unseen", "operation", "victim", "origin", "sign"]
 """A thread's wait; a process as a whole; a rank that nobody saw; an operation; and see `graph/aftermath.py`."""
@@ -58,6 +58,10 @@ class State:
     basis: Basis = "observed"
     routine: bool = False
     """It only wakes on a timer, to go round a loop that has no end in sight."""
+
+    @property
+    def is_a_task(self) -> bool:
+        return self.thread is not None and self.thread.loop is not None
 
     @property
     def stack(self) -> Stack:

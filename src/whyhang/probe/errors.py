@@ -11,9 +11,11 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from types import CodeType, FrameType
 from typing import Any, Dict, List, Optional
 
+from .cells import is_a_cell
 from .patching import Function, from_a_signal_handler, harmless, is_compiling, replace
 from .state import STATE, Json, Place, frames_from, is_ours, place_of
 
@@ -34,11 +36,13 @@ _MAX_CHAIN = 4
 _ROUTINE = 20
 """An error that one instruction has raised this often is only counted."""
 _routine: Dict[Any, Json] = {}
+TROUBLED_TASKS: "weakref.WeakSet[Any]" = weakref.WeakSet()
+"""The asyncio tasks in which an error was raised. From Python 3.14, asyncio keeps no list of those that have ended."""
 
 
 @functools.lru_cache(maxsize=8192)
 def is_users(file: str) -> bool:
-    return not (file.startswith((_STDLIB, "<")) or "-packages/" in file or is_ours(file))
+    return is_a_cell(file) or not (file.startswith((_STDLIB, "<")) or "-packages/" in file or is_ours(file))
 
 
 @harmless
@@ -56,7 +60,9 @@ def record_errors(
     key = (type(error).__name__, next((place for place in stack if is_users(place[0])), None))
     known = STATE.errors.pop(key, None)
     # The same exception comes by once for each hook or frame on its way out.
-    lately = known is not None and (known.get("during") or fate == "fatal" or time.time() - known["time"] < 0.1)
+    lately = known is not None and (
+        known.get("during") or fate in ("fatal", "ended_task") or time.time() - known["time"] < 0.1
+    )
     same = known is not None and known["id"] == id(error) and bool(lately)
     entry = known or {"type": key[0], "count": 0, "fate": None}
     is_news = entry["fate"] != fate and not (same and fate == "caught")
@@ -152,10 +158,19 @@ def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
                 entry["time"], entry["step"], STATE.unsaved = time.time(), STATE.steps, True
             return
         entry = record_errors(error, "caught", sys._getframe(2))
+        if entry is not None:
+            _note_task()
         if entry is not None and entry.setdefault("site", site) and entry["count"] >= _ROUTINE:
             if len(_routine) > 1000:
                 _routine.clear()
             _routine[site] = entry
+
+
+def _note_task() -> None:
+    asyncio = sys.modules.get("asyncio")
+    task = asyncio.current_task() if asyncio and getattr(asyncio, "_get_running_loop", bool)() else None
+    if task is not None:
+        TROUBLED_TASKS.add(task)
 
 
 def _is_memory(error: BaseException) -> bool:

@@ -21,6 +21,9 @@ from .patching import Function, harmless, hide_the_probe_from_dynamo, is_compili
 from .recorder import NO_ENTRY, RECORDER
 from .reporter import finish_reporting, note_return, start_reporting
 from .state import STATE
+from .stores import watch_stores
+from .tasks import watch_lost_tasks
+from .threads import watch_threads
 
 _PR_SET_PTRACER = 0x59616D61
 _MAX_CHILD_EXITS = 256
@@ -29,11 +32,14 @@ _MAX_NESTING = 6
 
 def install() -> None:
     torch = sys.modules["torch"]
+    STATE.has_torch = True
     _allow_tracing()
     hide_the_probe_from_dynamo()
     for watch in (_count_steps, _count_batches, _count_backwards, watch_groups, watch_captures, watch_parked_errors):
         watch(torch)
-    watch_caught_errors(torch)
+    for watch in (watch_stores, watch_threads, watch_caught_errors):
+        watch(torch)
+    watch_lost_tasks()
     _watch_processes()
     atexit.register(finish_reporting)
     atexit.register(stop_watching_caught_errors)

@@ -4,12 +4,14 @@ import functools
 import importlib
 import sys
 from types import FunctionType
-from typing import Any, Callable, Iterable, TypeVar, cast
+from typing import Any, Callable, Iterable, List, Tuple, TypeVar, cast
 
 from .state import STATE, is_ours
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
+_to_hide: List[Tuple[Function, bool]] = []
+"""A server or a Ray worker may have the probe before it has torch."""
 
 
 def replace(owner: Any, name: str, make: Callable[[Function], Function]) -> None:
@@ -59,6 +61,9 @@ def from_a_signal_handler(error: BaseException, numbers: Iterable[int] = range(1
 
 
 def _hide_from_dynamo(function: Function, with_callees: bool) -> None:
+    if not STATE.has_torch:
+        _to_hide.append((function, with_callees))
+        return
     frames = getattr(getattr(sys.modules["torch"]._C, "_dynamo", None), "eval_frame", None)
     if frames is None:
         return
@@ -73,10 +78,15 @@ def _hide_from_dynamo(function: Function, with_callees: bool) -> None:
 @harmless
 def hide_the_probe_from_dynamo() -> None:
     """Up to torch 2.6, dynamo compiles what a hidden function calls, so each function has to be hidden."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(f"{__package__}.")]
+    for module in modules:
+        if "is_compiling" in vars(module):
+            vars(module)["is_compiling"] = _find_is_compiling()
+    while _to_hide:
+        _hide_from_dynamo(*_to_hide.pop())
     frames = getattr(getattr(sys.modules["torch"]._C, "_dynamo", None), "eval_frame", None)
     if hasattr(frames, "set_code_exec_strategy"):
         return
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(f"{__package__}.")]
     found = [value for module in modules for value in vars(module).values()]
     found += [value for kind in found if isinstance(kind, type) for value in vars(kind).values()]
     for value in found:
@@ -94,4 +104,4 @@ def _find_is_compiling() -> Callable[[], bool]:
     return next(filter(None, found), _never)
 
 
-is_compiling = _find_is_compiling()
+is_compiling: Callable[[], bool] = _never

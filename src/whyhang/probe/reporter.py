@@ -1,21 +1,24 @@
 """The probe's thread: it writes the counters, and a snapshot when the supervisor asks for one."""
 
 import _thread
+import atexit
 import json
 import os
 import signal
 import sys
 import threading
 import time
-from typing import Any, Callable, Optional
+from typing import Any, Callable, List, Optional
 
 from . import flight
+from .cells import is_a_kernel, write_cells
 from .devices import Resumptions
 from .errors import record_errors
 from .patching import harmless
 from .recorder import RECORDER
 from .state import FOLDER, STATE, Json, remove, write
-from .threads import describe_threads
+from .tasks import describe_tasks, record_failed_tasks, watch_lost_tasks
+from .threads import describe_threads, frames_of_threads
 
 TICK_S = 0.5
 STATUS_BYTES = 256
@@ -42,6 +45,15 @@ class _Reporter:
             time.sleep(TICK_S)
 
     def write_status(self) -> None:
+        if STATE.reporting:
+            self._write_counters()
+        if not self._fatal_seen and getattr(sys, "last_value", None) is not None and not is_a_kernel():
+            self._fatal_seen = True
+            record_errors(sys.last_value, "fatal")
+        if STATE.unsaved:
+            STATE.save()
+
+    def _write_counters(self) -> None:
         # Backward passes count for a loop that updates its weights by hand.
         turns = STATE.batches + STATE.transfers + (STATE.steps or STATE.backwards)
         self._ticks_without_step = self._ticks_without_step + 1 if turns == (self._written or {}).get("turns") else 0
@@ -62,11 +74,6 @@ class _Reporter:
                 remove(os.path.join(FOLDER, f"{STATE.pid}.facts"))
                 STATE.unsaved = self._write_in_place(data)
             self._written = status
-        if not self._fatal_seen and getattr(sys, "last_value", None) is not None:
-            self._fatal_seen = True
-            record_errors(sys.last_value, "fatal")
-        if STATE.unsaved:
-            STATE.save()
 
     def _write_in_place(self, data: bytes) -> bool:
         """No descriptor is kept, because programs close and reuse descriptors that they do not know."""
@@ -92,12 +99,21 @@ class _Reporter:
     def write_snapshot(self, asked: Optional[float]) -> None:
         hung = bool(asked) and os.path.exists(os.path.join(FOLDER, "hung"))
         dumps = _attempt("the Flight Recorder", lambda: flight.save(hung)) if STATE.joined else None
+        frames = (asked and _attempt("stacks", frames_of_threads)) or {}
+        threads = _attempt("stacks", lambda: describe_threads(frames)) or []
+        tasks = (threads and _attempt("asyncio's tasks", lambda: describe_tasks(frames, threads))) or []
+        frames.clear()  # A frame holds the job's tensors.
+        _attempt("the errors of asyncio's tasks", record_failed_tasks)
+        stacks = [entry["stack"] for entry in (*threads, *tasks, *list(STATE.errors.values()))]
+        _attempt("a notebook's cells", lambda: write_cells(place[0] for stack in stacks for place in stack))
         snapshot = {
             "asked": asked,
             "time": time.time(),
             "trainer": STATE.trainer,
             "reporter": threading.get_ident(),
-            "threads": (asked and _attempt("stacks", describe_threads)) or [],
+            "threads": threads,
+            "tasks": tasks,
+            "actors": _attempt("Ray's actors", _actors) or [],
             "recorder": RECORDER.snapshot(),
             "dumps": dumps or [],
             "captured_collectives": STATE.captured_collectives,
@@ -105,6 +121,12 @@ class _Reporter:
         }
         STATE.save()
         write("snapshot", json.dumps(snapshot).encode())
+
+
+def _actors() -> List[str]:
+    """The id of the actor that this process is. In Ray 2.61 a driver's table is empty."""
+    worker = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
+    return [actor.hex() for actor in list(getattr(worker, "actors", ()))]
 
 
 def _attempt(part: str, function: Callable[[], Any]) -> Any:
@@ -124,11 +146,24 @@ _reporter = _Reporter()
 @harmless
 def start_reporting() -> None:
     """Called at the first sign of training, so launchers and loader workers never get a thread."""
-    global _reporter
-    if STATE.reporting:
-        return
     STATE.reporting = True
+    start_answering()
+
+
+@harmless
+def start_answering() -> None:
+    """Also for a process that has no counters, but waits in ways that only we can see: in an event loop, or in Ray."""
+    global _reporter
+    if STATE.answering:
+        return
+    STATE.answering = True
     _reporter = _Reporter()
+    if not STATE.reporting:
+        STATE.unsaved = write("answers", b"")
+        watch_lost_tasks()
+    if not STATE.has_torch:
+        STATE.trainer = threading.main_thread().ident or 0
+        atexit.register(finish_reporting)
     # A bare thread is not in `threading.enumerate()`. With every signal blocked, it takes none from the job.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, range(1, 32))
     try:
@@ -142,8 +177,9 @@ def finish_reporting() -> None:
     """A thread that is inside torch while the interpreter ends would abort the process."""
     if STATE.pid != os.getpid():
         return
-    record_errors(getattr(sys, "last_value", None), "fatal")
-    if STATE.reporting and _reporter.busy.acquire(timeout=5):
+    if not is_a_kernel():
+        record_errors(getattr(sys, "last_value", None), "fatal")
+    if STATE.answering and not _reporter.closed and _reporter.busy.acquire(timeout=5):
         try:
             _reporter.closed = True
             STATE.finished_at = STATE.finished_at or time.time()

@@ -22,12 +22,14 @@ _PACKAGES = (
 class State:
     def __init__(self) -> None:
         self.failures: Dict[str, str] = {}
+        self.has_torch = False
         self.reset()
 
     def reset(self) -> None:
         """A forked child starts afresh: it is not its parent's rank, and has none of its threads."""
         self.pid = os.getpid()
-        self.reporting = False
+        self.answering = self.reporting = False
+        """The probe's thread answers requests. Once the process is seen to train, it also reports counters."""
         self.trainer = threading.get_ident()
         self.steps = self.batches = self.passes = self.backwards = self.transfers = 0
         self.rank: Optional[int] = None
@@ -41,6 +43,8 @@ class State:
         self.errors: Dict[Any, Json] = {}
         self.handling: Dict[int, Json] = {}
         """By thread, the error that it was last seen to handle."""
+        self.keys: Dict[int, List[str]] = {}
+        """By thread, the keys that it waits for in a store."""
         self.child_exits: Dict[str, int] = {}
         self.finished_at: Optional[float] = None
         self.devices: List[str] = []
@@ -62,6 +66,8 @@ class State:
         names = ("rank", "world_size", "address", "joined", "came_at", "joined_at", "life", "finished_at")
         facts = {name: getattr(self, name) for name in names}
         facts.update(
+            parent=os.getppid(),
+            has_torch=self.has_torch,
             lost_count=self.lost_count,
             devices=self.devices,
             new_groups=list(self.new_groups),
@@ -76,11 +82,13 @@ class State:
 
 
 STATE = State()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=STATE.reset)
 
 
-def write(kind: str, data: bytes) -> bool:
+def write(kind: str, data: bytes, stem: Optional[str] = None) -> bool:
     """Atomically. A full disk loses evidence and nothing else."""
-    path = os.path.join(FOLDER, f"{os.getpid()}.{kind}")
+    path = os.path.join(FOLDER, f"{stem or os.getpid()}.{kind}")
     temporary = f"{path}.{threading.get_ident()}"
     try:
         with open(temporary, "wb") as stream:

@@ -1,34 +1,39 @@
-"""Each thread's stack, which objects the locks in its source are, and how far its loops have counted."""
+"""Each thread's stack, and the objects that it waits for."""
 
-import dis
-import functools
 import gc
-import inspect
-import re
 import sys
 import threading
-import types
-from typing import Any, Callable, Dict, List, Optional, Tuple
+import weakref
+from types import FrameType
+from typing import Any, Callable, Dict, List
 
 from .errors import is_users
 from .handling import note_handling
-from .state import Json, frames_from, place_of
+from .patching import Function, harmless, replace
+from .state import STATE, Json, Place, frames_from, place_of
+from .variables import local_of, locks_in, turns_in
 
-_LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
-_MAX_DEPTH, _MAX_VISITS = 3, 400
+Frames = Dict[int, List[FrameType]]
+
+_MAX_AWAITED = 64
 _last_seen: Dict[int, Any] = {}
+_origins: "weakref.WeakKeyDictionary[threading.Thread, List[Place]]" = weakref.WeakKeyDictionary()
 
 
-def describe_threads() -> List[Json]:
+def frames_of_threads() -> Frames:
+    tops = _of_each_thread(sys._current_frames).items()
+    found = {ident: frames_from(top) for ident, top in tops if ident != threading.get_ident()}
+    return {ident: frames for ident, frames in found.items() if frames}
+
+
+def describe_threads(threads: Frames) -> List[Json]:
     known = {thread.ident: thread for thread in threading.enumerate()}
     described, seen = [], {}
     handled = _of_each_thread(getattr(sys, "_current_exceptions", dict))  # From Python 3.10.
-    for ident, top in _of_each_thread(sys._current_frames).items():
-        frames = frames_from(top)
-        if ident == threading.get_ident() or not frames:
-            continue
+    runners = runners_of_futures(threads)
+    for ident, frames in threads.items():
         thread = known.get(ident)
-        seen[ident] = (id(top), top.f_lasti)
+        seen[ident] = (id(frames[0]), frames[0].f_lasti)
         entry: Json = {
             "ident": ident,
             "tid": getattr(thread, "native_id", None),
@@ -36,13 +41,18 @@ def describe_threads() -> List[Json]:
             "daemon": getattr(thread, "daemon", True),
             "main": thread is threading.main_thread(),
             "stack": [place_of(frame) for frame in frames],
+            "origin": _origins.get(thread, []) if thread and type(thread).__hash__ is object.__hash__ else [],
+            "keys": STATE.keys.get(ident, []),
+            "references": _references(frames),
+            "owers": [runners[id(future)] for future in _futures(frames) if id(future) in runners],
         }
-        # Locals are read only from a thread that stands still and is not being traced.
+        # The job's own locals are read only from a thread that stands still and is not being traced.
         if _last_seen.get(ident) == seen[ident] and not any(frame.f_trace for frame in frames):
-            entry["locks"] = [_locks_in(frame) for frame in frames]
-            entry["joins"] = _joined(frames)
-            entry["has_deadline"] = _has_deadline(frames)
-            entry["turns"] = [turn for frame in frames for turn in _turns_in(frame)]
+            entry["locks"] = [locks_in(frame) for frame in frames]
+            entry["joins"] = getattr(local_of(frames[:3], threading.__file__, "join", "self"), "ident", None)
+            # From torch 1.3 to 2.14 a loader's iterator keeps its time-out in `_timeout`.
+            entry["has_deadline"] = bool(getattr(local_of(frames, "dataloader.py", "_get_data", "self"), "_timeout", 0))
+            entry["turns"] = [turn for frame in frames for turn in turns_in(frame)]
             if ident in handled:
                 error = handled[ident]
                 note_handling(error[1] if isinstance(error, tuple) else error, "waiting", ident, 0)
@@ -64,93 +74,47 @@ def _of_each_thread(read: Callable[[], Dict[int, Any]]) -> Dict[int, Any]:
             gc.enable()
 
 
-def _variables(frame: types.FrameType) -> Dict[str, Any]:
-    code = frame.f_code
-    if {"locals", "vars", "exec", "eval"} & set(code.co_names):
-        return {}
-    snapshot = frame.f_locals
-    variables = dict(snapshot)
-    if isinstance(snapshot, dict) and code.co_flags & inspect.CO_OPTIMIZED:
-        snapshot.clear()  # Before Python 3.13 the frame keeps this copy, and so would keep its tensors.
-    return variables
+def runners_of_futures(threads: Frames) -> Dict[int, int]:
+    """By the `id` of a future, the pool's thread that works on it. From CPython 3.6 to 3.14."""
+    items = (
+        (local_of(frames, "futures/thread.py", "_worker", "work_item"), ident) for ident, frames in threads.items()
+    )
+    return {id(item.future): ident for item, ident in items if hasattr(item, "future")}
 
 
-def _joined(frames: List[types.FrameType]) -> Optional[int]:
-    for frame in frames[:3]:
-        if frame.f_code.co_name == "join" and frame.f_code.co_filename == threading.__file__:
-            return getattr(_variables(frame).get("self"), "ident", None)
-    return None
+def awaited_future(frames: List[FrameType]) -> Any:
+    return local_of(frames[:3], "futures/_base.py", "result exception", "self")
 
 
-def _has_deadline(frames: List[types.FrameType]) -> bool:
-    """From torch 1.3 to 2.14 a loader's iterator keeps its time-out in `_timeout`."""
-    fetching = (f for f in frames if f.f_code.co_name == "_get_data" and f.f_code.co_filename.endswith("dataloader.py"))
-    return any(getattr(_variables(frame).get("self"), "_timeout", 0) for frame in fetching)
+def _futures(frames: List[FrameType]) -> List[Any]:
+    several = local_of(frames[:3], "futures/_base.py", "wait as_completed", "fs")
+    return list(several) if type(several) in (list, set) else [awaited_future(frames)]
 
 
-def _turns_in(frame: types.FrameType) -> List[Any]:
-    """The only numbers that are taken from the job's variables."""
-    code = frame.f_code
-    counters = _counters_of(code) if is_users(code.co_filename) else []
-    variables = _variables(frame) if counters else {}
-    found = (((code.co_filename, line, code.co_name), variables.get(name)) for line, name in counters)
-    return [(place, value) for place, value in found if type(value) is int and abs(value) < 1 << 62]
+def _references(frames: List[FrameType]) -> List[str]:
+    """The ids of the objects that `ray.get` or `ray.wait` was given, in Ray 2.61."""
+    file = "ray/_private/worker.py"
+    given = local_of(frames[:2], file, "get", "object_refs") or local_of(frames[:1], file, "wait", "ray_waitables")
+    references = given if type(given) is list else [given]
+    return [one.hex() for one in references[:_MAX_AWAITED] if type(one).__name__ == "ObjectRef"]
 
 
-@functools.lru_cache(maxsize=256)
-def _counters_of(code: types.CodeType) -> List[Tuple[int, str]]:
-    """The line and the first variable of each `for` over a range or an enumeration."""
-    lines, found = dict(dis.findlinestarts(code)), []
-    line, counts, in_head = 0, False, False
-    for instruction in dis.get_instructions(code):
-        name, argument = instruction.opname, instruction.argval
-        if (lines.get(instruction.offset) or line) != line and not in_head:
-            line, counts = lines[instruction.offset] or line, False
-        counts |= name in ("LOAD_GLOBAL", "LOAD_NAME") and argument in ("range", "trange", "enumerate")
-        if in_head and name.startswith("STORE_"):
-            found.append((line, argument[0] if isinstance(argument, tuple) else argument))
-        in_head = (name == "FOR_ITER" and counts) or (in_head and name in ("UNPACK_SEQUENCE", "EXTENDED_ARG"))
-    return found
+@harmless
+def _note_origin(thread: threading.Thread) -> None:
+    """The job's calls, and the library's call that they end in."""
+    places = [place_of(frame) for frame in frames_from(sys._getframe())]
+    own = [depth for depth, place in enumerate(places) if is_users(place[0])]
+    if own and type(thread).__hash__ is object.__hash__:
+        _origins[thread] = [places[depth] for depth in [own[0] - 1] * bool(own[0]) + own]
 
 
-def _locks_in(frame: types.FrameType) -> Dict[str, Json]:
-    """Follows the names that the function uses through plain dictionaries, so none of the job's code runs."""
-    code, found = frame.f_code, {}
-    if "/torch/" in code.co_filename or code.co_filename == threading.__file__:
-        return {}
-    variables = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
-    variables.update(_variables(frame))
-    indexes = {name: value for name, value in variables.items() if type(value) in (int, str)}
-    indexes.update({repr(value): value for value in code.co_consts if type(value) in (int, str)})
-    queue = [(name, value, 0) for name, value in variables.items()]
-    for visits, (name, value, depth) in enumerate(queue):
-        lock = _describe_lock(value)
-        if lock:
-            found[name] = lock
-        elif depth < _MAX_DEPTH and visits < _MAX_VISITS:
-            queue.extend((name + step, part, depth + 1) for step, part in _parts(value, code.co_names, indexes))
-    return found
+@harmless
+def watch_threads(torch: Any) -> None:
+    def starting(original: Function) -> Function:
+        def start(self: threading.Thread) -> Any:
+            _note_origin(self)
+            return original(self)
 
+        return start
 
-def _parts(value: Any, names: Any, indexes: Dict[str, Any]) -> List[Any]:
-    if type(value) in (list, tuple):
-        return [(f"[{text}]", value[i]) for text, i in indexes.items() if type(i) is int and 0 <= i < len(value)]
-    if issubclass(type(value), dict):
-        return [(f"[{text}]", dict.get(value, key)) for text, key in indexes.items()]
-    try:
-        attributes = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return []
-    spaces = (attributes, vars(type(value)))
-    return [("." + name, space[name]) for space in spaces[::-1] for name in names if name in space]
-
-
-def _describe_lock(value: Any) -> Optional[Json]:
-    if type(value) is threading.Condition:
-        value = vars(value).get("_lock")
-    if type(value) is _LOCK:
-        return {"id": id(value), "reentrant": False}
-    if type(value) is _RLOCK:
-        owner = re.search(r"owner=(\d+)", repr(value))
-        return {"id": id(value), "reentrant": True, "owner": (owner and int(owner.group(1))) or None}
-    return None
+    replace(threading.Thread, "start", starting)

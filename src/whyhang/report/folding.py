@@ -13,7 +13,8 @@ from whyhang.model.ranks import name_ranks
 
 _MAX_FOLDS = 12
 _MAX_LINES = 30
-FATES = {"caught": "caught", "parked": "stored to be raised later", "ended_thread": "ended a thread", "fatal": "fatal"}
+FATES = {"caught": "caught", "parked": "stored to be raised later", "fatal": "fatal"}
+FATES |= {"ended_thread": "ended a thread", "ended_task": "ended a task"}
 
 _ErrorKey = tuple[str, str, Stack, Frame | None]
 Key = TypeVar("Key")

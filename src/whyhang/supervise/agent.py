@@ -13,7 +13,7 @@ from whyhang.collect.deadline import Task
 from whyhang.collect.discovery import RunningJob, training_jobs
 from whyhang.collect.live_environment import environment, is_ray_worker
 from whyhang.model import Evidence, Machine
-from whyhang.supervise.attaching import follow
+from whyhang.supervise.attaching import Terms, follow
 
 _MAX_LINE_BYTES = 500_000
 _MARGIN_S = 45.0
@@ -35,7 +35,7 @@ def main() -> None:
 def _last_captures(job: RunningJob, watch_s: float, patience_s: float) -> list[Evidence]:
     """Two, because a proof counts only if both show it."""
     captures: list[Evidence] = []
-    for evidence, diagnosis, settled in follow(job, patience_s):
+    for evidence, diagnosis, settled in follow(job, Terms(patience_s)):
         captures = [*captures[-1:], evidence]
         if (settled and diagnosis.verdict == "healthy") or (evidence.stall and evidence.stall.watched_for_s >= watch_s):
             return captures

@@ -1,12 +1,15 @@
-"""`whyhang attach`: sampling a job from outside until there is an answer. It sends no signal, and pauses nothing."""
+"""`whyhang attach`: sampling a job from outside until there is an answer. It sends no signal."""
 
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from whyhang.collect.discovery import RunningJob
 from whyhang.collect.progress import Progress
+from whyhang.collect.progress_file import ProgressFile
 from whyhang.model import Diagnosis, Evidence, InputError, Stall
 from whyhang.supervise.inquiry import Inquiry, with_command
 
@@ -14,32 +17,41 @@ _PERIOD_S = 0.7
 _HEALTHY_AFTER_S = 2.0
 
 
-def examine(job: RunningJob, patience_s: float, on_sample: Callable[[float], None]) -> tuple[Evidence, Diagnosis]:
+class Terms(NamedTuple):
+    patience_s: float
+    progress_file: Path | None = None
+    native: bool = False
+    """The user lets us pause the job for its native frames."""
+
+
+def examine(job: RunningJob, terms: Terms, on_sample: Callable[[float], None]) -> tuple[Evidence, Diagnosis]:
     """Until a proof, a sign of training, or the end of our patience. `on_sample` is told the time spent."""
-    for evidence, diagnosis, settled in follow(job, patience_s):
+    for evidence, diagnosis, settled in follow(job, terms):
         on_sample(evidence.stall.watched_for_s if evidence.stall else 0)
         if settled:
             return evidence, diagnosis
     raise InputError(f"The job of process {job.pid} ended while we looked at it; `whyhang explain` reads its log.")
 
 
-def follow(job: RunningJob, patience_s: float) -> Iterator[tuple[Evidence, Diagnosis, bool]]:
+def follow(job: RunningJob, terms: Terms) -> Iterator[tuple[Evidence, Diagnosis, bool]]:
     """Sample after sample, each with whether its verdict is one to give, for as long as the job lives."""
-    probes = job.probes()
+    probes, patience_s, file = job.probes(), terms.patience_s, ProgressFile(terms.progress_file)
     progress = Progress(probes) if probes else None
-    inquiry = Inquiry(probes, "attach")
+    inquiry = Inquiry(probes, "attach", terms.native)
     if progress:
         progress.advanced()
     while (tree := job.processes()) and any(not entry.ended for entry in tree):
         began = time.monotonic()
         sample = with_command(inquiry.sample(tree), job.command, job.directory)
         watched = inquiry.watched_for_s
-        trains = progress is not None and progress.advanced(doubt=True)
+        trains = (progress is not None and progress.advanced(doubt=True)) | file.changed()
         stall = None if trains else Stall(watched, inquiry.samples, patience_s, None, watched)
-        evidence, diagnosis = inquiry.judge(replace(sample, stall=stall))[:2]
-        settled = trains or watched >= (_HEALTHY_AFTER_S if diagnosis.verdict == "healthy" else patience_s)
+        look = inquiry.judge(replace(sample, stall=stall))
+        is_healthy = look.diagnosis.verdict == "healthy"
+        settled = trains or watched >= (_HEALTHY_AFTER_S if is_healthy else patience_s)
+        evidence, diagnosis = (inquiry.with_native_frames(look) if settled and not is_healthy else look)[:2]
         yield evidence, diagnosis, (settled or diagnosis.verdict == "hung") and not inquiry.awaits_confirmation
         if diagnosis.verdict == "healthy" and settled:
-            inquiry = Inquiry(probes, "attach")
+            inquiry = Inquiry(probes, "attach", terms.native)
         left = patience_s - watched if watched < patience_s else _PERIOD_S
         time.sleep(max(min(_PERIOD_S, left + 0.05) - (time.monotonic() - began), 0.25))

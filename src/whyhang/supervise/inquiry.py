@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from whyhang.analysis.diagnose import in_native_code
 from whyhang.analysis.graph import Graph
 from whyhang.analysis.states import Scene
 from whyhang.analysis.states.endings import lost_a_peer, timed_out
@@ -15,6 +16,7 @@ from whyhang.analysis.states.unprobed import seems_to_advance
 from whyhang.cluster.exchange import View
 from whyhang.collect import procfs
 from whyhang.collect.deadline import within
+from whyhang.collect.native_stacks import MAX_PROCESSES
 from whyhang.collect.probe_files import ProbeFolder
 from whyhang.collect.sampler import Sampler
 from whyhang.collect.scrubbing import scrub_command
@@ -29,7 +31,9 @@ _ALONE = View()
 
 
 class Inquiry:
-    def __init__(self, probes: ProbeFolder | None, source: Literal["run", "attach"]) -> None:
+    def __init__(self, probes: ProbeFolder | None, source: Literal["run", "attach"], may_pause: bool) -> None:
+        """With `may_pause`, native frames are read, once, when the job is hung."""
+        self._may_pause = may_pause
         self._sampler = Sampler(probes, source)
         self.samples = 0
         self.watched_for_s = 0.0
@@ -85,7 +89,19 @@ class Inquiry:
             self._extras = _ask_once_hung(evidence, best.cause in ("transport", "gpu_fault"))
             if any(self._extras):
                 look = self._look(evidence, view)
+            look = self.with_native_frames(look)
         return look
+
+    def with_native_frames(self, look: Look) -> Look:
+        if not self._may_pause:
+            return look
+        own, self._may_pause = {(process.host, process.pid) for process in look.own.processes}, False
+        unclear = (process for process in in_native_code(look.evidence) if (process.host, process.pid) in own)
+        if not (pids := [process.pid for process in unclear if process.pid][:MAX_PROCESSES]):
+            return look
+        assert self._previous
+        self._previous = self._sampler.with_native_stacks(self._previous, pids)
+        return self._look(self._previous, look.view)
 
     def _look(self, evidence: Evidence, view: View) -> Look:
         own = self._with_extras(evidence)

@@ -20,6 +20,8 @@ class Others(NamedTuple):
 def on_verdict(told: Verdict | None, diagnosis: Diagnosis, stall: Stall) -> Literal["wait", "report", "retract"]:
     """A hang at once; anything else once, when patience runs out. `told` is what was last said of this stall."""
     verdict, idle = diagnosis.verdict, diagnosis.idle_for_s
+    if verdict == "healthy":
+        return "wait"
     if told == "hung":
         return "retract" if verdict == "slow" else "wait"
     settled = verdict == "slow" or idle is None or idle >= stall.patience_s

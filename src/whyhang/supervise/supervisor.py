@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from whyhang.cluster.exchange import Exchange
 from whyhang.cluster.identity import identify
 from whyhang.collect.probe_files import ProbeFolder
+from whyhang.collect.progress_file import ProgressFile
 from whyhang.model import Ending
 from whyhang.report.text import describe_own_error
 from whyhang.supervise.alarm import Alarm
@@ -41,6 +42,7 @@ class Settings(NamedTuple):
     on_hang: OnHang
     patience_s: float | None
     max_quiet_s: float | None
+    progress_file: Path | None
     folder: Path
     run_id: str | None
     files: ReportFiles
@@ -77,8 +79,9 @@ class _Attempt:
         self._folder = folder = RunFolder(settings.folder, run_id or new_run_name())
         identity = identify(run_id, command, os.environ)
         self._exchange = exchange = Exchange(settings.folder, identity, folder.node, bool(settings.notifier))
+        self._file = file = ProgressFile(settings.progress_file)
         self._watch = Watch(
-            self._tree, probes, patience, command, lambda: len(signals.received) + signals.continued, exchange
+            self._tree, probes, file, patience, command, lambda: len(signals.received) + signals.continued, exchange
         )
         self._alarm, memory = Alarm(settings.notifier, exchange), Memory(folder, command)
         self._messages = Messages(folder, settings.files, probes, exchange, self._alarm, memory, restarts.notes)
@@ -193,6 +196,7 @@ class _Attempt:
             self._messages.report(news.look, f"Stopping it once the other nodes have their evidence, or in {grace}.")
         else:
             self._messages.report(news.look, "The job is still running." if self._watch.hung else "Still watching.")
+        self._file.discount()
 
     def _hear_signals(self) -> None:
         fresh = self._signals.received[self._heard :]

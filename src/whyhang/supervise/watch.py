@@ -14,6 +14,7 @@ from whyhang.cluster.membership import has_ranks_elsewhere, seat_of, seat_of_pro
 from whyhang.collect import procfs
 from whyhang.collect.probe_files import ProbeFolder
 from whyhang.collect.progress import Progress
+from whyhang.collect.progress_file import ProgressFile
 from whyhang.model import Diagnosis, Ending, Evidence, Recovery, Stall
 from whyhang.supervise.assessment import Look
 from whyhang.supervise.patience import Patience
@@ -45,6 +46,7 @@ class Watch:
         self,
         tree: Tree,
         probes: ProbeFolder,
+        file: ProgressFile,
         patience: Patience,
         command: list[str],
         disturbances: Callable[[], int],
@@ -52,7 +54,7 @@ class Watch:
     ) -> None:
         """`disturbances` counts what spoils a capture if it happens meanwhile: signals, and being suspended."""
         self._tree, self._probes, self._patience, self._command = tree, probes, patience, command
-        self._disturbances, self._exchange = disturbances, exchange
+        self._disturbances, self._exchange, self._file = disturbances, exchange, file
         self._seated: set[int] = set()
         self._seated_at = 0.0
         self._judged_for_stopping: tuple[Look, bool] | None = None
@@ -79,7 +81,7 @@ class Watch:
             if self._has_looked and self._inquiry is None:
                 self._has_looked = False
                 _give_back_memory()
-        advanced = self.progress.advanced(doubt=self.latest is not None)
+        advanced = self.progress.advanced(doubt=self.latest is not None) | self._file.changed()
         self._take_seat(now)
         if advanced:
             return self._advance()
@@ -149,7 +151,7 @@ class Watch:
         inquiry, began, disturbances = self._open_inquiry(), time.monotonic(), self._disturbances()
         sample = inquiry.sample(self._tree.processes(), self._tree.exits)
         self._tree.reap()
-        if self.progress.advanced(doubt=True):
+        if self.progress.advanced(doubt=True) | self._file.changed():
             return self._advance()
         if self._tree.status is not None or self._disturbances() != disturbances:
             return None
@@ -173,7 +175,9 @@ class Watch:
         if self.latest and not self._last_in_time and reached_its_time_out(self.latest.own, sample):
             self._last_in_time = self.latest
         self.latest = look = inquiry.judge(self._stamped(replace(sample, stall=stall)), view)
-        if not advances:
+        if look.diagnosis.verdict == "healthy":  # A notebook at rest. The next cell starts a stall of its own.
+            retraction, self._quiet_since, self.latest = retraction or self._retract(), time.monotonic(), None
+        elif not advances:
             exchange.publish(look.own)
         stall = look.evidence.stall or stall
         pause = patience.next_look_in_s(stall, look.diagnosis.idle_for_s, now - began, self.hung)
@@ -197,7 +201,7 @@ class Watch:
         from whyhang.supervise.inquiry import Inquiry  # A short, healthy job never needs the analysis.
 
         self._has_looked = True
-        self._inquiry = self._inquiry or Inquiry(self._probes, "run")
+        self._inquiry = self._inquiry or Inquiry(self._probes, "run", may_pause=True)
         return self._inquiry
 
     def _stamped(self, evidence: Evidence) -> Evidence:

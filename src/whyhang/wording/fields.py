@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
+from whyhang.knowledge.frameworks import framework_call
 from whyhang.knowledge.reasons import is_out_of_memory
 from whyhang.knowledge.stacks import name_of
 from whyhang.model import Conclusion, Event, Fact, Quote, State
 from whyhang.model.quantities import duration
 from whyhang.model.ranks import name_ranks
 from whyhang.wording import nouns, waits
-from whyhang.wording.frameworks import framework_advice
 from whyhang.wording.gpus import describe_gpus
 from whyhang.wording.templates import fill
 
@@ -49,7 +49,7 @@ def field(fact: Fact, conclusion: Conclusion, name: str, form: str) -> str | Non
         "check": lambda: getattr(fact.check, form) or None,
         "gpus": lambda: "\n".join(describe_gpus(job, processes)),
         "remedy": lambda: fill(waits.remedy(fact.states), lambda *asked: field(fact, conclusion, *asked)),
-        "framework": lambda: framework_advice(fact.stack, fact.names[0]),
+        "framework": lambda: getattr(framework_call(fact.stack, fact.names[0]), form, "") or None,
         "tracing": lambda: next((gap.remedy for gap in job.evidence.gaps if gap.kind == "stacks"), None) or None,
         # These hold no text. They choose between sentences by how the job was seen.
         "live": lambda: _when(vantage.live),
@@ -78,6 +78,8 @@ def _state(states: Sequence[State], form: str) -> str | None:
         "at": lambda: nouns.where(states[0]),
         "doing": lambda: waits.doing(states[0]),
         "awaits": lambda: waits.awaited(states[0]),
+        "native": lambda: waits.native_call(states[0]),
+        "remedy": lambda: waits.REMEDIES.get(states[0].wait.variety),
         "also": lambda: waits.circumstances(states[0]),
         "exit": lambda: nouns.describe_exit(states[0].process) if states[0].process else None,
         "line": lambda: f"{q.file}:{q.line}" if states[0].thread and (q := states[0].thread.quote) else None,

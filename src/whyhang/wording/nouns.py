@@ -5,6 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from whyhang.knowledge.packages import package_of
+from whyhang.knowledge.programs import is_a_ray_worker
 from whyhang.knowledge.stacks import function_at, in_backward, library_part, name_of, own_code, place_of
 from whyhang.model import Call, Error, Job, Process, Stack, State
 from whyhang.model.history import DEFAULT_GROUP, torch_name
@@ -84,6 +85,7 @@ def who(state: State) -> str:
     owner = f"rank {state.rank}" if state.rank is not None else "the job"
     if process is not None and process.rank is None and process.pid is not None:
         program = "" if process.python else clip("".join(process.command[:1]).rpartition("/")[2], 30)
+        program = clip(process.command[0], 60) if process.command and is_a_ray_worker(process) else program
         name = f" ({program})" if program else ""
         owner = f"process {process.pid}{name}" + (f" of rank {state.rank}" if state.rank is not None else "")
     if owner == "the job" and state.basis != "observed":
@@ -91,6 +93,8 @@ def who(state: State) -> str:
     if thread is None or thread.main or thread.trains or not (thread.name or thread.tid or thread.ident):
         return owner
     name = clip(thread.name or str(thread.tid or thread.ident), 40)
+    if state.is_a_task:
+        return f"task {name} of {owner}"
     return f"{name if name.startswith('Thread') else f'thread {name}'} of {owner}"
 
 

@@ -68,7 +68,7 @@ WORDS = {
         "branch together."),
     "every_backward": Words(tries="Every rank must run this backward pass, with a gradient for every parameter. If "
         "some go unused, give DDP `find_unused_parameters=True`."),
-    "framework": Words(tries="{framework}"),
+    "framework": Words("[In that call, {framework:doing}.]", tries="[{framework:advice}]"),
     "finished_early": Words("{Ranks} finished early."),
     "steps": Words(shows="Optimizer steps: {parts:, }."),
     "made": Words("{ranks} made {number}"),

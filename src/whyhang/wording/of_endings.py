@@ -76,6 +76,10 @@ WORDS = {
     "error_parked": Words("and the error was stored and never raised, so others wait for what it cut short.",
         tries=_GIVE_A_TIME_OUT),
     "error_ended_thread": Words("and the error ended a thread that others wait for.", tries=_GIVE_A_TIME_OUT),
+    "error_ended_task": Words("and the error ended an asyncio task that others wait for.",
+        tries="Fix that error. Await the task, or start it in an `asyncio.TaskGroup`, so that the next one is raised."),
+    "error_in_reference": Words("and is now idle: Ray keeps the error until someone gets that call's result.",
+        tries="Fix that error. Pass all the actors' references to one `ray.get` or `ray.wait`, which sees it at once."),
     "error_fatal": Words("and the error ended a child process that others wait for.", tries=_GIVE_A_TIME_OUT),
     "error_held_up": Words("and its clean-up is stuck, so the error was never printed.",
         tries="Fix that error. Make no collective, and wait for nothing, in a `finally` or `except` that one rank can "

@@ -15,11 +15,28 @@ WORDS = {
     "cannot_exit": Words("[{Ranks}|The program] has finished but cannot exit: {who} {who:doing}{who:at}."),
     "no_batch": Words("{Who} gets no batch: a loader worker {whom:doing}{whom:at}."),
     "deadlock": Words("{number} threads of {who:owner} wait for each other, in [{names: and }|library code]."),
+    "tasks_deadlock": Words("{number} tasks of {who:owner} wait for each other, in [{names: and }|library code]."),
+    "no_key_comes": Words("{Ranks} all wait for keys in the store{who:at}, so none of them will set one.",
+        tries="Have the rank that sets a key and those that read it build the same key. Look for a counter that some "
+        "ranks advance and others do not, or a `set` that comes after a `get`."),
+    "wants_key": Words(shows="{Crowd:waits/wait} for {who:awaits}, at {stack}."),
+    "native_wait": Words(shows="By its native frames, {who} waits for {who:awaits}.", tries="[{who:remedy}]"),
+    "not_called": Words("{Others:waits/wait} in {call:a}[, in {names}], while {ranks:is/are} idle: "
+        "{ranks:=that actor has/those actors have} not been given the call.",
+        tries="Call [`{names}`|this method] on every actor of the group before any `ray.get`, and wait for them all."),
     "thread": Words(shows="[{who:line}: ]{Who} {who:doing}[ at {stack}]{who:also}."),
     "dead_child": Words(shows="Its child, {who}, {who:exit}."),
     "remedy": Words(tries="{remedy}"),
     "lingering_thread": Words(tries="Tell that thread to stop when training ends, and join it; or start it with "
         "`daemon=True`."),
+    "forked_openmp": Words("A fork does not copy those threads, and its parent had already started them.",
+        tries='Start the processes with `multiprocessing.get_context("spawn")`, or call `torch.set_num_threads(1)` '
+        "first thing in each."),
+    "server_gone": Words("Nobody is connected to it.", tries="See why the server has ended or never started. ZeroMQ "
+        "does not say so: give the socket a time-out (`RCVTIMEO`)."),
+    "own_async_lock": Words(tries="This task already holds it, and asyncio's locks are not reentrant. Take it once."),
+    "in_finaliser": Words(tries="This wait is inside `__del__`, which runs wherever the object happens to be freed. "
+        "Close the object explicitly, on every rank."),
     "shared_lock": Words(tries="Processes share this lock. Take it in a `with`, and see whether one died while it "
         "held it."),
     "keeps_the_gil": Words(tries="A native call keeps the GIL while it waits, which stops every other thread. Run it "
@@ -58,7 +75,8 @@ WORDS = {
     # Out of sight.
     "no_record": Words("{Ranks} left no record, and everyone else is waiting.",
         tries="Read the end of their logs, and `dmesg` on their nodes. Next time, start under `whyhang run`."),
-    "out_of_sight": Words("The ranks seen here are waiting, and {ranks:is/are} out of sight.",
+    "out_of_sight": Words("[The ranks seen here are waiting, and {ranks:is/are} out of sight.|What is seen here "
+        "waits for a Ray process that is out of sight.]",
         tries="Run whyhang on every node with one shared `--dir`, or `whyhang attach` on the other nodes."),
     "blind": Words("[{Ranks:has/have} {names}. The others' stacks cannot be read.|The job's stacks cannot be read, "
         "so there is no telling what it does or waits for.]", tries="[{tracing}|Start the job under `whyhang run`.]"),

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
+from whyhang.knowledge.native_frames import innermost_call
 from whyhang.model import State
-from whyhang.wording.nouns import describe_call
+from whyhang.wording.nouns import clip, describe_call
 from whyhang.wording.templates import fill
 
 _PROMPT = "Answer the prompt, or remove the `breakpoint()` or `input()`."
 _PIPED_PROMPT = f"{_PROMPT} To debug one rank of a job, use `torch.distributed.breakpoint()`."
 _LOCK_FILE = "Find out what should make or remove this file. If a dead run left a lock file behind, delete it."
+_ONE_ORDER = "Take locks in one order everywhere, hold none while waiting for a thread, and release them in `with`."
+_SET_THE_KEY = "Find the rank that should set this key, and why it does not, or builds the key's name otherwise."
+_SET_UP = "See that every member of the group comes to this call. If all do, `whyhang doctor` tests the network."
 AWAITED = {
     "lock": "the lock `{target}`",
     "logging": "a lock of the logging module",
@@ -37,8 +41,21 @@ AWAITED = {
     "socket_room": "room in a socket",
     "accept": "a connection to its socket",
     "connect": "a socket to connect",
-    "asyncio": "something that its asyncio tasks await",
-    "store": "a key in the distributed store",
+    "zeromq": "a ZeroMQ socket",
+    "event_loop": "something that its asyncio tasks await",
+    "awaits": "something in its event loop",
+    "results": "the result of other tasks or of a thread",
+    "async_item": "an item from [the queue `{target}`|a queue]",
+    "async_lock": "[`{target}`, an|an] asyncio lock or semaphore",
+    "async_event": "[`{target}`, an|an] asyncio event or condition",
+    "async_future": "[the future `{target}`|a future]",
+    "torch_future": "a future of torch's",
+    "rpc": "the answer to an RPC",
+    "actor": "the result of a Ray call",
+    "idle_actor": "a call from Ray's driver",
+    "peers": "its peers, in {target}",
+    "store": "[the key `{target}`|a key] in the distributed store",
+    "notebook": "the next cell to be run",
     "file_lock": "[the file lock on {target}|a file lock]",
     "disk": "[I/O on {target}|a disk or mount]",
     "open": "[{target}|a file] to open (a named pipe, or a mount that does not answer)",
@@ -53,10 +70,26 @@ AWAITED = {
     "native": "something in native code",
     "gil": "the GIL",
     "device": "its GPU",
+    # From native frames.
+    "openmp": "OpenMP's threads",
+    "heap_lock": "the lock of glibc's heap",
+    "loader_lock": "the dynamic loader's lock",
+    "python_lock": "a Python lock",
+    "store_key": "a key in the distributed store",
+    "gloo_peer": "a peer to connect to its new gloo group",
+    "gloo_receive": "data from a gloo peer",
+    "gradients": "DDP's reduction of the gradients",
+    "collective_work": "a collective to finish",
+    "nccl_first_rank": "the group's first rank to reach its first collective, and set NCCL up",
+    "nccl_setup": "the other members, to set up NCCL's communicator",
+    "nccl_connection": "NCCL's first connection to a peer",
+    "nccl_teardown": "NCCL's communicator to be torn down",
+    "gpu_work": "earlier work on its GPU",
+    "gpu_allocator": "its GPU, to allocate or free memory",
 }
 # A variety that is not here has the remedy of its kind.
 REMEDIES = {
-    "lock": "Take locks in one order everywhere, hold none while waiting for a thread, and release them in `with`.",
+    "lock": _ONE_ORDER,
     "logging": "A fork or a signal handler may have left it held: start workers with `spawn`, and log in no handler.",
     "signal": "Find the code that should put, set or release this, and why it no longer runs.",
     "queue_tasks": "Call `task_done()` in a `finally`, so that an error or a `continue` cannot skip it.",
@@ -68,8 +101,26 @@ REMEDIES = {
     "process_queue_reader": "Empty the queue before joining its writer, or call `cancel_join_thread()` there.",
     "process_queue_item": "See why its producer ended or stopped without saying so, and give `get` a time-out.",
     "socket": "See whether the other end is alive, and give the call a time-out.",
-    "asyncio": "See what each task awaits (`asyncio.all_tasks()`), and bound it with `asyncio.wait_for`.",
-    "store": "Find the rank that should set this key, and why it does not.",
+    "zeromq": "See why the other end does not answer, and give the socket a time-out (`RCVTIMEO`).",
+    "event_loop": "[{launched}See what each task awaits (`asyncio.all_tasks()`)|Start the job under `whyhang run`, "
+    "which shows what each task awaits], and bound it with `asyncio.wait_for`.",
+    "awaits": "Find the task that should put, set or complete this, and why it no longer runs. Bound the wait with "
+    "`asyncio.wait_for`.",
+    "async_lock": "Take asyncio's locks in one order, and do not hold one while awaiting a task that needs it.",
+    "torch_future": "Find the code that should call `set_result` on this future, and why it no longer runs.",
+    "actor": "No worker is running this call. `ray status` shows whether it waits for CPUs, GPUs or a placement group.",
+    "peers": "Every process must make the same collectives in the same order. `whyhang run` compares their calls.",
+    "openmp": "Try OMP_NUM_THREADS=1: if that helps, two OpenMP runtimes or a fork have broken its pool.",
+    "heap_lock": "A signal handler or a fork has interrupted `malloc`. Start workers with `spawn`, and switch off "
+    "native profilers and crash handlers.",
+    "loader_lock": "Another thread is loading a library. Do all imports before any thread starts.",
+    "python_lock": _ONE_ORDER,
+    "store_key": _SET_THE_KEY,
+    "nccl_first_rank": "See what the group's first rank is doing: it has not come to this collective.",
+    **dict.fromkeys(("gloo_peer", "nccl_setup", "nccl_connection"), _SET_UP),
+    "nccl_teardown": "Have every rank finish its collectives, and destroy its groups in the same order.",
+    "gpu_allocator": "GPU memory may be short, and freeing some waits for unfinished collectives. Try a smaller batch.",
+    "store": _SET_THE_KEY,
     "file_lock": "Release the file lock before any collective or long wait, and see why its holder keeps it.",
     "disk": "See whether the mount answers (`ls` on it), or who should open the other end of the named pipe.",
     "prompt": _PROMPT,
@@ -82,9 +133,10 @@ REMEDIES = {
     "device": "Its own GPU work does not finish: look for Xid lines in `dmesg`, and rerun with CUDA_LAUNCH_BLOCKING=1.",
     "running": "If this work should have ended by now, look at the loop's exit condition for this rank's data.",
 }
-_NATIVE = "{live}See which native call does not return: `py-spy dump --native --pid {pids:first}`"
+_NATIVE = "{live}See which native call does not return, which pauses it briefly: `whyhang attach --native {pids:first}`"
 _NO_REMEDY = (
-    f"[{{nodes}}{_NATIVE} on {{hosts}}.|{_NATIVE}."
+    "[Look up why {who:native} does not return, and give the call a time-out if it takes one."
+    f"|{{nodes}}{_NATIVE} on {{hosts}}.|{_NATIVE}."
     "|{logged}Take its stack again: if it moves, it is slow and not stuck.\nRerun under `whyhang run`."
     "|{launched}Read the end of its log."
     "|Read the end of its log. Next time, start the job under `whyhang run`, which sees its line.]"
@@ -108,6 +160,8 @@ def awaited(state: State) -> str:
 def doing(state: State) -> str:
     if state.kind == "running":
         return "computes"
+    if state.kind == "idle_actor":
+        return "is idle"
     if what := awaited(state):
         return f"waits for {what}"
     activity = state.thread.activity if state.thread else None
@@ -125,6 +179,11 @@ def remedy(states: Sequence[State]) -> str:
     return next((REMEDIES[key] for key in keys if key in REMEDIES), _NO_REMEDY)
 
 
+def native_call(state: State) -> str | None:
+    call = innermost_call(state.thread.native_stack) if state.thread else None
+    return call and f"`{clip(call[0], 60)}` in {call[1]}"
+
+
 def circumstances(state: State) -> str:
     thread, process = state.thread, state.process
     assert thread and process
@@ -136,7 +195,11 @@ def circumstances(state: State) -> str:
         facts.append(f"it moves {activity.data_bytes / activity.window_s / 1000:,.0f} kB/s")
     if thread.holds_gil and state.kind != "running":
         facts.append("it holds the GIL")
-    if call and state.kind == "socket":
+    if state.kind == "native" and not state.wait.variety and (inner := native_call(state)):
+        facts.append(f"that is {inner}")
+    if thread.alike > 1:
+        facts.append(f"{thread.alike:,} tasks wait there")
+    if call and state.kind == "socket" and not call.zeromq:
         facts += [f"the other end is {f.address}" for f in process.files if f.name in call.files and f.address][:1]
     if call and call.pid and state.kind == "file_lock":
         facts.append(f"process {call.pid} holds it")

@@ -37,6 +37,13 @@ def call_site(node: Node) -> Frame | None:
     return place_of(stack_of(node))
 
 
+def is_cut_off(node: Node) -> bool:
+    """ZeroMQ does not tell a socket's user that the other end has gone. It waits for another to come."""
+    call = node.thread.syscall if node.thread and node.wait.variety == "zeromq" else None
+    files = node.process.files if node.process and call else ()
+    return call is not None and not any(file.name in call.files and (file.peer or file.address) for file in files)
+
+
 def waiting(nodes: Sequence[Node]) -> list[Fact]:
     """One fact for each place in which ranks wait, the most crowded first."""
     alike: dict[object, list[Node]] = {}

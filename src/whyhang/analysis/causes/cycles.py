@@ -11,6 +11,7 @@ from whyhang.analysis.causes.overtaking import Odd, is_ahead, overtaken
 from whyhang.analysis.causes.streams import in_transfer
 from whyhang.analysis.graph import Bottom, Node, Operation
 from whyhang.analysis.states import Scene, ranks_of
+from whyhang.knowledge.frameworks import framework_call
 from whyhang.knowledge.stacks import own_frame, place_of, stack_of
 from whyhang.model import Call, Cause, Fact, Pending, Stack
 from whyhang.model.history import unpack_calls
@@ -31,14 +32,15 @@ def explain_cycle(job: Scene, bottom: Bottom) -> Clue:
     core = _core(bottom.operations)
     operations = [node.operation for node in core if node.operation]
     awaited, in_core = {target for node in core for target in node.targets}, set(core)
+    awaited.update(lead for node in tuple(awaited) if node.is_a_relay for lead in node.leads)
     inside = [node for node in bottom.nodes if node.kind == "collective"]
     inside = [node for node in inside if node in awaited and node.targets[0] in in_core] or inside
     transfers = any(operation.op in TRANSFERS for operation in operations)
-    odd = None if lapses else overtaken(job, core[:_MAX_COMPARED])
+    odd = _started_alone(job, inside) or (None if lapses else overtaken(job, core[:_MAX_COMPARED]))
     if odd is None and not transfers:
         odd = _odd_one_out(job, inside, operations, lapses)
     elif odd is None and not lapses:
-        odd = _left_waiting(job, inside)
+        odd = _in_a_framework(job, bottom) or _left_waiting(job, inside)
     suspects, skipped, added_at = odd or Odd(ranks_of(lapses or inside))
     first = next((node for node in inside if node.rank in suspects), inside[0])
     if ran_out := _ran_out(job, bottom, inside):
@@ -55,7 +57,10 @@ def explain_cycle(job: Scene, bottom: Bottom) -> Clue:
         elif guard or transfers:
             advice = Fact("same_branch", block=guard.block if guard else None)
     more = len(inside) - len(links) or None
-    facts = [Fact("cycle", ranks_of(inside), parts=links, number=more), *waiting(bottom.waiters), advice]
+    facts = [Fact("cycle", ranks_of(inside), parts=links, number=more), *waiting(bottom.waiters)]
+    framed = [stack for node in (first, *inside[:MAX_GROUPS]) if framework_call(stack := stack_of(node), "")]
+    # The user does not write a framework's transfers.
+    facts += [advice] * (not framed or guard is not None) + [Fact("framework", stack=s, names=[""]) for s in framed[:1]]
     cause: Cause = "collective_mismatch" if guard and not guard.about_rank else "group_cycle"
     is_guessed = not bottom.proven and any(_is_guessed(job, node) for node in core)
     return Clue(cause, facts, suspects, at, call_site(first), "inferred" if is_guessed else "observed")
@@ -161,6 +166,7 @@ def _mismatch(
     guard = guard_of(job, stack, stack_of(lacking))
     at, block = (guard.frame, guard.block) if guard else (own_frame(stack), None)
     facts = [fact, *waiting(bottom.waiters), Fact("same_branch", block=block)]
+    facts.append(Fact("framework", stack=stack, names=[fact.kind]))
     return Clue("collective_mismatch", facts, suspects, at, place_of(stuck.stack or stack_of(stuck)), branch=block)
 
 
@@ -168,6 +174,27 @@ def _link(node: Node) -> Fact:
     operation = node.targets[0].operation
     assert operation
     return in_transfer(node, "link")._replace(group=None if operation.op in TRANSFERS else operation.group)
+
+
+def _started_alone(job: Scene, inside: list[Node]) -> Odd | None:
+    """A library's thread makes the call for its rank, and was started under a test of the rank."""
+    aside = [node for node in inside if node.frame is None and node.thread and node.thread.origin]
+    rest = [node for node in inside if node not in aside]
+    guard = guard_of(job, stack_of(aside[0]), stack_of(rest[0])) if aside and rest else None
+    return Odd(ranks_of(aside), aside[0].targets[0].operation, guard.frame) if guard and guard.about_rank else None
+
+
+def _in_a_framework(job: Scene, bottom: Bottom) -> Odd | None:
+    """Every rank has to make such a call, as with a pipeline's `step`. The fewer are the odd ones, in it or past it."""
+    everyone = [node for node in bottom.waiters if node.position and not node.position.on_device]
+    past = [node for node in everyone if not framework_call(stack_of(node), "")]
+    within = [node for node in everyone if node not in past and node.position and node.position.call.op in TRANSFERS]
+    if not within or not past or len(ranks_of(everyone)) < job.world_size:
+        return None
+    guard = guard_of(job, stack_of(within[0]), stack_of(past[0]))
+    if len(within) == len(past) and not (guard and guard.about_rank):
+        return None
+    return Odd(ranks_of(within if len(within) <= len(past) else past), within[0].targets[0].operation)
 
 
 def _left_waiting(job: Scene, inside: list[Node]) -> Odd | None:

@@ -1,14 +1,16 @@
 """Errors that were caught or parked, and that explain what the wait graph found."""
 
-from whyhang.analysis.causes.clues import Clue, held_up
+from whyhang.analysis.causes.actors import left_idle
+from whyhang.analysis.causes.clues import Clue, held_up, is_cut_off
 from whyhang.analysis.graph import Bottom
 from whyhang.analysis.states.endings import on_its_way_out
 from whyhang.knowledge.errors import role_of
 from whyhang.knowledge.reasons import is_out_of_memory
 from whyhang.knowledge.stacks import own_code, own_frame, place_of, stack_of
-from whyhang.model import Block, Error, Fact, Frame, Job, Process
+from whyhang.model import Block, Error, Fact, Frame, Job, Process, State
 
 _RECENT_S = 10.0
+_WOKEN_BY_OTHERS = frozenset({"signal", "lock", "poll", "loader", "pipe", "join", "awaits", "event_loop"})
 
 
 def with_errors(job: Job, bottom: Bottom, clue: Clue) -> Clue:
@@ -19,6 +21,10 @@ def with_errors(job: Job, bottom: Bottom, clue: Clue) -> Clue:
     for process, error in handled[:1]:
         ranks = [process.rank] if process.rank is not None else []
         clue = clue._replace(facts=[*clue.facts, Fact("handling", ranks, error=error, stack=error.stack)])
+    if idle := left_idle(bottom):
+        parked = ((node.process, e) for node in idle if node.process for e in node.process.errors if e.fate == "parked")
+        found = [(process, error) for process, error in parked if (error.time or 0) >= _stall_began(job)]
+        return _swallowed(job, bottom, _bare(clue), found, "error_in_reference") if found else clue
     if clue.cause in ("collective_mismatch", "uneven_work", "group_cycle"):
         found = _skipped_by_error(job, bottom, clue)
     elif clue.cause in ("rank_stuck", "lock_deadlock", "dataloader", "blocked_io"):
@@ -51,7 +57,10 @@ def _swallowed(job: Job, bottom: Bottom, clue: Clue, found: list[tuple[Process, 
     error = found[0][1]
     ranks = sorted({rank for p, _ in found if (rank := job.rank_of(p)) is not None})
     frame, block = (None if error.during else _handler(job, error)) or (None, None)
-    facts = [Fact("had_error", ranks, error=error), *[Fact("out_of_memory")] * is_out_of_memory(error)]
+    process = found[0][0]
+    owner = [State("process", process, rank=job.rank_of(process))] * (process.rank is None and not process.step)
+    facts = [Fact("had_error", () if owner else ranks, states=owner, error=error)]
+    facts += [Fact("out_of_memory")] * is_out_of_memory(error)
     facts += [Fact(fate), *held_up(bottom, ranks)]
     times = error.count if error.count > 1 else None
     facts.append(Fact("origin", error=error, stack=error.stack, at=frame, block=block, number=times))
@@ -105,10 +114,12 @@ def _covers(job: Job, error: Error, calls: set[Frame]) -> bool:
 
 def _abandoned_by_error(job: Job, bottom: Bottom) -> list[tuple[Process, Error]]:
     """An error that ended the thread or task which the bottom would have been woken by."""
-    nodes = [node for node in bottom.threads if node.kind in ("signal", "lock", "poll", "loader", "pipe", "join")]
+    nodes = [n for n in bottom.threads if n.kind in _WOKEN_BY_OTHERS or n.wait.variety == "torch_future"]
+    lonely = [node for node in bottom.threads if is_cut_off(node)]
     processes = {id(p): p for n in nodes if n.process for p in (n.process, *job.children(n.process))}
-    stall, now = job.evidence.stall, job.evidence.taken_at
-    began = now - stall.quiet_for_s - _RECENT_S if stall and now else 0
+    hosts = {node.process.host for node in lonely if node.process}
+    processes |= {id(p): p for p in job.processes if p.host in hosts and p.rank is None and p.state == "exited"}
+    began = _stall_began(job)
     found = [
         (process, error)
         for process in processes.values()
@@ -116,11 +127,21 @@ def _abandoned_by_error(job: Job, bottom: Bottom) -> list[tuple[Process, Error]]
         if (process.rank is None or any(node.process is process for node in nodes))
         and (error.fate != "fatal" or process.state == "exited")
         and (
-            error.fate in ("ended_thread", "fatal")
+            (error.fate in ("ended_thread", "ended_task", "fatal") and (process.probed or bool(lonely)))
             or ((error.time or 0) >= began and _may_have_abandoned(process, error))
         )
     ]
     return sorted(found, key=lambda pair: (not is_out_of_memory(pair[1]), -(pair[1].time or 0)))
+
+
+def _stall_began(job: Job) -> float:
+    stall, now = job.evidence.stall, job.evidence.taken_at
+    return now - stall.quiet_for_s - _RECENT_S if stall and now else 0
+
+
+def _bare(clue: Clue) -> Clue:
+    """Without its own account of what happened."""
+    return clue._replace(facts=clue.facts[1:])
 
 
 def _may_have_abandoned(process: Process, error: Error) -> bool:

@@ -23,7 +23,16 @@ from whyhang.analysis.causes.habits import HABIT, is_one_turn_too_many
 from whyhang.analysis.causes.races import explain_race
 from whyhang.analysis.graph import Bottom, Operation
 from whyhang.analysis.states import Scene
-from whyhang.knowledge.stacks import has, in_backward, is_an_errand, own_code, own_frame, place_of, stack_of
+from whyhang.knowledge.stacks import (
+    has,
+    in_backward,
+    is_an_errand,
+    own_code,
+    own_frame,
+    place_of,
+    stack_of,
+    with_origin,
+)
 from whyhang.model import Basis, Cause, Divergence, Fact, Frame, Stack
 from whyhang.model.states import GPU_WAIT
 
@@ -64,7 +73,7 @@ def explain_mismatch(job: Scene, bottom: Bottom, operations: Sequence[Operation]
     facts = [_summary(reading, silent), _remedy(reading)]
     if reading.how == "ran_out" and not (guard and guard.block.breaks):
         facts += later_break(job, _stack(job, reading.extra), reading.at)
-    facts.append(Fact("framework", stack=reading.extra.call.stack, names=[reading.how]))
+    facts.append(Fact("framework", stack=_stack(job, reading.extra), names=[reading.how]))
     if silent:
         parted = Fact("parted", group=group, number=parting.seq)
         facts += [parted._replace(ranks=s.ranks, call=s.call, stack=s.call.stack) for s in parting.sides[:MAX_GROUPS]]
@@ -100,10 +109,14 @@ def _basis(operations: Sequence[Operation], parting: Parting, reading: _Reading)
 
 
 def _stack(job: Scene, side: Side) -> Stack:
-    """Autograd's threads record no frames, so the host's stand in."""
-    thread = job.ranks[side.ranks[0]].trainer if side.ranks[0] in job.ranks else None
-    is_autograds = side.call.in_backward or not has(side.call.stack[-1:], "threading.py")
-    return thread.stack if thread and is_autograds and not own_frame(side.call.stack) else side.call.stack
+    """Autograd's threads record no frames, so the host's stand in. A library's thread has its origin's."""
+    process, stack = job.ranks.get(side.ranks[0]), side.call.stack
+    if process is None or process.trainer is None or own_frame(stack):
+        return stack
+    if side.call.in_backward or not has(stack[-1:], "threading.py"):
+        return process.trainer.stack
+    issuers = {pending.thread for pending in process.pending if pending.call.stack == stack}
+    return with_origin(stack, next((thread for thread in process.threads if thread.ident in issuers), None))
 
 
 def _read(job: Scene, many: Side, few: Side) -> _Reading:

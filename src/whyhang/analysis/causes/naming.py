@@ -4,9 +4,11 @@ from collections.abc import Hashable, Sequence
 
 from whyhang.analysis.causes.aborts import explain_abort
 from whyhang.analysis.causes.absence import are_dying_victims, are_victims, explain_absence
+from whyhang.analysis.causes.actors import explain_idle_actors, left_idle
 from whyhang.analysis.causes.clues import Clue, blameless, others_than, waiting
 from whyhang.analysis.causes.errors import with_errors
 from whyhang.analysis.causes.groups import explain_operations
+from whyhang.analysis.causes.keys import all_wait_for_keys, explain_keys
 from whyhang.analysis.causes.silence import explain_lost_peer, explain_time_out
 from whyhang.analysis.causes.streams import explain_idle
 from whyhang.analysis.causes.threads import explain_threads
@@ -16,6 +18,7 @@ from whyhang.analysis.states import Scene, Sign, ranks_of
 from whyhang.analysis.states.comparisons import launched
 from whyhang.analysis.states.endings import is_victim
 from whyhang.analysis.states.machine import host_tables
+from whyhang.knowledge.native_frames import VARIETIES
 from whyhang.knowledge.signs import SIGNS, SYMPTOMS
 from whyhang.knowledge.stacks import own_code
 from whyhang.model import Fact
@@ -70,7 +73,7 @@ def _likeness(bottom: Bottom) -> Hashable:
 
 def _weakness(bottoms: list[Bottom]) -> tuple[bool, bool, bool, int]:
     waiters = max(len(bottom.waiters) for bottom in bottoms)
-    is_vague = all(node.kind in ("poll", "store", "unseen") for node in bottoms[0].nodes)
+    is_vague = all(node.kind in ("poll", "store", "unseen", "idle_actor") for node in bottoms[0].nodes)
     return not bottoms[0].proven, waiters == 0, is_vague, -waiters
 
 
@@ -92,6 +95,10 @@ def _name(graph: Graph, bottoms: list[Bottom], working: bool) -> Clue:
             clue = clue._replace(facts=[Fact("still_running"), *clue.facts[1:]])
     elif not job.vantage.live and not first.operations and not node.stack:
         clue = explain_idle(job, together)
+    elif node.kind == "store" and all_wait_for_keys(graph) and not working:
+        clue = explain_keys(graph)
+    elif left_idle(first) and not working:
+        clue = explain_idle_actors(bottom)
     elif first.threads or not first.operations:
         clue = explain_threads(graph, bottom, working)
         alike = ranks_of(node for other in bottoms for node in (*other.nodes, *other.path[:1]))
@@ -102,13 +109,20 @@ def _name(graph: Graph, bottoms: list[Bottom], working: bool) -> Clue:
         alike = ranks_of(w for b in bottoms for n in b.operations if n.operation for w in n.operation.waiters)
     if bottoms[1:] and clue.suspects and (others := sorted(set(alike) - set(clue.suspects))):
         clue = _with_others(clue, others)
-    clue = clue._replace(involved=(*clue.involved, *ranks_of(waiters)), proven=bottom.proven)
+    involved, facts = (*clue.involved, *ranks_of(waiters)), [*clue.facts, *_read_natively(bottom)]
+    clue = clue._replace(involved=involved, facts=facts, proven=bottom.proven)
     if first.sign and not node.sign:
         clue = _as_reported(job, bottom, clue)
     if (working or first.sign == "blocked") and len(clue.suspects) > 1 and not others_than(waiters, clue.suspects):
         # Nobody waits for anybody.
         return clue._replace(suspects=(), involved=()) if len(clue.suspects) >= job.world_size else clue
     return clue if working else with_errors(job, bottom, clue)
+
+
+def _read_natively(bottom: Bottom) -> list[Fact]:
+    """For threads in collectives. The others' waits are already named by these frames."""
+    read = {node.wait.variety: node for node in bottom.waiters[::-1] if node.wait.variety in VARIETIES}
+    return [Fact("native_wait", states=[node]) for node in read.values()]
 
 
 def _with_others(clue: Clue, others: list[int]) -> Clue:

@@ -3,7 +3,7 @@
 from whyhang.analysis.causes.clues import Clue, call_site, waiting
 from whyhang.analysis.graph import Bottom, Operation
 from whyhang.analysis.states import Scene
-from whyhang.knowledge.stacks import own_frame
+from whyhang.knowledge.stacks import own_frame, with_origin
 from whyhang.model import Call, Divergence, Fact, State
 
 
@@ -24,11 +24,12 @@ def explain_race(job: Scene, bottom: Bottom, blocked: Operation) -> Clue | None:
     if not trainers or not aside:
         return None
     (state, call), usual = aside[min(aside)], trainers[min(trainers)]
+    stack = with_origin(call.stack, state.thread)
     facts = [
         Fact("differs", sorted(aside), sorted(trainers), call=call, other_call=usual),
-        Fact("two_threads", states=[state], call=call, group=blocked.group, number=blocked.seq, stack=call.stack),
+        Fact("two_threads", states=[state], call=call, group=blocked.group, number=blocked.seq, stack=stack),
         *waiting(bottom.waiters),
     ]
     stuck_at = own_frame(usual.stack) or call_site(blocked.waiters[0])
     divergence = Divergence(blocked.group or "", blocked.seq or 0)
-    return Clue("collective_mismatch", facts, (), own_frame(call.stack), stuck_at, divergence=divergence)
+    return Clue("collective_mismatch", facts, (), own_frame(stack), stuck_at, divergence=divergence)

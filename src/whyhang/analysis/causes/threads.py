@@ -1,21 +1,23 @@
 """Bottoms made of threads: locks, loaders, I/O, loops and shutdown."""
 
 from whyhang.analysis.causes.absence import finished_early
-from whyhang.analysis.causes.clues import Clue, held_up, others_than, waiting
+from whyhang.analysis.causes.clues import Clue, held_up, is_cut_off, others_than, waiting
 from whyhang.analysis.graph import Bottom, Graph, Node
 from whyhang.analysis.states import Scene, ranks_of
 from whyhang.knowledge.devices import may_use_gpu
-from whyhang.knowledge.stacks import function_at, has, in_exit_handler, in_shutdown, place_of
+from whyhang.knowledge.stacks import function_at, has, in_exit_handler, in_shutdown, name_of, own_code, place_of
 from whyhang.model import Basis, Cause, Fact, State, Thread
 
 _IO = frozenset({"pipe", "socket", "file_lock", "disk", "prompt"})
+_LOCKS = frozenset({"async_lock", "heap_lock", "loader_lock", "python_lock"})
 _POLLED_FILES = frozenset({"file", "lock_file", "extension_lock"})
 
 
 def explain_threads(graph: Graph, bottom: Bottom, working: bool) -> Clue:
     job = graph.job
     threads = bottom.threads or bottom.nodes
-    above = [node for node in bottom.path if node.kind != "process" and node not in threads and not node.is_a_relay]
+    passed = (node for node in bottom.path if node.kind not in ("process", "idle_actor") and not node.is_a_relay)
+    above = [node for node in passed if node not in threads]
     involved = [node for node in (*above, *threads) if node.kind != "collective"]
     top = next((node for node in involved if node.frame), involved[0])
     deepest = next((node for node in threads[::-1] if node.frame and node is not top), None) or threads[-1]
@@ -33,11 +35,13 @@ def explain_threads(graph: Graph, bottom: Bottom, working: bool) -> Clue:
     clue = Clue(cause, facts, suspects, at, place_of(top.stack), _basis(job, bottom, top), ranks_of(threads))
     if cause == "exit_hang" and others_than([*bottom.waiters, *threads], suspects):
         return finished_early(job, bottom, clue._replace(facts=facts[1:]))
-    return clue if at_work else clue._replace(facts=facts + _remedies(job, cause, threads, deepest))
+    return clue if at_work else clue._replace(facts=facts + _remedies(job, cause, involved, threads, deepest))
 
 
 def _suspects(bottom: Bottom, threads: list[Node]) -> tuple[int, ...]:
-    blocked = ranks_of(threads) or ranks_of(bottom.path)
+    # A rank that is idle, or that asks a server or an actor which is no part of it, is only held up.
+    is_elsewhere = any(node.kind in ("idle_actor", "actor", "socket") for node in bottom.path[:-1])
+    blocked = ranks_of(threads) or (() if is_elsewhere else ranks_of(bottom.path))
     holders = others_than(bottom.nodes, blocked)
     if holders and len(holders) < len(blocked) and any(node.kind == "store" for node in threads):
         return holders  # One rank went on without setting what the others wait for.
@@ -63,6 +67,8 @@ def _cause(involved: list[Node], threads: list[Node], deepest: Node, working: bo
     own = (node for node in involved if node.rank is None or (node.process and node.process.rank is not None))
     if any(map(_is_ending, own)):
         return "exit_hang"
+    if all(node.wait.variety == "peers" for node in threads):
+        return "collective_mismatch" if threads[1:] else "unknown"
     if kinds == {"store"}:
         return "rank_stuck"
     if any(node.kind == "loader" for node in involved):
@@ -74,7 +80,8 @@ def _cause(involved: list[Node], threads: list[Node], deepest: Node, working: bo
     is_a_tool = deepest.process and not deepest.process.python and deepest.rank is not None
     if is_a_tool and any(node.kind == "child" for node in involved):
         return "blocked_io"
-    is_deadlock = len(threads) > 1 or "lock" in kinds or (deepest.kind == "signal" and deepest.certain)
+    is_deadlock = len(threads) > 1 or "lock" in kinds or deepest.wait.variety in _LOCKS
+    is_deadlock |= deepest.kind in ("signal", "awaits") and deepest.certain
     return "lock_deadlock" if is_deadlock else "rank_stuck"
 
 
@@ -112,7 +119,8 @@ def _summary(cause: Cause, top: Node, deepest: Node, threads: list[Node], at_wor
         return Fact("all_blocked", ranks, states=[top])
     if cause == "lock_deadlock" and len(threads) > 1 and len({id(node.process) for node in threads}) == 1:
         names = list(dict.fromkeys(function_at(node.stack) for node in threads if node.frame))[:3]
-        return Fact("deadlock", states=[top], number=len(threads), names=names)
+        kind = "tasks_deadlock" if all(node.is_a_task for node in threads) else "deadlock"
+        return Fact(kind, states=[top], number=len(threads), names=names)
     return Fact("blocked", states=[top] if deepest is top else [top, deepest])
 
 
@@ -120,26 +128,31 @@ def _describe(nodes: list[Node]) -> list[Fact]:
     distinct: dict[object, Fact] = {}
     for node in nodes:
         if node.thread and (node.stack or node.kind not in ("child", "poll") or node is nodes[-1]):
-            distinct.setdefault((node.kind, node.stack), Fact("thread", states=[node], stack=node.stack))
+            distinct.setdefault(
+                (node.kind, node.wait.target, node.stack), Fact("thread", states=[node], stack=node.stack)
+            )
     facts = list(distinct.values())
     return facts if len(facts) <= 6 else facts[:3] + facts[-3:]
 
 
 def _dead_children(job: Scene, node: Node) -> list[Fact]:
-    waits_for_one = node.kind in ("signal", "pipe", "lock", "loader")
+    waits_for_one = node.kind in ("signal", "pipe", "lock", "loader") or is_cut_off(node)
     dead = [child for child in job.children(node.process) if child.exit] if waits_for_one and node.process else []
     return [Fact("dead_child", states=[State("exited", child)]) for child in dead[-2:] if child.rank is None]
 
 
-def _remedies(job: Scene, cause: Cause, threads: list[Node], deepest: Node) -> list[Fact]:
+def _remedies(job: Scene, cause: Cause, involved: list[Node], threads: list[Node], deepest: Node) -> list[Fact]:
     """The circumstance that has a remedy of its own, or else the waits, which have theirs."""
     process, thread, is_lock = deepest.process, deepest.thread, deepest.kind == "lock"
     call, history = thread.syscall if thread else None, process.history if process else None
     circumstances = {
+        "forked_openmp": deepest.wait.variety == "openmp" and process and process.forked,
+        "server_gone": is_cut_off(deepest),
         "lingering_thread": cause == "exit_hang" and thread and not thread.main and deepest.frame,
         "shared_lock": is_lock and call and not call.private,
         "keeps_the_gil": thread and thread.holds_gil and call,
         "own_lock": is_lock and deepest.leads == [deepest],
+        "own_async_lock": deepest.is_a_task and deepest.leads == [deepest],
         "forked_lock": is_lock and process and process.forked and len(threads) == 1 and not deepest.leads,
         "several_gpus": any(has(deepest.stack, f"parallel/{name}.py") for name in ("replicate", "data_parallel")),
         "starved_pool": all(has(node.stack, "futures/thread.py") and node.wait.variety == "future" for node in threads),
@@ -149,4 +162,5 @@ def _remedies(job: Scene, cause: Cause, threads: list[Node], deepest: Node) -> l
         return [Fact(kind)]
     facts = [Fact("remedy", states=[deepest, *threads], events=job.log.of("extensions_root")[:1])]
     facts += [Fact("unwatched_threads")] * (deepest.kind == "signal" and process is not None and not process.probed)
+    facts += [Fact("in_finaliser")] * any(name_of(f) == "__del__" for node in involved for f in own_code(node.stack))
     return facts + [Fact("no_workers")] * (cause == "dataloader")

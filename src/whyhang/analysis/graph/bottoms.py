@@ -8,7 +8,7 @@ import networkx
 
 from whyhang.analysis.graph.nodes import Node
 
-_MAX_BOTTOMS_TRACED = 32
+_MAX_BOTTOMS_TRACED = _MAX_PATH = 32
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,15 +71,22 @@ def _trace(
         above = reachable(nodes, graph.predecessors)
     else:
         above = [w for node in graph.predecessors(first) if node.operation for w in node.operation.waiters[:1]]
-    path = [first]
-    while path[0] not in roots and len(path) < 32:
-        parents = [n for n in graph.predecessors(path[0]) if n not in path and n.kind not in ("operation", "origin")]
-        if not parents:
-            break
-        path.insert(0, next((node for node in parents if node in roots), parents[0]))
+    path = _path_to(graph, first, roots)
     proven = all(node in doomed for node in path) and any(node in doomed for node in nodes)
     if first.kind == "exited":  # That it is gone proves nothing, unless a wait is known to need it.
         proven = proven and any(node in doomed for node in graph.predecessors(first))
     clashes = (node.operation for node in nodes if node.operation and node.operation.rivals)
     proven = proven or any(w in doomed and w in roots for clash in clashes for w in clash.waiters)
     return Bottom(nodes, path, [node for node in above if node.kind in ("collective", "victim")], proven)
+
+
+def _path_to(graph: "networkx.DiGraph[Node]", last: Node, roots: set[Node]) -> list[Node]:
+    """The shortest from a root, or else from as far up as one can go without crossing an operation."""
+    paths = {last: [last]}
+    queue = collections.deque(paths)
+    while queue and (node := queue.popleft()) not in roots:
+        for parent in graph.predecessors(node):
+            if parent not in paths and parent.kind not in ("operation", "origin") and len(paths[node]) < _MAX_PATH:
+                paths[parent] = [parent, *paths[node]]
+                queue.append(parent)
+    return paths[node]

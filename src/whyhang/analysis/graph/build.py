@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 from whyhang.analysis.graph.aftermath import origins
 from whyhang.analysis.graph.bottoms import Bottom, bottoms_under, reachable
+from whyhang.analysis.graph.links import link_task, link_thread, link_whole
 from whyhang.analysis.graph.nodes import Node
 from whyhang.analysis.graph.operations import link_operations
 from whyhang.analysis.graph.proofs import doomed_among, has_loose_operations
-from whyhang.analysis.graph.threads import Linker
+from whyhang.analysis.graph.surroundings import Surroundings
 from whyhang.analysis.graph.work import Work
 from whyhang.analysis.states import Scene
 from whyhang.knowledge.stacks import is_launcher, own_code
@@ -19,24 +20,21 @@ from whyhang.model.states import RENDEZVOUS
 class Graph:
     def __init__(self, job: Scene) -> None:
         self.job = job
-        self._threads: dict[int, list[Node]] = {}
-        self._wholes: dict[int, Node] = {}
         self._unseen: dict[int, Node] = {}
-        for process in job.processes:
-            whole, threads = job.states_of(process)
-            self._wholes[id(process)], self._threads[id(process)] = Node.of(whole), list(map(Node.of, threads))
-        linker = Linker(job, self._threads, self._wholes)
-        nodes = [node for threads in self._threads.values() for node in threads]
+        self._near = near = Surroundings(job)
+        nodes = [node for process in job.processes for node in near.threads(process)]
         for node in nodes:
             if node.position is None:
-                linker.link(node)
-        for node in self._wholes.values():
-            linker.link_whole(node)
+                link_thread(near, node)
+        for node in (task for process in job.processes for task in near.tasks(process)):
+            link_task(near, node)
+        for node in near.whole(job.processes):
+            link_whole(near, node)
         self.operations = link_operations(job, (node for node in nodes if node.position), self.issuer)
         for node in self.operations:
             if node.operation and not node.operation.rivals and job.vantage.live:
-                node.stand_ins = [self._wholes[id(t.process)] if t.position else t for t in node.targets]
-                if any(has_loose_operations(self._threads[id(t.process)]) for t in node.targets if t.position):
+                node.stand_ins = [near.whole([t.process])[0] if t.position else t for t in node.targets]
+                if any(has_loose_operations(near.threads(t.process)) for t in node.targets if t.position):
                     node.certain = node.certain and any(target.kind == "exited" for target in node.targets)
         self.roots = self._find_roots()
 
@@ -47,7 +45,7 @@ class Graph:
             if rank not in self._unseen:
                 self._unseen[rank] = Node("unseen", rank=rank, targets=self._outside_ranks)
             return self._unseen[rank]
-        trainer, threads = self.trainer(process), self._threads[id(process)]
+        trainer, threads = self.trainer(process), self._near.threads(process)
         if like and like.process and like.thread is not like.process.trainer and (task := _task_of(like)):
             twins = [thread for thread in threads if thread is not trainer and _task_of(thread) == task]
             if len(twins) == 1:
@@ -59,13 +57,13 @@ class Graph:
 
     def trainer(self, process: Process) -> Node:
         thread = process.trainer
-        return next((t for t in self._threads[id(process)] if t.thread is thread), self._wholes[id(process)])
+        return next((t for t in self._near.threads(process) if t.thread is thread), *self._near.whole([process]))
 
     @functools.cached_property
     def _outside_ranks(self) -> list[Node]:
         """Any of these may be a rank that has not said so yet, or about to start one."""
         outside = (p for p in self.job.processes if p.state == "alive" and self.job.rank_of(p) is None)
-        return [self._wholes[id(process)] for process in outside]
+        return self._near.whole(outside)
 
     def _find_roots(self) -> list[Node]:
         job = self.job
@@ -82,7 +80,7 @@ class Graph:
             return living
         alive = [process for process in job.processes if process.state != "exited"]
         tops = [p for p in alive if (job.find(p.host, p.parent) or Process(state="exited")).state == "exited"]
-        training = [process for process in alive if process.step is not None]
+        training = [process for process in alive if process.step is not None or process.communicates]
         return [self.trainer(process) for process in training or tops]
 
     @functools.cached_property
@@ -100,7 +98,7 @@ class Graph:
         """The processes above it that may end it and go on, as a launcher does not."""
         above = list(self.job.ancestry(node.process))[1:] if node.process else []
         living = (p for p in above if p.state != "exited" and not (p.main_thread and is_launcher(p.main_thread.stack)))
-        return [self._wholes[id(process)] for process in living]
+        return self._near.whole(living)
 
     @functools.cached_property
     def bottoms(self) -> list[Bottom]:
@@ -138,7 +136,7 @@ class Graph:
         """Of a thread and whatever could end its wait, the one that worked last."""
         below = reachable([node], lambda other: other.targets if other.kind != "collective" else ())
         idle = {other: own for other in below if other.thread and (own := self._work.idle_for(other)) is not None}
-        return min(idle, key=lambda other: (idle[other], not other.frame), default=node)
+        return min(idle, key=lambda other: (idle[other], not other.frame, other.kind == "event_loop"), default=node)
 
 
 def _task_of(node: Node) -> tuple[str, str] | None:

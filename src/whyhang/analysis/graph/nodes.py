@@ -41,7 +41,9 @@ class Node(State):
 
     @property
     def is_a_relay(self) -> bool:
-        """It waits for threads of its own that are in collectives."""
+        """It is the loop of the tasks that say more, or waits for threads of its own that are in collectives."""
+        if self.kind == "event_loop":
+            return bool(self.leads)
         is_sure = self.kind == "join" or self.wait.variety == "future"
         return is_sure and bool(self.leads) and all(lead.kind == "collective" for lead in self.leads)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from whyhang.analysis.graph.nodes import Node
 from whyhang.knowledge.faults import NO_WAKE_UPS
-from whyhang.knowledge.stacks import awaits_orders, is_housekeeping, packages_in
+from whyhang.knowledge.stacks import awaits_orders, is_housekeeping, library_part, packages_in
 
 _NATIVE_CALLBACKS = frozenset({"ray", "grpc"})
 
@@ -12,7 +12,7 @@ _NATIVE_CALLBACKS = frozenset({"ray", "grpc"})
 def may_serve(thread: Node, waiter: Node) -> bool:
     """Any thread of a process may end another's wait, unless it is known to mind its own business."""
     if is_housekeeping(thread.stack):
-        return not packages_in(thread.stack).isdisjoint(packages_in(waiter.stack))
+        return not packages_in(thread.stack).isdisjoint(packages_in(library_part(waiter.stack)))
     return not awaits_orders(thread.stack) or waiter.kind == "loader"
 
 

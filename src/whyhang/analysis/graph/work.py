@@ -8,9 +8,11 @@ from whyhang.analysis.states import Scene
 from whyhang.analysis.states.routine import is_routine
 from whyhang.analysis.states.threads import idle_for
 from whyhang.knowledge.devices import is_computing
+from whyhang.knowledge.syntax import loops_at
 from whyhang.model import Activity, Process
 from whyhang.model.states import RENDEZVOUS
 
+_HEAVY_BYTES_PER_S = 16_000
 _ERRAND_S = 10.0
 """A monitor's child, such as nvidia-smi, is younger than this."""
 
@@ -18,7 +20,7 @@ _ERRAND_S = 10.0
 class Work:
     def __init__(self, job: Scene, roots: Sequence[Node], involved: Sequence[Node]) -> None:
         self._job = job
-        routine = {node for node in involved if node.routine}
+        routine = {node for node in involved if node.routine or node.is_a_task}
         errands = [lead for node in routine for lead in node.leads if _is_an_errand(node, lead)]
         routine.update(thread for errand in errands for thread in errand.targets)
         awaited = [*roots, *(node for node in involved if node.thread and node not in routine)] if routine else []
@@ -29,8 +31,13 @@ class Work:
     def idle_for(self, node: Node) -> float | None:
         job, activity = self._job, node.thread.activity if node.thread else None
         position = node.operation.position if node.operation else node.position
-        if node.kind == "store" or (position and position.call.op in RENDEZVOUS):  # These poll a store.
+        # These poll a store, or wake beside Ray's own traffic.
+        if node.kind in ("store", "actor") or (position and position.call.op in RENDEZVOUS):
             return activity.still_for_s if activity else None
+        if node.kind == "idle_actor":  # A run of short calls is seldom caught in the act.
+            return activity.strained_ago_s if activity else None
+        if activity and node.is_a_task:
+            return self._of_a_task(node, activity)
         if node.operation and not node.targets:
             return self._since_it_moved(node.operation)
         if node.kind == "silent" and node.process:
@@ -39,14 +46,46 @@ class Work:
             return None
         if node.kind == "prompt":
             return 0
-        spinning = node.kind in ("collective", "device", "gil", "stopped")
+        spinning = node.kind in ("collective", "device", "gil", "stopped") or node.wait.variety == "peers"
         if not spinning and node.process.uses_gpu and is_computing(job, node.process):
             return 0
         if activity and node in self._housekeeping:
             return _least(activity.strained_ago_s, activity.still_for_s if activity.has_moved else None)
-        idle = self._polling_for(node, activity) if activity else None
+        idle = (
+            (self._of_a_loop if node.kind == "event_loop" else self._polling_for)(node, activity) if activity else None
+        )
         idle = idle_for(node.thread, spinning=spinning) if idle is None else idle
         return idle if idle is None or node.kind == "collective" else _least(idle, node.process.gpu_worked_ago_s)
+
+    def _of_a_task(self, node: Node, activity: Activity) -> float | None:
+        """It works if it comes to a new place, or if it is needed and wakes from more than a poll."""
+        if node in self._housekeeping or node.frame is None:
+            return activity.still_for_s if activity.has_moved and node.frame else None
+        loops = loops_at(self._job.source(node.frame))
+        has_an_end = not loops or loops[0].text.split()[0] != "while"
+        polls = node.kind == "poll" and (node.routine or node.wait.variety == "retry" or not has_an_end)
+        polls |= node.thread is not None and node.thread.has_deadline
+        return _least(activity.still_for_s, None if polls else activity.advanced_ago_s)
+
+    def _of_a_loop(self, node: Node, activity: Activity) -> float | None:
+        """What it computes only for tasks that poll is no work, nor what it sends and receives only for bystanders."""
+        tasks = [task for task in node.targets if task.is_a_task]
+        if not any(task.frame for task in tasks):
+            return None
+
+        def since(ago_s: float | None, for_whom: list[Node]) -> float | None:
+            woke = (task.thread.activity.advanced_ago_s for task in for_whom if task.thread and task.thread.activity)
+            last = _least(activity.still_for_s, *woke) or 0.0
+            return ago_s if ago_s is None or len(for_whom) == len(tasks) else max(ago_s, last)
+
+        computed = since(activity.computed_ago_s, [task for task in tasks if not self._only_polls(task)])
+        moved = since(activity.moved_data_ago_s, [task for task in tasks if task not in self._housekeeping])
+        is_heavy = activity.data_bytes >= _HEAVY_BYTES_PER_S * max(activity.window_s, 1)
+        return 0 if is_heavy else _least(activity.still_for_s, computed, moved)
+
+    def _only_polls(self, task: Node) -> bool:
+        loop = next((block for block in self._job.source(task.frame).blocks if block.kind == "loop"), None)
+        return task.kind == "poll" and loop is not None and loop.idles
 
     def _since_it_moved(self, operation: Operation) -> float | None:
         """Everyone is there, so bytes on the wire, or kernels ahead of it, are its work."""

@@ -139,7 +139,9 @@ def node_lost(job: Job) -> Sign:
 
 def of_processes(job: Job) -> Iterator[Sign]:
     """For a job that has ended with an error."""
-    failed = sorted((p for p in job.processes if p.fatal_error or p.status), key=_failed_at)
+    # A tool without torch may have failed long ago, and to no harm.
+    known = (p for p in job.processes if p.probed or p.rank is not None or not p.errors)
+    failed = sorted((p for p in known if p.fatal_error or p.status), key=_failed_at)
     echoes = [(p, error) for p in failed if (error := failure(p)) and p.rank is not None and not _is_own(p)]
     own = [process for process in failed if _is_own(process)]
     aborted = [p for p in own if p.rank is not None and not failure(p) and p.status == ABORTED]

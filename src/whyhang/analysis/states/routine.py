@@ -10,6 +10,8 @@ def is_routine(job: Job, process: Process, thread: Thread) -> bool:
     trains = process.rank is not None or bool(process.step)
     if thread.activity is None or (trains and thread is process.trainer) or runs_a_task(thread.stack):
         return False
+    if any(task.loop == thread.ident and own_code(task.stack) for task in process.tasks):
+        return False  # Each task is judged for itself.
     if not thread.activity.paced:
         return _listens_to_its_own_process(process, thread)
     is_aside = bool(thread.daemon) or not trains

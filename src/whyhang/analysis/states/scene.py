@@ -12,6 +12,7 @@ from whyhang.analysis.states.frontier import Frontier
 from whyhang.analysis.states.log import Log, Sign
 from whyhang.analysis.states.reported_waits import counted_ranks, dumped_threads
 from whyhang.analysis.states.routine import is_routine
+from whyhang.analysis.states.tasks import state_of_task
 from whyhang.analysis.states.threads import wait_of
 from whyhang.analysis.states.worlds import each_world
 from whyhang.knowledge.signs import DEPTH
@@ -39,7 +40,7 @@ class Scene(Job):
         self._positions = Positions(self, self.frontier)
 
     def states_of(self, process: Process) -> tuple[State, list[State]]:
-        """The process as a whole, and its threads unless it has none that could act."""
+        """The process as a whole, and its threads and tasks, unless it has none that could act."""
         rank, live, history = self.rank_of(process), self.vantage.live, process.history
         basis: Basis = "reported" if self.vantage.reported else "observed"
         if process.host in self.silent_hosts:
@@ -55,7 +56,9 @@ class Scene(Job):
             routine = thread is not None and is_routine(self, process, thread)
             kind: Kind = "collective" if position else wait.kind
             threads.append(State(kind, process, thread, rank, wait, position, basis, routine))
-        return State("process", process, rank=rank), threads
+        resting = {state.thread.ident for state in threads if state.thread and state.wait.kind == "event_loop"}
+        tasks = [state_of_task(self, process, task, rank) for task in process.tasks if task.loop in resting]
+        return State("process", process, rank=rank), threads + tasks
 
     def dumped(self) -> list[State]:
         return dumped_threads(self, self.log) if self.vantage.reported else []

@@ -1,12 +1,25 @@
 """What one thread is waiting for, from its stack, its system call and its source line."""
 
+from whyhang.analysis.states.tasks import tasks_of, wait_of_loop
 from whyhang.knowledge import syntax
 from whyhang.knowledge.devices import is_computing, is_idle, is_spinning
+from whyhang.knowledge.native_frames import variety_of
 from whyhang.knowledge.packages import package_of
-from whyhang.knowledge.stacks import copies_between_gpus, has, library_part, name_of, own_frame, own_stack
+from whyhang.knowledge.stacks import (
+    copies_between_gpus,
+    has,
+    library_part,
+    name_of,
+    operation_in,
+    own_frame,
+    own_stack,
+    rests_in_an_event_loop,
+)
 from whyhang.knowledge.waits import wait_in_library, wait_on_files
 from whyhang.model import Job, Process, Stack, Syscall, Thread, Wait
 from whyhang.model.process import SETTLED_S
+
+_IN_NATIVE_CODE = frozenset({"native", "unknown", "device", "running", "gil"})
 
 
 def idle_for(thread: Thread, *, spinning: bool = False) -> float | None:
@@ -19,8 +32,26 @@ def idle_for(thread: Thread, *, spinning: bool = False) -> float | None:
 
 
 def wait_of(job: Job, process: Process, thread: Thread) -> Wait:
+    wait = _by_python_frames(job, process, thread)
+    named, spins = operation_in(thread.stack), wait.kind == "running" and process.uses_gpu
+    if process.communicates and named and (wait.kind != "running" or (spins and named != "backward")):
+        return Wait("native", "peers", named)
+    if wait.kind not in _IN_NATIVE_CODE:
+        return wait
+    if variety := variety_of(thread.native_stack):
+        return Wait("gil") if variety == "gil" else wait._replace(variety=variety)
+    if wait.kind == "native" and has(thread.stack, "distributed/rpc/api.py", "rpc_sync"):
+        return wait._replace(variety="rpc")
+    return wait._replace(variety="torch_future") if has(thread.stack[:1], "torch/futures/__init__.py") else wait
+
+
+def _by_python_frames(job: Job, process: Process, thread: Thread) -> Wait:
     stack, call = own_stack(thread.stack), thread.syscall
     line = job.source(stack[0]).text if stack and package_of(stack[0].file) is None else ""
+    if rests_in_an_event_loop(stack) and (call or not thread.computes or tasks_of(process, thread)):
+        return wait_of_loop(process, thread)
+    if thread.keys:
+        return Wait("store", target=", ".join(thread.keys))
     if _waits_on_device(job, process, thread):
         return Wait("device")
     if call is None and thread.computes:

@@ -1,5 +1,8 @@
-"""Starts the probe once torch has been imported. Every Python process of the job pays for this file: keep it small."""
+"""Starts each part of the probe when a process first needs it. Every Python process pays for this: keep it small."""
 
+import _thread
+import _weakref
+import atexit
 import os
 import sys
 
@@ -8,6 +11,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 PACKAGE = "_whyhang_probe"
+_LASTING_S = 1.0
+"""An event loop that has run for this long is worth a thread of ours."""
+LOOPS: "dict[int, Any]" = {}
+"""By thread, a weak reference to the event loop that it ran last."""
 
 
 def _has_moved() -> bool:
@@ -19,16 +26,17 @@ def _has_moved() -> bool:
         return home != stream.read().strip() + os.readlink("/proc/self/ns/pid")
 
 
-def _start() -> None:
+def _call(module: str, function: str, *arguments: "Any") -> None:
     try:
-        if _has_moved():
+        if _has_moved() or "WHYHANG_PROBE_DIR" not in os.environ:
             return
         import importlib.util
 
-        folder = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-        spec: Any = importlib.util.spec_from_file_location(PACKAGE, os.path.join(folder, "__init__.py"))
-        sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
-        importlib.import_module(PACKAGE + ".hooks").install()
+        if PACKAGE not in sys.modules:
+            folder = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+            spec: Any = importlib.util.spec_from_file_location(PACKAGE, os.path.join(folder, "__init__.py"))
+            sys.modules.setdefault(PACKAGE, importlib.util.module_from_spec(spec))
+        getattr(importlib.import_module(PACKAGE + "." + module), function)(*arguments)
     except Exception:  # The supervisor sees a process without a probe, and says so.
         pass
 
@@ -37,11 +45,14 @@ def _is_a_file_loader(loader: object) -> bool:
     return any(kind.__name__ == "FileLoader" for kind in type(loader).__mro__)
 
 
-class _TorchFinder:
+class _Finder:
     """Stays until the import really runs, since a program may call `find_spec("torch")` first."""
 
+    def __init__(self, package: str, part: str) -> None:
+        self._package, self._part = package, part
+
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name != "torch" or self not in sys.meta_path:
+        if name != self._package or self not in sys.meta_path:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
@@ -57,7 +68,7 @@ class _TorchFinder:
             run_module(module)
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
-                _start()
+                _call(self._part, "install")
 
         loader.exec_module = exec_module
         return spec
@@ -66,8 +77,49 @@ class _TorchFinder:
         pass
 
 
+def _watch_loops() -> None:
+    """An event loop calls this function as it starts to run: asyncio's in Python 3.6 to 3.14, and uvloop 0.22's."""
+    original = sys.set_asyncgen_hooks
+
+    def set_asyncgen_hooks(*args: "Any", **kwargs: "Any") -> None:
+        original(*args, **kwargs)
+        loop, known = getattr(kwargs.get("firstiter"), "__self__", None), LOOPS.get(_thread.get_ident())
+        if loop is not None and (known is None or known() is not loop):
+            try:
+                LOOPS[_thread.get_ident()] = _weakref.ref(loop)
+                loop.call_later(_LASTING_S, _call, "reporter", "start_answering")
+            except Exception:
+                return
+            if PACKAGE in sys.modules:
+                _call("tasks", "watch_lost_tasks")
+
+    sys.set_asyncgen_hooks = set_asyncgen_hooks
+
+
+def _watch_failures() -> None:
+    """A server or a driver may never import torch. It is told of only if it fails, or loses a thread."""
+
+    def at_exit() -> None:
+        if getattr(sys, "last_value", None) is not None:
+            _call("reporter", "finish_reporting")
+
+    def excepthook(failure: "Any") -> None:
+        _call("errors", "record_errors", failure.exc_value, "ended_thread")
+        original(failure)
+
+    atexit.register(at_exit)
+    # From Python 3.8, `threading` takes its hook from `_thread` when it is imported.
+    owner, name = (sys.modules["threading"], "excepthook") if "threading" in sys.modules else (_thread, "_excepthook")
+    original: Any = getattr(owner, name, None)
+    if original is not None:
+        setattr(owner, name, excepthook)
+
+
 if sys.version_info >= (3, 6) and os.path.isdir(os.environ.get("WHYHANG_PROBE_DIR", "")):
-    if "torch" in sys.modules:
-        _start()
-    else:
-        sys.meta_path.insert(0, _TorchFinder())
+    _watch_loops()
+    _watch_failures()
+    for _package, _part in (("ray", "actors"), ("torch", "hooks")):
+        if _package in sys.modules:
+            _call(_part, "install")
+        else:
+            sys.meta_path.insert(0, _Finder(_package, _part))

@@ -1,0 +1,21 @@
+"""Every rank waits in the store, so nobody is left to set a key."""
+
+from whyhang.analysis.causes.clues import MAX_GROUPS, Clue
+from whyhang.analysis.graph import Graph, Node
+from whyhang.analysis.states import ranks_of
+from whyhang.model import Fact
+
+
+def all_wait_for_keys(graph: Graph) -> bool:
+    return len(graph.roots) >= graph.job.world_size > 1 and all(root.kind == "store" for root in graph.roots)
+
+
+def explain_keys(graph: Graph) -> Clue:
+    """The keys show how the ranks differ, but not which of them is wrong."""
+    alike: dict[object, list[Node]] = {}
+    for root in graph.roots:
+        alike.setdefault((root.wait.target, root.frame), []).append(root)
+    sides, ranks = sorted(alike.values(), key=len), ranks_of(graph.roots)
+    facts = [Fact("no_key_comes", ranks, states=sides[0])]
+    facts += [Fact("wants_key", states=side, stack=side[0].stack) for side in sides[:MAX_GROUPS]]
+    return Clue("rank_stuck", facts, stuck_at=sides[0][0].frame, involved=ranks)

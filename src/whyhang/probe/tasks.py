@@ -1,0 +1,203 @@
+"""asyncio's tasks: their stacks, who owes what they await, and errors that ended them. For CPython 3.7 to 3.14.
+
+Tasks are read during a stall and from the probe's thread, so a healthy loop pays nothing.
+"""
+
+import functools
+import gc
+import logging
+import sys
+import weakref
+from types import FrameType
+from typing import Any, Dict, Iterator, List, Set, Tuple
+
+from .errors import TROUBLED_TASKS, is_users, record_errors
+from .patching import harmless
+from .state import MAX_FRAMES, Json, place_of
+from .threads import Frames, awaited_future, runners_of_futures
+from .variables import is_of, local_of, locks_in, turns_in, variables_of
+
+_MAX_TASKS, _MAX_ALIKE, _MAX_DESCRIBED = 20_000, 4, 200
+_SOON_S = 30.0
+"""A wait with a time-out as short as this may be a poll."""
+_waits: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+"""By task, a weak reference to the future that it awaited when it was last seen."""
+_reported: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+@harmless
+def _note_lost_task(record: logging.LogRecord) -> None:
+    if record.exc_info and "never retrieved" in str(record.msg)[:80]:
+        record_errors(record.exc_info[1], "ended_task")
+
+
+def _filter(record: logging.LogRecord) -> bool:
+    _note_lost_task(record)
+    return True
+
+
+@harmless
+def watch_lost_tasks() -> None:
+    """A failed task that nobody refers to is gone at once, and asyncio logs its error."""
+    if "asyncio" in sys.modules:
+        logging.getLogger("asyncio").addFilter(_filter)
+
+
+def record_failed_tasks() -> None:
+    """Asking a task for its error would mark that as read, and asyncio would no longer log it."""
+    module = sys.modules.get("asyncio.tasks")
+    listed = getattr(module, "_scheduled_tasks", None) or getattr(module, "_all_tasks", None) or weakref.WeakSet()
+    for reference in [*listed.data.copy(), *TROUBLED_TASKS.data.copy()]:  # type: ignore[attr-defined,union-attr]
+        task = reference()
+        if getattr(task, "_log_traceback", False) and task not in _reported:
+            _reported.add(task)
+            record_errors(task._exception, "ended_task")
+
+
+def describe_tasks(threads: Frames, described: List[Json]) -> List[Json]:
+    """Of every running loop. It adds to the `owers` of the `described` threads."""
+    known = list(sys.modules["whyhang_boot"].LOOPS.items())
+    loops = {ident: loop for ident, loop in ((i, found()) for i, found in known if i in threads) if loop is not None}
+    loops = {ident: loop for ident, loop in loops.items() if loop.is_running()}
+    list_tasks = getattr(sys.modules.get("asyncio"), "all_tasks", lambda loop: ())
+    tasks = [_Task(task, ident) for ident, loop in loops.items() for task in list(list_tasks(loop))[:_MAX_TASKS]]
+    kept = _fold([task for task in tasks if task.frames])
+    owers: Dict[int, Set[int]] = {}
+    for task in tasks:
+        for held in _held_by_callbacks(task.task):
+            owers.setdefault(id(held), set()).add(task.shown_as)
+    _add_pools(threads, owers)
+    main = id(getattr(sys.modules.get("asyncio.base_events"), "_run_until_complete_cb", owers))
+    for thread in described:
+        future = awaited_future(threads[thread["ident"]])
+        thread["owers"] += owers.get(id(future), ()) if future is not None else ()
+        thread["owers"] += [t.shown_as for t in kept if t.loop == thread["ident"] and t.shown_as in owers.get(main, ())]
+    entries = _describe(kept, {id(task.task): task.shown_as for task in tasks}, owers)
+    _mark_deadlines(entries, {id(held) for loop in loops.values() for held in _held_by_timers(loop)})
+    return entries + [entry for ident, loop in loops.items() for entry in _callbacks(ident, loop)]
+
+
+class _Task:
+    def __init__(self, task: Any, loop: int) -> None:
+        self.task, self.loop, self.shown_as = task, loop, id(task)
+        self.waiter, self.frames = task._fut_waiter, _frames_of(task._coro)
+        self.stack = tuple(place_of(frame) for frame in self.frames)
+        self.alike = 1
+        before = _waits.get(task)
+        self.woke = self.waiter is None or before is None or before() is not self.waiter
+        _waits[task] = weakref.ref(task if self.waiter is None else self.waiter)
+
+
+def _frames_of(awaitable: Any) -> List[FrameType]:
+    """Innermost first. Empty for a task that is running, whose calls are on its thread's stack."""
+    frames: List[FrameType] = []
+    while awaitable is not None and len(frames) < MAX_FRAMES:
+        kind = type(awaitable).__name__
+        if kind in ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper"):
+            awaitable = next(iter(gc.get_referents(awaitable)), None)
+            continue
+        prefix = {"coroutine": "cr", "generator": "gi", "async_generator": "ag"}.get(kind)
+        frame = prefix and getattr(awaitable, f"{prefix}_frame")
+        if not frame:
+            break
+        if prefix != "ag" and getattr(awaitable, f"{prefix}_running"):
+            return []
+        frames.insert(0, frame)
+        awaitable = getattr(awaitable, "gi_yieldfrom" if prefix == "gi" else f"{prefix}_await")
+    return frames
+
+
+def _fold(tasks: List[_Task]) -> List[_Task]:
+    """Thousands of rollouts wait in a few places. A few of each stand for the rest, and the rarest come first."""
+    places: Dict[Any, List[_Task]] = {}
+    for task in sorted(tasks, key=lambda task: id(task.task)):
+        places.setdefault((task.loop, task.stack), []).append(task)
+    kept = []
+    for group in sorted(places.values(), key=len):
+        for task in group[_MAX_ALIKE:]:
+            task.shown_as, group[0].woke = group[0].shown_as, group[0].woke or task.woke
+        for task in group[:_MAX_ALIKE]:
+            task.alike = len(group)
+            kept.append(task)
+    return kept[:_MAX_DESCRIBED]
+
+
+def _held_by(callback: Any) -> Iterator[Any]:
+    """`gather`, `wait`, `shield`, task groups and wrapped futures each wake their waiter from such a function."""
+    yield callback
+    if type(callback) is functools.partial:
+        yield from (*callback.args, *callback.keywords.values())
+        callback = callback.func
+    owner = getattr(callback, "__self__", None)
+    if is_of(owner, "asyncio.tasks", "asyncio.taskgroups", "asyncio.timeouts") and hasattr(owner, "__dict__"):
+        yield from list(vars(owner).values())
+    for cell in getattr(callback, "__closure__", None) or ():
+        yield from gc.get_referents(cell)  # Reading an empty cell raises.
+
+
+def _held_by_callbacks(future: Any) -> Iterator[Any]:
+    for callback, _ in list(future._callbacks or ()):
+        if type(getattr(callback, "__self__", None)) is not type(future):  # Not another task's own wake-up.
+            yield from _held_by(callback)
+
+
+def _held_by_timers(loop: Any) -> Iterator[Any]:
+    soon = loop.time() + _SOON_S
+    for timer in list(getattr(loop, "_scheduled", ())):
+        if not timer._cancelled and timer._when < soon:
+            yield from (*_held_by(timer._callback), *(timer._args or ()))
+
+
+def _add_pools(threads: Frames, owers: Dict[int, Set[int]]) -> None:
+    """`to_thread` and `run_in_executor` chain a pool's future to the loop's."""
+    for ident in runners_of_futures(threads).values():
+        item = local_of(threads[ident], "futures/thread.py", "_worker", "work_item")
+        for callback in list(getattr(getattr(item, "future", None), "_done_callbacks", ())):
+            for held in _held_by(callback):
+                owers.setdefault(id(held), set()).add(ident)
+
+
+def _owers_of(waiter: Any, shown: Dict[int, int], owers: Dict[int, Set[int]]) -> Set[int]:
+    if id(waiter) in shown:
+        return {shown[id(waiter)]}
+    found = set(owers.get(id(waiter), ())) if waiter is not None else set()
+    for child in list(getattr(waiter, "_children", None) or ()):  # A `gather` of futures that are no tasks.
+        found |= _owers_of(child, shown, owers)
+    return found
+
+
+def _describe(tasks: List[_Task], shown: Dict[int, int], owers: Dict[int, Set[int]]) -> List[Json]:
+    entries = []
+    for task in tasks:
+        inner = task.frames[0]
+        owner = variables_of(inner).get("self") if "/asyncio/" in inner.f_code.co_filename else None
+        wanted = owner if is_of(owner, "asyncio.locks", "asyncio.queues") else task.waiter
+        name = getattr(task.task, "get_name", str)()
+        timeout = local_of(task.frames[:3], "asyncio/tasks.py", "wait_for _wait", "timeout")
+        entry = {"ident": id(task.task), "loop": task.loop, "stack": task.stack, "alike": task.alike, "woke": task.woke}
+        entry.update(
+            name=task.stack[-1][2] if not name or name.startswith("Task-") else name[:100],
+            wanted=id(wanted),
+            owers=sorted(_owers_of(task.waiter, shown, owers) | _owers_of(wanted, shown, owers)),
+            locks=[locks_in(frame) if is_users(frame.f_code.co_filename) else {} for frame in task.frames],
+            turns=[turn for frame in task.frames for turn in turns_in(frame)],
+            has_deadline=type(timeout) in (int, float) and timeout < _SOON_S,
+        )
+        entries.append(entry)
+    return entries
+
+
+def _mark_deadlines(entries: List[Json], timed: Set[int]) -> None:
+    """Before Python 3.12, `wait_for` runs what it bounds as a task of its own."""
+    bounded = {ower for entry in entries if entry["has_deadline"] for ower in entry["owers"]}
+    for entry in entries:
+        entry["has_deadline"] = entry["has_deadline"] or entry["ident"] in timed or entry["ident"] in bounded
+
+
+def _callbacks(ident: int, loop: Any) -> List[Json]:
+    """The job's own functions that the loop is due to call. They can work, and are no task's."""
+    handles = [*getattr(loop, "_scheduled", ()), *getattr(loop, "_ready", []).copy()][:_MAX_TASKS]
+    codes = {getattr(getattr(handle._callback, "func", handle._callback), "__code__", None) for handle in handles}
+    own: List[Tuple[str, int, str]] = [(c.co_filename, c.co_firstlineno, c.co_name) for c in codes if c is not None]
+    entry = {"loop": ident, "woke": True}
+    return [dict(entry, ident=abs(hash(at)), name=at[2], stack=[at]) for at in own[:_MAX_ALIKE] if is_users(at[0])]
