@@ -1,4 +1,4 @@
-"""What whyhang costs a healthy job. Usage: overhead.py [step|start|supervisor|flat]... [--python P] [--seconds N]
+"""What whyhang costs a healthy job. Usage: overhead.py [step|tasks|start|supervisor|flat]... [--python P] [--seconds N]
 
 Every figure is CPU time, or a difference between neighbouring measurements, so that a busy machine matters little.
 The exit status is 1 if a limit is missed.
@@ -99,6 +99,60 @@ def main(rank):
 launch(main, 1)
 """
 
+# The same process again, whose loop makes, awaits, times out and cancels tasks, and does nothing else.
+TASKS = (
+    STEP.partition("def main")[0]
+    + """
+import asyncio
+
+async def rollout(queue):
+    for turn in range(4):
+        await asyncio.sleep(0)
+    await queue.put(turn)
+
+async def batch():
+    queue = asyncio.Queue(8)
+    tasks = [asyncio.ensure_future(rollout(queue)) for _ in range(64)]
+    spare = [asyncio.ensure_future(rollout(asyncio.Queue())) for _ in range(4)]
+    for _ in tasks:
+        await asyncio.wait_for(queue.get(), 60)
+        spare and spare.pop().cancel()
+    await asyncio.gather(*tasks, asyncio.get_running_loop().run_in_executor(None, int))
+
+async def main():
+    await asyncio.sleep(1.5)  # The probe's thread starts.
+    patched, order, ratios = hooks(), random.Random(0), []
+
+    async def timed(on):
+        for owner, name, wrapper in patched:
+            setattr(owner, name, wrapper if on else wrapper.__wrapped__)
+        if hasattr(sys, "monitoring"):
+            sys.monitoring.set_events(4, sys.monitoring.events.RAISE if on else 0)
+        await batch()
+        began = time.thread_time()
+        await batch()
+        return time.thread_time() - began
+
+    def own_thread():
+        tasks = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+        blocks_all = [t for t in tasks if "7ffbfeff" in open("/proc/self/task/%s/status" % t).read()]
+        return int(open("/proc/self/task/%s/schedstat" % blocks_all[0]).read().split()[0]) / 1e9
+
+    began, thread = time.monotonic(), own_thread()
+    for _ in range(int(sys.argv[1])):
+        first = order.random() < 0.5
+        one, two = await timed(first), await timed(not first)
+        ratios.append(one / two - 1 if first else two / one - 1)
+        if sys.argv[2] == "trains":
+            torch.ones(1, requires_grad=True).sum().backward()
+    share = (own_thread() - thread) / (time.monotonic() - began)
+    reach, middle = int(0.98 * len(ratios) ** 0.5), len(ratios) // 2
+    print(*sorted(ratios)[middle - reach : middle + reach + 1 : reach], share)
+
+asyncio.run(main())
+"""
+)
+
 RECORDING = """
 def main(rank, depth=30):
     if depth:
@@ -117,10 +171,10 @@ launch(main, 1)
 INSTALLING = """
 import sys, time
 boot = sys.modules["whyhang_boot"]
-start, boot._start = boot._start, lambda: None
+call, boot._call = boot._call, lambda *_: None
 import torch
 began = time.process_time()
-start()
+call("hooks", "install")
 print(time.process_time() - began)
 """
 
@@ -223,6 +277,19 @@ def step(options):
     return max(cost, low) < 0.005
 
 
+def tasks(options):
+    """A loop that makes no steps is captured again and again, and the probe's thread then reads every task."""
+    held = True
+    for mode, label in (("trains", "with steps"), ("quiet", "with no steps")):
+        with watched(options.python, TASKS, str(3 * options.pairs), mode) as (supervisor, folder):
+            assert supervisor.wait() == 0, "the job has failed"
+            low, middle, high, thread = last_numbers((folder / "output").read_text())
+        hooks = f"hooks {middle:+.2%} (95%: {low:+.2%} to {high:+.2%})"
+        print(f"an event loop {label}: {hooks}, the probe's thread {thread:.2%}, in all {middle + thread:.2%}")
+        held &= middle + thread < 0.02
+    return held
+
+
 def start(options):
     def cost(environment):
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -290,7 +357,7 @@ def flat(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (step, start, supervisor, flat)}
+    parts = {part.__name__: part for part in (step, tasks, start, supervisor, flat)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     parser.add_argument("--python", default=sys.executable, help="the job's interpreter, which has torch")

@@ -88,6 +88,7 @@ HANGS = [
     Hang("exit_handler", "exit_hang", [], "neither writes nor closes", proof=True),
     Hang("wrong_tag", "transport", [], "same tag", quick=True),
     Hang("unset_key", "rank_stuck", [1], "should set this key"),
+    Hang("crossed_keys", "rank_stuck", [], "the same key"),
     Hang("unopened_fifo", "blocked_io", [1], "named pipe"),
     Hang("kept_gil", "rank_stuck", [1], "keeps the GIL"),
 ]

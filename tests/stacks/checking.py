@@ -23,3 +23,7 @@ def check_hang(box, run, cause, culprits, lines):
 def check_healthy(run):
     assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
     assert "HUNG" not in run.stderr
+
+
+def words_of(run):
+    return "\n".join([run.finding["summary"], *run.finding["evidence"], *run.finding["next_steps"]])

@@ -1,8 +1,8 @@
 """A report points at the user's line, names the framework's call, and gives the fix in the framework's terms."""
 
 import pytest
-from harness import python_of
-from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for
+from harness import PYTHON, python_of, torchrun
+from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for, words_of
 
 pytestmark = pytest.mark.extended
 
@@ -41,3 +41,30 @@ def test_the_hang_is_named_in_the_frameworks_terms(box, job, cause, culprit, cal
 def test_its_twin_is_left_alone(box, job):
     framework, *rest = job.split()
     check_healthy(box.run(python_of("frameworks"), JOBS / f"with_{framework}.py", *rest, "healthy"))
+
+
+def under_torchrun(job):
+    script, *arguments = job.split()
+    python = python_of("frameworks") if script == "deepspeed" else PYTHON
+    return python, "-m", "torch.distributed.run", *torchrun(2, JOBS / f"with_{script}.py", *arguments)[1:]
+
+
+@pytest.mark.parametrize(
+    ("job", "cause", "culprit", "doing", "advice"),
+    [
+        ("deepspeed skipped_module", MISMATCH, 1, "ZeRO-3 gathers each module's weights", "set_z3_leaf_modules"),
+        ("deepspeed lone_checkpoint", MISMATCH, 0, "synchronises all ranks", "call `save_checkpoint` on every rank"),
+        ("stages lone_eval", "group_cycle", 1, "from stage to stage", "`eval` on every stage"),
+        ("stages lone_save", "group_cycle", 1, "`async_save` has a thread", "Call `async_save` on every rank"),
+    ],
+)
+def test_the_report_says_what_the_framework_was_doing(box, job, cause, culprit, doing, advice):
+    script, name = job.split()
+    run = box.run(*under_torchrun(job))
+    check_hang(box, run, cause, [culprit], lines_marked_for(JOBS / f"with_{script}.py", name))
+    assert doing in run.finding["summary"] and advice in words_of(run), run.stderr
+
+
+@pytest.mark.parametrize("job", ["deepspeed skipped_module", "stages lone_eval", "stages lone_save"])
+def test_the_same_calls_on_every_rank_are_left_alone(box, job):
+    check_healthy(box.run(*under_torchrun(job), "healthy"))

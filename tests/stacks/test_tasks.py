@@ -1,0 +1,64 @@
+"""A wait is followed through asyncio's tasks and through futures, to the user's line."""
+
+import pytest
+from harness import PYTHON, python_of
+from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for, words_of
+
+extended = pytest.mark.extended
+SWALLOWED = "swallowed_exception"
+TASKS, FUTURES = JOBS / "with_asyncio.py", JOBS / "with_futures.py"
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "words"),
+    [
+        ("dead", SWALLOWED, "ended an asyncio task"),
+        pytest.param("lost", SWALLOWED, "KeyError", marks=extended),
+        pytest.param("spinning", SWALLOWED, "KeyError", marks=extended),
+        pytest.param("gathered", SWALLOWED, "KeyError", marks=extended),
+        pytest.param("timed", SWALLOWED, "KeyError", marks=extended),
+        pytest.param("crowd", SWALLOWED, "KeyError", marks=extended),
+        pytest.param("to_thread", "lock_deadlock", "already holds that lock", marks=extended),
+    ],
+)
+def test_the_task_is_named(box, name, cause, words):
+    run = box.run(PYTHON, TASKS, name)
+    check_hang(box, run, cause, [], lines_marked_for(TASKS, name))
+    assert words in words_of(run), run.stderr
+
+
+@extended
+@pytest.mark.parametrize(("name", "words"), [("crossed", "2 tasks"), ("unset", "`synced`, an asyncio event")])
+def test_a_loop_that_nothing_can_wake_is_a_proof(box, name, words):
+    run = box.run(PYTHON, TASKS, name, options=["--on-hang", "stop", "--patience", "1h"])
+    check_hang(box, run, "lock_deadlock", [], lines_marked_for(TASKS, name))
+    assert words in words_of(run), run.stderr
+
+
+@extended
+@pytest.mark.parametrize("name", ["dead", "spinning", "timed", "crossed", "unset", "to_thread"])
+def test_its_twin_is_left_alone(box, name):
+    check_healthy(box.run(PYTHON, TASKS, name, "healthy"))
+
+
+@extended
+@pytest.mark.parametrize("job", ["torch-1.7", "python-3.12", "torch-2.14", "torch-2.10", "frameworks uvloop"])
+def test_tasks_are_seen_on_other_pythons_and_loops(box, job):
+    environment, *loop = job.split()
+    run = box.run(python_of(environment), TASKS, "gathered", *loop)
+    check_hang(box, run, SWALLOWED, [], lines_marked_for(TASKS, "gathered"))
+    assert "Task learn" in words_of(run), run.stderr
+
+
+@extended
+@pytest.mark.parametrize("name", ["thread", "process", "pool", "torch", "coroutine"])
+def test_a_future_leads_to_whoever_owes_it(box, name):
+    run = box.run(PYTHON, FUTURES, name)
+    check_hang(box, run, "blocked_io", [], lines_marked_for(FUTURES, name))
+    assert len(run.report["findings"]) == 1, run.stderr
+
+
+@extended
+@pytest.mark.parametrize("name", ["thread", "process", "pool", "torch", "coroutine"])
+def test_a_future_that_is_worked_on_is_left_alone(box, name):
+    check_healthy(box.run(PYTHON, FUTURES, name, "healthy"))
