@@ -54,8 +54,9 @@ def under_torchrun(job):
     [
         ("deepspeed skipped_module", MISMATCH, 1, "ZeRO-3 gathers each module's weights", "set_z3_leaf_modules"),
         ("deepspeed lone_checkpoint", MISMATCH, 0, "synchronises all ranks", "call `save_checkpoint` on every rank"),
+        ("deepspeed skipped_step", MISMATCH, 1, "Rank 1 skipped a barrier", "if not torch.isfinite(loss):"),
         ("stages lone_eval", "group_cycle", 1, "from stage to stage", "`eval` on every stage"),
-        ("stages lone_save", "group_cycle", 1, "`async_save` has a thread", "Call `async_save` on every rank"),
+        ("stages lone_save", MISMATCH, 1, "`async_save` has a thread", "Call `async_save` on every rank"),
     ],
 )
 def test_the_report_says_what_the_framework_was_doing(box, job, cause, culprit, doing, advice):

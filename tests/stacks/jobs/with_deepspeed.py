@@ -30,18 +30,25 @@ class Net(nn.Module):
 
 
 deepspeed.init_distributed("gloo")
-zero = {"stage": 2} if NAME == "lone_checkpoint" else {"stage": 3, "stage3_param_persistence_threshold": 0}
+zero = {"stage": 2} if NAME != "skipped_module" else {"stage": 3, "stage3_param_persistence_threshold": 0}
 config = {"train_micro_batch_size_per_gpu": 4, "zero_allow_untested_optimizer": True, "zero_optimization": zero}
 net = Net()
 engine, *_ = deepspeed.initialize(model=net, optimizer=torch.optim.AdamW(net.parameters()), config=config)
-for step in range(6):
-    is_odd = step == 3 and dist.get_rank() == 1
+for step in range(8):
+    is_odd = step == 5 and dist.get_rank() == 1
     end = time.monotonic() + 7
     while is_odd and HEALTHY and time.monotonic() < end:
         sum(range(1000))
     loss = engine(torch.randn(4, 16), HEALTHY or not is_odd or NAME != "skipped_module").mean()  # <- skipped_module
+    loss *= float("nan") if is_odd and NAME == "skipped_step" else 1
+    if not torch.isfinite(loss):  # <- skipped_step
+        continue
     engine.backward(loss)
     engine.step()
-    if NAME == "lone_checkpoint" and step == 3 and (dist.get_rank() == 0 or HEALTHY):
+    if NAME == "lone_checkpoint" and step == 5 and (dist.get_rank() == 0 or HEALTHY):
         engine.save_checkpoint(tempfile.gettempdir())  # <- lone_checkpoint
+    if step == 5:
+        engine.eval()  # No call of the builtin, which would keep the probe from reading `step`.
+        dist.barrier()
+        engine.train()
 dist.barrier()

@@ -45,6 +45,8 @@ def explain_cycle(job: Scene, bottom: Bottom) -> Clue:
     first = next((node for node in inside if node.rank in suspects), inside[0])
     if ran_out := _ran_out(job, bottom, inside):
         return ran_out
+    if skipped and added_at and not transfers:
+        return _one_sided(job, bottom, inside, Odd(suspects, skipped, added_at), first)
     links = [_link(node) for node in inside[:MAX_GROUPS]]
     at, guard, advice = None, None, Fact("pair_transfers" if transfers else "one_order")
     if skipped:
@@ -64,6 +66,17 @@ def explain_cycle(job: Scene, bottom: Bottom) -> Clue:
     cause: Cause = "collective_mismatch" if guard and not guard.about_rank else "group_cycle"
     is_guessed = not bottom.proven and any(_is_guessed(job, node) for node in core)
     return Clue(cause, facts, suspects, at, call_site(first), "inferred" if is_guessed else "observed")
+
+
+def _one_sided(job: Scene, bottom: Bottom, inside: list[Node], odd: Odd, culprit: Node) -> Clue:
+    """One side made a call that the other never will. That they wait in two groups is only the result."""
+    assert odd.passed_over
+    makers, operation = odd.passed_over.waiters, odd.passed_over
+    lacking = [node for node in inside if node not in makers] or inside
+    fact = Fact("added" if culprit in makers else "skipped", ranks_of(makers), ranks_of(lacking), group=operation.group)
+    fact = fact._replace(call=operation.position.call)
+    clue = _mismatch(job, bottom, fact, odd.suspects, stack_of(makers[0]), lacking[0], culprit)
+    return clue._replace(went_wrong_at=odd.at, stuck_at=call_site(culprit))
 
 
 def _ran_out(job: Scene, bottom: Bottom, inside: list[Node]) -> Clue | None:

@@ -138,6 +138,8 @@ def _read(job: Scene, many: Side, few: Side) -> _Reading:
     if extra is None and (ran_out := _ran_out(job, many, few, stacks, guards)):
         return ran_out
     extra = extra or _who_has_the_extra_call(many, few, guards, unusual)
+    if extra and other[extra] is unusual and not guards[extra] and _has_yet_to_come(job, other[extra], extra):
+        extra = None
     if extra is None:
         culprit = minority or unusual
         side = culprit or few
@@ -166,6 +168,17 @@ def _guards(job: Scene, side: Side, other: Side) -> list[Guard]:
     threads = [t for t, call in zip(trainers, calls, strict=True) if t and own_code(t.stack) == call]
     found = guards_of(job, _stack(job, side), stack)
     return [g for g in found if not g.jumps or may_have_jumped(job, g, stack, last, threads if threads[1:] else ())]
+
+
+def _has_yet_to_come(job: Scene, side: Side, other: Side) -> bool:
+    """It is at an earlier line of the same turn of their loop, so it has not skipped the other's call."""
+    trainers = (job.ranks[one.ranks[0]].trainer if one.ranks[0] in job.ranks else None for one in (side, other))
+    mine, theirs = (dict(trainer.turns) if trainer else {} for trainer in trainers)
+    for frame, beside in own_part(_stack(job, side), _stack(job, other))[:1]:
+        loops = [Frame(frame.file, b.line, frame.function) for b in job.source(frame).blocks if b.kind == "loop"]
+        same_turn = bool(loops) and all(loop in mine and mine[loop] == theirs.get(loop) for loop in loops)
+        return same_turn and beside is not None and frame.line < beside.line
+    return False
 
 
 def _habits(one: Side, two: Side) -> dict[Side, int]:

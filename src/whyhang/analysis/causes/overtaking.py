@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from whyhang.analysis.causes.alignment import site
+from whyhang.analysis.causes.branches import guard_of
 from whyhang.analysis.causes.habits import added_call
 from whyhang.analysis.graph import Node, Operation
 from whyhang.analysis.states import Scene, ranks_of
@@ -30,6 +33,9 @@ def overtaken(job: Scene, operations: list[Node]) -> Odd | None:
         if mine is None or theirs is None:
             continue
         if len(operation.waiters) <= len(ahead) and (call := added_call(mine, theirs)):
+            guard = guard_of(job, call.stack, ahead[0].stack)
+            if guard and guard.jumps and not guard.about_rank:  # Only a jump, and no choice of theirs, parts them.
+                return Odd(ranks_of(ahead), operation, replace(guard.frame, line=guard.block.line))
             return Odd(ranks_of(operation.waiters), operation, own_frame(call.stack))
         if len(operation.waiters) > len(ahead) or site(operation.position.call) in map(site, theirs.calls):
             return Odd(ranks_of(ahead), operation)
