@@ -4,6 +4,7 @@ from whyhang.analysis.blame import blame
 from whyhang.analysis.causes.naming import name_signs, name_waits
 from whyhang.analysis.graph import Graph
 from whyhang.analysis.graph.aftermath import origins
+from whyhang.analysis.pace import compare
 from whyhang.analysis.picture import fold
 from whyhang.analysis.states import Scene
 from whyhang.analysis.states.last_lines import ended_well
@@ -24,6 +25,7 @@ def conclude(evidence: Evidence) -> Conclusion:
     logged = (event.number("step") for event in reversed(job.log.of("progress")))
     step = min((p.step for p in job.processes if p.step), default=next((n for n in logged if n is not None), None))
     conclusion = Conclusion(judgement.verdict, job, job.vantage, step, notes=_notes(graph, judgement, len(graphs)))
+    conclusion = conclusion._replace(comparison=compare(evidence.paces))
     if judgement.verdict == "healthy":
         return conclusion
     waits = [] if judgement.is_over else name_waits(graph, judgement.works_within_s)

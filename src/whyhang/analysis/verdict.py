@@ -5,6 +5,7 @@ from typing import NamedTuple
 from whyhang.analysis.graph import Bottom, Graph
 from whyhang.analysis.states.endings import is_left_hanging
 from whyhang.analysis.states.last_lines import ended_well
+from whyhang.analysis.states.unprobed import all_go_round
 from whyhang.knowledge.signs import OF_THE_MACHINE, SIGNS
 from whyhang.model import Stall, Verdict
 
@@ -72,7 +73,7 @@ def _of_a_stall(graph: Graph, stall: Stall, idle: float | None) -> Verdict:
         return "hung"
     if stall.timed_out or is_left_hanging(job):
         return "hung"
-    if not job.vantage.launched and _all_advance(graph):
+    if not job.vantage.launched and (_all_advance(graph) or all_go_round(job.evidence.paces)):
         return "healthy"
     out_of_sight = any(_is_out_of_sight(graph, bottom) for bottom in graph.bottoms)
     seen = [bottom for bottom in graph.bottoms if bottom.nodes[0].kind not in ("unseen", "silent")]

@@ -4,20 +4,20 @@ import contextlib
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from whyhang.cluster import heartbeats
+from whyhang.cluster import heartbeats, paces
 from whyhang.cluster.heartbeats import Beat, Heart
 from whyhang.cluster.identity import Identity, by_address
 from whyhang.cluster.membership import Seat
 from whyhang.cluster.merge import merge, with_unseen_ranks
 from whyhang.cluster.packing import pack
 from whyhang.cluster.peers import CAPTURE_SUFFIX, Folder, Peer, Roll
-from whyhang.model import Evidence, Gap, Machine, Process
+from whyhang.model import Evidence, Gap, Machine, Pace, Process
 from whyhang.model.storage import write_atomically
 
 GRACE_S = 20.0
@@ -163,10 +163,18 @@ class Exchange:
             return
         self._captures += 1
         path = self._folder.path / f"{self._node}{CAPTURE_SUFFIX}"
-        data = b"%d %d\n" % (self._heart.beat.advances, self._captures) + pack(evidence)
+        data = b"%d %d\n" % (self._heart.beat.advances, self._captures) + pack(replace(evidence, paces=()))
         with contextlib.suppress(OSError):
             self._folder.within_deadline(lambda: write_atomically(path, data))
             self._set(capture=self._captures)
+
+    def trade_paces(self, own: Sequence[Pace]) -> tuple[Pace, ...] | None:
+        """Not for the main thread: it may block."""
+        if not self.spans or self._heart is None or self._heart.first_written is None:
+            return ()
+        with contextlib.suppress(OSError):
+            return paces.trade_paces(self._heart.path.with_suffix(paces.SUFFIX), own, self._heart.first_written)
+        return ()
 
     def view(self, patience_s: float = 0.0) -> View:
         """A node whose steps are long takes up to `patience_s` over its first capture."""
@@ -222,7 +230,7 @@ class Exchange:
 
     def _tidy(self) -> None:
         assert self._folder
-        for suffix in (heartbeats.SUFFIX, CAPTURE_SUFFIX):
+        for suffix in (heartbeats.SUFFIX, CAPTURE_SUFFIX, paces.SUFFIX):
             (self._folder.path / f"{self._node}{suffix}").unlink(missing_ok=True)
         self._folder.path.rmdir()
 

@@ -69,7 +69,7 @@ def _from_saved(files: Iterable[Path]) -> Evidence:
 
 def _is_ours(file: Path) -> bool:
     """What a run keeps beside its evidence says nothing more."""
-    return file.name.endswith((".errors.txt", ".healthy", ".hang", ".json", ".html"))
+    return file.name.endswith((".errors.txt", ".healthy", ".hang", ".pace", ".json", ".html"))
 
 
 def _from_logs(paths: Sequence[Path], meter: Meter) -> Evidence:

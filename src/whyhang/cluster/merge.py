@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from whyhang.cluster.paces import latest_paces
 from whyhang.model import Ending, Evidence, Gap, Stall
 from whyhang.model.ranks import name_ranks
 
@@ -33,6 +34,7 @@ def merge(nodes: Sequence[Evidence]) -> Evidence:
         snippets=tuple(dict.fromkeys(snippet for node in nodes for snippet in node.snippets)),
         gaps=tuple(dict.fromkeys(gap for node in nodes for gap in node.gaps)),
         peers=tuple(node.node or "" for node in nodes[1:]),
+        paces=latest_paces(pace for node in nodes for pace in node.paces),
     )
 
 

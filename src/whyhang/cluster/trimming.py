@@ -25,7 +25,7 @@ def ever_smaller(evidence: Evidence) -> Iterator[Evidence]:
     involved = {id(node.process) for node in graph.considered}
     needed = [_rounded(p) for p in evidence.processes if p.rank is not None or id(p) in involved or p.errors or p.exit]
     machines = tuple(replace(machine, checks=()) for machine in evidence.machines)
-    base = replace(evidence, machines=machines, peers=None, recoveries=(), events=evidence.events[-16:])
+    base = replace(evidence, machines=machines, peers=None, recoveries=(), paces=(), events=evidence.events[-16:])
     yield _with(base, needed)
     base = replace(base, command=(), gaps=(*base.gaps[:2], _SHORTENED), events=base.events[-4:])
     for level in _LEVELS:

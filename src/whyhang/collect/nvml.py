@@ -78,6 +78,7 @@ def _gpu(nvml: Any, ask: _Asker, index: int, handle: object) -> Gpu:
         memory_used_mb=memory.used >> 20 if memory else None,
         memory_total_mb=memory.total >> 20 if memory else None,
         pids=tuple(sorted({user.pid for user in users or ()})),
+        clock_mhz=ask(nvml.nvmlDeviceGetClockInfo, handle, nvml.NVML_CLOCK_SM),
     )
 
 

@@ -31,6 +31,11 @@ class Status(msgspec.Struct, frozen=True):
     turns: int
     collectives: int
     passes: int = 0
+    on_device: bool = False
+    collecting_ms: int = 0
+    looks: int = 0
+    queued_looks: int = 0
+    """Of the times that it looked at NCCL's recorder while being sampled, those that found a collective unfinished."""
 
 
 class Facts(msgspec.Struct):
@@ -214,6 +219,10 @@ class ProbeFolder:
                     if is_new and (snapshot := self.snapshot(pid)) and (snapshot.asked or asked) >= asked:
                         answers[pid] = snapshot
         return answers
+
+    def note_sampling(self, on: bool) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / "sampling").touch() if on else (self.path / "sampling").unlink()
 
     def forget(self, pid: int) -> None:
         for kind in ("status", "answers", "facts", "snapshot", "gloo", "nccl"):

@@ -42,14 +42,14 @@ class Progress:
         return any(now.turns > self._marked.get(pid, _AT_START).turns for pid, now in self.statuses.items())
 
     def newly_ended(self) -> list[int]:
-        ended = [pid for pid in self._first_seen if pid not in self._ended and not _exists(pid)]
+        ended = [pid for pid in self._first_seen if pid not in self._ended and not exists(pid)]
         self._ended.update(dict.fromkeys(ended, time.monotonic()))
         return ended
 
     def sweep(self) -> None:
         """Drop the files of processes that ended and cannot matter: workers, and the ranks of an earlier launch."""
         pids = {*self._probes.pids("facts"), *self._first_seen}
-        gone = {pid: self._probes.facts(pid) for pid in sorted(pids) if not _exists(pid)}
+        gone = {pid: self._probes.facts(pid) for pid in sorted(pids) if not exists(pid)}
         living = {pid: self._probes.facts(pid) for pid in self._first_seen if pid not in gone and gone}
         ranks = {pid: facts for pid, facts in living.items() if facts and facts.rank is not None}
         launch = max((self._first_seen[pid] for pid in ranks), default=0)
@@ -65,7 +65,7 @@ class Progress:
                     table.pop(pid, None)
 
 
-def _exists(pid: int) -> bool:
+def exists(pid: int) -> bool:
     return os.path.exists(f"/proc/{pid}")
 
 

@@ -73,6 +73,17 @@ def read_syscall(pid: int, tid: int, state: str, files: Mapping[int, str]) -> Sy
     return Syscall("sleep", True) if name in ("sleep", "sigsuspend") else Syscall("other", True)
 
 
+def sleeps_in(pid: int) -> str | None:
+    """For a main thread, at the cost of one read: futex, io, child or sleep. Empty if it runs, None if not shown."""
+    words = procfs.read(f"/proc/{pid}/syscall").split()
+    if len(words) < 7 or not words[0].isdigit():
+        return "" if words else None
+    name = _NAMES.get(int(words[0]), "other")
+    if name in ("select", "poll", "ppoll") and not int(words[1 if name == "select" else 2], 16):
+        return "sleep"  # As `time.sleep` does before Python 3.11.
+    return {"wait4": "child", "waitid": "child", "futex": name, "sleep": name, "other": ""}.get(name, "io")
+
+
 def _from_wchan(pid: int, tid: int, state: str) -> Syscall | None:
     """All that is left without tracing rights."""
     wchan = procfs.read(f"/proc/{pid}/task/{tid}/wchan")

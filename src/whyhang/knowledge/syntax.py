@@ -107,3 +107,7 @@ def receives(line: str) -> bool:
 
 def prompts(line: str) -> bool:
     return bool(re.search(r"(?<![\w.])input\(|\bsys\.stdin\.read", _code(line)))
+
+
+def collects_garbage(line: str) -> bool:
+    return bool(re.search(r"(?<![\w.])gc\.collect\(", _code(line)))

@@ -7,6 +7,7 @@ from whyhang.model.errors import InputError, Unreadable
 from whyhang.model.evidence import Check, Ending, Event, Evidence, Gap, Gpu, Machine, Recovery, Stall
 from whyhang.model.history import Call, GroupLog, History, Pending, Quote
 from whyhang.model.job import Job
+from whyhang.model.pace import Pace, Spell, Spot, Straggler
 from whyhang.model.process import Activity, Error, Exit, Lock, OpenFile, Process, Rendezvous, Syscall, Thread
 from whyhang.model.record import Record
 from whyhang.model.states import Basis, Position, State, Wait, WaitKind
@@ -14,7 +15,7 @@ from whyhang.model.states import Basis, Position, State, Wait, WaitKind
 __all__ = [
     "Activity", "Basis", "Block", "Call", "Cause", "Check", "Conclusion", "Confidence", "Crowd", "Diagnosis",
     "Divergence", "Ending", "Error", "Event", "Evidence", "Exit", "Explanation", "Fact", "Finding", "Frame", "Gap",
-    "Gpu", "GroupLog", "History", "InputError", "Job", "Lock", "Machine", "OpenFile", "Party", "Pending", "Position",
-    "Process", "Quote", "Record", "Recovery", "Rendezvous", "Snippet", "Stack", "Stall", "State", "Syscall", "Thread",
-    "Unreadable", "Vantage", "Verdict", "Wait", "WaitKind",
+    "Gpu", "GroupLog", "History", "InputError", "Job", "Lock", "Machine", "OpenFile", "Pace", "Party", "Pending",
+    "Position", "Process", "Quote", "Record", "Recovery", "Rendezvous", "Snippet", "Spell", "Spot", "Stack", "Stall",
+    "State", "Straggler", "Syscall", "Thread", "Unreadable", "Vantage", "Verdict", "Wait", "WaitKind",
 ]  # fmt: skip

@@ -1,13 +1,14 @@
 """What the analysis concludes. It holds no sentence: `wording` has one for each kind of fact."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from whyhang.model.code import Block, Frame, Stack
 from whyhang.model.diagnosis import Finding, Verdict
 from whyhang.model.evidence import Check, Event
 from whyhang.model.history import Call, Quote
 from whyhang.model.job import Job
+from whyhang.model.pace import Straggler
 from whyhang.model.process import Error
 from whyhang.model.states import State
 
@@ -65,6 +66,17 @@ class Vantage(NamedTuple):
     """By logs alone."""
 
 
+class Comparison(NamedTuple):
+    """Of the ranks' paces."""
+
+    stragglers: Sequence[Straggler] = ()
+    """Without their words."""
+    lacks: Literal["", "samples", "stacks", "readings", "peers"] = ""
+    """Why there is no telling."""
+    is_open: bool = False
+    """The latest spells point another way than the answer, so more would be of use."""
+
+
 class Conclusion(NamedTuple):
     verdict: Verdict
     job: Job
@@ -75,3 +87,4 @@ class Conclusion(NamedTuple):
     idle_for_s: float | None = None
     crowds: Sequence[Crowd] = ()
     notes: Sequence[Fact] = ()
+    comparison: Comparison = Comparison()

@@ -4,6 +4,7 @@ from typing import Literal
 
 from whyhang.model.code import Frame
 from whyhang.model.evidence import Gap, Recovery
+from whyhang.model.pace import Straggler
 from whyhang.model.record import Record
 
 Verdict = Literal["healthy", "slow", "hung", "failed", "unknown"]
@@ -63,6 +64,7 @@ class Diagnosis(Record, frozen=True):
     parties: tuple[Party, ...] = ()
     notes: tuple[str, ...] = ()
     """Worth knowing, though no cause: how the ranks' settings differ, what earlier runs did."""
+    stragglers: tuple[Straggler, ...] = ()
 
     @property
     def gist(self) -> object:

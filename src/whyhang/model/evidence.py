@@ -6,6 +6,7 @@ from msgspec import UNSET, UnsetType
 
 from whyhang.model.code import Snippet, Stack
 from whyhang.model.history import Quote
+from whyhang.model.pace import Pace
 from whyhang.model.process import Process
 from whyhang.model.record import Record
 
@@ -16,7 +17,7 @@ class Gap(Record, frozen=True, omit_defaults=False):
     what: str
     why: str
     remedy: str = ""
-    kind: Literal["stacks", "unheard", "driver_mismatch", "driver_stuck"] | UnsetType = UNSET
+    kind: Literal["stacks", "unheard", "driver_mismatch", "driver_stuck", "pace"] | UnsetType = UNSET
     """Only where something is decided by it."""
 
 
@@ -34,6 +35,7 @@ class Gpu(Record, frozen=True):
     pids: tuple[int, ...] = ()
     memory_busy_percent: int | None = None
     """The share of the time in which its memory was read or written."""
+    clock_mhz: int | None = None
 
 
 class Check(Record, frozen=True, omit_defaults=False):
@@ -122,6 +124,7 @@ class Evidence(Record, frozen=True):
     """The other supervisors whose evidence was found to be of the same moment of the same job."""
     node_count: int | None = None
     """How many supervisors the scheduler or launcher was told to start."""
+    paces: tuple[Pace, ...] = ()
 
     @property
     def observed(self) -> list[Process]:

@@ -75,6 +75,14 @@ def enqueued(kind: str) -> Optional[Dict[str, int]]:
     return {key: count for key, count in counts.items() if count > 0}
 
 
+def has_unfinished() -> Optional[bool]:
+    """On NCCL. None if there is no recorder, or nothing in it."""
+    dumper = _dumpers().get("nccl")
+    groups = _status(dumper).values() if dumper else ()
+    counts = [(int(group["last_enqueued_collective"]), int(group["last_completed_collective"])) for group in groups]
+    return any(issued > max(finished, 0) for issued, finished in counts) if counts else None
+
+
 def _entries(kind: str, dumper: Any, frames: bool, hung: bool) -> Optional[bytes]:
     """None while a dump could disturb the GPU."""
     if kind != "nccl":

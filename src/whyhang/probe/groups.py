@@ -13,6 +13,7 @@ from .handling import leaving
 from .patching import Function, harmless, replace
 from .reporter import start_reporting
 from .state import STATE, Json
+from .timings import time_collections
 
 
 def _arguments(function: Function, args: Any, kwargs: Json) -> Json:
@@ -54,6 +55,7 @@ def _note_arrival(c10d: Any) -> None:
     STATE.rank, STATE.world_size, STATE.joined = c10d.get_rank(), c10d.get_world_size(), True
     STATE.joined_at = time.time()
     STATE.members.setdefault("0", list(range(STATE.world_size or 0)))
+    time_collections()
     STATE.save()
 
 

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Any, Callable, List, Optional
 
-from . import flight
+from . import flight, timings
 from .cells import is_a_kernel, write_cells
 from .devices import Resumptions
 from .errors import record_errors
@@ -42,7 +42,17 @@ class _Reporter:
                     return
                 _attempt("progress counters", self.write_status)
                 _attempt("snapshots", self._answer)
-            time.sleep(TICK_S)
+            self._rest()
+
+    def _rest(self) -> None:
+        end = time.monotonic() + TICK_S
+        is_asked = RECORDER.on_device and STATE.joined and timings.is_asked()
+        while is_asked and time.monotonic() < end:
+            time.sleep(timings.gap_s())
+            with self.busy:
+                if not self.closed:
+                    _attempt("the Flight Recorder", timings.look_at_the_queue)
+        time.sleep(max(end - time.monotonic(), 0))
 
     def write_status(self) -> None:
         if STATE.reporting:
@@ -66,6 +76,8 @@ class _Reporter:
             "passes": STATE.passes,
             "turns": turns,
             "collectives": self._collectives,
+            "on_device": RECORDER.on_device,
+            **timings.timings(),
         }
         if status != self._written:
             data = json.dumps(status).ljust(STATUS_BYTES).encode()

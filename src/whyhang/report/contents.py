@@ -16,6 +16,7 @@ from whyhang.model.secrets import allowed_environment
 from whyhang.report.folding import Fold, Folder
 from whyhang.report.privacy import clean_all, make_cleaner
 from whyhang.report.timeline import Timeline, build_timeline
+from whyhang.report.waiting import Waiting, build_waiting
 
 _MAX_FINDINGS = 5
 _MAX_PARTIES = 10
@@ -67,6 +68,8 @@ class Contents(Record, frozen=True):
     gaps: Sequence[Gap]
     checks: Sequence[Check]
     environment: Sequence[tuple[str, str]]
+    stragglers: Sequence[str]
+    waiting: Waiting | None
 
 
 def gather(evidence: Evidence, diagnosis: Diagnosis) -> Contents:
@@ -88,6 +91,8 @@ def gather(evidence: Evidence, diagnosis: Diagnosis) -> Contents:
         diagnosis.gaps[:_MAX_ITEMS],
         list(_checks(evidence))[:_MAX_ITEMS],
         list(_environment(evidence))[:_MAX_ROWS],
+        [straggler.summary for straggler in diagnosis.stragglers],
+        build_waiting(evidence.paces, diagnosis.stragglers),
     )
     return replace(clean_all(contents, make_cleaner(evidence)), verdict=diagnosis.verdict)
 

@@ -15,6 +15,10 @@ def render_json(diagnosis: Diagnosis, folder: str | None = None) -> bytes:
         "format": FORMAT,
         "verdict": diagnosis.verdict,
         "findings": [finding_as_json(finding) for finding in diagnosis.findings],
+        "stragglers": [
+            {"ranks": one.ranks, "share_of_time": one.share_of_time, "at": _place(one.at), "summary": one.summary}
+            for one in diagnosis.stragglers
+        ],
         "gaps": [{"what": gap.what, "why": gap.why, "remedy": gap.remedy} for gap in diagnosis.gaps],
         "step": diagnosis.step,
         "quiet_for_s": diagnosis.quiet_for_s and round(diagnosis.quiet_for_s, 1),

@@ -37,6 +37,8 @@ def _blocks(contents: Contents) -> Iterator[str]:
     for place, finding in enumerate(contents.findings):
         yield f"{'### Also: ' if place else '### '}{_prose(finding.title)} ({finding.confidence})"
         yield from _finding(finding)
+    if contents.stragglers:
+        yield from ("### What slows it down", _list(contents.stragglers))
     if contents.notes:
         yield from ("### Worth knowing", _list(contents.notes))
     if parties := contents.parties:

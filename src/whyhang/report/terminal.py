@@ -35,10 +35,12 @@ def render_terminal(
             page.add(step, "     " if number else "Try: ")
     for lead in accounts[1 : 1 + _MAX_LEADS * (diagnosis.verdict != "slow")]:
         page.add(lead.summary, f"Also ({lead.confidence}): ")
+    for straggler in diagnosis.stragglers[: _MAX_LEADS if best else None]:
+        page.add(straggler.summary, "While it advanced: " * bool(best), bold=not best)
     notes = [*diagnosis.notes, *_recoveries(diagnosis)]
     for note in notes if all_notes else notes[:_MAX_NOTES]:
         page.add(note, "Note: ")
-    for gap in diagnosis.gaps[: _MAX_GAPS * (diagnosis.verdict != "healthy")]:
+    for gap in [gap for gap in diagnosis.gaps if diagnosis.verdict != "healthy" or gap.kind == "pace"][:_MAX_GAPS]:
         page.add(f"{gap.what} ({gap.why}). {gap.remedy}", "Not seen: ", dim=True)
     page.lines += [printable(closing)] * bool(closing)  # Unwrapped, so that a path in it can be copied.
     return "\n".join(page.lines).rstrip()

@@ -1,5 +1,6 @@
 """`whyhang attach`: sampling a job from outside until there is an answer. It sends no signal."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,7 +11,9 @@ from msgspec.structs import replace
 from whyhang.collect.discovery import RunningJob
 from whyhang.collect.progress import Progress
 from whyhang.collect.progress_file import ProgressFile
+from whyhang.diagnosing import diagnose
 from whyhang.model import Diagnosis, Evidence, InputError, Stall
+from whyhang.supervise.attach_pacing import PaceSampler, living_ranks
 from whyhang.supervise.inquiry import Inquiry, with_command
 
 _PERIOD_S = 0.7
@@ -26,10 +29,24 @@ class Terms(NamedTuple):
 
 def examine(job: RunningJob, terms: Terms, on_sample: Callable[[float], None]) -> tuple[Evidence, Diagnosis]:
     """Until a proof, a sign of training, or the end of our patience. `on_sample` is told the time spent."""
-    for evidence, diagnosis, settled in follow(job, terms):
-        on_sample(evidence.stall.watched_for_s if evidence.stall else 0)
-        if settled:
-            return evidence, diagnosis
+    began, sampler = time.monotonic(), None
+    with contextlib.ExitStack() as exits:
+        for evidence, diagnosis, settled in follow(job, terms):
+            on_sample(time.monotonic() - began)
+            is_stale = sampler is None or sampler.pids != [process.pid for process in living_ranks(evidence)]
+            if is_stale and diagnosis.verdict != "hung" and not (settled and sampler):
+                exits.close()
+                sampler = PaceSampler(evidence, job.probes(), terms.patience_s)
+                exits.callback(sampler.finish)
+            if settled and (sampler is None or diagnosis.verdict == "hung"):
+                return evidence, diagnosis
+            if sampler and (settled or sampler.saw_it_advance):
+                while not sampler.done and time.monotonic() - began < sampler.budget_s:
+                    time.sleep(0.1)
+                    on_sample(time.monotonic() - began)
+                paced = replace(evidence, paces=sampler.finish())
+                if (final := diagnose(paced)).verdict == "healthy" or settled:
+                    return paced, final
     raise InputError(f"The job of process {job.pid} ended while we looked at it; `whyhang explain` reads its log.")
 
 

@@ -87,13 +87,16 @@ class Messages:
         self._standing, self._summarised = None, False
         self._alarm.retract(look, self._folder.path)
 
+    def name_stragglers(self, look: Look) -> None:
+        say(f"{_of_stragglers(look)} The job goes on.")
+
     def sign_off(self, look: Look, closing: str) -> None:
         """After `record`."""
         if look.diagnosis.verdict == "healthy":
             steps = f" in {look.diagnosis.step:,} steps" if look.diagnosis.step else ""
-            unsaved = self._whereabouts if not self._whereabouts.startswith("Evidence") else ""
+            is_of_use = look.diagnosis.stragglers or not self._whereabouts.startswith("Evidence")
             verdict = f"No hang{steps} since the restart." if self._notes else f"No hang{steps}."
-            say(" ".join(filter(None, [verdict, closing, unsaved])))
+            say(" ".join(filter(None, [verdict, _of_stragglers(look), closing, self._whereabouts * bool(is_of_use)])))
             if self._summarised:
                 self.summarise(look._replace(own=replace(look.own, processes=())))
         elif _gist(look) == self._standing:
@@ -108,6 +111,10 @@ class Messages:
         with contextlib.suppress(OSError):
             return {path.name: path.read_bytes() for path in self._probes.path.glob(f"{TIMEOUT_PREFIX}*")}
         return {}
+
+
+def _of_stragglers(look: Look) -> str:
+    return " ".join(straggler.summary for straggler in look.diagnosis.stragglers[:2])
 
 
 def _gist(look: Look) -> Hashable:

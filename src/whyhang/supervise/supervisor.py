@@ -105,6 +105,7 @@ class _Attempt:
         if self._ready and not self._stopping and self._tree.status and not self._signals.count(*ENDING):
             self._stopping, self._held = "hang", self._ready[0]  # Another node was quicker to stop its part.
         self._exchange.declare(stopping=self._stopping == "hang")
+        self._watch.pacer.finish()
         closing = self._end_processes()
         status = 1 if self._tree.status is None else self._tree.status
         outcome: int | None = STOPPED_A_HANG if self._stopping == "hang" else status if status >= 0 else 128 - status
@@ -191,6 +192,8 @@ class _Attempt:
         self._messages.record(news.look)
         if news.retracts:
             self._messages.retract(news.look, news.retracts)
+        elif news.look.diagnosis.verdict == "healthy":
+            self._messages.name_stragglers(news.look)
         elif self._ready:
             grace = f"{self._exchange.grace_s:.0f} s"
             self._messages.report(news.look, f"Stopping it once the other nodes have their evidence, or in {grace}.")

@@ -15,8 +15,9 @@ from whyhang.collect import procfs
 from whyhang.collect.probe_files import ProbeFolder
 from whyhang.collect.progress import Progress
 from whyhang.collect.progress_file import ProgressFile
-from whyhang.model import Diagnosis, Ending, Evidence, Recovery, Stall
+from whyhang.model import Ending, Evidence, Recovery, Stall
 from whyhang.supervise.assessment import Look
+from whyhang.supervise.pacing import Pacer
 from whyhang.supervise.patience import Patience
 from whyhang.supervise.policy import on_verdict
 from whyhang.supervise.tree import Tree
@@ -59,6 +60,7 @@ class Watch:
         self._seated_at = 0.0
         self._judged_for_stopping: tuple[Look, bool] | None = None
         self.progress = Progress(probes)
+        self.pacer = Pacer(probes, exchange)
         self.advanced_at = self._quiet_since = self._swept_at = time.monotonic()
         self._due_at = self._quiet_since + patience.first_look_s
         self._inquiry: Inquiry | None = None
@@ -83,8 +85,9 @@ class Watch:
                 _give_back_memory()
         advanced = self.progress.advanced(doubt=self.latest is not None) | self._file.changed()
         self._take_seat(now)
+        self.pacer.tick(self.progress.statuses, advanced)
         if advanced:
-            return self._advance()
+            return self._advance() or self._of_stragglers()
         if self._exchange.heard_progress() or (now >= self._due_at and self._exchange.followed_peer_advances()):
             return self._advance(elsewhere=True)
         return self._look() if now >= self._due_at else None
@@ -141,9 +144,16 @@ class Watch:
         quiet = max(time.monotonic() - self._quiet_since, was.quiet_for_s or 0)
         recovery = Recovery(round(quiet, 1), was.verdict, was.findings[0].summary, was.step)
         self._recoveries = [*self._recoveries, recovery][-_MAX_RECOVERIES:]
+        return News(self.advancing(), recovery)
+
+    def _of_stragglers(self) -> News | None:
+        return News(self.advancing()) if self.pacer.has_news() else None
+
+    def advancing(self) -> Look:
+        from whyhang.diagnosing import diagnose
+
         evidence = self._stamped(Evidence("run", taken_at=time.time()))
-        diagnosis = Diagnosis("healthy", step=self.progress.step, recoveries=evidence.recoveries)
-        return News(Look(evidence, diagnosis, evidence), recovery)
+        return Look(evidence, replace(diagnose(evidence), step=self.progress.step), evidence)
 
     def _look(self) -> News | None:
         from whyhang.supervise.endings import reached_its_time_out
@@ -208,7 +218,7 @@ class Watch:
         from whyhang.supervise.inquiry import with_command
 
         evidence = self._exchange.signed(with_command(evidence, self._command))
-        return replace(evidence, recoveries=tuple(self._recoveries))
+        return replace(evidence, recoveries=tuple(self._recoveries), paces=self.pacer.paces)
 
     def last_news(self, ending: Ending) -> News | None:
         """A job can resume and come to its end between two ticks. A wait that timed out was not overcome."""

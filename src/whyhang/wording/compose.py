@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from whyhang.model import Block, Conclusion, Crowd, Diagnosis, Explanation, Fact, Finding, Frame, Job, Party
 from whyhang.model.ranks import name_ranks
-from whyhang.wording import of_collectives, of_endings, of_logs, of_machines, of_reasons, of_threads
+from whyhang.wording import of_collectives, of_endings, of_logs, of_machines, of_reasons, of_stragglers, of_threads
 from whyhang.wording.differences import between_ranks
 from whyhang.wording.fields import cite, field
 from whyhang.wording.nouns import who
@@ -21,16 +21,20 @@ _MAX_CITED = 3
 def in_words(conclusion: Conclusion) -> Diagnosis:
     evidence, healthy = conclusion.job.evidence, conclusion.verdict == "healthy"
     notes = [_fill(WORDS[note.kind].says, note, conclusion) for note in conclusion.notes]
+    gaps = () if healthy and evidence.ending and evidence.ending.status == 0 else evidence.gaps
+    if healthy and conclusion.comparison.lacks:
+        gaps += (of_stragglers.gap_for(conclusion.comparison.lacks, evidence.paces),)
     return Diagnosis(
         conclusion.verdict,
         tuple(_finding(explanation, conclusion) for explanation in conclusion.explanations),
-        () if healthy and evidence.ending and evidence.ending.status == 0 else evidence.gaps,
+        gaps,
         conclusion.step,
         conclusion.quiet_for_s,
         conclusion.idle_for_s,
         evidence.recoveries,
         tuple(map(party_of, conclusion.crowds)),
         (*notes, *(() if healthy else between_ranks(evidence))),
+        tuple(map(of_stragglers.in_words, conclusion.comparison.stragglers)),
     )
 
 

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import in_training, operation_in, own_frame
-from whyhang.model import Process, Thread
+from whyhang.model import Pace, Process, Thread
 from whyhang.model.states import RENDEZVOUS
+
+_OFTEN, _TURNS = 0.2, 4
 
 
 def seems_to_advance(processes: Sequence[Process]) -> bool:
@@ -17,6 +19,14 @@ def seems_to_advance(processes: Sequence[Process]) -> bool:
     trainers = ranks or [(process, thread) for process, thread in mains if own_frame(thread.stack)][:1]
     all_compute = all(thread.computes and not process.uses_gpu for process, thread in trainers)  # NCCL spins.
     return all_compute and any(package_of(frame.file) == "torch" for _, thread in trainers for frame in thread.stack)
+
+
+def all_go_round(paces: Sequence[Pace]) -> bool:
+    """Every rank that spends time in collectives or backward passes has lately left them and come back, many times."""
+    recent = [pace.spells[-2:] for pace in paces]
+    within = ([s.inside.get("collective", 0) + s.inside.get("backward", 0) for s in spells] for spells in recent)
+    meeting = [spells for spells, shares in zip(recent, within, strict=True) if max(shares, default=0) >= _OFTEN]
+    return bool(meeting) and all(spells[-1].turns and sum(s.turns for s in spells) >= _TURNS for spells in meeting)
 
 
 def _has_come_further(thread: Thread) -> bool:

@@ -1,0 +1,79 @@
+"""From the stacks of one spell to where a rank's time went."""
+
+import collections
+import functools
+import itertools
+import linecache
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from whyhang.collect import procfs
+from whyhang.collect.profiles import Trace
+from whyhang.knowledge.pace import doing_in
+from whyhang.knowledge.stacks import awaits_orders, in_loader_worker, in_training, is_housekeeping, own_code, own_stack
+from whyhang.model import Spot, Stack
+from whyhang.model.pace import Doing
+
+Spots = dict[Spot, float]
+"""The share of each, apart from the spot, whose own is left at zero."""
+_MAX_FRAMES, _MAX_SPOTS = 12, 64
+_RARE = 0.03
+
+
+class Seen(NamedTuple):
+    samples: int
+    turns: int
+    inside: dict[Doing, float]
+    spots: Spots
+    trains_on_main: bool
+    workers_busy: float | None
+
+
+def read_traces(pid: int, traces: Sequence[Trace]) -> Seen:
+    """Raises OSError if there is no stack."""
+    own = [trace for trace in traces if trace.pid == pid and trace.stacks]
+    if not own:
+        raise OSError(0, "py-spy read no stack")
+    trainer = max(own, key=lambda trace: (_trains(trace), trace.main, sum(map(in_training, trace.stacks))))
+    directory, count = procfs.link(f"/proc/{pid}/cwd"), len(trainer.stacks)
+
+    @functools.cache
+    def doing(stack: Stack) -> Doing:
+        top = own_stack(stack)[:1]
+        return doing_in(stack, linecache.getline(os.path.join(directory, top[0].file), top[0].line) if top else "")
+
+    spots: collections.Counter[Spot] = collections.Counter()
+    for trace in traces:
+        for stack, times in collections.Counter(trace.stacks).items():
+            spot = Spot(own_code(stack)[:_MAX_FRAMES], "", "trainer", 0)
+            if trace is trainer:
+                spots[Spot(spot.stack, doing(stack), "trainer", 0)] += times
+            elif spot.stack and not is_housekeeping(stack) and doing(stack) != "thread":
+                is_a_worker = in_loader_worker(stack)
+                where = "worker" if is_a_worker else "thread" if trace.pid == pid else "child"
+                spots[Spot(spot.stack, doing(stack), where, 0)] += times  # type: ignore[arg-type]
+    inside = collections.Counter(map(doing, trainer.stacks))
+    linecache.clearcache()
+    shares: dict[Doing, float] = {kind: round(times / count, 2) for kind, times in inside.items() if kind}
+    common = {spot: times / count for spot, times in spots.most_common(_MAX_SPOTS)}
+    fetching = [not awaits_orders(stack) for trace in traces for stack in trace.stacks if in_loader_worker(stack)]
+    busy = round(sum(fetching) / len(fetching), 2) if fetching else None
+    return Seen(count, _turns(trainer.stacks), shares, common, trainer.main or len(own) == 1, busy)
+
+
+def _trains(trace: Trace) -> bool:
+    """A late rank is seldom caught in a collective. But a main thread that leaves training to another stands still."""
+    if trace.main:
+        return len(set(trace.stacks)) > 1 or in_training(trace.stacks[0])
+    return any(own_code(stack) and in_training(stack) for stack in set(trace.stacks))
+
+
+def _turns(stacks: Sequence[Stack]) -> int:
+    """How often the outermost function that moves came back to its commonest line. It stands in for counters."""
+    for depth in range(1, max(map(len, stacks)) + 1):
+        frames = [stack[-depth:][0] for stack in stacks]
+        commonest, times = collections.Counter(frames).most_common(1)[0]
+        if times <= (1 - _RARE) * len(frames):
+            return max(sum(frame == commonest for frame, _ in itertools.groupby(frames)) - 1, 0)
+    return 0

@@ -1,0 +1,67 @@
+"""How each rank spends its time while the job advances. It holds durations only, so nodes need no common clock."""
+
+from typing import Literal
+
+from whyhang.model.code import Frame, Stack
+from whyhang.model.record import Record
+
+WINDOW = 24
+"""The latest spells, which are compared. Earlier ones are kept only for the picture, and ever fewer of them."""
+Doing = Literal["", "collective", "backward", "sync", "loader", "thread", "child", "io", "gc"]
+"""What a stack is inside. `sync` waits for a device, and `thread` for another thread."""
+Reason = Literal["", "loader", "thread", "child", "io", "gc", "core", "device"]
+
+
+class Spell(Record, frozen=True):
+    """A few steps of one rank's training thread. Each plain number from `inside` on is a share of its length."""
+
+    at_s: float
+    """Since the job was first seen to train."""
+    length_s: float
+    samples: int
+    turns: int
+    """How often it went round its loop."""
+    steps: int | None = None
+    inside: dict[Doing, float] = {}
+    calls: dict[str, float] | None = None
+    """By the kind of system call that it slept in: futex, io, child or sleep."""
+    awaits_core: float = 0.0
+    collecting: float = 0.0
+    """Garbage."""
+    workers_busy: float | None = None
+    """Of its loader's workers, where they were sampled."""
+    queued: float | None = None
+    """It had issued collectives that had not finished."""
+    gpu_busy: float | None = None
+    gpu_clock_mhz: int | None = None
+
+
+class Spot(Record, frozen=True):
+    """A place where time went, over the window."""
+
+    stack: Stack
+    """Only the user's frames."""
+    doing: Doing
+    where: Literal["trainer", "thread", "worker", "child"]
+    share: float
+
+
+class Pace(Record, frozen=True):
+    rank: int
+    world_size: int
+    on_device: bool = False
+    """Its collectives are queued, so its host runs ahead."""
+    gpu: str | None = None
+    spells: tuple[Spell, ...] = ()
+    spots: tuple[Spot, ...] = ()
+    failure: str | None = None
+    """Why the last spell could not be sampled."""
+
+
+class Straggler(Record, frozen=True):
+    ranks: tuple[int, ...]
+    share_of_time: float
+    at: Frame | None = None
+    reason: Reason = ""
+    within: Literal["trainer", "thread", "worker", "child"] = "trainer"
+    summary: str = ""

@@ -1,0 +1,57 @@
+"""Two shares of time that no stack shows: collecting garbage, and having collectives queued on a device."""
+
+import collections
+import functools
+import gc
+import itertools
+import os
+import time
+from typing import Any, Deque, Tuple
+
+from . import flight
+from .patching import harmless
+from .state import FOLDER, Json
+
+_GAP_S = 0.02
+_sums: "Tuple[Deque[Tuple[int, int]], ...]" = (collections.deque([(0, 0)], 1), collections.deque([(0, 0)], 1))
+"""How many collections have started, and have stopped, each with the sum of those times."""
+_known = {"collecting_ms": 0, "looks": 0, "queued_looks": 0}
+
+
+@harmless
+def time_collections() -> None:
+    """The callback runs no Python: an error that a signal handler raised inside it would be lost to the job."""
+
+    def adding_to(latest: "Deque[Tuple[int, int]]") -> property:
+        sums = enumerate(itertools.accumulate(iter(time.monotonic_ns, None)), 1)
+        return property(functools.partial(next, map(latest.append, sums)))
+
+    if hasattr(time, "monotonic_ns") and not any(hasattr(known, "_whyhang") for known in gc.callbacks):  # From 3.7.
+        phases = type("Phases", (), {"start": adding_to(_sums[0]), "stop": adding_to(_sums[1])})
+        callback: Any = functools.partial(getattr, phases())
+        callback._whyhang = True
+        gc.callbacks.append(callback)
+
+
+def timings() -> Json:
+    (started, began), (stopped, ended) = _sums[0][0], _sums[1][0]
+    if started == stopped:
+        _known["collecting_ms"] = (ended - began) // 1000000
+    return _known
+
+
+def is_asked() -> bool:
+    return os.path.exists(os.path.join(FOLDER, "sampling"))
+
+
+def look_at_the_queue() -> None:
+    """Only the recorder's counters, which ask CUDA nothing."""
+    queued = flight.has_unfinished()
+    if queued is not None:
+        _known["looks"] += 1
+        _known["queued_looks"] += queued
+
+
+def gap_s() -> float:
+    """Uneven, so that it does not keep time with the steps. `random` would take a number from the job."""
+    return _GAP_S * (1 + os.urandom(1)[0] / 128)
