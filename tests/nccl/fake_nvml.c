@@ -25,6 +25,7 @@ int nvmlDeviceGetName(long gpu, char *text, unsigned size) { strcpy(text, "Tesla
 int nvmlDeviceGetUUID(long gpu, char *text, unsigned size) { sprintf(text, "GPU-%ld", gpu); return OK; }
 int nvmlDeviceGetPciInfo_v3(long gpu, pci_t *pci) { sprintf(pci->bus_id, "00000000:%ldB:00.0", gpu); return OK; }
 int nvmlDeviceGetPowerUsage(long gpu, unsigned *mw) { *mw = gpu == 1 ? 75000 : 280000; return OK; }
+int nvmlDeviceGetClockInfo(long gpu, int kind, unsigned *mhz) { *mhz = 1530; return is("clocks") ? OK : UNSUPPORTED; }
 int nvmlDeviceGetEnforcedPowerLimit(long gpu, unsigned *mw) { *mw = 300000; return OK; }
 int nvmlDeviceGetMemoryInfo(long gpu, u64 *bytes) { bytes[0] = 16ULL << 30; bytes[2] = 4ULL << 30; return OK; }
 

@@ -99,3 +99,7 @@ def test_recent_faults_are_read_from_the_kernel_log_once_each():
         ("xid", {"bus_id": "0000:3b:00.0", "code": "13", "pid": "55", "age_s": "60"}),
         ("gpu_lost", {"bus_id": "0000:5e:00.0", "age_s": "10"}),
     ]
+
+
+def test_a_gpus_clock_is_read_where_the_driver_gives_it(read_with_driver):
+    assert [one.clock_mhz for one in read_with_driver("clocks")[0]] == [1530, 1530]

@@ -77,3 +77,20 @@ def test_a_job_that_dies_of_its_watchdog_was_hung(box):
     assert line_of(run.finding, "stuck_at") == marked_lines(HERE / "jobs" / "late_rank.py")
     (dump,) = box.runs.glob("*/dumps/*")
     assert box.whyhang("explain", dump.parent).wait().finding["culprit_ranks"] == [1]
+
+
+@pytest.mark.extended
+def test_a_host_that_lets_its_queue_run_dry_is_a_straggler(box):
+    run = start(box, "late_host", "recorder", options=())
+    run.wait_for_text("holds the others up")
+    (box.folder / "stop").touch()
+    assert run.status == 0, run.stderr
+    (straggler,) = run.report["stragglers"]
+    assert (straggler["ranks"], [straggler["at"]["line"]]) == ([1], marked_lines(HERE / "jobs" / "late_host.py"))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("recorder", "gaps"), [("recorder", 0), ("no recorder", 1)])
+def test_a_host_that_is_late_behind_its_devices_work_is_none(box, recorder, gaps):
+    run = start(box, "late_host", recorder, options=(), HIDDEN="1")
+    assert (run.status, run.report["stragglers"], len(run.report["gaps"])) == (0, [], gaps), run.stderr
