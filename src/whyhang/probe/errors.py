@@ -16,7 +16,7 @@ from types import CodeType, FrameType
 from typing import Any, Dict, List, Optional
 
 from .cells import is_a_cell
-from .patching import Function, from_a_signal_handler, harmless, is_compiling, replace
+from .patching import Function, from_a_signal_handler, harmless, hide_from_dynamo, is_compiling, replace
 from .state import STATE, Json, Place, frames_from, is_ours, place_of
 
 MAX_ERRORS = 32
@@ -145,6 +145,14 @@ def watched(original: Function) -> Function:
     return call
 
 
+def _on_any_raise(code: CodeType, offset: int, error: BaseException) -> None:
+    """asyncio ends and cancels its tasks by raising, so those take the shortest way out."""
+    kind = type(error)
+    if kind is not StopIteration and issubclass(kind, Exception):
+        _on_raise(code, offset, error)
+
+
+@harmless
 def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
     # Libraries raise and catch thousands of errors among themselves. Of those, only a lack of memory matters.
     if isinstance(error, (RuntimeError, MemoryError)) and _is_memory(error):
@@ -183,8 +191,9 @@ def watch_caught_errors(torch: Any) -> None:
     monitoring = getattr(sys, "monitoring", None)
     free = [tool for tool in (4, 3) if monitoring and monitoring.get_tool(tool) is None]
     if monitoring and free:
+        hide_from_dynamo(_on_any_raise, with_callees=True)
         monitoring.use_tool_id(free[0], "whyhang")
-        monitoring.register_callback(free[0], monitoring.events.RAISE, harmless(_on_raise))
+        monitoring.register_callback(free[0], monitoring.events.RAISE, _on_any_raise)
         monitoring.set_events(free[0], monitoring.events.RAISE)
         return
     replace(torch.nn.Module, "__call__", watched)
@@ -216,7 +225,7 @@ def _seeing_handled_errors(original: Function) -> Function:
     """What a handler calls to tidy up. This shows errors that crossed no module, such as those of a loss function."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not is_compiling():
+        if not is_compiling() and sys.exc_info()[1] is not None:
             _record_handled_errors()
         return original(*args, **kwargs)
 

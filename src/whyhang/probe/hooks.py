@@ -18,7 +18,7 @@ from .devices import note_devices
 from .errors import record_errors, stop_watching_caught_errors, watch_caught_errors, watch_parked_errors, watched
 from .groups import watch_groups
 from .patching import Function, harmless, hide_the_probe_from_dynamo, is_compiling, replace
-from .recorder import NO_ENTRY, RECORDER
+from .recorder import RECORDER
 from .reporter import finish_reporting, note_return, start_reporting
 from .state import STATE
 from .stores import watch_stores
@@ -28,6 +28,7 @@ from .threads import watch_threads
 _PR_SET_PTRACER = 0x59616D61
 _MAX_CHILD_EXITS = 256
 _MAX_NESTING = 6
+_NOW_AND_THEN = 31
 
 
 def install() -> None:
@@ -53,12 +54,6 @@ def _allow_tracing() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(int(os.environ["WHYHANG_PROBE_SUPERVISOR"])), 0, 0, 0)
 
 
-def _now_and_then(count: int) -> None:
-    """At each power of two."""
-    if not count & (count - 1):
-        note_devices()
-
-
 def _is_nested(step: FrameType) -> bool:
     """An optimizer that wraps another, as ZeRO and Lookahead do, makes one step and not two."""
     frame = step.f_back
@@ -71,9 +66,15 @@ def _is_nested(step: FrameType) -> bool:
 
 @harmless
 def _note_step() -> None:
-    STATE.steps += not _is_nested(sys._getframe(3))  # Past the guard and the hook, to the caller of the hook.
-    STATE.trainer = threading.get_ident()
-    _now_and_then(STATE.steps)
+    steps = STATE.steps
+    # Frames are dear, so a job that has nested no optimizers is asked only now and then.
+    is_asked = STATE.nests_optimizers or steps < _NOW_AND_THEN or not steps % _NOW_AND_THEN
+    if is_asked and _is_nested(sys._getframe(3)):  # Past the guard and the hook, to the caller of the hook.
+        STATE.nests_optimizers = True
+        return
+    STATE.steps, STATE.trainer = steps + 1, threading.get_ident()
+    if not steps & (steps + 1):  # At each power of two.
+        note_devices()
     if not STATE.reporting:
         start_reporting()
 
@@ -122,7 +123,8 @@ def _count_batches(torch: Any) -> None:
                 start_reporting()
             batch = fetch(self)
             STATE.batches += 1
-            _now_and_then(STATE.batches)
+            if not STATE.batches & (STATE.batches - 1):
+                note_devices()
             return batch
 
         return next_batch
@@ -151,8 +153,12 @@ def _count_backwards(torch: Any) -> None:
                 return original(*args, **kwargs)
             if not STATE.reporting:
                 start_reporting()
-            with reduction_in_backward() or NO_ENTRY:
+            reduction = reduction_in_backward()
+            if reduction is None:
                 result = run(*args, **kwargs)
+            else:
+                with reduction:
+                    result = run(*args, **kwargs)
             STATE.backwards += 1
             return result
 

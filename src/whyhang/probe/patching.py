@@ -21,7 +21,7 @@ def replace(owner: Any, name: str, make: Callable[[Function], Function]) -> None
         return
     wrapper: Any = functools.wraps(original)(make(original))
     wrapper._whyhang = True
-    _hide_from_dynamo(wrapper, with_callees=False)
+    hide_from_dynamo(wrapper, with_callees=False)
     setattr(owner, name, wrapper)
 
 
@@ -42,8 +42,8 @@ def harmless(function: F) -> F:
             STATE.fail(part, error)
             return None
 
-    _hide_from_dynamo(guarded, with_callees=True)
-    _hide_from_dynamo(function, with_callees=True)
+    hide_from_dynamo(guarded, with_callees=True)
+    hide_from_dynamo(function, with_callees=True)
     return cast(F, guarded)
 
 
@@ -60,7 +60,7 @@ def from_a_signal_handler(error: BaseException, numbers: Iterable[int] = range(1
     return entry is not None
 
 
-def _hide_from_dynamo(function: Function, with_callees: bool) -> None:
+def hide_from_dynamo(function: Function, with_callees: bool) -> None:
     if not STATE.has_torch:
         _to_hide.append((function, with_callees))
         return
@@ -83,7 +83,7 @@ def hide_the_probe_from_dynamo() -> None:
         if "is_compiling" in vars(module):
             vars(module)["is_compiling"] = _find_is_compiling()
     while _to_hide:
-        _hide_from_dynamo(*_to_hide.pop())
+        hide_from_dynamo(*_to_hide.pop())
     frames = getattr(getattr(sys.modules["torch"]._C, "_dynamo", None), "eval_frame", None)
     if hasattr(frames, "set_code_exec_strategy"):
         return
@@ -91,7 +91,7 @@ def hide_the_probe_from_dynamo() -> None:
     found += [value for kind in found if isinstance(kind, type) for value in vars(kind).values()]
     for value in found:
         if isinstance(value, FunctionType) and is_ours(value.__code__.co_filename):
-            _hide_from_dynamo(value, with_callees=True)
+            hide_from_dynamo(value, with_callees=True)
 
 
 def _never() -> bool:

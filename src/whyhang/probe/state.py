@@ -35,7 +35,7 @@ class State:
         self.rank: Optional[int] = None
         self.world_size: Optional[int] = None
         self.address: Optional[str] = None
-        self.joined = self.lost_count = False
+        self.joined = self.lost_count = self.nests_optimizers = False
         self.came_at = self.joined_at = 0.0
         self.life = 0
         self.new_groups: List[List[int]] = []
