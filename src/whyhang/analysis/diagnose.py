@@ -5,7 +5,7 @@ from whyhang.analysis.causes.naming import name_signs, name_waits
 from whyhang.analysis.graph import Graph
 from whyhang.analysis.graph.aftermath import origins
 from whyhang.analysis.pace import compare
-from whyhang.analysis.picture import fold
+from whyhang.analysis.picture import aftermath, fold
 from whyhang.analysis.states import Scene
 from whyhang.analysis.states.last_lines import ended_well
 from whyhang.analysis.states.machine import foreign_faults
@@ -31,9 +31,11 @@ def conclude(evidence: Evidence) -> Conclusion:
     waits = [] if judgement.is_over else name_waits(graph, judgement.works_within_s)
     signs = name_signs(graph, graph.origins if judgement.is_over else origins(job, (), is_over=False))
     conclusion = conclusion._replace(explanations=blame(waits, signs))
+    crowds = [] if judgement.is_over or job.is_blind or job.is_blurred or job.elsewhere else fold(graph)
+    if not crowds and judgement.is_over:
+        crowds = aftermath(graph, conclusion.explanations[0].finding)
     if not judgement.is_of_a_stall:
-        return conclusion
-    crowds = () if job.is_blind or job.is_blurred or job.elsewhere else fold(graph)
+        return conclusion._replace(crowds=crowds)
     quiet = stall.quiet_for_s if stall else None
     return conclusion._replace(quiet_for_s=quiet, idle_for_s=judgement.idle_for_s, crowds=crowds)
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from whyhang.analysis.graph import Graph, Node
 from whyhang.analysis.graph.bottoms import reachable
 from whyhang.knowledge.stacks import place_of, stack_of
-from whyhang.model import Crowd
+from whyhang.model import Crowd, Finding, State
 
 _MAX_CROWDS = 24
 
@@ -28,6 +28,20 @@ def fold(graph: Graph) -> list[Crowd]:
         waits_for = tuple(sorted({places[lead] for lead in leads if lead in places}))
         crowds.append(Crowd(nodes, place_of(stack_of(nodes[0])), nodes[0] in bottom, waits_for))
     return crowds
+
+
+def aftermath(graph: Graph, finding: Finding) -> list[Crowd]:
+    """Of a job that is over, or known from its log: the ranks that waited or failed, and what they did so for."""
+    above = [node for bottom in (*graph.bottoms, *graph.origins[:1]) for node in bottom.waiters]
+    known = {node.rank: node for node in sorted(above, key=lambda node: node.position is not None)}
+    waiters = [known.get(rank) or State("victim", rank=rank) for rank in finding.waiting_ranks]
+    alike: dict[Hashable, list[State]] = {}
+    for state in waiters or [node for node in above if node.rank is None]:
+        alike.setdefault((state.position and state.position.call.op, place_of(stack_of(state))), []).append(state)
+    groups = sorted(alike.values(), key=lambda states: -len(states))[: _MAX_CROWDS - 1]
+    origin = [State("origin", rank=rank) for rank in finding.culprit_ranks] or [State("origin")]
+    crowds = [Crowd(states, place_of(stack_of(states[0])), False, (0,)) for states in groups]
+    return [Crowd(origin, finding.went_wrong_at or finding.stuck_at, True), *crowds]
 
 
 def roster(graph: Graph) -> list[Crowd]:

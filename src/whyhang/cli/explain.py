@@ -34,7 +34,8 @@ def explain(paths: tuple[Path, ...], baseline: Path | None, folder: Path, files:
 
     latest = None if paths else latest_run(folder)
     with progress_bar() as update:
-        evidence = load_evidence([latest] if latest else paths, lambda kind, *sizes: update(f"Reading {kind}", *sizes))
+        given = [latest] if latest else paths
+        evidence = load_evidence(given, lambda kind, *sizes: update(f"Reading {kind}", *sizes), folder)
         good = load_evidence([baseline], lambda _, *sizes: update("Reading the baseline", *sizes)) if baseline else None
     diagnosis = diagnose(evidence)
     if good:

@@ -6,7 +6,7 @@ from typing import Literal
 
 import click
 
-from whyhang.cli.options import Duration, dir_option, option, progress_file_option, report_options
+from whyhang.cli.options import Duration, OutputFile, dir_option, option, progress_file_option, report_options
 from whyhang.model import InputError
 from whyhang.supervise.outputs import ReportFiles, say
 
@@ -37,13 +37,14 @@ from whyhang.supervise.outputs import ReportFiles, say
 @option("--max-quiet", "max_quiet_s", type=Duration(), help="No progress for this long is a hang, even with work.")
 @progress_file_option
 @dir_option
-@option("--run-id", metavar="ID", help="Nodes with one --dir and one ID are one job.  [default: from srun or torchrun]")
+@option("--run-id", metavar="ID", help="Nodes with one ID are one job.  [default: from srun or torchrun]")
 @option(
     "--notify-command",
     metavar="CMD",
     help="On a hang, a retraction or a failure, run this shell command with the report's JSON on its stdin.",
 )
 @option("--notify", "urls", metavar="URL", multiple=True, help="Or send the report there; needs whyhang[notify].")
+@option("--metrics", type=OutputFile(), help="Keep the job's state in this file, in Prometheus's text format.")
 @report_options
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def run(
@@ -57,6 +58,7 @@ def run(
     run_id: str | None,
     notify_command: str | None,
     urls: tuple[str, ...],
+    metrics: Path | None,
     files: ReportFiles,
 ) -> int:
     """Start a command, and watch everything below it.
@@ -81,7 +83,7 @@ def run(
         say("This watches only srun's client. To watch its tasks, type `srun [OPTIONS] whyhang run -- COMMAND`.")
     try:
         limits = patience_s, max_quiet_s, progress_file
-        settings = Settings(on_hang, *limits, folder, run_id, files, max_restarts, notifier)
+        settings = Settings(on_hang, *limits, folder, run_id, files, max_restarts, notifier, metrics)
         return supervise(list(command), settings)
     except CannotStart as error:
         say(str(error))

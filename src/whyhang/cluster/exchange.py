@@ -1,4 +1,4 @@
-"""One supervisor's dealings with the others, through a shared folder. It writes only files of its own."""
+"""One supervisor's dealings with the others, through a shared folder or the job's store."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -14,32 +14,20 @@ from whyhang.cluster import heartbeats, paces
 from whyhang.cluster.heartbeats import Beat, Heart
 from whyhang.cluster.identity import Identity, by_address
 from whyhang.cluster.membership import Seat
-from whyhang.cluster.merge import merge, with_unseen_ranks
 from whyhang.cluster.packing import pack
 from whyhang.cluster.peers import CAPTURE_SUFFIX, Folder, Peer, Roll
-from whyhang.model import Evidence, Gap, Machine, Pace, Process
+from whyhang.cluster.store_meeting import StoreMeeting, by_name, store_of
+from whyhang.cluster.view import View, view_of
+from whyhang.collect.deadline import wait_until
+from whyhang.model import Diagnosis, Evidence, Gap, Pace
 from whyhang.model.storage import write_atomically
 
 GRACE_S = 20.0
 _READS_PER_S = 20
 _LEAVING_S = 3.0
-_MAX_GAPS = 3
-
-
-class View(NamedTuple):
-    """The other nodes, at one moment."""
-
-    own: Callable[[Evidence], Evidence] = lambda evidence: evidence
-    """Adds what we ourselves observed of them: who they are, and who fell silent."""
-    captures: tuple[Evidence, ...] = ()
-    spans: bool = False
-    settled: bool = True
-    """No node is about to be heard from, or about to be found silent."""
-
-    def whole(self, evidence: Evidence) -> Evidence:
-        if not self.spans:
-            return evidence
-        return with_unseen_ranks(replace(merge([self.own(evidence), *self.captures]), ending=evidence.ending))
+_GATHERING_S = 8.0
+"""Nodes come to the store at different times."""
+_RETRY_S = 30.0
 
 
 class Exchange:
@@ -49,6 +37,7 @@ class Exchange:
         self._heart: Heart | None = None
         self._folder: Folder | None = None
         self._roll: Roll | None = None
+        self._store: StoreMeeting | None = None
         self._followed: tuple[Roll, Peer] | None = None
         self._captures = 0
         self._called_at = self._troubled_at = 0.0
@@ -93,7 +82,8 @@ class Exchange:
 
     @property
     def peers(self) -> list[Peer]:
-        return self._roll.peers if self._roll else []
+        in_folder = self._roll.peers if self._roll else []
+        return by_name(in_folder, self._store.peers) if self._store else in_folder
 
     @property
     def sees_all(self) -> bool:
@@ -102,10 +92,19 @@ class Exchange:
     @property
     def pause_s(self) -> float:
         """Between two readings of every node's files, so that a larger job does not read faster."""
-        if not self.may_have_peers:
-            return 0.0
-        by_ranks = self.seat.world_size / max(len(self.seat.members), 1)
-        return (self._identity.node_count or by_ranks) / _READS_PER_S
+        return self._node_count / _READS_PER_S if self.may_have_peers else 0.0
+
+    @property
+    def _node_count(self) -> float:
+        return self._identity.node_count or self.seat.world_size / max(len(self.seat.members), 1)
+
+    @property
+    def _hearts(self) -> list[Heart]:
+        return [heart for heart in (self._heart, self._store and self._store.heart) if heart]
+
+    @property
+    def has_lost_the_store(self) -> bool:
+        return self._store is not None and self._store.client.failure is not None
 
     @property
     def grace_s(self) -> float:
@@ -116,20 +115,23 @@ class Exchange:
 
     def note_progress(self) -> None:
         self._followed = None
-        if self._heart:
-            self._heart.note_progress()
+        for heart in self._hearts:
+            heart.note_progress()
 
     def end_stall(self) -> None:
         self._roll, self._troubled_at = None, 0.0
         self._set(capture=0)
+        if self._store:
+            self._store.heart.retire()
+            self._store = None
 
     def declare(self, **stance: bool) -> None:
         """Sets `alarmed`, `ready`, `stopping`, `ended` or `notified`, which `Beat` describes."""
         self._set(**stance)
 
     def _set(self, **changes: Any) -> None:
-        if self._heart:
-            self._heart.set(**changes)
+        for heart in self._hearts:
+            heart.set(**changes)
 
     def heard_progress(self) -> bool:
         """Of another node, since the last call."""
@@ -153,9 +155,26 @@ class Exchange:
         self._troubled_at = (self._troubled_at or self._called_at) if roll.trouble else 0.0
         if roll.mover:
             self._followed, self._heard_progress = (roll, roll.mover), True
+        if self._store and self._store.listen():
+            self._heard_progress = True
+
+    def go_to_the_store(self, sample: Evidence) -> None:
+        """After `listen`, in a stall that has lasted. It does nothing where the folder shows every rank."""
+        store = self._store
+        if store and not (store.client.failure and time.monotonic() - store.opened_at > _RETRY_S):
+            return
+        if self._heart and self._roll and self.spans and not self.sees_all and (address := store_of(sample)):
+            if store:
+                store.heart.retire()
+            self._store = StoreMeeting(address, self._node, self._heart.beat, self._node_count)
+            self._store.listen()
+
+    @property
+    def _listening_pause_s(self) -> float:
+        return max(self.pause_s / 10 if self._store and self._store.follows else self.pause_s, 0.5)
 
     def listen_again(self) -> None:
-        if time.monotonic() - self._called_at >= max(self.pause_s, 0.5):
+        if time.monotonic() - self._called_at >= self._listening_pause_s:
             self.listen()
 
     def publish(self, evidence: Evidence) -> None:
@@ -163,10 +182,18 @@ class Exchange:
             return
         self._captures += 1
         path = self._folder.path / f"{self._node}{CAPTURE_SUFFIX}"
-        data = b"%d %d\n" % (self._heart.beat.advances, self._captures) + pack(replace(evidence, paces=()))
+        header = b"%d %d\n" % (self._heart.beat.advances, self._captures)
+        data = header + pack(replace(evidence, paces=()))
         with contextlib.suppress(OSError):
             self._folder.within_deadline(lambda: write_atomically(path, data))
-            self._set(capture=self._captures)
+            self._heart.set(capture=self._captures)
+        if self._store:
+            self._store.publish(evidence, header, self._captures)
+
+    def announce(self, evidence: Evidence, diagnosis: Diagnosis) -> None:
+        """For the nodes that read no captures."""
+        if self._store and 0 in self.seat.members:
+            self._store.announce(evidence, diagnosis, self._captures)
 
     def trade_paces(self, own: Sequence[Pace]) -> tuple[Pace, ...] | None:
         """Not for the main thread: it may block."""
@@ -181,26 +208,19 @@ class Exchange:
         if not self.spans or self._roll is None:
             return View(spans=self.spans, settled=not (self.spans and self._heart))
         now, peers, trouble = time.monotonic(), self.peers, self._roll.trouble
-        heard = [peer for peer in peers if peer.evidence]
-        silent = [peer for peer in peers if peer.overlaps and peer.silent_for_s is not None]
+        troubles, store = [], self._store
+        if trouble and self._folder and not (store and self.sees_all):
+            troubles.append(Gap("the other nodes", f"the shared folder {self._folder.path} fails: {trouble}"))
+        if store and store.client.failure:
+            troubles.append(Gap("the other nodes", f"the job's store fails: {store.client.failure}"))
+        open_for_s = now - store.opened_at if store and not store.client.failure else float("inf")
+        if store and store.follows:
+            view = view_of((), troubles, store.answer is not None or open_for_s > self.grace_s)
+            return view._replace(answer=store.answer, answer_holds=any(peer.beat.ready for peer in store.peers))
         awaited = [p for p in peers if p.lives and not p.evidence and now - p.moved_at < max(self.grace_s, patience_s)]
-        hosts = {socket.gethostname(), *(peer.beat.host for peer in heard)}
-        machines, stubs = _fallen_silent(silent, hosts)
-        gaps = [gap for peer in heard if (gap := _ended_early(peer))][:_MAX_GAPS]
-        if trouble and self._folder:
-            gaps.append(Gap("the other nodes", f"the shared folder {self._folder.path} fails: {trouble}"))
-
-        def own(evidence: Evidence) -> Evidence:
-            return replace(
-                evidence,
-                processes=(*evidence.processes, *stubs),
-                machines=(*evidence.machines, *machines),
-                gaps=(*gaps, *evidence.gaps),
-                peers=tuple(peer.name for peer in heard) if heard or silent else None,
-            )
-
         hiccup = self._has_met and bool(trouble) and now - self._troubled_at < self.grace_s
-        return View(own, tuple(peer.evidence for peer in heard if peer.evidence), True, not awaited and not hiccup)
+        gathering = not self.sees_all and open_for_s < _GATHERING_S + self.pause_s
+        return view_of(peers, troubles, not (awaited or hiccup or gathering))._replace(by_store=store is not None)
 
     def all_are(self, stance: Callable[[Beat], bool]) -> bool:
         """Of the nodes that still beat."""
@@ -215,15 +235,29 @@ class Exchange:
         if any(peer.beat.notified and peer.overlaps for peer in self.peers):
             return False
         place = (self.seat.members[:1] or (self.seat.world_size,), self._node)
-        able = (peer for peer in self.peers if peer.lives and peer.beat.notifies)
+        gone = self._store.last_heard if self._store and self.has_lost_the_store else []
+        able = (peer for peer in (*self.peers, *gone) if peer.lives and peer.beat.notifies)
         before = [p.beat for p in able if (p.beat.seat.members[:1] or (self.seat.world_size,), p.name) < place]
+        if any(p.beat.notified or ((p.beat.alarmed or p.beat.stopping) and p.beat in before) for p in gone):
+            return False
         return None if any(beat.alarmed or waited_s < self.grace_s for beat in before) else True
+
+    def let_the_others_follow(self) -> None:
+        """After we have declared that we stop. The store may go with our ranks, and that word with it."""
+
+        def have_followed() -> bool:
+            self.listen_again()
+            return self.all_are(lambda beat: beat.stopping)
+
+        if self._store:
+            wait_until(have_followed, _LEAVING_S + self.pause_s / 5)
 
     def leave(self, worth_keeping: bool) -> None:
         """A job that was ours alone leaves nothing in the shared folder."""
         if self._heart is None or self._folder is None:
             return
-        self._heart.stop(_LEAVING_S)
+        for heart in self._hearts:
+            heart.stop(_LEAVING_S)
         if not self.spans and (self.seat.whole or not worth_keeping):
             with contextlib.suppress(OSError):
                 self._folder.within_deadline(self._tidy)
@@ -233,20 +267,3 @@ class Exchange:
         for suffix in (heartbeats.SUFFIX, CAPTURE_SUFFIX, paces.SUFFIX):
             (self._folder.path / f"{self._node}{suffix}").unlink(missing_ok=True)
         self._folder.path.rmdir()
-
-
-def _fallen_silent(silent: list[Peer], living_hosts: set[str]) -> tuple[list[Machine], list[Process]]:
-    machines, stubs = {}, []
-    for peer in silent:
-        host, seat = peer.name if peer.beat.host in living_hosts else peer.beat.host, peer.beat.seat
-        machines[host] = Machine(host, silent_for_s=peer.silent_for_s)
-        stubs += [Process(rank, seat.world_size, host) for rank in seat.members]
-    return list(machines.values()), stubs
-
-
-def _ended_early(peer: Peer) -> Gap | None:
-    ending = peer.evidence.ending if peer.evidence else None
-    if ending is None or ending.stopped_by_whyhang or (peer.beat.seat.joined and not ending.signal):
-        return None
-    why = f"was asked to end by signal {ending.signal}" if ending.signal else f"ended with status {ending.status}"
-    return Gap(f"the job on {peer.beat.host}", f"its command {why}", "Read that node's output.")

@@ -40,17 +40,23 @@ class Beat(Record, frozen=True):
     """This is its last beat."""
     notifies: bool = False
     notified: bool = False
+    answer: int = 0
+    """The number of the answer that it has given for the whole job, in the job's store."""
 
 
 def read_beat(path: Path) -> tuple[Beat | None, float]:
     """With the file system's time of it. None for one that is half written, or is of a later whyhang."""
     with open(path, "rb", opener=without_blocking) as stream:
         data, written = stream.read(MAX_BYTES) or b"", os.fstat(stream.fileno()).st_mtime
+    return parse_beat(data), written
+
+
+def parse_beat(data: bytes) -> Beat | None:
     with contextlib.suppress(msgspec.MsgspecError, ValueError, RecursionError):
         beat = msgspec.json.decode(data, type=Beat)
         if beat.format == FORMAT and all(rank >= 0 for rank in beat.seat.members):
-            return beat, written
-    return None, written
+            return beat
+    return None
 
 
 def without_blocking(path: str, flags: int) -> int:
@@ -67,7 +73,7 @@ class Heart:
         self.written_at: float | None = None
         self.trouble: str | None = "it does not answer"
         self._advanced_at = time.monotonic()
-        self._size = 0
+        self._size, self._retired = 0, False
         self._lock, self._urgent = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -87,10 +93,16 @@ class Heart:
         self.set(ended=True, left=True)
         self._thread.join(deadline_s)
 
+    def retire(self) -> None:
+        """After one more beat, though the node lives on."""
+        self._retired = True
+        self._urgent.set()
+
     def _run(self) -> None:
         count = 0
         while True:
             self._urgent.clear()
+            is_last = self._retired
             count += 1
             beat = replace(self.beat, count=count, quiet_for_s=round(time.monotonic() - self._advanced_at, 1))
             try:
@@ -98,9 +110,12 @@ class Heart:
                 self.written_at, self.trouble = time.monotonic(), None
             except OSError as error:
                 self.trouble = error.strerror
-            if beat.left:
-                return
+            if beat.left or is_last:
+                return self._rest()
             self._urgent.wait(None if beat.seat.whole else PERIOD_S)
+
+    def _rest(self) -> None:
+        """After the last beat."""
 
     def _write(self, data: bytes) -> None:
         """In place: NFS promises the next reader what was written before a close, and nothing about a rename."""

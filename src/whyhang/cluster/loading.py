@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,19 +12,24 @@ from msgspec.structs import replace
 from whyhang.cluster.merge import combine, merge, of_the_latest_launch, unseen_ranks, with_unseen_ranks
 from whyhang.cluster.summary import Summaries
 from whyhang.diagnosing import diagnose
-from whyhang.model import Evidence, Gap, InputError, Unreadable
+from whyhang.model import Event, Evidence, Gap, InputError, Unreadable
 from whyhang.model.storage import MAGIC, SUFFIX, load
 from whyhang.readers.dumps import looks_like_dump, read_dumps
 from whyhang.readers.logs import read_logs
 from whyhang.readers.logs.sources import may_be_a_log
 
 _MAX_GAPS = 5
+_ADD_THEM = "Add those nodes' logs or evidence."
+_SAVED = Gap("what whyhang saw", "a log has only its report", 'Add the folder that it names after "Evidence:".')
 Meter = Callable[[str, int | None, int], None]
 """Is told what is being read, how much of it there is, and how much is done."""
 
 
-def load_evidence(paths: Sequence[Path], meter: Meter) -> Evidence:
-    """Saved evidence says more than dumps, and dumps more than logs. A kind that cannot be read is a gap."""
+def load_evidence(paths: Sequence[Path], meter: Meter, runs: Path | None = None) -> Evidence:
+    """Saved evidence says more than dumps, and dumps more than logs. A kind that cannot be read is a gap.
+
+    A log may lead to evidence in the user's own folder of `runs`, and to nothing outside it.
+    """
     files = {path: _files_in(path) for path in paths}
     saved = dict.fromkeys(file for found in files.values() for file in found if _is_evidence(file))
     others = (file for found in files.values() for file in found if file not in saved)
@@ -36,7 +42,7 @@ def load_evidence(paths: Sequence[Path], meter: Meter) -> Evidence:
     readings: list[tuple[object, Callable[[], Evidence]]] = [
         (saved, lambda: _from_saved(saved)),
         (dumps, lambda: read_dumps(holders, lambda done: meter("dumps", len(dumps), done))),
-        (logs, lambda: _from_logs(logs, meter)),
+        (logs, lambda: _from_logs(logs, meter, None if saved else runs)),
     ]
     parts, errors = _each(read for given, read in readings if given)
     return _with_gaps(functools.reduce(combine, parts), errors)
@@ -64,7 +70,9 @@ def _from_saved(files: Iterable[Path]) -> Evidence:
     with _without_collection():
         nodes, errors = _each(functools.partial(load, file) for file in dict.fromkeys(map(Path.resolve, files)))
     evidence = merge(of_the_latest_launch(nodes))
-    return _with_gaps(with_unseen_ranks(evidence) if evidence.node_count or evidence.peers else evidence, errors)
+    return _with_gaps(
+        with_unseen_ranks(evidence, _ADD_THEM) if evidence.node_count or evidence.peers else evidence, errors
+    )
 
 
 def _is_ours(file: Path) -> bool:
@@ -72,7 +80,7 @@ def _is_ours(file: Path) -> bool:
     return file.name.endswith((".errors.txt", ".healthy", ".hang", ".pace", ".json", ".html"))
 
 
-def _from_logs(paths: Sequence[Path], meter: Meter) -> Evidence:
+def _from_logs(paths: Sequence[Path], meter: Meter, runs: Path | None) -> Evidence:
     """Our own summary lines say more than the rest, unless the node that matters printed none."""
     plain = all(path.is_file() and path.suffix != ".gz" for path in paths)
     total, done = sum(path.stat().st_size for path in paths) if plain else None, 0
@@ -88,12 +96,17 @@ def _from_logs(paths: Sequence[Path], meter: Meter) -> Evidence:
     except InputError as error:
         failure = error
     printed, gaps = summaries.read()
+    named = [runs / run / f"{node}{SUFFIX}" for run, node in sorted(summaries.pointers) if runs and not printed]
+    if found := list(filter(os.path.isfile, named)):
+        return combine(_from_saved(found), logged) if logged else _from_saved(found)
+    if logged and summaries.has_a_report:
+        logged = replace(logged, events=(*logged.events, Event("whyhang_report", "")), gaps=(_SAVED, *logged.gaps))
     latest = [node for node in {node.node: node for node in printed}.values() if node.processes]
     if logged is None and (not latest or isinstance(failure, Unreadable)):
         if gaps and not latest:
             raise InputError(f"Cannot read {gaps[0].what}: {gaps[0].why}. {gaps[0].remedy}")
         raise failure
-    evidence = with_unseen_ranks(merge(of_the_latest_launch(latest))) if latest else None
+    evidence = with_unseen_ranks(merge(of_the_latest_launch(latest)), _ADD_THEM) if latest else None
     if evidence is None or (logged and unseen_ranks(evidence) and _names_a_rank(logged) > _names_a_rank(evidence)):
         evidence = logged
     elif logged:

@@ -23,5 +23,5 @@ def inflate(data: bytes, name: str, limit: int = MAX_BYTES) -> bytes:
     return plain
 
 
-def unpack(data: bytes, name: str) -> Evidence:
-    return decode(inflate(data, name), name)
+def unpack(data: bytes, name: str, limit: int = MAX_BYTES) -> Evidence:
+    return decode(inflate(data, name, limit), name)

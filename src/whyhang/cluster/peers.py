@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from whyhang.cluster import heartbeats
 from whyhang.cluster.heartbeats import Beat, Heart, read_beat, without_blocking
@@ -54,11 +54,21 @@ class Peer:
         return self.capture if current and self.beat.capture else None
 
 
+class Place(Protocol):
+    """Where the nodes leave their beats and captures. Each call may raise OSError."""
+
+    max_unpacked: int
+
+    def beat(self, name: str) -> tuple[Beat | None, float]: ...
+    def beats(self, skipping: set[str]) -> dict[str, tuple[Beat | None, float]]: ...
+    def captures(self, names: list[str]) -> list[bytes]: ...
+
+
 class Roll:
     """Of one stall."""
 
-    def __init__(self, heart: Heart, folder: "Folder") -> None:
-        self._heart, self._folder = heart, folder
+    def __init__(self, heart: Heart, place: Place) -> None:
+        self._heart, self._place = heart, place
         self._known: dict[str, Peer] = {}
         self.peers: list[Peer] = []
         """Those that have a part of our job."""
@@ -69,7 +79,7 @@ class Roll:
     def call(self) -> None:
         done = {name for name, peer in self._known.items() if peer.beat.left}
         try:
-            read = self._folder.beats(skipping={*done, self._heart.path.stem})
+            read = self._place.beats(skipping={*done, self._heart.path.stem})
             self.trouble, self.mover = self._heart.trouble, None
             moved = {name for name, (beat, written) in read.items() if self._hear(name, beat, written)}
             self._known = {name: peer for name, peer in self._known.items() if name in read or name in done}
@@ -85,7 +95,7 @@ class Roll:
     def advances_again(self, peer: Peer) -> bool:
         """Reads its beat and nothing else."""
         with contextlib.suppress(OSError):
-            return self._hear(peer.name, *self._folder.beat(peer.name))
+            return self._hear(peer.name, *self._place.beat(peer.name))
         return False
 
     def _doubt_silence(self) -> None:
@@ -119,16 +129,19 @@ class Roll:
 
     def _fetch_captures(self) -> None:
         wanted = [p for p in self.peers if p.overlaps and p.beat.capture not in (0, p.capture_number)]
-        for peer, data in zip(wanted, self._folder.captures([peer.name for peer in wanted]), strict=True):
+        for peer, data in zip(wanted, self._place.captures([peer.name for peer in wanted]), strict=True):
             header, _, packed = data.partition(b"\n")
             # A cached name may still lead to the file of an earlier stall.
             if header.split()[:1] == [b"%d" % peer.beat.advances] and header.split()[-1].isdigit():
                 with contextlib.suppress(InputError, ValueError):
-                    peer.capture, peer.capture_number = unpack(packed, peer.name), int(header.split()[-1])
+                    peer.capture = unpack(packed, peer.name, self._place.max_unpacked)
+                    peer.capture_number = int(header.split()[-1])
 
 
 class Folder:
     """The shared folder, which may hang. An access that takes too long raises TimeoutError, as do those behind it."""
+
+    max_unpacked = MAX_BYTES
 
     def __init__(self, path: Path) -> None:
         self.path = path

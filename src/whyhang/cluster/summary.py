@@ -22,6 +22,9 @@ _MARK = "whyhang-summary/"
 _WORD_BYTES = 512
 _DATA_BYTES = _WORD_BYTES - len(f"{_MARK}{FORMAT}:00000000:000/000:. ")
 _WORD = re.compile(rb"whyhang-summary/(\d{1,4}):(?:([0-9a-f]{8}):(\d{3})/(\d{3}):([\w=-]{1,512})\.)?")
+_REPORT = re.compile(rb"whyhang: (?:HUNG|SLOW|FAILED|CANNOT TELL|No hang)")
+_POINTER = re.compile(rb"Evidence: [^\n]{0,4096}?/(\w[\w.:@+=-]{0,127}) \(node (\w[\w.-]{0,127})\)")
+_MAX_POINTERS = 4096
 _MAX_WORDS = 999
 _MAX_WORDS_KEPT = 200_000
 _MAX_UNPACKED, _MAX_UNPACKED_IN_ALL = 16 << 20, 512 << 20
@@ -41,16 +44,23 @@ def summary_line(evidence: Evidence, limit: int = MAX_LINE_BYTES, whole: bool = 
 
 
 class Summaries:
-    """Picks the words out of a log as it is read."""
+    """Picks the words out of a log as it is read, and notes what else whyhang has written there."""
 
     def __init__(self) -> None:
         self._lines: dict[tuple[bytes, int], dict[int, bytes]] = {}
         self._words = 0
         self._later_format = 0
+        self.has_a_report = False
+        self.pointers: set[tuple[str, str]] = set()
+        """The name of a run, and of a node that saved its evidence there."""
 
     def tap(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
         """Blocks end where a line does. They are passed on without the words."""
         for block in blocks:
+            if b"whyhang: " in block:
+                self.has_a_report |= bool(_REPORT.search(block))
+            if self.has_a_report and len(self.pointers) < _MAX_POINTERS:
+                self.pointers.update((run.decode(), node.decode()) for run, node in _POINTER.findall(block))
             yield _WORD.sub(self._keep, block) if _MARK.encode() in block else block
 
     def _keep(self, word: re.Match[bytes]) -> bytes:

@@ -11,8 +11,7 @@ from whyhang.knowledge.stacks import own_code
 from whyhang.model import Activity, Evidence, Gap, History, Machine, Process, Stack, Thread
 from whyhang.model.history import pack_calls, unpack_calls
 
-_SHORTENED = Gap("some detail", "a summary line has no room for it", "A shared `--dir` keeps all of the evidence.")
-_SETTINGS = ("NCCL_", "GLOO_", "TORCH_NCCL_")
+_SHORTENED = Gap("some detail", "there was no room to pass it on", "A shared `--dir` keeps all of the evidence.")
 _LEVELS = ((400, 8, 24), (64, 3, 12), (16, 1, 6))
 """Collectives to a group, errors to a process, and library frames to a stack."""
 
@@ -64,8 +63,9 @@ def _rounded(process: Process) -> Process:
         process,
         threads=tuple(replace(t, activity=t.activity and _rounded_activity(t.activity)) for t in process.threads),
         files=tuple(file for file in process.files if file.name in awaited or file.name.startswith("pipe:")),
-        environment={name: value for name, value in process.environment.items() if name.startswith(_SETTINGS)},
-        command=process.command[:8],
+        # A rank's settings and arguments go whole or not at all: a part would seem to differ from another rank's.
+        environment=process.environment if process.rank is not None else {},
+        command=process.command if process.rank is not None else process.command[:8],
     )
 
 
@@ -81,7 +81,7 @@ def _shortened(process: Process, collectives: int, errors: int, frames: int) -> 
         process,
         history=process.history and _recent(process.history, collectives, frames),
         errors=tuple(replace(e, message=e.message[:300], stack=_shallow(e.stack, frames)) for e in latest),
-        command=tuple(word[-80:] for word in process.command),
+        command=tuple(word[-80:] for word in process.command if process.rank is None),
         tasks=process.tasks[: 4 * errors],
         environment={},
         versions={},

@@ -1,16 +1,14 @@
 """What a sample could not see, and what would show it."""
 
-import itertools
-import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 
 from whyhang.collect import procfs
 from whyhang.collect.observe import Observation
-from whyhang.collect.probe_files import BOOT_FOLDER, BOOT_VARIABLE, FOLDER_VARIABLE, Facts, Snapshot
+from whyhang.collect.probe_files import Facts, Snapshot
 from whyhang.collect.tracing import WHAT, tracing_gap
-from whyhang.knowledge.stacks import has, in_exit_handler, operation_in
+from whyhang.collect.unprobed import why_unprobed
+from whyhang.knowledge.stacks import operation_in
 from whyhang.model import Gap, Process
 from whyhang.model.process import SETTLED_S
 from whyhang.model.quantities import some
@@ -34,32 +32,8 @@ def _name(seen: Sequence[Observation]) -> str:
 
 
 def _why_unprobed(one: Observation) -> tuple[str, str] | None:
-    """The reason and its remedy. None for a process that may be about to start its probe."""
-    pid, environment, main = one.stat.pid, one.environment, one.process.main_thread
-    folder = environment.get(FOLDER_VARIABLE)
-    if not one.process.python or not environment or (main and has(main.stack, "torch/__init__.py", "<module>")):
-        return None
-    if folder is None or BOOT_VARIABLE not in environment:
-        return "its environment was cleared", "Pass PYTHONPATH and the WHYHANG_PROBE_* variables on to it."
-    if os.path.exists(f"{folder}/{pid}.facts"):
-        return None
-    options = itertools.takewhile(lambda word: re.fullmatch(r"-[bBdEiIOPqsSuvx]+m?", word), one.process.command[1:])
-    flags = "".join(options)
-    installed = re.search(r" (/.*/(?:site|dist)-packages)/torch/", procfs.read(f"/proc/{pid}/maps"))
-    target = shlex.quote(installed[1]) if installed else "SITE-PACKAGES"
-    way_in = f"once for this environment: cp {shlex.quote(f'{BOOT_FOLDER}/whyhang.pth')} {target}/"
-    if "S" in flags:
-        return "Python was started with -S", "Drop that option."
-    if flag := next((flag for flag in "IE" if flag in flags), None):
-        return f"Python was started with -{flag}", f"Drop that option, or run this {way_in}"
-    if BOOT_FOLDER not in environment.get("PYTHONPATH", "").split(os.pathsep):
-        return "PYTHONPATH was overwritten", f"Add to it instead (`PYTHONPATH=.:$PYTHONPATH`), or run this {way_in}"
-    if not environment["PYTHONPATH"].startswith(BOOT_FOLDER):
-        why = "the probe did not start, as when another sitecustomize comes first on PYTHONPATH"
-        return why, f"Put $PYTHONPATH first where it is set, or run this {way_in}"
-    if main and (in_exit_handler(main.stack) or has(main.stack, "importlib._bootstrap>")):
-        return None  # A stack that changes as it is read loses its outer frames, and may be that of `import torch`.
-    return "the probe did not start, or cannot write to its folder", "Point TMPDIR at a local disk with room."
+    main = one.process.main_thread
+    return why_unprobed(one.stat.pid, one.environment, main.stack if main else ()) if one.process.python else None
 
 
 def _history_gaps(

@@ -75,7 +75,8 @@ _CALLS = (
         "loss.", "the schedule passes activations from stage to stage", _PIPELINING),
     Row("torch", "", "", "Pipelining: give every stage the same schedule and `n_microbatches`, and call `step` on all "
         "of them equally often.", "the schedule passes each microbatch from stage to stage", _PIPELINING),
-    Row("torch", "async_save save_wrapper", "", "Call `async_save` on every rank, with a `process_group` that nothing else uses.",
+    Row("torch", "async_save save_wrapper", "",
+        "Call `async_save` on every rank, with a `process_group` that nothing else uses.",
         "`async_save` has a thread in which the ranks agree on who writes what", "distributed/checkpoint/"),
     Row("torch", "full_tensor state_dict get_model_state_dict get_state_dict", "",
         "FSDP: gathering sharded weights is a collective. Do it on every rank, and only write the file on rank 0."),

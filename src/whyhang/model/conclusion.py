@@ -64,6 +64,8 @@ class Vantage(NamedTuple):
     """It was started under `whyhang run`."""
     reported: bool
     """By logs alone."""
+    has_a_report: bool = False
+    """Those logs hold a report of whyhang's."""
 
 
 class Comparison(NamedTuple):

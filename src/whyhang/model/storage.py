@@ -142,7 +142,7 @@ def save(evidence: Evidence, path: Path) -> None:
     write_atomically(path, encode(evidence))
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
     """A reader sees the old file or the new one. Pipes and devices, such as /dev/stdout, are written in place."""
     if (path.exists() and not path.is_file()) or path.is_relative_to("/dev/fd") or path.parent == Path("/dev"):
         with path.open("ab") as stream:
@@ -153,6 +153,8 @@ def write_atomically(path: Path, data: bytes) -> None:
     try:
         with os.fdopen(descriptor, "wb") as stream:
             stream.write(data)
+            if mode != 0o600:  # Some file systems refuse even a change that is none.
+                os.fchmod(descriptor, mode)
         os.replace(temporary, target)
     except BaseException:
         with contextlib.suppress(OSError):

@@ -46,6 +46,19 @@ def render_terminal(
     return "\n".join(page.lines).rstrip()
 
 
+def short_answer(diagnosis: Diagnosis) -> str:
+    """Of one that has a finding: a few plain lines."""
+    best = account_of(diagnosis.findings[0])
+    places = (f"{place.title} {place.where}." for place in best.places)
+    lines = [
+        _headline(diagnosis, best, False),
+        best.summary,
+        *places,
+        *(f"Try: {step}" for step in best.next_steps[:1]),
+    ]
+    return "".join(f"{printable(line)}\n" for line in lines)
+
+
 def _headline(diagnosis: Diagnosis, best: Account | None, watched: bool) -> str:
     text = f"whyhang: {verdict_word(diagnosis).upper()}{headline_of(diagnosis, watched)}"
     if best and diagnosis.verdict != "slow" and diagnosis.findings[0].cause != "unknown":

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from whyhang.cluster.exchange import View
+from whyhang.cluster.view import View
 from whyhang.model import Diagnosis, Evidence
 
 
@@ -15,5 +15,10 @@ class Look(NamedTuple):
 
     @property
     def saved(self) -> Evidence:
-        """Each node saves its own part."""
-        return self.view.own(self.own)
+        """Each node saves its own part, and also the others' if those will be nowhere else on its disk."""
+        return self.evidence if self.view.by_store else self.view.own(self.own)
+
+    @property
+    def has_met_the_others(self) -> bool:
+        unheard = any(gap.kind == "unheard" for gap in self.evidence.gaps)
+        return self.view.answer is not None or (bool(self.evidence.peers) and not unheard)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from whyhang.analysis.states.endings import lost_a_peer, timed_out
-from whyhang.cluster.exchange import Exchange, View
+from whyhang.cluster.exchange import Exchange
+from whyhang.cluster.view import View
 from whyhang.diagnosing import diagnose
 from whyhang.model import Ending, Evidence
 from whyhang.supervise.assessment import Look
@@ -33,7 +34,7 @@ def last_look(
         exchange.declare(ended=True)
         view = stall.view if stall and own.stall else View()
         evidence = view.whole(own)
-        return Look(evidence, diagnose(evidence), own, view)
+        return Look(evidence, view.answer or diagnose(evidence), own, view)
     intact = None if intact and came_too_early(intact, remains) else intact
     # Ranks that have lost a peer no longer show what they were waiting for, which matters if a hang ended the peer.
     waiting = replace(intact, ending=ending) if intact and own.stall is None and lost_a_peer(remains) else None
@@ -45,14 +46,13 @@ def last_look(
         own = waiting
     elif waiting and exchange.sees_all:
         exchange.publish(own)
-    elif own.stall and stall and not view.captures:
+    elif own.stall and stall and not (view.captures or view.answer):
         view = stall.view
     evidence = view.whole(own)
     if own.stall is None and not after_a_hang:
         evidence = replace(evidence, stall=None)
-    return Look(
-        evidence, diagnose(evidence), waiting if waiting and view.spans and not exchange.sees_all else own, view
-    )
+    own = waiting if waiting and view.spans and not exchange.sees_all else own
+    return Look(evidence, (view.answer if after_a_hang else None) or diagnose(evidence), own, view)
 
 
 def _hear_the_others(exchange: Exchange, hurry: Callable[[], bool]) -> View:

@@ -13,7 +13,7 @@ from whyhang.analysis.graph import Graph
 from whyhang.analysis.states import Scene
 from whyhang.analysis.states.endings import lost_a_peer, timed_out
 from whyhang.analysis.states.unprobed import seems_to_advance
-from whyhang.cluster.exchange import View
+from whyhang.cluster.view import View
 from whyhang.collect import procfs
 from whyhang.collect.deadline import within
 from whyhang.collect.native_stacks import MAX_PROCESSES
@@ -106,13 +106,15 @@ class Inquiry:
     def _look(self, evidence: Evidence, view: View) -> Look:
         own = self._with_extras(evidence)
         whole = view.whole(own)
-        return Look(whole, diagnose(whole), own, view)
+        return Look(whole, view.answer or diagnose(whole), own, view)
 
     def holds_with(self, look: Look, patience_s: float) -> bool:
         """Whether the job is hung even for someone with that much patience."""
         evidence, diagnosis = look.evidence, look.diagnosis
         if self.awaits_confirmation or not look.view.settled or diagnosis.verdict != "hung" or evidence.stall is None:
             return False
+        if look.view.answer:
+            return look.view.answer_holds
         if patience_s <= evidence.stall.patience_s:
             return True
         return diagnose(replace(evidence, stall=replace(evidence.stall, patience_s=patience_s))).verdict == "hung"

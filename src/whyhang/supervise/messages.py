@@ -1,7 +1,6 @@
 """What the user of `whyhang run` is told, and what is saved, as a job goes on."""
 
 import contextlib
-import os
 from collections.abc import Hashable, Sequence
 
 from msgspec.structs import replace
@@ -9,11 +8,20 @@ from msgspec.structs import replace
 from whyhang.cluster.exchange import Exchange
 from whyhang.collect.probe_files import TIMEOUT_PREFIX, ProbeFolder
 from whyhang.model import Recovery
+from whyhang.model.quantities import duration
 from whyhang.supervise.alarm import Alarm
 from whyhang.supervise.assessment import Look
 from whyhang.supervise.memory import Memory, mark_of
 from whyhang.supervise.outputs import ReportFiles, report_text, say, tell, whereabouts
 from whyhang.supervise.runs import RunFolder
+from whyhang.supervise.termination_log import TerminationLog
+
+_MAX_NOTICES = 3
+"""Of stalls that are no hang. After these, only one that is twice as long as any before is told."""
+_FOR_EXPLAIN = (
+    "Not every node could be reached, so the next line holds this node's evidence. "
+    "`whyhang explain` on all the nodes' logs puts them together."
+)
 
 
 class Messages:
@@ -30,10 +38,12 @@ class Messages:
         """`notes` go into every report."""
         self._folder, self._files, self._probes = folder, files, probes
         self._exchange, self._alarm, self._memory, self._notes = exchange, alarm, memory, tuple(notes)
-        self._summarised = False
+        self._termination_log = TerminationLog()
+        self._summarised = self._has_explained = False
         self._whereabouts = ""
         self._told: set[Hashable] = set()
         self._standing: Hashable = None
+        self._notices, self._longest_s = 0, 0.0
         self._complaints: set[str] = set()
 
     def record(self, look: Look, final: bool = False) -> None:
@@ -45,11 +55,17 @@ class Messages:
         if not failure:
             self._memory.keep(mark_of(look.evidence, look.diagnosis) if look.diagnosis.verdict == "hung" else None)
         self._whereabouts = whereabouts(self._folder.path, failure)
+        if name and not failure:  # `explain` goes by this from a log to the evidence.
+            self._whereabouts += f" (node {self._folder.node})"
         for complaint in self._files.write(look.evidence, look.diagnosis, saved_in):
-            if complaint not in self._complaints:
-                self._complaints.add(complaint)
-                say(complaint)
+            self.complain(complaint)
+        self._termination_log.write(look.diagnosis)
         self._alarm.note(look, saved_in)
+
+    def complain(self, sentence: str) -> None:
+        if sentence not in self._complaints:
+            self._complaints.add(sentence)
+            say(sentence)
 
     def _with_notes(self, look: Look) -> Look:
         evidence, diagnosis = look.evidence, look.diagnosis
@@ -58,32 +74,50 @@ class Messages:
         return look._replace(diagnosis=replace(diagnosis, notes=(*recalled, *self._notes, *diagnosis.notes)))
 
     def report(self, look: Look, closing: str) -> None:
-        """A slow spell at a line that we have named before, such as each epoch's checkpoint, is not told again."""
-        gist = _gist(look)
-        if gist != self._standing and not (look.diagnosis.verdict == "slow" and gist in self._told):
-            self._told.add(gist)
-            self._standing = gist
-            diagnosis, closing = self._with_notes(look).diagnosis, f"{closing} {self._whereabouts}".strip()
-            tell("\n" + report_text(look.evidence, diagnosis, closing, fd=2) + "\n")
-            if diagnosis.verdict != "slow" or not self._exchange.sees_all:
-                self.summarise(look)
+        """What has been told before, such as each epoch's slow checkpoint, is not told again."""
+        gist, diagnosis = _gist(look), look.diagnosis
+        is_hung, is_new = diagnosis.verdict == "hung", gist not in self._told
+        is_long = self._notices < _MAX_NOTICES or (diagnosis.quiet_for_s or 0) >= 2 * self._longest_s
+        if gist == self._standing or not (is_hung or (is_new and is_long)):
+            return
+        self._told.add(gist)
+        self._standing, self._notices = gist, self._notices + (not is_hung)
+        self._longest_s = max(self._longest_s, diagnosis.quiet_for_s or 0)
+        if diagnosis.verdict != "slow":
+            self._summarise(look)
+        if is_new:
+            self._show(look, closing, brief=diagnosis.verdict == "slow")
+        else:
+            say(f"HUNG again, as reported before. {closing}")
 
-    def summarise(self, look: Look) -> None:
-        """For `whyhang explain` to find in the log. A person at a terminal whose nodes all met has no use for it."""
-        if self._exchange.spans and not (os.isatty(2) and self._exchange.sees_all):
+    def report_at_a_signal(self, look: Look) -> None:
+        """We may be killed before the job has ended."""
+        self._summarise(look)
+        self._show(look, "This is what was known when the signal came.")
+
+    def _show(self, look: Look, closing: str, brief: bool = False) -> None:
+        diagnosis, closing = self._with_notes(look).diagnosis, f"{closing} {self._whereabouts}".strip()
+        if brief:
+            findings = tuple(replace(finding, evidence=(), next_steps=()) for finding in diagnosis.findings[:1])
+            diagnosis = replace(diagnosis, findings=findings, gaps=(), notes=(), recoveries=(), stragglers=())
+        tell("\n" + report_text(look.evidence, diagnosis, closing, fd=2) + "\n")
+
+    def _summarise(self, look: Look) -> None:
+        """Only where the logs are the sole way to merge the nodes, or to take back a line that they already have."""
+        if self._summarised or (self._exchange.spans and not look.has_met_the_others):
             from whyhang.cluster.summary import summary_line
 
-            self._summarised = True
+            if not self._has_explained:
+                say(_FOR_EXPLAIN)
+            self._summarised = self._has_explained = True
             tell("\n" + summary_line(look.saved))
 
     def retract(self, look: Look, recovery: Recovery) -> None:
-        from whyhang.model.quantities import duration
-
+        if self._summarised:
+            self._summarise(look)
         if self._standing:
             wrong = " The report of a hang is retracted." if recovery.reported_as == "hung" else ""
             say(f"The job has resumed, after {duration(recovery.quiet_for_s)} of quiet.{wrong}")
-        if self._summarised:
-            self.summarise(look)
         self._standing, self._summarised = None, False
         self._alarm.retract(look, self._folder.path)
 
@@ -91,21 +125,17 @@ class Messages:
         say(f"{_of_stragglers(look)} The job goes on.")
 
     def sign_off(self, look: Look, closing: str) -> None:
-        """After `record`."""
-        if look.diagnosis.verdict == "healthy":
-            steps = f" in {look.diagnosis.step:,} steps" if look.diagnosis.step else ""
-            is_of_use = look.diagnosis.stragglers or not self._whereabouts.startswith("Evidence")
-            verdict = f"No hang{steps} since the restart." if self._notes else f"No hang{steps}."
-            say(" ".join(filter(None, [verdict, _of_stragglers(look), closing, self._whereabouts * bool(is_of_use)])))
-            if self._summarised:
-                self.summarise(look._replace(own=replace(look.own, processes=())))
-        elif _gist(look) == self._standing:
-            say(f"{closing or 'The job has ended.'} {self._whereabouts}")
-            if look.diagnosis.verdict != "hung" or not self._summarised:
-                self.summarise(look)
-        else:
-            self._told.clear()
-            self.report(look, closing)
+        """After `record`. The answer comes last, also if it was given before: a launcher's traceback has buried it."""
+        if look.diagnosis.verdict != "healthy":
+            self._summarise(look)
+            self._show(look, closing or "The job has ended." * bool(self._standing))
+            return
+        if self._summarised:
+            self._summarise(look._replace(own=replace(look.own, processes=())))
+        steps = f" in {look.diagnosis.step:,} steps" if look.diagnosis.step else ""
+        is_of_use = look.diagnosis.stragglers or not self._whereabouts.startswith("Evidence")
+        verdict = f"No hang{steps} since the restart." if self._notes else f"No hang{steps}."
+        say(" ".join(filter(None, [verdict, _of_stragglers(look), closing, self._whereabouts * bool(is_of_use)])))
 
     def _timeout_dumps(self) -> dict[str, bytes]:
         with contextlib.suppress(OSError):
@@ -118,5 +148,10 @@ def _of_stragglers(look: Look) -> str:
 
 
 def _gist(look: Look) -> Hashable:
-    best = look.diagnosis.findings[:1]
-    return look.diagnosis.verdict, tuple((f.culprit_ranks, f.went_wrong_at, f.stuck_at) for f in best)
+    """Work moves from line to line, so a slow spell is known again by its function."""
+    diagnosis = look.diagnosis
+    if diagnosis.verdict != "slow":
+        return diagnosis.gist
+    return tuple(
+        (f.culprit_ranks, f.stuck_at and (f.stuck_at.file, f.stuck_at.function)) for f in diagnosis.findings[:1]
+    )

@@ -5,6 +5,7 @@ import contextlib
 import math
 import threading
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from whyhang.cluster.exchange import Exchange
@@ -12,7 +13,7 @@ from whyhang.cluster.paces import latest_paces
 from whyhang.collect.deadline import Task
 from whyhang.collect.probe_files import Facts, ProbeFolder, Status
 from whyhang.collect.progress import exists
-from whyhang.model import Pace
+from whyhang.model import Pace, Straggler
 from whyhang.model.conclusion import Comparison
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Pacer:
         self._notices = 0
         self._has_news = False
         self.paces: tuple[Pace, ...] = ()
+        self.stragglers: Sequence[Straggler] = ()
 
     def tick(self, statuses: dict[int, Status], advanced: bool) -> None:
         if self._task and self._task.done:
@@ -94,8 +96,8 @@ class Pacer:
         theirs = self._exchange.trade_paces(book.paces) if book.paces[0].spells else ()
         paces = latest_paces((*(theirs or ()), *book.paces))
         comparison = compare(paces)
-        if comparison.lacks != "samples" or not compare(self.paces).stragglers:
-            self.paces = paces
+        if comparison.lacks != "samples" or not self.stragglers:
+            self.paces, self.stragglers = paces, comparison.stragglers
         self._speaks = theirs == () or book.paces[0].rank == 0
         return comparison
 

@@ -10,17 +10,20 @@ from whyhang.cluster.exchange import Exchange
 from whyhang.cluster.identity import identify
 from whyhang.collect.probe_files import ProbeFolder
 from whyhang.collect.progress_file import ProgressFile
-from whyhang.model import Ending
+from whyhang.model import Diagnosis, Ending
+from whyhang.report.metrics import Gauges
 from whyhang.report.text import describe_own_error
 from whyhang.supervise.alarm import Alarm
 from whyhang.supervise.assessment import Look
 from whyhang.supervise.injection import job_environment, probe_folder
 from whyhang.supervise.memory import Memory, mark_of
 from whyhang.supervise.messages import Messages
+from whyhang.supervise.metrics_file import MetricsFile
 from whyhang.supervise.notifying import VARIABLES, Notifier
 from whyhang.supervise.outputs import ReportFiles, say, shown
 from whyhang.supervise.patience import Patience
 from whyhang.supervise.policy import OnHang, Others, on_due_stop, stop_due_since
+from whyhang.supervise.probe_check import ProbeCheck
 from whyhang.supervise.restarts import Restarts
 from whyhang.supervise.runs import RunFolder, new_run_name
 from whyhang.supervise.signals import ENDING, Signals
@@ -48,6 +51,7 @@ class Settings(NamedTuple):
     files: ReportFiles
     max_restarts: int
     notifier: Notifier
+    metrics: Path | None
 
 
 def supervise(command: list[str], settings: Settings) -> int:
@@ -85,6 +89,8 @@ class _Attempt:
         )
         self._alarm, memory = Alarm(settings.notifier, exchange), Memory(folder, command)
         self._messages = Messages(folder, settings.files, probes, exchange, self._alarm, memory, restarts.notes)
+        self._probe_check, name = ProbeCheck(self._tree), identity.run_id or folder.path.name
+        self._metrics = MetricsFile(settings.metrics, name, self._messages.complain) if settings.metrics else None
         self._ready: tuple[Look, float] | None = None
         """The hang that we will stop once the other nodes have their evidence, and since when."""
         self._heard = self._own_errors = 0
@@ -105,6 +111,8 @@ class _Attempt:
         if self._ready and not self._stopping and self._tree.status and not self._signals.count(*ENDING):
             self._stopping, self._held = "hang", self._ready[0]  # Another node was quicker to stop its part.
         self._exchange.declare(stopping=self._stopping == "hang")
+        if self._stopping == "hang":
+            self._exchange.let_the_others_follow()
         self._watch.pacer.finish()
         closing = self._end_processes()
         status = 1 if self._tree.status is None else self._tree.status
@@ -115,6 +123,7 @@ class _Attempt:
                 self._announce(news)
             look = self._watch.conclude(ending, self._held, self._is_asked_to_end)
             self._messages.record(look, final=True)
+            self._gauge(look.diagnosis, urgent=True, running=False)
             if look.diagnosis.verdict == "hung" and not ending.signal:
                 outcome, closing = self._after_a_hang(look, outcome, closing)
             self._messages.sign_off(look, closing)
@@ -165,10 +174,17 @@ class _Attempt:
         elif news:
             self._announce(news)
         self._alarm.attend()
+        self._probe_check.attend(self._watch.progress.statuses)
+        self._gauge(self._watch.reported.diagnosis if self._watch.reported else Diagnosis("healthy"), news is not None)
         received = self._signals.received
         if received and self._watch.advanced_at > received[-1].time + _SURVIVED_S:
             received.clear()
             self._heard, self._held = 0, None
+
+    def _gauge(self, diagnosis: Diagnosis, urgent: bool, running: bool = True) -> None:
+        if self._metrics:
+            stragglers = self._watch.pacer.stragglers
+            self._metrics.update(Gauges(diagnosis, stragglers, self._watch.quiet_for_s, running, time.time()), urgent)
 
     def _apply_policy(self) -> None:
         watch, exchange, stops = self._watch, self._exchange, self._settings.on_hang != "report"
@@ -185,7 +201,7 @@ class _Attempt:
         if not exchange.spans:
             return Others()
         exchange.listen_again()
-        ready = exchange.sees_all and exchange.all_are(lambda beat: beat.ready)
+        ready = exchange.has_lost_the_store or (exchange.sees_all and exchange.all_are(lambda beat: beat.ready))
         return Others(ready, exchange.stopped_elsewhere, exchange.grace_s)
 
     def _announce(self, news: News) -> None:
@@ -196,7 +212,8 @@ class _Attempt:
             self._messages.name_stragglers(news.look)
         elif self._ready:
             grace = f"{self._exchange.grace_s:.0f} s"
-            self._messages.report(news.look, f"Stopping it once the other nodes have their evidence, or in {grace}.")
+            why = news.look.diagnosis.findings[0].summary
+            say(f"{why} The job will be stopped once the other nodes have their evidence, or in {grace}.")
         else:
             self._messages.report(news.look, "The job is still running." if self._watch.hung else "Still watching.")
         self._file.discount()
@@ -209,7 +226,7 @@ class _Attempt:
             self._held = self._watch.latest
             if not self._watch.hung:
                 self._messages.record(self._held)
-                self._messages.report(self._held, "This is what was known when the signal came.")
+                self._messages.report_at_a_signal(self._held)
         if signal.SIGINT in numbers and (self._watch.hung or self._signals.count(signal.SIGINT) > 1):
             self._stopping = "hang" if self._watch.hung else "interrupt"
 

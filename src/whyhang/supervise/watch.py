@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _SWEEP_S = 5.0
 _SEATING_S = 1.0
 _LONG_S = 60.0
+_STORE_AFTER_S = 5.0
 _MAX_RECOVERIES = 50
 
 
@@ -116,6 +117,10 @@ class Watch:
     def hung(self) -> bool:
         return self.reported is not None and self.reported.diagnosis.verdict == "hung"
 
+    @property
+    def quiet_for_s(self) -> float:
+        return time.monotonic() - self._quiet_since
+
     def may_stop(self) -> bool:
         """Without a proof, stopping takes more patience than reporting."""
         if not (self.hung and self.latest and self._inquiry):
@@ -141,7 +146,7 @@ class Watch:
         if self.reported is None:
             return None
         was, self.reported = self.reported.diagnosis, None
-        quiet = max(time.monotonic() - self._quiet_since, was.quiet_for_s or 0)
+        quiet = max(self.quiet_for_s, was.quiet_for_s or 0)
         recovery = Recovery(round(quiet, 1), was.verdict, was.findings[0].summary, was.step)
         self._recoveries = [*self._recoveries, recovery][-_MAX_RECOVERIES:]
         return News(self.advancing(), recovery)
@@ -178,6 +183,8 @@ class Watch:
             exchange.listen()
             if exchange.heard_progress():
                 return self._advance(elsewhere=True)
+            if self.quiet_for_s >= min(self._limit_s / 2, _STORE_AFTER_S):
+                exchange.go_to_the_store(sample)
         now, patience = time.monotonic(), self._patience
         stall = Stall(now - self._quiet_since, inquiry.samples, patience.before_reporting_s, patience.max_quiet_s)
         stall = replace(stall, watched_for_s=inquiry.watched_for_s)
@@ -189,15 +196,20 @@ class Watch:
             retraction, self._quiet_since, self.latest = retraction or self._retract(), time.monotonic(), None
         elif not advances:
             exchange.publish(look.own)
+            if view.settled and not inquiry.awaits_confirmation:
+                exchange.announce(look.evidence, look.diagnosis)
         stall = look.evidence.stall or stall
         pause = patience.next_look_in_s(stall, look.diagnosis.idle_for_s, now - began, self.hung)
         self._due_at = time.monotonic() + max(1.0 if inquiry.awaits_confirmation else pause, exchange.pause_s)
         return retraction or (None if inquiry.awaits_confirmation or not view.settled else self._news(look, stall))
 
+    @property
+    def _limit_s(self) -> float:
+        return min(self._patience.before_reporting_s, self._patience.max_quiet_s or _LONG_S, _LONG_S)
+
     def _is_at_work(self, inquiry: "Inquiry", sample: Evidence) -> bool:
         """A node that imports, compiles or saves has no need to read what the others do, until that takes long."""
-        limit = min(self._patience.before_reporting_s, self._patience.max_quiet_s or _LONG_S, _LONG_S) / 2
-        return time.monotonic() - self._quiet_since < limit and inquiry.shows_work(sample)
+        return self.quiet_for_s < self._limit_s / 2 and inquiry.shows_work(sample)
 
     def _news(self, look: Look, stall: Stall) -> News | None:
         action = on_verdict(self.reported.diagnosis.verdict if self.reported else None, look.diagnosis, stall)

@@ -16,6 +16,7 @@ from whyhang.wording.waits import label
 WORDS = of_collectives.WORDS | of_threads.WORDS | of_endings.WORDS | of_machines.WORDS | of_logs.WORDS
 WORDS |= of_reasons.WORDS
 _MAX_CITED = 3
+_ORIGINS = {"transport": "the network", "gpu_fault": "a GPU"}
 
 
 def in_words(conclusion: Conclusion) -> Diagnosis:
@@ -24,15 +25,17 @@ def in_words(conclusion: Conclusion) -> Diagnosis:
     gaps = () if healthy and evidence.ending and evidence.ending.status == 0 else evidence.gaps
     if healthy and conclusion.comparison.lacks:
         gaps += (of_stragglers.gap_for(conclusion.comparison.lacks, evidence.paces),)
+    findings = tuple(_finding(explanation, conclusion) for explanation in conclusion.explanations)
+    parties = (_origin(c, findings[0]) if c.states[0].kind == "origin" else party_of(c) for c in conclusion.crowds)
     return Diagnosis(
         conclusion.verdict,
-        tuple(_finding(explanation, conclusion) for explanation in conclusion.explanations),
+        findings,
         gaps,
         conclusion.step,
         conclusion.quiet_for_s,
         conclusion.idle_for_s,
         evidence.recoveries,
-        tuple(map(party_of, conclusion.crowds)),
+        tuple(parties),
         (*notes, *(() if healthy else between_ranks(evidence))),
         tuple(map(of_stragglers.in_words, conclusion.comparison.stragglers)),
     )
@@ -74,6 +77,12 @@ def _excerpt(job: Job, frame: Frame | None, branch: Block | None) -> tuple[tuple
     snippet = job.source(frame)
     lines = {block.line: block.text for block in ([branch] if branch else snippet.blocks[:1])}
     return tuple(sorted({**lines, snippet.line: snippet.text}.items())) if snippet.text else ()
+
+
+def _origin(crowd: Crowd, finding: Finding) -> Party:
+    ranks = finding.culprit_ranks
+    name = name_ranks(ranks) if ranks else _ORIGINS.get(finding.cause, "no rank that can be named")
+    return Party(name, finding.summary, ranks, crowd.at, True)
 
 
 def party_of(crowd: Crowd) -> Party:

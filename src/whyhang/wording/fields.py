@@ -53,7 +53,7 @@ def field(fact: Fact, conclusion: Conclusion, name: str, form: str) -> str | Non
         "tracing": lambda: next((gap.remedy for gap in job.evidence.gaps if gap.kind == "stacks"), None) or None,
         # These hold no text. They choose between sentences by how the job was seen.
         "live": lambda: _when(vantage.live),
-        "launched": lambda: _when(vantage.launched),
+        "launched": lambda: _when(vantage.launched or vantage.has_a_report),
         "logged": lambda: _when(vantage.reported),
         "all_probed": lambda: _when(vantage.launched and all(process.probed for process in job.ranks.values())),
         "nodes": lambda: _when(len(job.evidence.machines) > 1),

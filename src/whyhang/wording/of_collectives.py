@@ -10,8 +10,8 @@ _IDLE = (
     "busy, outside any collective."
 )
 _ITS_LOG = (
-    "Read the end of the log of {ranks}. If the job still runs, `whyhang attach` beside it shows the line; so does "
-    "`whyhang run` next time.\n[{logged}If it has long work of its own, raise the timeout.]"
+    "Read the end of the log of {ranks}.[{launched}| If the job still runs, `whyhang attach` beside it shows the line; "
+    "so does `whyhang run` next time.]\n[{logged}If it has long work of its own, raise the timeout.]"
 )
 _ON = "[ on {group}]"
 

@@ -74,10 +74,12 @@ WORDS = {
         "can say which.", tries=LOOK_AGAIN),
     # Out of sight.
     "no_record": Words("{Ranks} left no record, and everyone else is waiting.",
-        tries="Read the end of their logs, and `dmesg` on their nodes. Next time, start under `whyhang run`."),
+        tries="Read the end of their logs, and `dmesg` on their nodes."
+        "[{launched}| Next time, start under `whyhang run`.]"),
     "out_of_sight": Words("[The ranks seen here are waiting, and {ranks:is/are} out of sight.|What is seen here "
         "waits for a Ray process that is out of sight.]",
-        tries="Run whyhang on every node with one shared `--dir`, or `whyhang attach` on the other nodes."),
+        tries="[{launched}See what the other nodes report|Look at the other nodes too]. With whyhang on every "
+        "node and one shared `--dir`, each gets the whole answer."),
     "blind": Words("[{Ranks:has/have} {names}. The others' stacks cannot be read.|The job's stacks cannot be read, "
         "so there is no telling what it does or waits for.]", tries="[{tracing}|Start the job under `whyhang run`.]"),
     "sleeping": Words(shows="{Crowd}: {names:sleep}."),

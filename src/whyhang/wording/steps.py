@@ -1,14 +1,18 @@
 """Next steps that many findings share. None sends a user to what they have just done."""
 
 TAKE_STACKS = (
-    "While it hangs, take every rank's stack: `whyhang attach` on each node, or `py-spy dump --pid PID` for each rank."
+    "[{live}|{launched}|While it hangs, take every rank's stack: `whyhang attach` on each node, or "
+    "`py-spy dump --pid PID` for each rank.]"
 )
 RERUN = (
     "[{launched}|Rerun as `whyhang run -- COMMAND`: it keeps each rank's collectives and caught errors, and names the "
     "line.]"
 )
 LOOK_AGAIN = f"{TAKE_STACKS}\n{RERUN}"
-ALL_LOGS = "Pass the whole log of every node to `whyhang explain`."
+ALL_LOGS = (
+    "[{logged}If this is not the whole log of every node, add the rest.|Pass the whole log of every node to "
+    "`whyhang explain`.]"
+)
 NO_P2P = "Test the links with `whyhang doctor`, or rerun with NCCL_P2P_DISABLE=1, then with NCCL_IB_DISABLE=1."
 GET_INSIDE = (
     '[{all_probed}Rerun with every call on record (see "Not seen")|{launched}Rerun with the probe in every rank '

@@ -109,7 +109,8 @@ REMEDIES = {
     "async_lock": "Take asyncio's locks in one order, and do not hold one while awaiting a task that needs it.",
     "torch_future": "Find the code that should call `set_result` on this future, and why it no longer runs.",
     "actor": "No worker is running this call. `ray status` shows whether it waits for CPUs, GPUs or a placement group.",
-    "peers": "Every process must make the same collectives in the same order. `whyhang run` compares their calls.",
+    "peers": "Every process must make the same collectives in the same order.[{launched}| `whyhang run` "
+    "compares their calls.]",
     "openmp": "Try OMP_NUM_THREADS=1: if that helps, two OpenMP runtimes or a fork have broken its pool.",
     "heap_lock": "A signal handler or a fork has interrupted `malloc`. Start workers with `spawn`, and switch off "
     "native profilers and crash handlers.",
@@ -137,13 +138,14 @@ _NATIVE = "{live}See which native call does not return, which pauses it briefly:
 _NO_REMEDY = (
     "[Look up why {who:native} does not return, and give the call a time-out if it takes one."
     f"|{{nodes}}{_NATIVE} on {{hosts}}.|{_NATIVE}."
+    "|{logged}{launched}Take its stack again: if it moves, it is slow and not stuck."
     "|{logged}Take its stack again: if it moves, it is slow and not stuck.\nRerun under `whyhang run`."
     "|{launched}Read the end of its log."
     "|Read the end of its log. Next time, start the job under `whyhang run`, which sees its line.]"
 )
 _STATES = {
     "running": "computing", "exited": "exited", "stopped": "stopped", "silent": "node fell silent",
-    "unseen": "not seen", "unknown": "not in a collective",
+    "unseen": "not seen", "unknown": "not in a collective", "victim": "waited, or lost its peer",
 }  # fmt: skip
 SLEEPS = {
     "running": "running, which may be work or a spinning wait", "exited": "exited", "stopped": "stopped",

@@ -31,7 +31,8 @@ class Scene(Job):
     def __init__(self, evidence: Evidence) -> None:
         """Where there are several worlds, it is of the largest."""
         evidence, source = each_world(evidence)[0], evidence.source
-        self.vantage = Vantage(source in ("run", "attach"), source == "run", source == "logs")
+        has_a_report = any(event.kind == "whyhang_report" for event in evidence.events)
+        self.vantage = Vantage(source in ("run", "attach"), source == "run", source == "logs", has_a_report)
         reported = self.vantage.reported
         waited = (p.rank for p in evidence.processes if p.fatal_error and not reported and endings.is_victim(p))
         self.log = Log(evidence, [rank for rank in waited if rank is not None])

@@ -41,6 +41,16 @@ def _call(module: str, function: str, *arguments: "Any") -> None:
         pass
 
 
+def _mark_import(package: str, begins: bool) -> None:
+    """It can take minutes, in which the supervisor must not take this process for one without the probe."""
+    try:
+        if package == "torch" and not _has_moved():
+            path = "{}/{}.importing".format(os.environ["WHYHANG_PROBE_DIR"], os.getpid())
+            os.close(os.open(path, os.O_CREAT, 0o600)) if begins else os.unlink(path)
+    except (OSError, KeyError):
+        pass
+
+
 def _is_a_file_loader(loader: object) -> bool:
     return any(kind.__name__ == "FileLoader" for kind in type(loader).__mro__)
 
@@ -65,10 +75,14 @@ class _Finder:
 
         def exec_module(module: "Any") -> None:
             vars(loader).pop("exec_module", None)
-            run_module(module)
-            if self in sys.meta_path:
-                sys.meta_path.remove(self)
-                _call(self._part, "install")
+            _mark_import(self._package, True)
+            try:
+                run_module(module)
+                if self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    _call(self._part, "install")
+            finally:
+                _mark_import(self._package, False)
 
         loader.exec_module = exec_module
         return spec
