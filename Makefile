@@ -43,7 +43,7 @@ test-envs: .venv/installed
 test-all: test test-extended
 
 test-extended: test-envs
-	$(PYTEST) -n $(WORKERS) --dist loadfile -m extended
+	$(PYTEST) -n $$(($(WORKERS) + 1)) --dist loadfile -m extended
 
 test-generated: .venv/installed
 	$(PYTEST) -n $$((2 * $(WORKERS))) -m 'not gpu' --seeds $(SEEDS) tests/generated -k test_a_seeded_job

@@ -56,17 +56,12 @@ class Machine:
         self._holder.popen.kill()
 
 
-class Slurm:
-    """Debian's Slurm and munge: a controller and two nodes on a bridge."""
+class Lan:
+    """A head and two nodes on a bridge."""
 
     def __init__(self, box):
-        assert os.geteuid() == 0, "the Slurm tests make network namespaces, which takes root"
-        self._box, folder = box, box.folder / "slurm"
-        box.environment |= {
-            "SLURM_CONF": str(box.write("slurm/slurm.conf", _SLURM_CONF.format(folder=folder))),
-            "PATH": f"{box.environment['PATH']}:/usr/sbin",
-            "GLOO_SOCKET_IFNAME": "eth0",
-        }
+        assert os.geteuid() == 0, "these tests make network namespaces, which takes root"
+        box.environment |= {"PATH": f"{box.environment['PATH']}:/usr/sbin", "GLOO_SOCKET_IFNAME": "eth0"}
         self.head, self.nodes = Machine(box, "head"), [Machine(box, "n1"), Machine(box, "n2")]
         self.head.ask("sh", "-ec", "ip link add lan type bridge; ip addr add 10.77.0.1/24 dev lan; ip link set lan up")
         for number, node in enumerate(self.nodes, 11):
@@ -74,6 +69,15 @@ class Slurm:
             subprocess.run(["ip", "link", "add", *map(str, ends)], env=box.environment, check=True)
             self.head.ask("ip", "link", "set", node.name, "master", "lan", "up")
             node.ask("sh", "-ec", f"ip addr add 10.77.0.{number}/24 dev eth0; ip link set eth0 up")
+
+
+class Slurm(Lan):
+    """Debian's Slurm and munge, with the controller on the head."""
+
+    def __init__(self, box):
+        super().__init__(box)
+        self._box, folder = box, box.folder / "slurm"
+        box.environment["SLURM_CONF"] = str(box.write("slurm/slurm.conf", _SLURM_CONF.format(folder=folder)))
         (folder / "munge.key").write_bytes(os.urandom(64))
         (folder / "munge.key").chmod(0o600)
         files = {"socket": "munge.socket", "key-file": "munge.key", "pid-file": "munge.pid", "seed-file": "munge.seed"}

@@ -13,9 +13,10 @@ def line_of(fault):
     return marked_lines(TRAINING, f"# <- {fault}")[0]
 
 
-def start_ranks(box, *arguments, options=(), ranks=2, shared=True, before=()):
+def start_ranks(box, *arguments, options=(), ranks=2, shared=True, before=(), store=True):
     """One rank to a supervisor, which costs no launcher."""
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+    meeting |= {} if store else {"MEET_AT": f"file://{box.folder}/meeting"}
     return [
         box.run(
             *before,

@@ -34,6 +34,7 @@ def test_every_node_names_the_rank_that_is_stuck_and_one_notifies(box):
     assert [answer(report) for report in notifications(box)] == [right]
     assert answer(explain(box).report) == right
     assert answer(explain_logs(box, nodes).report) == right
+    assert "whyhang-summary" not in nodes[0].stderr + nodes[1].stderr
     assert not box.living()
 
 
@@ -47,10 +48,11 @@ def test_a_rank_that_fails_is_named_by_the_nodes_that_it_takes_down(box):
 
 
 @pytest.mark.extended
-def test_without_a_shared_folder_nobody_is_blamed_until_the_logs_are_put_together(box):
-    nodes = start_ranks(box, "skips", options=(*STOP, *NOTIFY), shared=False)
+def test_with_neither_folder_nor_store_nobody_is_blamed_until_the_logs_are_put_together(box):
+    nodes = start_ranks(box, "skips", options=(*STOP, *NOTIFY), shared=False, store=False)
     for node in nodes:
-        node.wait_until(lambda node=node: re.search(r"(?s)TELL at step 5.*whyhang-summary/.*\n", node.stderr), "a line")
+        node.wait_until(lambda node=node: re.search(r"(?s)-summary/.*TELL at step 5.*Evid", node.stderr), "a line")
+        assert node.stderr.count("the next line holds this node's evidence") == 1
         assert answer(node.report)[:3] == ("unknown", "unknown", [])
         assert "no word from their node" in node.stderr
     assert answer(explain_logs(box, nodes).report) == ("hung", "collective_mismatch", [1], line_of("skips"))
@@ -128,7 +130,7 @@ def test_a_node_that_hangs_on_a_rank_that_failed_elsewhere_names_it_and_one_noti
 
 @extended
 def test_a_job_with_a_broken_folder_that_is_cancelled_in_a_stall_leaves_the_answer_in_its_logs(box):
-    nodes = start_ranks(box, "skips", options=("--dir", box.write("full", "") / "runs"))
+    nodes = start_ranks(box, "skips", options=("--dir", box.write("full", "") / "runs"), store=False)
     nodes[0].wait_for_text("step 4 done")
     captured = set()
 

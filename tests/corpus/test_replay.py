@@ -15,7 +15,7 @@ from whyhang.analysis.states import Scene
 from whyhang.cluster.merge import combine
 from whyhang.diagnosing import diagnose
 from whyhang.knowledge.syntax import tests_the_rank as holds_the_rank
-from whyhang.model import Cause, WaitKind
+from whyhang.model import Cause, Event, WaitKind
 from whyhang.model.diagnosis import CONFIDENCES
 from whyhang.model.storage import SUFFIX, encode, load
 from whyhang.wording.waits import AWAITED, REMEDIES
@@ -48,6 +48,27 @@ def test_a_run_and_its_log_never_name_different_culprits(case):
     sources = evidence_of(case), log_of(case), combine(evidence_of(case), log_of(case))
     named = [set(finding.culprit_ranks) for finding in map(first, sources) if finding and finding.culprit_ranks]
     assert all(ranks <= named[0] for ranks in named)
+
+
+@each_case
+def test_a_next_step_never_suggests_what_was_just_done(case):
+    just_done = {"run": "`whyhang run", "attach": "`whyhang attach`", "logs": "`whyhang explain`"}
+    for evidence in filter(None, (evidence_of(case), log_of(case))):
+        assert just_done[evidence.source] not in steps_for(evidence)
+    if log := log_of(case):
+        assert "`whyhang run" not in steps_for(replace(log, events=(*log.events, Event("whyhang_report", ""))))
+
+
+def steps_for(evidence):
+    diagnosis = diagnose(evidence)
+    return " ".join([*(s for f in diagnosis.findings for s in f.next_steps), *(gap.remedy for gap in diagnosis.gaps)])
+
+
+@each_case
+def test_whatever_names_ranks_has_a_picture_of_them(case):
+    for diagnosis in map(diagnose, filter(None, (evidence_of(case), log_of(case)))):
+        for finding in diagnosis.findings[:1]:
+            assert diagnosis.parties or not (finding.culprit_ranks or finding.waiting_ranks)
 
 
 def with_one_thing_less(evidence):

@@ -6,8 +6,15 @@ import re
 import subprocess
 
 import pytest
+from corpus.saved import CASES, evidence_of, log_of
+from nccl.recorder import one_rank_absent, write_dumps
+from nccl.simulator import Layout
+from nccl.timing import paces_of
 from share.made_up import all_different, mismatch
 
+from whyhang.diagnosing import diagnose
+from whyhang.model import Evidence
+from whyhang.readers.dumps import read_dumps
 from whyhang.report.html import render_html
 
 pytestmark = pytest.mark.extended
@@ -29,6 +36,8 @@ MEASURE = """
     summary_ends: box(page.querySelector('.summary')).bottom,
     pictures: [...page.querySelectorAll('svg')].filter(svg => box(svg).height > 50).map(svg => svg.id),
     divergences: page.querySelectorAll('.divergence').length,
+    arrows: page.querySelectorAll('.arrow').length,
+    bars: [...page.querySelectorAll('.bars')].map(bars => box(bars).height),
     fetched: view.performance.getEntriesByType('resource').length,
   })"></iframe><output></output>
 """
@@ -59,3 +68,26 @@ def test_the_page_reads_at_any_size_in_light_and_dark(size, scheme, tmp_path):
 def test_long_names_and_many_columns_stay_in_their_boxes(make, tmp_path):
     page = lay_out(make(), "light", tmp_path)
     assert page["spilling"] == [] and page["width"] <= 1100
+
+
+@pytest.mark.parametrize("source", ["log", "failed run", "dumps"])
+def test_every_source_has_its_picture(source, tmp_path):
+    def shows_it(evidence):
+        finding = diagnose(evidence).findings[0] if evidence else None
+        return finding and finding.cause == "rank_died" and finding.culprit_ranks and finding.waiting_ranks
+
+    if source == "dumps":
+        evidence = read_dumps([write_dumps(one_rank_absent(), tmp_path / "dumps")], lambda _: None)
+    elif source == "log":
+        evidence = next(filter(shows_it, map(log_of, CASES)))
+    else:
+        evidence = next(e for e in map(evidence_of, CASES) if e.stall is None and shows_it(e))
+    page = lay_out((evidence, diagnose(evidence)), "light", tmp_path)
+    assert "waits" in page["pictures"] and page["arrows"] >= 1 and page["spilling"] == []
+
+
+def test_the_stragglers_row_stands_out(tmp_path):
+    evidence = Evidence("run", paces=tuple(paces_of(Layout(data=8), 0, "gpu", late={5: 0.15})))
+    page = lay_out((evidence, diagnose(evidence)), "dark", tmp_path)
+    assert page["pictures"] == ["waiting"] and page["width"] <= 1100
+    assert [row for row, height in enumerate(page["bars"]) if height < max(page["bars"]) / 2] == [5]

@@ -26,7 +26,9 @@ def start_together():
 
 def train(fault, timeout_s=600):
     start_together()
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=float(timeout_s)))
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    timeout = datetime.timedelta(seconds=float(timeout_s))
+    dist.init_process_group("gloo", os.environ.get("MEET_AT"), timeout, size, rank)
     alone = dist.new_group([dist.get_world_size() - 1])
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
