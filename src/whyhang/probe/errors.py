@@ -149,7 +149,10 @@ def _on_any_raise(code: CodeType, offset: int, error: BaseException) -> None:
     """asyncio ends and cancels its tasks by raising, so those take the shortest way out."""
     kind = type(error)
     if kind is not StopIteration and issubclass(kind, Exception):
-        _on_raise(code, offset, error)
+        try:
+            _on_raise(code, offset, error)
+        except RecursionError:  # It would replace the job's error.
+            pass
 
 
 @harmless
