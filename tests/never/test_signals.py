@@ -172,5 +172,5 @@ def test_one_ctrl_c_stops_a_job_that_was_found_hung(box, terminal):
     terminal.wait_for("still running")
     terminal.type(CTRL_C)
     assert (terminal.status(), heard(terminal.screen)) == (124, ["SIGINT", "SIGTERM"])
-    assert terminal.screen.count("HUNG") == 1
+    assert [part.count("HUNG") for part in terminal.screen.split("Stopping it")] == [1, 1]
     assert only_the_shell_is_left(box, terminal)

@@ -86,7 +86,7 @@ def test_a_disk_that_fills_up_neither_ends_nor_stalls_the_job(box):
 def test_a_py_spy_that_never_returns_becomes_a_gap(box):
     stuck = box.write("py-spy", "#!/bin/sh\nexec sleep 600\n")
     stuck.chmod(0o755)
-    program = f"import whyhang.cli.main as m, whyhang.collect.stacks as s; s._py_spy = lambda: {str(stuck)!r}; m.main()"
+    program = f"import whyhang.cli.main as m, whyhang.collect.stacks as s; s.py_spy = lambda: {str(stuck)!r}; m.main()"
     run = box.start(PYTHON, "-c", program, "run", *IMPATIENT, "--", *DEADLOCK)
     assert (run.status, run.report["verdict"]) == (124, "hung"), run.stderr
     assert any("py-spy gave no answer" in gap["why"] for gap in run.report["gaps"])
