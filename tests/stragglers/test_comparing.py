@@ -5,6 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from whyhang.analysis.states.unprobed import all_go_round
 from whyhang.collect.paces import PaceBook
 from whyhang.collect.spells import Member, Reading, Terms
 from whyhang.diagnosing import diagnose
@@ -34,6 +35,20 @@ def test_chance_names_nobody_however_often_it_is_asked(size):
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (1, 2, 0)])
 def test_renumbering_the_ranks_only_renumbers_the_answer(order):
     assert named(*(pace(rank, [wait] * 6) for rank, wait in zip(order, (0.6, 0.0, 0.6), strict=True))) == [order[1]]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "advances"),
+    [
+        pytest.param([(12, {"backward": 0.04}), (9, {})], True, id="even"),
+        pytest.param([(12, {}), (9, {"collective": 0.02})], False, id="both poll"),
+        pytest.param([(12, {"backward": 0.04}), (0, {})], False, id="one stands still"),
+        pytest.param([(12, {"backward": 0.04}), (0, {"collective": 1.0})], False, id="one waits"),
+    ],
+)
+def test_ranks_that_hardly_wait_advance_if_all_go_round_and_one_is_seen_to_train(ranks, advances):
+    spells = [Spell(0.0, 2.0, 80, turns, inside=inside) for turns, inside in ranks]
+    assert all_go_round([Pace(rank, 2, spells=(spell, spell)) for rank, spell in enumerate(spells)]) == advances
 
 
 def test_a_delay_that_has_ended_is_forgotten():

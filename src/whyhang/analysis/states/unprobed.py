@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import in_training, operation_in, own_frame
-from whyhang.model import Pace, Process, Thread
+from whyhang.model import Pace, Process, Spell, Thread
 from whyhang.model.states import RENDEZVOUS
 
 _OFTEN, _TURNS = 0.2, 4
@@ -26,7 +26,13 @@ def all_go_round(paces: Sequence[Pace]) -> bool:
     recent = [pace.spells[-2:] for pace in paces]
     within = ([s.inside.get("collective", 0) + s.inside.get("backward", 0) for s in spells] for spells in recent)
     meeting = [spells for spells, shares in zip(recent, within, strict=True) if max(shares, default=0) >= _OFTEN]
-    return bool(meeting) and all(spells[-1].turns and sum(s.turns for s in spells) >= _TURNS for spells in meeting)
+    if not meeting and any(spells and spells[-1].inside.get("backward") for spells in recent):
+        meeting = recent  # Ranks of an even job hardly wait. The backward pass tells their loop from one that polls.
+    return bool(meeting) and all(map(_goes_round, meeting))
+
+
+def _goes_round(spells: Sequence[Spell]) -> bool:
+    return sum(spell.turns for spell in spells) >= _TURNS and spells[-1].turns > 0
 
 
 def _has_come_further(thread: Thread) -> bool:
