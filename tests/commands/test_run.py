@@ -98,6 +98,21 @@ def wake_unseen(box, run):
     os.kill(run.pid, signal.SIGCONT)
 
 
+def test_a_stall_that_ended_just_before_a_signal_is_not_the_answer(box):
+    text = "train()\nwhile not os.path.exists('go'): sum(range(1000))\nwhile True: train()"
+    run = box.run(PYTHON, script(box, text), options=["--patience", "2"])
+    run.wait_until(lambda: run.report.get("verdict") == "slow" and lines_of(run.finding) == [3], "a notice")
+    os.kill(run.pid, signal.SIGSTOP)
+    (counters,) = box.folder.glob("tmp/*/*.status")
+    before = counters.read_bytes()
+    box.write("go", "")
+    wait_for(lambda: counters.read_bytes() != before, "the probe to count a step")
+    os.kill(run.pid, signal.SIGTERM)
+    os.kill(run.pid, signal.SIGCONT)
+    assert run.status == 128 + signal.SIGTERM
+    assert run.report["verdict"] != "slow" and "when the signal came" not in run.stderr, run.stderr
+
+
 def test_a_report_leaves_the_job_alone_and_is_retracted(box):
     run = hung_at_a_gate(box, "train(); open('gate').read()\nwhile not os.path.exists('enough'): train()")
     open_the_gate(box)

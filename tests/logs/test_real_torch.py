@@ -1,6 +1,7 @@
 """Logs that the installed torch writes, with gloo. Each job runs under whyhang, which must not disagree."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -22,12 +23,17 @@ EITHER = pytest.mark.parametrize("launcher", LAUNCHERS)
 pytestmark = pytest.mark.extended
 
 
+def has_counted_a_collective(box):
+    return any(re.search('"collectives": [1-9]', path.read_text()) for path in box.folder.glob("tmp/*/*.status"))
+
+
 def explain_run(box, launcher, fault, **variables):
     log = box.write("job.log", "")
     command = ("sh", "-c", 'exec "$@" > job.log 2>&1', "sh", PYTHON, *LAUNCHERS[launcher], JOB, fault)
     run = box.run(*command, options=(), env=variables)
     if fault == "interrupted":
         run.wait_until(lambda: (box.folder / "stuck").exists() and "step 3" in log.read_text(), "the hang")
+        run.wait_until(lambda: has_counted_a_collective(box), "a probe's count, which trails by half a second")
         os.killpg(run.pid, signal.SIGINT)
     run.wait()
     print(log.read_text(), run.stderr)

@@ -222,6 +222,8 @@ class _Attempt:
         fresh = self._signals.received[self._heard :]
         self._heard += len(fresh)
         numbers = {received.number for received in fresh}
+        if numbers & ENDING and (news := self._watch.catch_up()):
+            self._announce(news)
         if numbers & ENDING and self._held is None and self._watch.latest:
             self._held = self._watch.latest
             if not self._watch.hung:

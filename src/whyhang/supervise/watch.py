@@ -93,6 +93,11 @@ class Watch:
             return self._advance(elsewhere=True)
         return self._look() if now >= self._due_at else None
 
+    def catch_up(self) -> News | None:
+        """Forgets a stall that has ended since the last look. A hang stays: a collective that fails is counted too."""
+        has_ended = self.latest and not self.hung and self.progress.advanced(doubt=True) | self._file.changed()
+        return self._advance() if has_ended else None
+
     def _take_seat(self, now: float) -> None:
         """Tells the other nodes which ranks are ours, so that they can name them if we vanish."""
         pids = set(self.progress.statuses)
@@ -194,7 +199,9 @@ class Watch:
         self.latest = look = inquiry.judge(self._stamped(replace(sample, stall=stall)), view)
         if look.diagnosis.verdict == "healthy":  # A notebook at rest. The next cell starts a stall of its own.
             retraction, self._quiet_since, self.latest = retraction or self._retract(), time.monotonic(), None
-        elif not advances:
+        elif advances:
+            self.latest = None
+        else:
             exchange.publish(look.own)
             if view.settled and not inquiry.awaits_confirmation:
                 exchange.announce(look.evidence, look.diagnosis)
