@@ -51,6 +51,16 @@ def test_ranks_that_hardly_wait_advance_if_all_go_round_and_one_is_seen_to_train
     assert all_go_round([Pace(rank, 2, spells=(spell, spell)) for rank, spell in enumerate(spells)]) == advances
 
 
+@pytest.mark.parametrize("sampled", [0, 2])
+@pytest.mark.parametrize(("busy", "late"), [(0.0, [1]), (1.0, [])])
+def test_a_loader_is_compared_with_that_of_whichever_peer_was_sampled(sampled, busy, late):
+    def at(line, doing, paced):
+        return replace(paced, spots=(Spot((Frame("train.py", line, "main"),), doing, "trainer", 0.9),))
+
+    peers = (pace(n, [wait] * 6, workers_busy=busy if n == sampled else None) for n, wait in ((0, 0.88), (2, 0.87)))
+    assert named(at(5, "loader", pace(1, [0] * 6, workers_busy=1.0)), *(at(9, "collective", p) for p in peers)) == late
+
+
 def test_a_delay_that_has_ended_is_forgotten():
     assert named(pace(0, [0.7] * 8 + [0] * 4), pace(1, [0] * 12)) == []
 

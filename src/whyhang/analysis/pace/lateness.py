@@ -68,9 +68,12 @@ def _in_step(paces: Sequence[Pace]) -> Iterator[list[Pace]]:
 
 def _within(team: Sequence[Pace]) -> Comparison:
     """Each rank against a typical one: the one that half the ranks wait at least as much as."""
-    ordered = sorted(team, key=lambda p: (-statistics.fmean(waiting_in(p, s) or 0 for s in p.spells), p.rank))
-    peers = ordered[: len(team) // 2][::-1]
-    usual, found, is_open = peers[0], [], False
+    waits = {p.rank: statistics.fmean(waiting_in(p, s) or 0 for s in p.spells) for p in team}
+    ordered = sorted(team, key=lambda p: (-waits[p.rank], p.rank))
+    usual, found, is_open = ordered[len(team) // 2 - 1], [], False
+    # Workers are sampled in only one rank that is on time, which can be any of them.
+    on_time = (p for p in ordered[len(team) // 2 :] if waits[usual.rank] - waits[p.rank] < _LEAST_SHARE)
+    peers = [*ordered[: len(team) // 2][::-1], *on_time]
     turns = [spell.turns for spell in usual.spells if spell.turns]
     if sum(turns) < LEAST_TURNS or len(turns) < LEAST_SPELLS:
         return Comparison(lacks="samples", is_open=True)
