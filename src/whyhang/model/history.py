@@ -48,6 +48,8 @@ class Pending(Record, frozen=True):
     timeout_s: float | None = None
     timed_out: bool = False
     quote: Quote | None = None
+    started: bool | None = None
+    """True if its kernel is known to have begun, False if starts are tracked and it has not, None if unknown."""
 
 
 class GroupLog(Record, frozen=True):
