@@ -1,9 +1,10 @@
 import signal
 
 import pytest
-from harness import Box
+from harness import ROOT, Box
 
 _PASSED = pytest.StashKey()
+_NEVER = ROOT / "tests" / "never"
 
 
 def pytest_addoption(parser):
@@ -16,6 +17,15 @@ def pytest_configure():
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.
+def pytest_collection_modifyitems(items):
+    """Leaves each test that starts processes in a box to `make test-all`, unless it is in tests/never or is core."""
+    for item in items:
+        is_core = item.path.is_relative_to(_NEVER) or item.get_closest_marker("core")
+        if "box" in item.fixturenames and not is_core:
+            item.add_marker(pytest.mark.extended)
 
 
 def pytest_runtest_makereport(item, call):

@@ -22,6 +22,8 @@ WHYHANG = str(BIN / "whyhang")
 PYTHON = sys.executable
 ENVIRONMENTS = Path(os.environ.get("WHYHANG_TEST_ENVS") or Path.home() / ".cache" / "whyhang-test-envs")
 DEADLINE_S = 180
+# Put before a command, it runs that in a network namespace of its own, which has only loopback. It takes root.
+ONLY_LOOPBACK = ("unshare", "--net", "sh", "-ec", 'PATH=$PATH:/usr/sbin ip link set lo up; exec "$@"', "sh")
 
 
 def wait_for(condition, what="the condition", deadline_s=DEADLINE_S):
@@ -49,7 +51,7 @@ def torchrun(ranks, script, *arguments):
 
 
 def python_of(environment):
-    """The interpreter of one of the environments that `make test-all` builds."""
+    """The interpreter of one of the environments that tests/build-envs builds."""
     python = ENVIRONMENTS / environment / "bin" / "python"
     assert python.exists(), f"{python} is missing: run `make test-envs`"
     return str(python)

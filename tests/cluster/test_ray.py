@@ -3,14 +3,17 @@
 import secrets
 from pathlib import Path
 
-import pytest
-from cluster.beds import Machine
+from cluster.beds import Lan, Machine
 from cluster.nodes import TRAINING, answer
 from harness import marked_lines, python_of
 
-pytestmark = pytest.mark.extended
-
 JOB = TRAINING.with_name("ray_training.py")
+
+
+def test_the_tests_ray_cannot_be_imported_where_a_route_leads_elsewhere(box):
+    refused = Lan(box).head.start(python_of("frameworks"), "-c", "import ray")
+    assert refused.status == 1
+    assert "nothing but loopback" in refused.stderr
 
 
 def test_attach_names_the_worker_that_holds_up_a_ray_train_job(box):

@@ -1,12 +1,11 @@
-"""From `ray.get` to the actor, on a real Ray that the job starts for itself."""
+"""From `ray.get` to the actor, on a real Ray that the job starts for itself, with only loopback."""
 
 import shutil
 
 import pytest
-from harness import python_of
+from harness import ONLY_LOOPBACK, WHYHANG, python_of
 from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for, words_of
 
-pytestmark = pytest.mark.extended
 SCRIPT = JOBS / "with_ray.py"
 
 
@@ -15,11 +14,9 @@ def start(box):
     runs = []
 
     def start(*arguments):
-        options, env = (
-            ["--on-hang", "stop", "--patience", "8"],
-            {"RAY_USAGE_STATS_ENABLED": "0", "HOME": str(box.folder)},
-        )
-        runs.append(box.run(python_of("frameworks"), SCRIPT, *arguments, options=options, env=env))
+        watcher = [WHYHANG, "run", "--on-hang", "stop", "--patience", "8", "--"]
+        env = {"RAY_USAGE_STATS_ENABLED": "0", "HOME": str(box.folder)}
+        runs.append(box.start(*ONLY_LOOPBACK, *watcher, python_of("frameworks"), SCRIPT, *arguments, env=env))
         return runs[-1]
 
     yield start
