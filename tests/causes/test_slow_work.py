@@ -5,8 +5,6 @@ import os
 import pytest
 from harness import JOBS, PYTHON
 
-pytestmark = pytest.mark.extended
-
 # Each is done twice a second, for three times the patience.
 PIECES = {
     "small writes": ("file = open('weights.bin', 'wb', buffering=0)", "file.write(bytes(512))"),

@@ -4,15 +4,13 @@ import pytest
 from harness import lines_of, marked_lines
 from jobs.catalogue import HANGS
 
-QUICK_TWINS = ("extra_sum", "endless_regex")
+
+def case_of(hang):
+    marks = [pytest.mark.core(cause=hang.cause)] if hang.quick else []
+    return pytest.param(hang, id=hang.name, marks=marks)
 
 
-def each_hang(is_quick):
-    cases = [pytest.param(hang, id=hang.name, marks=() if is_quick(hang) else pytest.mark.extended) for hang in HANGS]
-    return pytest.mark.parametrize("hang", cases)
-
-
-@each_hang(lambda hang: hang.quick)
+@pytest.mark.parametrize("hang", [case_of(hang) for hang in HANGS])
 def test_the_hang_is_named(box, hang):
     limits = ["--patience", "1h"] if hang.proof else hang.limits
     run = box.run(*hang.command(), options=["--on-hang", "stop", *limits])
@@ -27,7 +25,7 @@ def test_the_hang_is_named(box, hang):
     assert (again.status, again.report["findings"]) == (1, run.report["findings"])
 
 
-@each_hang(lambda hang: hang.name in QUICK_TWINS)
+@pytest.mark.parametrize("hang", HANGS, ids=lambda hang: hang.name)
 def test_its_twin_is_only_slow(box, hang):
     run = box.run(*hang.command("healthy"))
     assert (run.status, run.report["verdict"], run.report["findings"]) == (0, "healthy", []), run.stderr

@@ -3,8 +3,6 @@
 import pytest
 from harness import BIN, JOBS, lines_of, marked_lines
 
-pytestmark = pytest.mark.extended
-
 TORCHRUN = (BIN / "torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2")
 JOB = f"""
     import sys

@@ -1,6 +1,5 @@
 """Two worlds under one command, each with a rank 0 and a default group."""
 
-import pytest
 from harness import PYTHON, lines_of, marked_lines
 
 JOB = """
@@ -26,7 +25,6 @@ JOB = """
 """
 
 
-@pytest.mark.extended
 def test_a_hang_in_one_is_proven_in_its_own_terms(box):
     script = box.write("job.py", JOB)
     run = box.run(PYTHON, script, options=["--on-hang", "stop"])
@@ -35,7 +33,6 @@ def test_a_hang_in_one_is_proven_in_its_own_terms(box):
     assert "2 separate worlds" in run.stderr
 
 
-@pytest.mark.extended
 def test_a_pause_in_one_is_no_mismatch_with_the_other(box):
     run = box.run(PYTHON, box.write("job.py", JOB), "healthy", options=["--on-hang", "stop"])
     assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr

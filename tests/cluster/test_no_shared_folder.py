@@ -8,7 +8,6 @@ from harness import BIN, PYTHON, WHYHANG, free_port
 from whyhang.cluster.packing import inflate
 from whyhang.cluster.store_client import StoreClient
 
-extended = pytest.mark.extended
 SECRET = "hf_" + "k" * 34
 
 
@@ -36,7 +35,6 @@ def test_both_nodes_name_the_rank_and_stop(box):
     assert "whyhang-summary" not in nodes[0].stderr + nodes[1].stderr
 
 
-@extended
 def test_its_slow_twin_finishes_and_leaves_no_secret_in_the_store(box):
     port, secret = free_port(), {"HF_TOKEN": SECRET, "NCCL_NOTE": SECRET}
     nodes = [box.run(*torchrun_on(n, port, "computes"), options=options(box, n), env=secret) for n in range(2)]
@@ -53,7 +51,6 @@ def test_its_slow_twin_finishes_and_leaves_no_secret_in_the_store(box):
     assert [(node.status, node.report["verdict"]) for node in nodes] == [(0, "healthy")] * 2
 
 
-@extended
 def test_a_job_that_advances_leaves_the_store_alone(box):
     port = free_port()
     nodes = [box.run(*torchrun_on(n, port, "endless"), options=options(box, n)) for n in range(2)]
@@ -68,7 +65,6 @@ def test_a_job_that_advances_leaves_the_store_alone(box):
     assert contents() == before
 
 
-@extended
 def test_under_restart_both_nodes_leave_it_to_the_scheduler(box):
     port = free_port()
     check_one_answer(
@@ -76,7 +72,6 @@ def test_under_restart_both_nodes_leave_it_to_the_scheduler(box):
     )
 
 
-@extended
 def test_in_a_large_job_the_nodes_take_the_answer_of_rank_0s(box):
     as_if_large = "import whyhang.cluster.store_meeting as m, whyhang.cli.main as c; m.ALL_READ_UP_TO = 1; c.main()"
     port = free_port()
@@ -86,7 +81,6 @@ def test_in_a_large_job_the_nodes_take_the_answer_of_rank_0s(box):
     assert "This is the answer of" in nodes[1].stderr and "whyhang-summary" not in nodes[1].stderr
 
 
-@extended
 def test_ranks_without_a_launcher_meet_too(box):
     nodes = start_ranks(box, "skips", options=("--on-hang", "stop"), shared=False)
     assert [(node.status, answer(node.report)[2]) for node in nodes] == [(124, [1])] * 2
@@ -104,7 +98,6 @@ def across(box, rendezvous, patience=5):
     return lan, nodes
 
 
-@extended
 @pytest.mark.parametrize("rendezvous", ["static", "c10d"])
 def test_across_network_namespaces(box, rendezvous):
     lan, nodes = across(box, rendezvous)
@@ -112,7 +105,6 @@ def test_across_network_namespaces(box, rendezvous):
     assert not [machine for machine in lan.nodes if "python" in machine.ask("sh", "-c", "cat /proc/[0-9]*/comm")]
 
 
-@extended
 @pytest.mark.parametrize("rendezvous", ["static", "c10d"])
 def test_when_the_stores_node_is_killed_midway_none_of_its_ranks_is_blamed(box, rendezvous):
     lan, (_, survivor) = across(box, rendezvous, patience=30)

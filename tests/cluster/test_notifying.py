@@ -66,7 +66,6 @@ def test_notifiers_that_fail_cost_a_line_each_and_nothing_else(box):
     assert SECRET not in job.stderr
 
 
-@pytest.mark.extended
 def test_a_notifier_that_never_ends_holds_up_neither_the_restart_nor_the_exit(box):
     script = "import os, threading\nif not os.path.exists('ran'):\n    os.mkdir('ran')\n    threading.Event().wait()\n"
     options = ("--on-hang", "restart", "--patience", "3", "--notify-command", "sleep 1000 | cat")

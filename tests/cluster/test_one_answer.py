@@ -21,10 +21,8 @@ from harness import PYTHON, free_port, wait_for
 from whyhang.cluster.heartbeats import read_beat
 
 STOP = ("--on-hang", "stop", "--patience", "4")
-extended = pytest.mark.extended
 
 
-@pytest.mark.extended
 def test_every_node_names_the_rank_that_is_stuck_and_one_notifies(box):
     nodes = start_ranks(box, "sleeps", options=(*STOP, *NOTIFY))
     assert [node.status for node in nodes] == [124, 124]
@@ -47,7 +45,6 @@ def test_a_rank_that_fails_is_named_by_the_nodes_that_it_takes_down(box):
     assert answer(explain_logs(box, nodes).report)[1:] == right[1:]
 
 
-@pytest.mark.extended
 def test_with_neither_folder_nor_store_nobody_is_blamed_until_the_logs_are_put_together(box):
     nodes = start_ranks(box, "skips", options=(*STOP, *NOTIFY), shared=False, store=False)
     for node in nodes:
@@ -61,7 +58,6 @@ def test_with_neither_folder_nor_store_nobody_is_blamed_until_the_logs_are_put_t
     assert notifications(box) == []
 
 
-@extended
 @pytest.mark.parametrize("work", ["evaluates", "computes"])
 def test_a_node_that_waits_for_one_at_work_stops_nothing(box, work):
     nodes = start_ranks(box, work, options=(*STOP, *NOTIFY))
@@ -83,7 +79,6 @@ def _beats(box):
     return sum(beat.count for path in box.runs.glob("*/*.beat") if (beat := read_beat(path)[0]))
 
 
-@extended
 def test_a_hang_that_ends_is_retracted_on_every_node_and_in_the_logs(box):
     nodes = start_ranks(box, "sleeps", options=("--patience", "4", *NOTIFY))
     for node in nodes:
@@ -96,7 +91,6 @@ def test_a_hang_that_ends_is_retracted_on_every_node_and_in_the_logs(box):
     assert explain(box).report["verdict"] == "healthy"
 
 
-@extended
 def test_launchers_inside_a_script_meet_and_a_second_launch_ignores_the_first(box):
     port = free_port()
     for fault, cause in (("skips", "collective_mismatch"), ("raises", "rank_died")):
@@ -109,7 +103,6 @@ def test_launchers_inside_a_script_meet_and_a_second_launch_ignores_the_first(bo
     assert len(list(box.runs.iterdir())) == 1
 
 
-@extended
 def test_a_collective_that_times_out_is_a_hang_with_the_absent_rank_named(box):
     nodes = start_ranks(box, "sleeps", "20", options=("--on-hang", "stop", *NOTIFY))
     assert all(node.status for node in nodes)
@@ -118,7 +111,6 @@ def test_a_collective_that_times_out_is_a_hang_with_the_absent_rank_named(box):
     assert len(notifications(box)) == 1
 
 
-@extended
 def test_a_node_that_hangs_on_a_rank_that_failed_elsewhere_names_it_and_one_notifies(box):
     nodes = start_ranks(box, "raises unheard", options=("--on-hang", "stop", *NOTIFY))
     assert [node.status for node in nodes] == [124, 1]
@@ -128,7 +120,6 @@ def test_a_node_that_hangs_on_a_rank_that_failed_elsewhere_names_it_and_one_noti
         assert answer(report)[1:] == ("rank_died", [1], line_of("raises"))
 
 
-@extended
 def test_a_job_with_a_broken_folder_that_is_cancelled_in_a_stall_leaves_the_answer_in_its_logs(box):
     nodes = start_ranks(box, "skips", options=("--dir", box.write("full", "") / "runs"), store=False)
     nodes[0].wait_for_text("step 4 done")
@@ -146,7 +137,6 @@ def test_a_job_with_a_broken_folder_that_is_cancelled_in_a_stall_leaves_the_answ
     assert answer(explain_logs(box, nodes).report) == ("hung", "collective_mismatch", [1], line_of("skips"))
 
 
-@extended
 def test_a_supervisor_that_falls_silent_with_its_rank_is_the_suspect(box):
     nodes = start_ranks(box, "endless", options=STOP)
     nodes[1].wait_for_text("step 30 done")
@@ -156,7 +146,6 @@ def test_a_supervisor_that_falls_silent_with_its_rank_is_the_suspect(box):
     assert "fell silent" in nodes[0].finding["summary"]
 
 
-@extended
 def test_a_launcher_that_waits_for_a_node_stops_nothing(box):
     node = box.run(*torchrun_on(0, free_port(), "none"), options=STOP)
     node.wait_for_verdict("unknown")

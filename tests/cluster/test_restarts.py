@@ -4,7 +4,6 @@ import os
 import signal
 from pathlib import Path
 
-import pytest
 from cluster.nodes import NOTIFY, TRAINING, line_of, notifications
 from harness import PYTHON, torchrun
 
@@ -34,7 +33,6 @@ def launches(box):
     return len((box.folder / "launches").read_text())
 
 
-@pytest.mark.extended
 def test_a_job_that_hangs_once_finishes_after_a_restart_with_one_notification(box):
     job = box.run(PYTHON, HANGS_AT, "4", options=(*RESTART, *NOTIFY, "--run-id", "night"))
     assert (job.status, job.stdout, job.report["verdict"]) == (0, "finished\n", "healthy")
@@ -53,7 +51,6 @@ def test_the_same_hang_twice_is_given_up(box):
     assert "once before. That points to the code or the data" in job.report["notes"][0]
 
 
-@pytest.mark.extended
 def test_different_hangs_are_restarted_up_to_the_limit(box):
     job = deadlocks(box, "here", "there", options=(*RESTART, "--max-restarts", "1"))
     assert (job.status, launches(box)) == (124, 2)
@@ -66,7 +63,6 @@ def test_a_failure_is_not_restarted(box):
     assert (job.status, launches(box)) == (7, 1)
 
 
-@pytest.mark.extended
 def test_a_job_that_is_asked_to_end_while_it_is_being_stopped_is_not_restarted(box):
     script = "import signal, threading\nsignal.signal(15, signal.SIG_IGN)\nprint('up')\nthreading.Event().wait()\n"
     job = box.run(PYTHON, box.write("job.py", script), options=RESTART)
@@ -75,7 +71,6 @@ def test_a_job_that_is_asked_to_end_while_it_is_being_stopped_is_not_restarted(b
     assert (job.status, job.stdout) == (124, "up\n")
 
 
-@pytest.mark.extended
 def test_a_later_run_of_the_same_command_is_told_of_earlier_hangs(box):
     notes = [box.run(PYTHON, HANGS_AT, "3", "6", "3").wait().report["notes"] for _ in range(3)]
     assert notes[0] == []
@@ -84,7 +79,6 @@ def test_a_later_run_of_the_same_command_is_told_of_earlier_hangs(box):
     assert deadlocks(box, *["here"] * 4, options=("--on-hang", "stop", "--patience", "3")).wait().report["notes"] == []
 
 
-@pytest.mark.extended
 def test_a_hang_that_its_own_time_out_ends_is_restarted_too(box):
     job = box.run(*torchrun(2, TRAINING, "sleeps", "15"), options=("--on-hang", "restart", *NOTIFY))
     job.wait_for_text("The job's own time-out ended it. Starting it again")

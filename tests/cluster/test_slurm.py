@@ -9,8 +9,6 @@ from cluster.beds import Slurm
 from cluster.nodes import NOTIFY, TRAINING, answer, explain, line_of, notifications
 from harness import ROOT, WHYHANG, wait_for
 
-pytestmark = pytest.mark.extended
-
 DOCS = ROOT / "docs" / "operations.md"
 TORCHRUN = f"torchrun --nnodes 2 --node-rank $SLURM_NODEID --master-addr n1 --nproc-per-node 2 {TRAINING}"
 WATCH = f"whyhang run --json $SLURMD_NODENAME.json {shlex.join(NOTIFY)}"

@@ -20,7 +20,6 @@ from whyhang.cluster.store_meeting import StoreMeeting, store_of
 from whyhang.diagnosing import diagnose
 from whyhang.model import OpenFile, Rendezvous
 
-extended = pytest.mark.extended
 SERVER = """
 import ctypes, datetime, sys, torch.distributed as dist
 store = dist.TCPStore("127.0.0.1", 0, 1, True, datetime.timedelta(seconds=600), use_libuv=sys.argv[1] == "libuv")
@@ -41,12 +40,8 @@ def serve(box, python=PYTHON, server="libuv"):
     ("torch", "server"),
     [
         (None, "libuv"),
-        pytest.param(None, "plain", marks=extended),
-        *(
-            pytest.param(f"torch-2.{minor}", s, marks=extended)
-            for minor in (5, 7, 9, 10, 14)
-            for s in ("libuv", "plain")
-        ),
+        (None, "plain"),
+        *((f"torch-2.{minor}", s) for minor in (5, 7, 9, 10, 14) for s in ("libuv", "plain")),
     ],
 )
 def test_the_client_speaks_to_torchs_server_and_disturbs_nothing(box, torch, server):
@@ -142,7 +137,6 @@ def test_what_the_store_holds_is_not_trusted(two_nodes, junk):
     assert (answer().verdict, answer().findings[0].culprit_ranks) == ("unknown", ())
 
 
-@extended
 def test_the_traffic_of_a_thousand_nodes_grows_no_faster_than_they_do(box, monkeypatch):
     """A thousand threads that beat would starve each other of the GIL, so a node beats only when it has news."""
     monkeypatch.setattr(heartbeats, "PERIOD_S", 1e6)

@@ -10,7 +10,6 @@ from harness import JOBS, PYTHON, WHYHANG, lines_of, marked_lines, state_of, wai
 from jobs.catalogue import HANGS
 
 BY_NAME = {hang.name: hang for hang in HANGS}
-QUICK = ("killed_rank", "crossed_locks", "forked_lock")
 # These need a history, or more than a few seconds, to name the same ranks as `run`.
 NEED_RUN = (
     "skipped_in_group",
@@ -44,9 +43,7 @@ def deepest(job):
     return psutil.Process(job.pid).children(recursive=True)[-1].pid
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.extended) for n in BY_NAME if n not in NEED_RUN]
-)
+@pytest.mark.parametrize("name", [name for name in BY_NAME if name not in NEED_RUN])
 def test_the_culprit_is_named_and_nothing_is_touched(box, name):
     job = start(box, name)
     before = {pid: state_of(pid) == "T" for pid in box.living()}
@@ -58,7 +55,6 @@ def test_the_culprit_is_named_and_nothing_is_touched(box, name):
     assert box.whyhang("explain").wait().report["findings"] == found.report["findings"]
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("name", [name for name in NEED_RUN if name != "endless_regex"])
 def test_without_the_history_it_needs_it_blames_no_innocent_rank(box, name):
     found = attach(box, start(box, name).pid)
@@ -66,7 +62,6 @@ def test_without_the_history_it_needs_it_blames_no_innocent_rank(box, name):
     assert set(found.finding["culprit_ranks"]) <= set(BY_NAME[name].culprits), found.stdout
 
 
-@pytest.mark.extended
 def test_any_process_of_one_of_two_jobs_will_do(box):
     first, second = start(box, "full_pipe"), start(box, "killed_rank")
     assert attach(box, deepest(first)).finding["culprit_ranks"] == [0]
@@ -78,7 +73,6 @@ def test_any_process_of_one_of_two_jobs_will_do(box):
 
 
 @needs_root
-@pytest.mark.extended
 def test_without_a_pid_it_finds_the_job_or_lists_several(box):
     script = """
         start() { "$2" "$3/$1.py" > $1.out & until grep -q onset $1.out; do sleep 0.1; done; }
@@ -126,7 +120,6 @@ def test_a_job_that_trains_is_not_hung(box, prefix):
     assert found.report["verdict"] in (("healthy",) if prefix else ("healthy", "slow"))
 
 
-@pytest.mark.extended
 def test_under_run_it_uses_the_history(box):
     run = box.run(*BY_NAME["skipped_sum"].command(), options=[])
     run.wait_for_verdict("hung")

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.core  # No job is started.
+
 SAMPLE = Path(__file__).parent / "samples" / "format-1" / "node.evidence.json"
 
 

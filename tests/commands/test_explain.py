@@ -13,6 +13,8 @@ from nccl.recorder import Recorder
 from whyhang.model import Activity, Ending, Evidence, Exit, Process, Syscall
 from whyhang.model.storage import encode, save
 
+pytestmark = pytest.mark.core  # No job is started.
+
 XID = "NVRM: Xid (PCI:0000:44:00): 79, pid=811, GPU has fallen off the bus.\n"
 
 

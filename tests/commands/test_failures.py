@@ -87,7 +87,6 @@ TIMES_OUT = """
         for worker in torch.multiprocessing.active_children():
             worker.terminate()
 """
-LATER = pytest.mark.extended
 
 
 def launch(box, ranks, fault, options=()):
@@ -100,14 +99,14 @@ def launch(box, ranks, fault, options=()):
     ("ranks", "fault", "cause", "culprits"),
     [
         (3, "more", "collective_mismatch", [1]),
-        pytest.param(2, "download", "rank_died", [1], marks=LATER),
-        pytest.param(2, "more", "rank_died", [], marks=LATER),
-        pytest.param(2, "less", "rank_died", [1], marks=LATER),
-        pytest.param(2, "abort", "rank_died", [1], marks=LATER),
-        pytest.param(2, "child", "rank_died", [1], marks=LATER),
-        pytest.param(2, "server", "rank_died", [1], marks=LATER),
-        pytest.param(2, "bytes", "rank_died", [], marks=LATER),
-        pytest.param(3, "model", "collective_mismatch", [], marks=LATER),
+        (2, "download", "rank_died", [1]),
+        (2, "more", "rank_died", []),
+        (2, "less", "rank_died", [1]),
+        (2, "abort", "rank_died", [1]),
+        (2, "child", "rank_died", [1]),
+        (2, "server", "rank_died", [1]),
+        (2, "bytes", "rank_died", []),
+        (3, "model", "collective_mismatch", []),
     ],
 )
 def test_a_failure_is_put_down_to_the_rank_at_fault_or_to_nobody(box, ranks, fault, cause, culprits):
@@ -118,13 +117,11 @@ def test_a_failure_is_put_down_to_the_rank_at_fault_or_to_nobody(box, ranks, fau
         assert lines_of(run.finding) == marked_lines(box.folder / "job.py")
 
 
-@LATER
 def test_a_rank_whose_loader_timed_out_is_no_victim(box):
     run = launch(box, 2, "loader")
     assert (run.status, run.report["verdict"], run.finding["culprit_ranks"]) == (1, "hung", [1]), run.stderr
 
 
-@LATER
 @pytest.mark.parametrize("linger", [0, 3600], ids=["it ends", "it lingers"])
 def test_work_that_ended_before_a_short_time_out_is_not_blamed_for_it(box, linger):
     run = box.run(PYTHON, box.write("job.py", WORKS_THEN_TIMES_OUT), str(linger), options=["--patience", "4"])
@@ -138,7 +135,6 @@ def test_work_that_ended_before_a_short_time_out_is_not_blamed_for_it(box, linge
     ("first", "then"),
     [("loader", ""), ("rank", ""), ("rank", "RANK=0 WORLD_SIZE=1")],
 )
-@LATER
 def test_a_job_that_goes_on_after_a_time_out_is_not_stopped(box, first, then):
     box.write("first.py", TIMES_OUT)
     box.write("second.py", GOES_ON)
@@ -151,20 +147,17 @@ def test_a_job_that_goes_on_after_a_time_out_is_not_stopped(box, first, then):
     assert "Stopping" not in run.stderr
 
 
-@LATER
 def test_an_exit_handler_that_is_stuck_outside_python_is_a_hang(box):
     run = box.run(PYTHON, "-c", "import atexit, time, torch; atexit.register(time.sleep, 3600)")
     assert (run.status, run.finding["cause"]) == (124, "exit_hang"), run.stderr
 
 
-@LATER
 def test_ranks_that_are_slow_to_die_of_a_time_out_are_not_blamed(box):
     run = launch(box, 3, "sleep", options=["--on-hang", "stop", "--patience", "1h"])
     run.wait_for_verdict("hung")
     assert [finding["culprit_ranks"] for finding in run.report["findings"]] == [[1]], run.stderr
 
 
-@LATER
 def test_under_torchrun_the_rank_that_noticed_is_not_blamed(box):
     """Whether the others leave a history before torchrun ends them is a race."""
     run = box.run(*torchrun(3, box.write("job.py", JOB), "more"), options=[])

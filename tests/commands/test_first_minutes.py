@@ -28,7 +28,7 @@ PAUSES = """
 """
 
 
-@pytest.mark.parametrize("policy", [pytest.param("stop", marks=pytest.mark.extended), "report"])
+@pytest.mark.parametrize("policy", ["stop", "report"])
 def test_the_last_screen_is_the_answer_and_the_jobs_output_is_all_there(box, policy):
     run = box.run(*torchrun(3, EXAMPLE), options=["--on-hang", policy], env={"COLUMNS": "110"})
     if policy == "report":

@@ -6,8 +6,6 @@ import subprocess
 import pytest
 from harness import JOBS, PYTHON, ROOT
 
-pytestmark = pytest.mark.extended
-
 
 def call(*command, **options):
     return subprocess.run([*map(str, command)], check=True, capture_output=True, text=True, **options).stdout

@@ -1,6 +1,5 @@
 """`--progress-file`, for a job with no steps, batches or collectives."""
 
-import pytest
 from harness import PYTHON
 
 JOB = """
@@ -28,7 +27,6 @@ def test_attach_reads_it_too(box):
     assert (look.status, look.report["verdict"]) == (0, "healthy"), look.stdout
 
 
-@pytest.mark.extended
 def test_our_own_report_in_that_file_is_no_progress(box):
     with (box.folder / "progress.log").open("ab") as log:
         run = box.run(PYTHON, box.write("job.py", JOB), 1, 16, options=LIMITS, stderr=log)

@@ -18,6 +18,7 @@ def script(box, text):
     return box.write("job.py", f"import sys; sys.path.insert(0, {str(JOBS)!r}); from common import *\n" + text)
 
 
+@pytest.mark.core
 def test_the_demo_is_diagnosed_with_no_options(box):
     example = ROOT / "examples" / "train.py"
     run = box.run(*torchrun(3, example), options=["--on-hang", "stop"])
@@ -131,7 +132,6 @@ def test_a_report_leaves_the_job_alone_and_is_retracted(box):
     ],
     ids=["finishes", "trains and fails", "fails"],
 )
-@pytest.mark.extended
 def test_a_hung_job_that_wakes_and_ends_between_two_looks(box, afterwards, status, verdicts):
     run = hung_at_a_gate(box, f"train(); open('gate').read(); {afterwards}")
     wake_unseen(box, run)
@@ -140,7 +140,6 @@ def test_a_hung_job_that_wakes_and_ends_between_two_looks(box, afterwards, statu
     assert [report["verdict"] for report in notifications(box)] == verdicts
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize(
     ("afterwards", "verdict", "culprit"),
     [("train(); 1 / rank; train()", "failed", 0), ("1 / (rank - 1); train()", "hung", 1)],
@@ -153,7 +152,6 @@ def test_a_failure_is_not_put_down_to_a_hang_that_was_over(box, afterwards, verd
     assert (run.status, run.report["verdict"], run.finding["culprit_ranks"]) == (1, verdict, [culprit]), run.stderr
 
 
-@pytest.mark.extended
 def test_a_last_step_after_a_time_out_is_no_recovery(box):
     run = hung_at_a_gate(
         box,
@@ -170,7 +168,6 @@ def test_a_last_step_after_a_time_out_is_no_recovery(box):
     assert "retracted" not in run.stderr
 
 
-@pytest.mark.extended
 def test_slow_work_gets_one_notice_with_its_line(box):
     job = script(box, "train()\nwhile not os.path.exists('enough'): sum(range(10**6))\ntrain()")
     run = box.run(PYTHON, job)

@@ -19,9 +19,7 @@ dist.all_reduce(torch.ones(1))
 """
 
 
-@pytest.mark.parametrize(
-    ("option", "culprits"), [("--id", []), pytest.param("--rank", [2], marks=pytest.mark.extended)]
-)
+@pytest.mark.parametrize(("option", "culprits"), [("--id", []), ("--rank", [2])])
 def test_the_one_that_sleeps_is_named(box, option, culprits):
     job = box.start(PYTHON, box.write("job.py", JOB), option)
     job.wait_for_text("ready", 3)

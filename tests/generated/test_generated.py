@@ -32,12 +32,10 @@ def check(box, job):
     assert not any(words in text for words in trouble.never_says), run.stderr
 
 
-@pytest.mark.extended
 def test_a_seeded_job(box, seed):
     check(box, generate(seed))
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("name", TROUBLES)
 def test_each_trouble_alone(box, name):
     """With no bystander to leave a proof open."""
@@ -48,7 +46,6 @@ def test_a_deadlock_is_proven_beside_tqdm_tensorboard_and_a_loader(box):
     check(box, generate(5, "own_lock", list(UNDERSTOOD)))
 
 
-@pytest.mark.extended
 def test_a_trial_that_its_driver_will_end_is_left_alone(box):
     trial = "import threading, torch; torch.ones(1, requires_grad=True).backward(); threading.Event().wait()"
     driver = f"import subprocess; p = subprocess.Popen({[PYTHON, '-c', trial]})\ntry: p.wait(15)\nexcept: p.kill()"
@@ -56,6 +53,6 @@ def test_a_trial_that_its_driver_will_end_is_left_alone(box):
     assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
 
 
-@pytest.mark.parametrize("name", ["unset_event", pytest.param("missing_file", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("name", ["unset_event", "missing_file"])
 def test_housekeeping_does_not_keep_a_hang_slow(box, name):
     check(box, generate(5, name, list(HOUSEKEEPERS)))

@@ -157,6 +157,7 @@ def test_a_host_that_gets_past_its_waits_on_one_line_is_told_from_one_that_does_
     assert (rank.gpu_worked_ago_s is not None and rank.gpu_worked_ago_s < 2) is resumes
 
 
+@pytest.mark.core(cause="gpu_fault")
 def test_a_job_that_fails_on_a_lost_gpu_is_not_told_to_fix_its_error(box):
     subprocess.run(["cc", "-shared", "-fPIC", "-o", box.folder / "libnvidia-ml.so.1", HERE / "fake_nvml.c"], check=True)
     body = """

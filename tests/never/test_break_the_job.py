@@ -3,7 +3,6 @@
 import os
 import subprocess
 
-import pytest
 from harness import PYTHON, WHYHANG
 from never.comparing import JOBS, check_compilation_is_unchanged, check_training_is_unchanged
 
@@ -12,7 +11,6 @@ def test_losses_memory_and_state_are_the_same_through_an_error_and_a_capture(box
     check_training_is_unchanged(box, PYTHON)
 
 
-@pytest.mark.extended
 def test_the_same_graphs_are_compiled(box):
     check_compilation_is_unchanged(box, PYTHON)
 
@@ -37,7 +35,6 @@ def test_a_program_that_is_not_python_gets_its_own_variables_and_signal_disposit
     assert "boot:/first:/second\n" in watched.stdout
 
 
-@pytest.mark.extended
 def test_tqdm_and_pdb_work_on_a_terminal(box, terminal):
     script = """
         import torch, tqdm
@@ -77,7 +74,6 @@ def test_an_error_in_the_users_sitecustomize_is_still_shown(box):
     assert "No module named 'sitecustomize_helpers'" in run.stderr
 
 
-@pytest.mark.extended
 def test_loader_workers_start_in_every_way(box):
     script = """
         import torch
@@ -169,7 +165,6 @@ def test_a_reader_that_goes_away_is_the_jobs_affair(box):
     assert run.status == 141
 
 
-@pytest.mark.extended
 def test_time_spent_under_ctrl_z_is_not_a_stall(box, terminal):
     terminal.run(PYTHON, JOBS / "trainer.py", "done", options=["--on-hang", "stop", "--patience", "2"])
     terminal.wait_for("training")

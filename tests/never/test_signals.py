@@ -69,9 +69,9 @@ def test_the_two_copies_that_timeout_sends_are_one_interrupt(box):
 @pytest.mark.parametrize(
     ("send", "number", "wrapped"),
     [
-        pytest.param(os.kill, signal.SIGUSR1, False, marks=pytest.mark.extended),
+        (os.kill, signal.SIGUSR1, False),
         (os.kill, signal.SIGTERM, True),
-        pytest.param(os.killpg, signal.SIGTERM, True, marks=pytest.mark.extended),
+        (os.killpg, signal.SIGTERM, True),
     ],
 )
 def test_a_checkpoint_runs_to_its_end(box, send, number, wrapped):
@@ -126,7 +126,6 @@ def test_one_ctrl_c_is_the_jobs_to_handle(box, terminal):
     assert only_the_shell_is_left(box, terminal)
 
 
-@pytest.mark.extended
 def test_a_second_ctrl_c_ends_a_job_that_will_not(box, terminal):
     terminal.run(*LISTENER, "daemon")
     terminal.wait_for("listening")
@@ -146,7 +145,6 @@ def witnesses(supervisor):
     return [child.pid for child in children if child.as_dict(["name"])["name"] == "cat"]
 
 
-@pytest.mark.extended
 def test_ctrl_c_during_a_stall_prints_what_is_known(box, terminal):
     script = """
         import os, time, torch
@@ -166,7 +164,6 @@ def test_ctrl_c_during_a_stall_prints_what_is_known(box, terminal):
     assert only_the_shell_is_left(box, terminal)
 
 
-@pytest.mark.extended
 def test_one_ctrl_c_stops_a_job_that_was_found_hung(box, terminal):
     terminal.run(*LISTENER, "daemon", options=["--patience", "2"])
     terminal.wait_for("still running")

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 
-import pytest
 from harness import PYTHON, WHYHANG, lines_of, marked_lines, wait_for
 from never.comparing import JOBS
 
@@ -61,7 +60,6 @@ def test_the_job_runs_when_no_file_can_be_written(box):
     assert "Internal error" not in stderr
 
 
-@pytest.mark.extended
 def test_a_disk_that_fills_up_neither_ends_nor_stalls_the_job(box):
     """It fills after the probe's first write and before its counters' first."""
     script = """
@@ -82,7 +80,6 @@ def test_a_disk_that_fills_up_neither_ends_nor_stalls_the_job(box):
     assert (run.status, run.stdout, run.report["verdict"]) == (0, "finished\n", "healthy"), run.stderr
 
 
-@pytest.mark.extended
 def test_a_py_spy_that_never_returns_becomes_a_gap(box):
     stuck = box.write("py-spy", "#!/bin/sh\nexec sleep 600\n")
     stuck.chmod(0o755)
@@ -99,7 +96,6 @@ def test_source_that_cannot_be_read_without_blocking_is_done_without(box):
     assert (run.status, lines_of(run.finding)) == (124, [3])
 
 
-@pytest.mark.extended
 def test_a_hang_is_stopped_although_nobody_reads_our_stderr(box):
     source, sink = os.pipe2(os.O_NONBLOCK)
     with contextlib.suppress(BlockingIOError):

@@ -49,7 +49,6 @@ def missing_history(run):
     return [gap for gap in run.report["gaps"] if "history" in gap["what"]]
 
 
-@pytest.mark.extended
 def test_the_remedy_lets_the_probe_in(box):
     script = box.write("job.py", SKIPPER.format(jobs=str(JOBS)))
     outside = box.run(*OVERWRITING, PYTHON, script, options=["--on-hang", "stop", "--patience", "2"])
@@ -76,7 +75,7 @@ def test_the_remedy_lets_the_probe_in(box):
     ("script", "advice"),
     [
         pytest.param(NO_TORCH, "look for its traceback in the log", id="no torch"),
-        pytest.param(TWO_CAMPS, "Rerun with the probe in every rank", id="two camps", marks=pytest.mark.extended),
+        pytest.param(TWO_CAMPS, "Rerun with the probe in every rank", id="two camps"),
     ],
 )
 def test_a_job_under_run_is_not_told_to_use_run(box, script, advice):
@@ -93,7 +92,6 @@ def test_the_manual_gives_the_line_that_we_ship():
     assert shipped in (ROOT / "docs/safety.md").read_text().splitlines()
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize(
     ("command", "why"),
     [
@@ -110,7 +108,6 @@ def test_the_gap_says_what_shut_it_out(box, command, why):
     assert why in missing_history(run)[0]["why"]
 
 
-@pytest.mark.extended
 def test_a_healthy_job_without_the_probe_is_not_stopped(box):
     script = f"""
         import sys, time
@@ -133,7 +130,6 @@ def test_a_healthy_job_without_the_probe_is_not_stopped(box):
     assert "HUNG" not in run.stderr
 
 
-@pytest.mark.extended
 def test_max_quiet_spares_a_job_without_the_probe_that_only_runs_forward(box):
     script = """
         import time, torch

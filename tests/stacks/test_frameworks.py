@@ -4,8 +4,6 @@ import pytest
 from harness import PYTHON, python_of, torchrun
 from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for, words_of
 
-pytestmark = pytest.mark.extended
-
 MISMATCH, UNEVEN = "collective_mismatch", "uneven_work"
 
 

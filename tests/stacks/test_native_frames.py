@@ -9,7 +9,6 @@ from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for, w
 from whyhang.knowledge.native_frames import VARIETIES, variety_of
 from whyhang.wording.waits import AWAITED
 
-extended = pytest.mark.extended
 SCRIPT = JOBS / "native_waits.py"
 PLUGIN = """
 #include <fcntl.h>
@@ -28,12 +27,10 @@ def test_openmp_after_a_fork(box):
     assert "A fork does not copy" in words_of(run), run.stderr
 
 
-@extended
 def test_openmp_after_a_spawn_is_left_alone(box):
     check_healthy(box.run(PYTHON, SCRIPT, "openmp", "healthy"))
 
 
-@extended
 def test_the_loaders_lock_leads_to_the_thread_in_a_constructor(box):
     subprocess.run(["gcc", "-w", "-shared", "-fPIC", "-o", "plugin.so", box.write("plugin.c", PLUGIN)], cwd=box.folder)
     run = box.run(PYTHON, SCRIPT, "loader")
@@ -41,7 +38,6 @@ def test_the_loaders_lock_leads_to_the_thread_in_a_constructor(box):
     assert "the dynamic loader's lock" in run.finding["summary"], run.stderr
 
 
-@extended
 def test_attach_suggests_them_and_reads_them_only_when_told(box):
     job = box.start(PYTHON, SCRIPT, "openmp")
 
@@ -54,7 +50,6 @@ def test_attach_suggests_them_and_reads_them_only_when_told(box):
     assert "A fork does not copy" in hung("--native")
 
 
-@extended
 def test_pausing_a_job_does_not_make_it_look_resumed(box):
     job = box.write(
         "job.py",

@@ -6,8 +6,6 @@ import pytest
 from harness import python_of, wait_for
 from stacks.checking import JOBS, check_healthy
 
-pytestmark = pytest.mark.extended
-
 
 def start(box, name, *options, **settings):
     env = {"HOME": str(box.folder)}

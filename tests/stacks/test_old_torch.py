@@ -5,8 +5,6 @@ from harness import python_of
 from never.comparing import check_training_is_unchanged
 from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for
 
-pytestmark = pytest.mark.extended
-
 CLASSIC = JOBS / "classic.py"
 OLDEST, OLD = "torch-1.3", "torch-1.7"
 HANGS = [

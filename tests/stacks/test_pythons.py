@@ -1,11 +1,8 @@
 """Pythons with sys.monitoring, and one that the probe cannot run on."""
 
-import pytest
 from harness import lines_of, marked_lines, python_of
 from never.comparing import check_compilation_is_unchanged, check_training_is_unchanged
 from stacks.checking import check_hang
-
-pytestmark = pytest.mark.extended
 
 
 def test_training_is_unchanged_under_monitoring(box):

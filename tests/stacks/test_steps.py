@@ -21,7 +21,7 @@ JOB = """
 """
 
 
-@pytest.mark.parametrize("stack", [None, pytest.param("torch-1.3", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("stack", [None, "torch-1.3"])
 def test_an_optimizer_inside_another_counts_once(box, stack):
     run = box.run(python_of(stack) if stack else PYTHON, box.write("job.py", JOB), options=[])
     assert (run.status, run.report["step"]) == (1, 7), run.stderr

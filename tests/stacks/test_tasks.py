@@ -4,7 +4,6 @@ import pytest
 from harness import PYTHON, python_of
 from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for, words_of
 
-extended = pytest.mark.extended
 SWALLOWED = "swallowed_exception"
 TASKS, FUTURES = JOBS / "with_asyncio.py", JOBS / "with_futures.py"
 
@@ -13,12 +12,12 @@ TASKS, FUTURES = JOBS / "with_asyncio.py", JOBS / "with_futures.py"
     ("name", "cause", "words"),
     [
         ("dead", SWALLOWED, "ended an asyncio task"),
-        pytest.param("lost", SWALLOWED, "KeyError", marks=extended),
-        pytest.param("spinning", SWALLOWED, "KeyError", marks=extended),
-        pytest.param("gathered", SWALLOWED, "KeyError", marks=extended),
-        pytest.param("timed", SWALLOWED, "KeyError", marks=extended),
-        pytest.param("crowd", SWALLOWED, "KeyError", marks=extended),
-        pytest.param("to_thread", "lock_deadlock", "already holds that lock", marks=extended),
+        ("lost", SWALLOWED, "KeyError"),
+        ("spinning", SWALLOWED, "KeyError"),
+        ("gathered", SWALLOWED, "KeyError"),
+        ("timed", SWALLOWED, "KeyError"),
+        ("crowd", SWALLOWED, "KeyError"),
+        ("to_thread", "lock_deadlock", "already holds that lock"),
     ],
 )
 def test_the_task_is_named(box, name, cause, words):
@@ -27,7 +26,6 @@ def test_the_task_is_named(box, name, cause, words):
     assert words in words_of(run), run.stderr
 
 
-@extended
 @pytest.mark.parametrize(("name", "words"), [("crossed", "2 tasks"), ("unset", "`synced`, an asyncio event")])
 def test_a_loop_that_nothing_can_wake_is_a_proof(box, name, words):
     run = box.run(PYTHON, TASKS, name, options=["--on-hang", "stop", "--patience", "1h"])
@@ -35,13 +33,11 @@ def test_a_loop_that_nothing_can_wake_is_a_proof(box, name, words):
     assert words in words_of(run), run.stderr
 
 
-@extended
 @pytest.mark.parametrize("name", ["dead", "spinning", "timed", "crossed", "unset", "to_thread"])
 def test_its_twin_is_left_alone(box, name):
     check_healthy(box.run(PYTHON, TASKS, name, "healthy"))
 
 
-@extended
 @pytest.mark.parametrize("job", ["torch-1.7", "python-3.12", "torch-2.14", "torch-2.10", "frameworks uvloop"])
 def test_tasks_are_seen_on_other_pythons_and_loops(box, job):
     environment, *loop = job.split()
@@ -50,7 +46,6 @@ def test_tasks_are_seen_on_other_pythons_and_loops(box, job):
     assert "Task learn" in words_of(run), run.stderr
 
 
-@extended
 @pytest.mark.parametrize("name", ["thread", "process", "pool", "torch", "coroutine"])
 def test_a_future_leads_to_whoever_owes_it(box, name):
     run = box.run(PYTHON, FUTURES, name)
@@ -58,7 +53,6 @@ def test_a_future_leads_to_whoever_owes_it(box, name):
     assert len(run.report["findings"]) == 1, run.stderr
 
 
-@extended
 @pytest.mark.parametrize("name", ["thread", "process", "pool", "torch", "coroutine"])
 def test_a_future_that_is_worked_on_is_left_alone(box, name):
     check_healthy(box.run(PYTHON, FUTURES, name, "healthy"))

@@ -5,8 +5,6 @@ from harness import PYTHON, python_of
 from never.comparing import check_compilation_is_unchanged, check_training_is_unchanged
 from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for
 
-pytestmark = pytest.mark.extended
-
 OWN = "the torch of `make test`"
 STACKS = ["torch-2.5", "torch-2.7", "torch-2.9", "torch-2.10", "torch-2.14"]
 # The script, the cause, the culprit, and the stacks that it runs on.

@@ -9,7 +9,6 @@ from stacks.checking import lines_marked_for
 
 JOBS = Path(__file__).parent / "jobs"
 PACED = JOBS / "paced.py"
-extended = pytest.mark.extended
 NOT_TO_BLAME = ("equal_loaders", "in_turn", "slow_start", "lone_evaluation")
 NOTICE = re.compile(r"^whyhang: Ranks? [\d,]+ holds? the others up", re.M)
 
@@ -31,11 +30,11 @@ def check(report, name, ranks, words=""):
     ("name", "size", "ranks", "words"),
     [
         ("loader", 3, [1], "`__getitem__`, in a loader worker."),
-        pytest.param("thread", 2, [1], "`prefetch`, in a thread that it waits for.", marks=extended),
-        pytest.param("garbage", 2, [1], "collecting garbage", marks=extended),
-        pytest.param("tenth", 3, [1], "", marks=extended),
-        pytest.param("growing", 3, [1], "", marks=extended),
-        pytest.param("chain", 4, [3], "", marks=extended),
+        ("thread", 2, [1], "`prefetch`, in a thread that it waits for."),
+        ("garbage", 2, [1], "collecting garbage"),
+        ("tenth", 3, [1], ""),
+        ("growing", 3, [1], ""),
+        ("chain", 4, [3], ""),
     ],
 )
 def test_the_rank_and_its_line_are_named_once_and_again_at_the_end(box, name, size, ranks, words):
@@ -51,20 +50,13 @@ def test_the_rank_and_its_line_are_named_once_and_again_at_the_end(box, name, si
     assert not box.living()
 
 
-@extended
 def test_two_slow_ranks_are_both_named(box):
     run = box.run(PYTHON, PACED, "two", 4, options=())
     until_named(box, run)
     check(run.report, "two", [1, 2])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "by_chance",
-        *(pytest.param(n, marks=extended) for n in ("equal_loaders", "in_turn", "slow_start", "lone_evaluation")),
-    ],
-)
+@pytest.mark.parametrize("name", ["by_chance", "equal_loaders", "in_turn", "slow_start", "lone_evaluation"])
 def test_nobody_is_named_where_nobody_is_always_last(box, name):
     run = box.run(PYTHON, PACED, name, 3, 20, options=())
     assert (run.status, run.report["stragglers"], run.report["gaps"]) == (0, [], []), run.stderr
@@ -78,7 +70,7 @@ def test_a_short_job_cannot_be_told(box):
     assert re.findall("^whyhang: .*", run.stderr, re.M) == [f"whyhang: No hang in {run.report['step']} steps."]
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("loader", [1]), pytest.param("all_slow", [], marks=extended)])
+@pytest.mark.parametrize(("name", "ranks"), [("loader", [1]), ("all_slow", [])])
 def test_attach_gives_the_same_answer(box, name, ranks):
     job = box.start(PYTHON, PACED, name, 3)
     job.wait_for_text("training", 3)
@@ -90,7 +82,6 @@ def test_attach_gives_the_same_answer(box, name, ranks):
     assert job.popen.poll() is None
 
 
-@extended
 def test_nodes_compare_their_ranks_through_the_shared_folder(box):
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     nodes = [box.run(PYTHON, PACED, "plain", 2, options=(), env=meeting | {"RANK": str(rank)}) for rank in range(2)]
@@ -100,7 +91,6 @@ def test_nodes_compare_their_ranks_through_the_shared_folder(box):
     assert not NOTICE.search(nodes[1].stderr)
 
 
-@extended
 @pytest.mark.parametrize("seed", range(2))
 def test_a_generated_even_job_names_nobody(box, seed):
     """`benchmarks/stragglers.py even` runs fifty."""
