@@ -10,6 +10,7 @@ from whyhang.collect.tracing import WHAT, tracing_gap
 from whyhang.collect.unprobed import why_unprobed
 from whyhang.knowledge.stacks import operation_in
 from whyhang.model import Gap, Process
+from whyhang.model.history import HOOKED_NCCL
 from whyhang.model.process import SETTLED_S
 from whyhang.model.quantities import some
 from whyhang.model.ranks import name_ranks
@@ -57,7 +58,15 @@ def _lack(process: Process, facts: Facts, snapshot: Snapshot | None) -> tuple[st
     if history is None and facts.lost_count:
         return everything, "without a Flight Recorder, they cannot be counted after DDP's `join`", ""
     logs = history.groups if history else ()
+    if facts.unknown_torch and any(log.by_probe and log.issued and log.backend in snapshot.dumps for log in logs):
+        version = facts.versions.get("torch", "")
+        why = f"torch {version} is newer than whyhang knows, and its Flight Recorder disagrees with the calls seen"
+        return "the Flight Recorder of {}", why, "Upgrade whyhang."
     backends = sorted({log.backend or "" for log in logs if log.by_probe and log.issued and log.completed is None})
+    if history and not history.completion_known and not any(log.by_probe and log.issued for log in logs):
+        if any(log.backend in HOOKED_NCCL and log.backend in snapshot.dumps for log in logs):
+            why = "torch 2.15 records those of `batch_isend_irecv` as finished when they begin"
+            return "which sends and receives of {} have finished", why, "Rerun with torch 2.16."
     if history is None or not (history.completion_known or backends):
         return everything, "its Flight Recorder could not be read", ""
     if backends:

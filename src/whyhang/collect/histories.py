@@ -1,13 +1,15 @@
 """A live rank's history: for each group, a Flight Recorder's where it was seen to record, and else the probe's own."""
 
 import contextlib
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from whyhang.collect.agreement import recorder_agrees
 from whyhang.collect.probe_files import TIMEOUT_PREFIX, Facts, OwnGroup, OwnHistory, ProbeFolder, SeenThread, Snapshot
 from whyhang.knowledge.stacks import has
 from whyhang.model import Call, GroupLog, History, InputError, Pending, Stack
-from whyhang.model.history import SYNCHRONOUS_BACKENDS, pack_calls, unpack_calls
+from whyhang.model.history import NCCL_BACKENDS, SYNCHRONOUS_BACKENDS, pack_calls, unpack_calls
 from whyhang.model.ranks import format_ranks
 from whyhang.readers.flight_recorder import load_dump, read_history
 
@@ -17,7 +19,9 @@ def live_history(folder: ProbeFolder, pid: int, facts: Facts, snapshot: Snapshot
     waits = _waits(own, {thread.ident: thread.stack for thread in snapshot.threads}, snapshot.time)
     parts = []
     for kind in sorted(snapshot.dumps, reverse=True):  # NCCL's comes first, and gives the order of calls.
-        dump = _read(folder, f"{pid}.{kind}", facts, snapshot.time)
+        dump = _read(folder, f"{pid}.{kind}", facts, snapshot.time, snapshot.reached)
+        if dump and facts.unknown_torch:
+            dump = _where_it_agrees(dump, kind, own)
         if dump and (part := _recorded_part(dump, kind, own)).groups:
             parts.append(part)
     recorded = {log.name: log for part in parts for log in part.groups}
@@ -33,12 +37,30 @@ def live_history(folder: ProbeFolder, pid: int, facts: Facts, snapshot: Snapshot
     # A group that has fallen out of a recorder's ring has nothing unfinished.
     dumped = {group.name for group in own.groups if group.issued is None and group.backend in snapshot.dumps}
     known = all(log.completed is not None or log.name in dumped for log in kept)
+    known = known and all(part.completion_known for part in parts)
     return replace(history, completion_known=known and not snapshot.captured_collectives, life=facts.life)
+
+
+def _groups_of(kind: str, own: OwnHistory) -> list[OwnGroup]:
+    """The groups whose calls a recorder may hold. One of an unknown backend may pass its calls on to NCCL."""
+    if kind == "gloo":
+        return [group for group in own.groups if group.backend == "gloo"]
+    others = {"gloo", *NCCL_BACKENDS} - {kind}
+    return [group for group in own.groups if group.backend not in others]
+
+
+def _where_it_agrees(dump: History, kind: str, own: OwnHistory) -> History | None:
+    """A recorder that has misreported one group is not believed about the others."""
+    for group in own.groups:
+        log = dump.group(group.group) or GroupLog(group.group)
+        if group.backend == kind and not recorder_agrees(dump, log, own, group):
+            return None
+    return dump
 
 
 def _recorded_part(dump: History, kind: str, own: OwnHistory) -> History:
     """What a recorder is seen to hold, under the probe's names. It lists groups of other backends too."""
-    names = {group.group: group.name for group in own.groups if (group.backend == "gloo") == (kind == "gloo")}
+    names = {group.group: group.name for group in _groups_of(kind, own)}
     waiting = {pending.group for pending in dump.pending}
     known = {group.group for group in own.groups}
     logs = {}
@@ -86,14 +108,22 @@ def _runs_in_backward(thread: SeenThread, caller: int) -> bool:
 
 def timeout_history(folder: ProbeFolder, facts: Facts) -> History | None:
     """What torch wrote when a watchdog fired. It needs no GIL, so even a frozen rank may have one."""
+    if facts.unknown_torch:
+        return None  # There is nothing to check it against.
     history = _read(folder, f"{TIMEOUT_PREFIX}{facts.rank}", facts, None)
     return history if history and history.groups else None
 
 
-def _read(folder: ProbeFolder, name: str, facts: Facts, now: float | None) -> History | None:
+def _read(
+    folder: ProbeFolder, name: str, facts: Facts, now: float | None, reached: Mapping[str, Mapping[int, bool]] = {}
+) -> History | None:
     since = facts.came_at if facts.life > 1 else None
     with contextlib.suppress(InputError):
-        history = read_history(load_dump(folder.read(name), name), facts.rank, facts.members, now=now, since=since)
+        version = facts.versions.get("torch")
+        dump = load_dump(folder.read(name), name)
+        history = read_history(
+            dump, facts.rank, facts.members, now=now, since=since, reached=reached, torch_version=version
+        )
         return replace(history, life=facts.life)
     return None
 

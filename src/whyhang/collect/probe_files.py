@@ -12,6 +12,7 @@ import msgspec
 import whyhang.probe
 from whyhang.collect import procfs
 from whyhang.model import Error, Frame, Stack
+from whyhang.model.history import NCCL_BACKENDS
 
 T = TypeVar("T")
 
@@ -62,6 +63,8 @@ class Facts(msgspec.Struct):
     """The UUIDs of the GPUs that it uses."""
     has_torch: bool = True
     parent: int | None = None
+    unknown_torch: bool = False
+    """Its torch is newer than any that we know, so its recorders count only where they agree with the probe."""
 
 
 class SeenLock(msgspec.Struct):
@@ -151,6 +154,8 @@ class Snapshot(msgspec.Struct):
     """Grows while the main thread of a GPU process gets past its waits."""
     tasks: list[SeenTask] = []
     actors: list[str] = []
+    reached: dict[str, dict[int, bool]] = {}
+    """By group and `op_id`, whether the GPU has come to the operation. Only on nccl2, with timing on."""
 
 
 def home_of(pid: int) -> str:
@@ -218,6 +223,11 @@ class ProbeFolder:
                     is_new = (self.path / f"{pid}.snapshot").stat().st_mtime >= asked
                     if is_new and (snapshot := self.snapshot(pid)) and (snapshot.asked or asked) >= asked:
                         answers[pid] = snapshot
+        for pid in set(pids) - answers.keys():
+            # A probe writes these before a dump that asks CUDA, from which it may never return.
+            stacks = self._decode(f"{pid}.stacks", Snapshot)
+            if stacks and (stacks.asked or 0) >= asked:
+                answers[pid] = stacks
         return answers
 
     def note_sampling(self, on: bool) -> None:
@@ -225,6 +235,6 @@ class ProbeFolder:
             (self.path / "sampling").touch() if on else (self.path / "sampling").unlink()
 
     def forget(self, pid: int) -> None:
-        for kind in ("status", "answers", "facts", "snapshot", "gloo", "nccl"):
+        for kind in ("status", "answers", "facts", "snapshot", "stacks", "gloo", *NCCL_BACKENDS):
             with contextlib.suppress(OSError):
                 (self.path / f"{pid}.{kind}").unlink()

@@ -9,6 +9,9 @@ from whyhang.model.record import Record
 
 DEFAULT_GROUP = "0"
 SYNCHRONOUS_BACKENDS = frozenset({"gloo", "mpi"})
+HOOKED_NCCL = frozenset({"nccl2", "nccl-lazy"})
+"""What `nccl` means from torch 2.15. A hook on the group records their calls."""
+NCCL_BACKENDS = HOOKED_NCCL | {"nccl"}
 
 
 class Quote(Record, frozen=True):

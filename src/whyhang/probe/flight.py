@@ -1,26 +1,30 @@
 """Torch's Flight Recorders, found by feature and read without importing anything.
 
-There is one for gloo (torch 2.8 on) and one for NCCL. A recorder's status is a few counters. Its entries cost more,
-and a dump of NCCL's queries the CUDA event of each that is unfinished (`dump_entries`, torch 2.4 to 2.14).
+There is one for gloo (torch 2.8 on) and one for the old NCCL backend. From torch 2.15, a hook on each group fills one
+more for each of its other backends, such as nccl2. A recorder's status is a few counters. Its entries cost more, and a
+dump of the old NCCL's queries the CUDA event of each that is unfinished (`dump_entries`, torch 2.4 to 2.16).
 """
 
 import contextlib
+import functools
 import os
 import pickle
-import re
 import sys
 import threading
 import time
 from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 from .patching import harmless
-from .state import FOLDER, STATE, write
+from .state import FOLDER, STATE, is_switched_on, torch_version, write
 
 _DUMPERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+HOOKED_NCCL = ("nccl2", "nccl-lazy")
+"""Their hook sees each operation finish. For other backends it may retire an entry as soon as it is issued."""
 # Each with its name up to torch 2.7, and from 2.8, which warns about the old one.
 _SIZES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")
 _PREFIXES = ("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", "TORCH_FR_DUMP_TEMP_FILE")
 _ON_BY_DEFAULT = (2, 11)
+_GLOO_IS_HOOKED = (2, 16)
 _STILL_S = 0.2
 """Two rounds of NCCL's watchdog."""
 _is_heartbeat: Dict[Tuple[str, str], bool] = {}
@@ -30,22 +34,24 @@ _saved: Dict[str, Any] = {}
 def _dumpers() -> Dict[str, Any]:
     bindings = getattr(sys.modules["torch"]._C, "_distributed_c10d", None)
     found = {kind: getattr(bindings, name) for kind, name in _DUMPERS.items() if hasattr(bindings, name)}
-    if "nccl" in found and _blocks_in_waits():
-        del found["nccl"]
+    if "backend" in (getattr(found.get("gloo"), "__doc__", None) or ""):  # pybind11 lists the arguments there.
+        for kind in STATE.backends.intersection(HOOKED_NCCL):
+            found[kind] = functools.partial(found["gloo"], backend=kind)
+    if _blocks_in_waits():
+        return {kind: dumper for kind, dumper in found.items() if kind == "gloo"}
     return found
 
 
 def _blocks_in_waits() -> bool:
-    """From torch 2.6 that mode has no watchdog, so no entry is ever retired, and each outlives its CUDA event."""
-    value = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
-    return value.lower() in ("1", "y", "yes", "t", "true")
+    """From torch 2.6 that mode has no watchdog to retire entries, and the old backend's outlive their CUDA events."""
+    return is_switched_on("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 
 @harmless
 def switch_on() -> None:
     """Torch reads these at first use. They are set as late as can be, so that the user's and a framework's win."""
-    torch = sys.modules["torch"]
-    version, dumpers = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2])), _dumpers()
+    version = torch_version()
+    dumpers = _dumpers()
     settings = {
         _SIZES: "2000" if dumpers and version < _ON_BY_DEFAULT else None,
         _PREFIXES: os.path.join(FOLDER, "timeout_rank_") if "nccl" in dumpers else None,
@@ -72,15 +78,30 @@ def enqueued(kind: str) -> Optional[Dict[str, int]]:
     if dumper is None:
         return None
     counts = {key: int(group["last_enqueued_collective"]) for key, group in _status(dumper).items()}
-    return {key: count for key, count in counts.items() if count > 0}
+    return {key: count for key, count in counts.items() if count >= _first_number(kind)}
+
+
+def _first_number(kind: str) -> int:
+    """A hook's status holds `op_id`, which starts at 0 and counts sends and receives too."""
+    is_hooked = kind in HOOKED_NCCL or (kind == "gloo" and torch_version() >= _GLOO_IS_HOOKED)
+    return 0 if is_hooked else 1
 
 
 def has_unfinished() -> Optional[bool]:
     """On NCCL. None if there is no recorder, or nothing in it."""
+    unfinished = []
+    for kind, dumper in _dumpers().items():
+        if kind == "gloo":
+            continue
+        for group in _status(dumper).values():
+            finished = max(int(group["last_completed_collective"]), _first_number(kind) - 1)
+            unfinished.append(int(group["last_enqueued_collective"]) > finished)
+    return any(unfinished) if unfinished else None
+
+
+def dump_asks_cuda() -> bool:
     dumper = _dumpers().get("nccl")
-    groups = _status(dumper).values() if dumper else ()
-    counts = [(int(group["last_enqueued_collective"]), int(group["last_completed_collective"])) for group in groups]
-    return any(issued > max(finished, 0) for issued, finished in counts) if counts else None
+    return dumper is not None and bool(_status(dumper))
 
 
 def _entries(kind: str, dumper: Any, frames: bool, hung: bool) -> Optional[bytes]:
@@ -123,10 +144,12 @@ def _find_heartbeats(kind: str, dumper: Any, counts: Dict[str, int]) -> None:
         _is_heartbeat[kind, key] = bool(threads) and threads <= side_threads
 
 
-def save(hung: bool) -> List[str]:
-    """Returns the recorders whose files are up to date."""
+def save(hung: bool, old_nccl: bool) -> List[str]:
+    """Dump either the old NCCL backend's recorder, or all the others. Return those whose files are up to date."""
     current = []
     for kind, dumper in _dumpers().items():
+        if (kind == "nccl") != old_nccl:
+            continue
         mark = (os.getpid(), STATE.life, _status(dumper))
         # A status trails its entries briefly, so the same one has to be seen twice before the dump can be spared.
         if not mark[-1] or _saved.get(kind) != (mark, mark):

@@ -1,11 +1,12 @@
 """Who this process is, and which groups it makes."""
 
+import contextlib
 import inspect
 import os
 import sys
 import threading
 import time
-from typing import Any, Optional, Tuple
+from typing import Any, Iterator, Optional, Tuple
 
 from . import flight, recorder
 from .ddp import watch_ddp
@@ -81,6 +82,21 @@ def _note_members(made: Any, known_as: Optional[Tuple[str, str]]) -> None:
 
 
 @harmless
+def _note_split(group: Any) -> None:
+    if hasattr(group, "allreduce"):
+        recorder.RECORDER.adopt(group)
+
+
+@contextlib.contextmanager
+def _making_a_group() -> Iterator[None]:
+    STATE.making[threading.get_ident()] = time.time()
+    try:
+        yield
+    finally:
+        STATE.making.pop(threading.get_ident(), None)
+
+
+@harmless
 def watch_groups(torch: Any) -> None:
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
     if c10d is None:
@@ -99,16 +115,29 @@ def watch_groups(torch: Any) -> None:
     def making(original: Function) -> Function:
         def helper(*args: Any, **kwargs: Any) -> Any:
             known_as = _note_new_group(original, args, kwargs)
-            made = original(*args, **kwargs)
+            with _making_a_group():
+                made = original(*args, **kwargs)
             _note_members(made, known_as)
             return made
 
         return helper
 
+    def splitting(original: Function) -> Function:
+        def split_group(*args: Any, **kwargs: Any) -> Any:
+            with _making_a_group():
+                made = original(*args, **kwargs)
+            _note_split(made)
+            return made
+
+        return split_group
+
     replace(c10d, "_new_process_group_helper", making)
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("torch.distributed")]
-    for function, make in (("init_process_group", joining), ("destroy_process_group", leaving)):
-        plain = getattr(c10d, function)
+    wrappers = {"init_process_group": joining, "destroy_process_group": leaving, "split_group": splitting}
+    for function, make in wrappers.items():
+        plain = getattr(c10d, function, None)
+        if plain is None:
+            continue
         replace(c10d, function, make)
         for module in modules:
             if getattr(module, "__dict__", {}).get(function) is plain:

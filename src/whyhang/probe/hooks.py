@@ -20,6 +20,7 @@ from .groups import watch_groups
 from .patching import Function, harmless, hide_the_probe_from_dynamo, is_compiling, replace
 from .recorder import RECORDER
 from .reporter import finish_reporting, note_return, start_reporting
+from .starts import stop_watching_starts
 from .state import STATE
 from .stores import watch_stores
 from .tasks import watch_lost_tasks
@@ -42,6 +43,7 @@ def install() -> None:
         watch(torch)
     watch_lost_tasks()
     _watch_processes()
+    atexit.register(stop_watching_starts)
     atexit.register(finish_reporting)
     atexit.register(stop_watching_caught_errors)
     STATE.save()

@@ -15,7 +15,8 @@ from .devices import note_devices
 from .errors import record_errors
 from .handling import note_handling
 from .patching import Function, harmless, replace
-from .state import MAX_FRAMES, STATE, Json, frames_from, place_of
+from .starts import watch_starts
+from .state import MAX_FRAMES, STATE, Json, frames_from, is_torch_unknown, place_of
 
 RING = 2000
 _TRIALS = 3
@@ -48,6 +49,7 @@ class Log:
         self.name, self.group, self.backend, self.trials = name, group, backend, trials
         self.issued = 0
         self.recent: Deque[Any] = collections.deque(maxlen=RING)
+        self.used = False
         self.recorded = False
         """A Flight Recorder was seen to take one of its collectives, so we keep no more of them."""
 
@@ -61,6 +63,8 @@ class Entry:
         self.seq: Optional[int] = None
         self.call: Any = None
         self.presumed = False
+        self.is_first = not log.used
+        log.used = True
         self.enqueued_before: Optional[Dict[str, int]] = None
 
     def __enter__(self) -> None:
@@ -105,17 +109,22 @@ class Recorder:
         devices = getattr(group, "_device_types", ()) if is_torchs else ()  # From torch 2.0.
         backends = {device.type: _name_of(group._get_backend(device)) for device in devices} or {"": backend}
         logs: Dict[str, Log] = {}
+        # On a torch that we do not know, our history goes on, and the supervisor holds the recorder against it.
+        trials = _TRIALS if is_torchs and not is_torch_unknown() else 0
         for kind in set(backends.values()):
             beside_another = kind == backends.get("cpu") and len(set(backends.values())) > 1
-            logs[kind] = Log(f"{name}/{kind}" if beside_another else name, name, kind, _TRIALS * is_torchs)
+            logs[kind] = Log(f"{name}/{kind}" if beside_another else name, name, kind, trials)
             self.logs[logs[kind].name] = logs[kind]
+        STATE.backends.update(logs)
+        if any(kind in flight.HOOKED_NCCL for kind in logs):
+            watch_starts(group, name)
         # A job that only communicates from C++ shows us no tensor to tell by.
         self.on_device |= not any(kind in _SYNCHRONOUS for kind in logs)
         self.groups[group] = {device: logs[kind] for device, kind in backends.items()}
         return self.groups[group]
 
-    def _adopt(self, group: Any) -> Optional[Dict[str, Log]]:
-        """`split_group` and its like make groups out of sight, but torch lists them all (1.3 to 2.14)."""
+    def adopt(self, group: Any) -> Optional[Dict[str, Log]]:
+        """`split_group` and its like make groups out of sight, but torch lists them all (1.3 to 2.16)."""
         c10d = sys.modules["torch.distributed.distributed_c10d"]
         name, places = c10d._pg_names.get(group), c10d._pg_group_ranks.get(group)
         if name is None or not places:
@@ -124,7 +133,7 @@ class Recorder:
         return self.add(group, name, str(c10d._pg_map[group][0]).lower())
 
     def issue(self, group: Any, op: str, data: Any, peer: Any, counts: bool) -> Optional[Entry]:
-        logs = self.groups.get(group) or self._adopt(group)
+        logs = self.groups.get(group) or self.adopt(group)
         if logs is None:
             return None
         log = next(iter(logs.values()))
@@ -187,6 +196,10 @@ class Recorder:
 
     def forget(self, work: Any) -> Optional[Entry]:
         return self._works.pop(id(work), None)
+
+    def first_calls(self) -> Dict[int, float]:
+        """By thread, the wall time at which it began a group's first call, if it is still in it."""
+        return {thread: entry.time for thread, entry in list(self.waits.items()) if entry.is_first}
 
     def snapshot(self) -> Json:
         places: Dict[Any, int] = {}

@@ -8,9 +8,9 @@ import signal
 import sys
 import threading
 import time
-from typing import Any, Callable, List, Optional
+from typing import Any, Callable, Dict, List, Optional
 
-from . import flight, timings
+from . import flight, starts, timings
 from .cells import is_a_kernel, write_cells
 from .devices import Resumptions
 from .errors import record_errors
@@ -22,6 +22,8 @@ from .threads import describe_threads, frames_of_threads
 
 TICK_S = 0.5
 STATUS_BYTES = 256
+_SETTLING_S = 0.5
+"""After this long, a thread that makes a group or its first call is taken to be waiting for other ranks."""
 
 
 class _Reporter:
@@ -50,7 +52,7 @@ class _Reporter:
         while is_asked and time.monotonic() < end:
             time.sleep(timings.gap_s())
             with self.busy:
-                if not self.closed:
+                if not self.closed and _may_poll():
                     _attempt("the Flight Recorder", timings.look_at_the_queue)
         time.sleep(max(end - time.monotonic(), 0))
 
@@ -67,7 +69,7 @@ class _Reporter:
         # Backward passes count for a loop that updates its weights by hand.
         turns = STATE.batches + STATE.transfers + (STATE.steps or STATE.backwards)
         self._ticks_without_step = self._ticks_without_step + 1 if turns == (self._written or {}).get("turns") else 0
-        if STATE.joined:
+        if STATE.joined and _may_poll():
             doubt = self._ticks_without_step >= 2
             self._collectives = _attempt("the Flight Recorder", lambda: flight.completed(doubt)) or 0
         status = {
@@ -110,7 +112,8 @@ class _Reporter:
 
     def write_snapshot(self, asked: Optional[float]) -> None:
         hung = bool(asked) and os.path.exists(os.path.join(FOLDER, "hung"))
-        dumps = _attempt("the Flight Recorder", lambda: flight.save(hung)) if STATE.joined else None
+        may_dump = STATE.joined and _wait_until_settled()
+        dumps = _save_dumps(hung, old_nccl=False) if may_dump else []
         frames = (asked and _attempt("stacks", frames_of_threads)) or {}
         threads = _attempt("stacks", lambda: describe_threads(frames)) or []
         tasks = (threads and _attempt("asyncio's tasks", lambda: describe_tasks(frames, threads))) or []
@@ -127,12 +130,46 @@ class _Reporter:
             "tasks": tasks,
             "actors": _attempt("Ray's actors", _actors) or [],
             "recorder": RECORDER.snapshot(),
-            "dumps": dumps or [],
+            "dumps": dumps,
             "captured_collectives": STATE.captured_collectives,
             "resumptions": asked and _attempt("the main thread's activity", self._resumptions.count),
         }
         STATE.save()
+        if may_dump and asked and _attempt("the Flight Recorder", flight.dump_asks_cuda):
+            # That dump holds the GIL, and a query can block (`finishedGPUExecutionInternal`, torch 2.14).
+            write("stacks", json.dumps(snapshot).encode())
+        if may_dump:
+            dumps += _save_dumps(hung, old_nccl=True)
+        snapshot["reached"] = (asked and _attempt("the starts of collectives", starts.reached)) or {}
         write("snapshot", json.dumps(snapshot).encode())
+
+
+def _save_dumps(hung: bool, old_nccl: bool) -> List[str]:
+    return _attempt("the Flight Recorder", lambda: flight.save(hung, old_nccl)) or []
+
+
+def _changing_groups() -> Dict[int, float]:
+    """By thread, since when it has been making a group, or a group's first call.
+
+    Both add to maps that torch reads without a lock for a recorder's status (`getPgStatus`, torch 2.13 to 2.16).
+    """
+    return {**RECORDER.first_calls(), **STATE.making}
+
+
+def _is_settled() -> bool:
+    return all(time.time() - since > _SETTLING_S for since in _changing_groups().values())
+
+
+def _may_poll() -> bool:
+    """Another thread's change holds the polls back only briefly, since training may go on beside it."""
+    return STATE.trainer not in _changing_groups() and _is_settled()
+
+
+def _wait_until_settled() -> bool:
+    deadline = time.monotonic() + _SETTLING_S
+    while not _is_settled() and time.monotonic() < deadline:
+        time.sleep(_SETTLING_S / 20)
+    return _is_settled()
 
 
 def _actors() -> List[str]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import threading
 from types import FrameType
@@ -12,6 +13,7 @@ Place = Tuple[str, int, str]
 
 FOLDER = os.environ.get("WHYHANG_PROBE_DIR", "")
 MAX_FRAMES = 120
+NEWEST_KNOWN_TORCH = (2, 16)
 _HERE = os.path.dirname(__file__)
 _PACKAGES = (
     "torch", "torchvision", "numpy", "lightning", "pytorch_lightning", "accelerate", "transformers", "datasets",
@@ -40,6 +42,9 @@ class State:
         self.life = 0
         self.new_groups: List[List[int]] = []
         self.members: Dict[str, List[int]] = {}
+        self.making: Dict[int, float] = {}
+        """By thread, the wall time at which it began to make a group."""
+        self.backends: Set[str] = set()
         self.errors: Dict[Any, Json] = {}
         self.handling: Dict[int, Json] = {}
         """By thread, the error that it was last seen to handle."""
@@ -69,6 +74,7 @@ class State:
             parent=os.getppid(),
             has_torch=self.has_torch,
             lost_count=self.lost_count,
+            unknown_torch=is_torch_unknown(),
             devices=self.devices,
             new_groups=list(self.new_groups),
             members=dict(self.members),
@@ -127,6 +133,22 @@ def is_ours(file: str) -> bool:
     return file.startswith(_HERE)
 
 
+def torch_version() -> Tuple[int, ...]:
+    """The major and minor numbers. Empty in a process without torch."""
+    version = getattr(sys.modules.get("torch"), "__dict__", {}).get("__version__", "")
+    return tuple(map(int, re.findall(r"\d+", str(version))[:2]))
+
+
+def is_torch_unknown() -> bool:
+    return torch_version() > NEWEST_KNOWN_TORCH
+
+
+def is_switched_on(*names: str) -> bool:
+    """Read a variable as torch's `getCvarBool` does. The first name that is set counts."""
+    value = next((os.environ[name] for name in names if name in os.environ), "")
+    return value.lower() in ("1", "y", "yes", "t", "true")
+
+
 def _versions() -> Dict[str, str]:
     versions = {"python": "{}.{}.{}".format(*sys.version_info)}
     for name in _PACKAGES:
@@ -141,5 +163,5 @@ def _versions() -> Dict[str, str]:
 
 def _settings() -> Dict[str, str]:
     """Programs set these after they start, where procfs cannot see it. The supervisor applies the allow-list."""
-    prefixes = ("NCCL_", "TORCH_", "PYTORCH_", "GLOO_", "CUDA_", "OMP_", "MASTER_", "TORCHELASTIC_")
+    prefixes = ("NCCL_", "TORCH_", "PYTORCH_", "GLOO_", "CUDA_", "OMP_", "MASTER_", "TORCHELASTIC_", "LD_PRELOAD")
     return {name: value for name, value in os.environ.copy().items() if name.startswith(prefixes)}

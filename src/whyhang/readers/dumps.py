@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from whyhang.model import Call, Evidence, Gap, GroupLog, History, InputError, Pending, Process
-from whyhang.model.history import DEFAULT_GROUP, SYNCHRONOUS_BACKENDS, unpack_calls
+from whyhang.model.history import DEFAULT_GROUP, NCCL_BACKENDS, SYNCHRONOUS_BACKENDS, unpack_calls
 from whyhang.model.ranks import format_ranks, name_ranks
 from whyhang.readers.dump_files import choose_dumps, looks_like_dump, ranks_of
 from whyhang.readers.dump_workers import Reading, read_all
@@ -32,7 +32,7 @@ def read_dumps(paths: Sequence[Path], progress: Callable[[int], None] | None = N
     world_size = max(configured, *(rank + 1 if rank is not None else 0 for rank in ranks)) or None
     histories = _reopen_failed({rank: reading.history for rank, reading in by_rank.items() if reading.history})
     everyone = format_ranks(range(world_size or 0))
-    on_gpus = any(log.backend == "nccl" for history in histories.values() for log in history.groups)
+    on_gpus = any(log.backend in NCCL_BACKENDS for history in histories.values() for log in history.groups)
     processes = tuple(
         Process(
             rank,

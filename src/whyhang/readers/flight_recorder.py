@@ -1,6 +1,7 @@
 """One Flight Recorder dump, from NCCL or gloo, as a `History`.
 
-What the fields mean is taken from torch's FlightRecorderDetail.hpp and ProcessGroupNCCL.cpp.
+What the fields mean is taken from torch's FlightRecorderDetail.hpp, ProcessGroupNCCL.cpp and
+FlightRecorderHook.cpp. The hook records nccl2 from torch 2.15, and gloo from 2.16.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from whyhang.model import GroupLog, History, InputError, Pending
-from whyhang.model.history import DEFAULT_GROUP, SYNCHRONOUS_BACKENDS, pack_calls
+from whyhang.model.history import DEFAULT_GROUP, HOOKED_NCCL, SYNCHRONOUS_BACKENDS, pack_calls
 from whyhang.model.ranks import MAX_RANKS, format_ranks
 from whyhang.readers.recorded_calls import CallTable, Entry, number, read_title, text
 
@@ -23,6 +24,10 @@ Dump = dict[str, Any]
 
 _SEQ = operator.itemgetter("collective_seq_id")
 _ORDER_KEPT = 256
+_WITHOUT_WORK = frozenset({"split", "new_window"})
+"""Hooks fire for these too, and are given nothing whose end they could see."""
+_EARLY_BATCHES = "2.15."
+"""That torch marks the transfers of `batch_isend_irecv` completed as they begin. A dump does not give its version."""
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
@@ -61,10 +66,13 @@ def read_history(
     *,
     now: float | None = None,
     since: float | None = None,
+    reached: Mapping[str, Mapping[int, bool]] = {},
+    torch_version: str | None = None,
 ) -> History:
     """`members` gives groups' global ranks in group order, which gloo's dumps lack.
 
     `now` is a wall time, and `since` that of a second or later `init_process_group`, where there is known to be one.
+    `reached` says, by group and `op_id`, whether the GPU has come to an operation, which a hook does not record.
     """
     with _well_formed():
         everything = _entries(dump)
@@ -78,14 +86,19 @@ def read_history(
         configured = read_members(dump)
         ranks_of = {**configured, **{name: tuple(ranks) for name, ranks in members.items()}}
         table, logs, unfinished = CallTable(), [], {}
+        hooked = _is_from_a_hook(dump, everything)
         for name, own in by_group.items():
-            group = _Group(text(name), own, ranks_of.get(name), _status(dump, own[-1]))
+            if hooked:
+                group: _Group = _HookedGroup(text(name), own, ranks_of.get(name), reached.get(name, {}))
+            else:
+                group = _Group(text(name), own, ranks_of.get(name), _status(dump, own[-1]))
             logs.append(group.log(table))
             unfinished.update({id(entry): group.pending(entry, table, now) for entry in group.unfinished})
         # A group gets its status with its first entry, and keeps it when the ring wraps.
         status = dump.get("pg_status") if life != 2 else None
         unused = 0 if status and len(status) == len(by_group) else None
-        counts = _counts(dump, by_group) if status else {}
+        # A hook's status holds `op_id`, which is no collective's number.
+        counts = _counts(dump, by_group) if status and not hooked else {}
         for name, ranks in ranks_of.items():
             if name not in by_group and (rank is None or rank in ranks):
                 description = text(dump["pg_config"][name].get("desc", "")) if name in configured else ""
@@ -98,7 +111,25 @@ def read_history(
         else:
             latest = entries[max(len(entries) - min(_ORDER_KEPT, table.room), 0) :]
             order = pack_calls(table.places([entry for entry in latest if not _ends_batch(entry)]))
-        return History("flight_recorder", tuple(table.calls), tuple(logs), pending, order=order, life=life)
+        doubts_batches = hooked and (torch_version or _EARLY_BATCHES).startswith(_EARLY_BATCHES)
+        known = not (doubts_batches and any(map(_last_finished_is_batched, by_group.values())))
+        calls = tuple(table.calls)
+        return History("flight_recorder", calls, tuple(logs), pending, completion_known=known, order=order, life=life)
+
+
+def _last_finished_is_batched(entries: list[Entry]) -> bool:
+    last = next((entry for entry in reversed(entries) if entry["retired"]), None)
+    if last is None or read_title(last["profiling_name"])[0] not in HOOKED_NCCL:
+        return False
+    return any(frame["name"] == "batch_isend_irecv" for frame in last.get("frames", ()))
+
+
+def _is_from_a_hook(dump: Dump, entries: list[Entry]) -> bool:
+    """A hook names its groups, unlike gloo's own recorder, and gives no library's version, unlike NCCL's."""
+    if entries and read_title(entries[-1]["profiling_name"])[0] in HOOKED_NCCL:
+        return True
+    names = dump.get("pg_config") or {}
+    return dump.get("comm_lib_version") == "" and bool(names) and "" not in names
 
 
 def _latest_life(dump: Dump, entries: list[Entry], since: float | None) -> tuple[dict[Any, list[Entry]], int | None]:
@@ -143,8 +174,13 @@ class _Group:
         self.name, self.entries, self.ranks = name, entries, ranks
         self.backend = read_title(entries[-1]["profiling_name"])[0]
         self.numbered = True
-        collectives = [entry for entry in entries if not entry.get("is_p2p")]
-        transfers = self._unfinished_transfers(last_completed) if len(collectives) < len(entries) else []
+        self._in_batches: set[int] = set()
+        """The ids of the unfinished transfers that have no events of their own."""
+        self._sort(last_completed)
+
+    def _sort(self, last_completed: int) -> None:
+        collectives = [entry for entry in self.entries if not entry.get("is_p2p")]
+        transfers = self._unfinished_transfers(last_completed) if len(collectives) < len(self.entries) else []
         if not self.numbered:
             collectives = [entry for entry in collectives if not _ends_batch(entry)]
         self.collectives, batched = _consecutive_tail(collectives)
@@ -187,7 +223,20 @@ class _Group:
                 run.append(entry)
         if uses_batches and not any(map(self._finished, self.entries)):
             single = [entry for entry in single if entry["p2p_seq_id"] > last_completed]
+        self._in_batches = set(map(id, batched))
         return single + batched
+
+    @functools.cached_property
+    def _tracks_starts(self) -> bool:
+        """Only with timing on has an entry a start event. JSON dumps give 0 for a time that is not known."""
+        return any(entry.get("time_discovered_started_ns") or "duration_ms" in entry for entry in self.entries)
+
+    def _started(self, entry: Entry) -> bool | None:
+        if entry.get("state") == "started":
+            return True
+        if self.backend in SYNCHRONOUS_BACKENDS or id(entry) in self._in_batches or not self._tracks_starts:
+            return None
+        return False
 
     def log(self, table: CallTable) -> GroupLog:
         # A send or recv carries the number of the last collective before it.
@@ -222,7 +271,44 @@ class _Group:
             age_s=None if now is None else max(now - number(entry["time_created_ns"]) / 1e9, 0.0),
             timeout_s=number(timeout_ms) / 1000 if timeout_ms else None,
             timed_out=bool(entry["retired"]),
+            started=self._started(entry),
         )
+
+
+class _HookedGroup(_Group):
+    """The entries that a `FlightRecorderHook` made: one a call, from before the backend saw it.
+
+    One that failed or timed out is never retired. One that is retired and still "scheduled", as gloo's transfers are,
+    was only seen to be issued. None is ever "started": that time is filled in at completion.
+    """
+
+    def __init__(
+        self, name: str, entries: list[Entry], ranks: tuple[int, ...] | None, reached: Mapping[int, bool]
+    ) -> None:
+        self._reached = reached
+        super().__init__(name, entries, ranks, last_completed=-1)
+
+    def _sort(self, last_completed: int) -> None:
+        # The backends of a group share one count (torch 2.16), so the numbers of one may have gaps.
+        collectives = [entry for entry in self.entries if not entry.get("is_p2p")]
+        collectives.sort(key=_SEQ)
+        self.collectives = _consecutive_tail(collectives)[0]
+        with_work = [entry for entry in collectives if read_title(entry["profiling_name"])[1] not in _WITHOUT_WORK]
+        if self.backend in SYNCHRONOUS_BACKENDS:
+            self.open = [entry for entry in with_work if not entry["retired"]]
+        else:
+            self.open = list(itertools.takewhile(lambda entry: not entry["retired"], reversed(with_work)))[::-1]
+        self.unfinished = self.open + [entry for entry in self.entries if entry.get("is_p2p") and not entry["retired"]]
+
+    def _started(self, entry: Entry) -> bool | None:
+        reached = self._reached.get(entry.get("op_id", -1))
+        is_next = entry is self._first_unfinished
+        # A later one that the GPU has come to may still be queued on the communicator's stream.
+        return None if reached and not is_next else reached
+
+    @functools.cached_property
+    def _first_unfinished(self) -> Entry:
+        return min(self.unfinished, key=lambda entry: entry.get("op_id", 0))
 
 
 def _consecutive_tail(collectives: list[Entry]) -> tuple[list[Entry], set[int]]:

@@ -64,7 +64,7 @@ def read_title(profiling_name: str) -> tuple[str, str, int | None]:
 class CallTable:
     def __init__(self) -> None:
         self._places: dict[Call, int] = {}
-        self._lookalikes: dict[tuple[Any, ...], list[tuple[Any, Any, Any, int]]] = {}
+        self._lookalikes: dict[tuple[Any, ...], list[tuple[Any, Any, Any, Any, int]]] = {}
         self._frames: dict[int, Frame] = {}
         self.calls: list[Call] = []
 
@@ -78,15 +78,16 @@ class CallTable:
         lookalikes = self._lookalikes
         for entry in entries:
             sizes, dtypes, frames = entry["input_sizes"], entry.get("input_dtypes"), entry.get("frames", ())
+            outputs = entry.get("output_sizes")
             key = (entry["profiling_name"], entry.get("thread_name"), len(frames), *(sizes[0] if sizes else ()))
             for seen in lookalikes.get(key, ()):
-                if seen[0] == frames and seen[1] == sizes and seen[2] == dtypes:
-                    places.append(seen[3])
+                if seen[0] == frames and seen[1] == sizes and seen[2] == dtypes and seen[3] == outputs:
+                    places.append(seen[4])
                     break
             else:
                 places.append(self.place(entry))
                 similar = lookalikes.setdefault(key, [])
-                similar.insert(0, (frames, sizes, dtypes, places[-1]))
+                similar.insert(0, (frames, sizes, dtypes, outputs, places[-1]))
                 del similar[_MAX_LOOKALIKES:]
         return places
 
@@ -103,7 +104,9 @@ class CallTable:
 
     def read(self, entry: Entry) -> Call:
         op = read_title(entry["profiling_name"])[1]
-        sizes, dtypes = entry["input_sizes"], entry.get("input_dtypes")
+        side = "output" if _is_sized_by_outputs(op, entry) else "input"
+        sizes = entry[f"{side}_sizes"]
+        dtypes = entry.get(f"{side}_dtypes")
         has_data = bool(sizes) and op not in ("barrier", "coalesced")
         shape, dtype = _shape(sizes) if has_data else None, text(dtypes[0]) if has_data and dtypes else ""
         stack = tuple(map(self._frame, entry.get("frames", ())[:MAX_FRAMES]))
@@ -115,6 +118,20 @@ class CallTable:
         if known is None:
             known = self._frames[id(frame)] = Frame(text(frame["filename"]), number(frame["line"]), text(frame["name"]))
         return known
+
+
+def _is_sized_by_outputs(op: str, entry: Entry) -> bool:
+    """A hook records a call's arguments as they are (torch 2.15, 2.16).
+
+    So a receive has no input. And nccl2 gathers inputs of unequal sizes, where only the outputs must agree.
+    """
+    inputs = entry["input_sizes"]
+    outputs = entry.get("output_sizes")
+    if not outputs:
+        return False
+    if op == "recv":
+        return not inputs
+    return op == "all_gather" and len(inputs) == 1 and len({_shape([size]) for size in outputs}) > 1
 
 
 def _shape(sizes: list[list[int]]) -> tuple[int, ...]:
