@@ -1,5 +1,7 @@
 """The one path from evidence to a conclusion: states, graph, causes, blame and verdict."""
 
+from collections.abc import Iterable
+
 from whyhang.analysis.blame import blame
 from whyhang.analysis.causes.naming import name_signs, name_waits
 from whyhang.analysis.graph import Graph
@@ -7,6 +9,7 @@ from whyhang.analysis.graph.aftermath import origins
 from whyhang.analysis.pace import compare
 from whyhang.analysis.picture import aftermath, fold
 from whyhang.analysis.states import Scene
+from whyhang.analysis.states.gpu_waits import may_be_spinning
 from whyhang.analysis.states.last_lines import ended_well
 from whyhang.analysis.states.machine import foreign_faults
 from whyhang.analysis.states.worlds import each_world
@@ -23,7 +26,8 @@ def conclude(evidence: Evidence) -> Conclusion:
     judgement, graph = min(judged, key=lambda pair: urgency(*pair)) if judged[1:] else judged[0]
     job, stall = graph.job, evidence.stall
     logged = (event.number("step") for event in reversed(job.log.of("progress")))
-    step = min((p.step for p in job.processes if p.step), default=next((n for n in logged if n is not None), None))
+    steps = (process.step - process.steps_ahead for process in job.processes if process.step)
+    step = min(steps, default=next((n for n in logged if n is not None), None))
     conclusion = Conclusion(judgement.verdict, job, job.vantage, step, notes=_notes(graph, judgement, len(graphs)))
     conclusion = conclusion._replace(comparison=compare(evidence.paces))
     if judgement.verdict == "healthy":
@@ -44,9 +48,18 @@ def in_native_code(evidence: Evidence) -> list[Process]:
     """The processes whose native frames could say more than is known, the deepest first."""
     bottoms = [b for world in each_world(evidence) for b in Graph(Scene(world)).bottoms if not b.proven]
     nodes = [node for bottom in bottoms for node in (*bottom.nodes, *bottom.path[::-1], *bottom.waiters[:1])]
-    unclear = (node for node in nodes if node.process and node.process.python and node.process.state == "alive")
-    found = (n.process for n in unclear if n.kind in _UNCLEAR or (n.position and n.position.on_device))
-    return list({id(process): process for process in found if process}.values())
+    return _living_pythons(n for n in nodes if n.kind in _UNCLEAR or (n.position and n.position.on_device))
+
+
+def possibly_spinning(evidence: Evidence) -> list[Process]:
+    """The processes that the job waits for, and of which only native frames can tell whether they work or wait."""
+    graphs = [Graph(Scene(world)) for world in each_world(evidence)]
+    return _living_pythons(node for graph in graphs for node in graph.involved if may_be_spinning(graph.job, node))
+
+
+def _living_pythons(states: Iterable[State]) -> list[Process]:
+    processes = {id(state.process): state.process for state in states if state.process}
+    return [process for process in processes.values() if process.python and process.state == "alive"]
 
 
 def _notes(graph: Graph, judgement: Judgement, worlds: int) -> list[Fact]:

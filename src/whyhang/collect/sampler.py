@@ -26,10 +26,12 @@ from whyhang.collect.scrubbing import scrub_process, scrub_snippet
 from whyhang.collect.sockets import read_sockets
 from whyhang.collect.source import Sources, read_snippet
 from whyhang.knowledge.stacks import own_code
-from whyhang.model import Event, Evidence, Exit, Gap, Gpu, Machine, Process, Rendezvous, Snippet
+from whyhang.model import Event, Evidence, Exit, Gap, Gpu, History, Machine, Process, Rendezvous, Snippet
 from whyhang.model.groups import meeting_of
+from whyhang.model.history import SYNCHRONOUS_BACKENDS
 from whyhang.model.ranks import format_ranks
 from whyhang.model.secrets import known_secrets
+from whyhang.model.states import TRANSFERS
 
 _GpuReading = tuple[tuple[Gpu, ...], tuple[Event, ...], dict[str, str], tuple[Gap, ...]]
 
@@ -158,6 +160,7 @@ class Sampler:
             replaceable=len(set(restarts)) > 1,
             uses_gpu=process.uses_gpu or bool(facts.devices) or (snapshot is not None and snapshot.recorder.on_device),
             step=status.steps if status else None,
+            steps_ahead=_steps_ahead(history, snapshot) if history and snapshot else 0,
             batches=status.batches or None if status else None,
             passes=status.passes or None if status else None,
             rendezvous=meeting if facts.rank is not None else None,
@@ -210,6 +213,13 @@ class Sampler:
         lines = sorted({(f.file, f.line, paths[f.file, age_s] or "") for f, age_s in places if f.file not in changed})
         found, secrets = (read_snippet(path, file, line) for file, line, path in lines), self.secrets
         return tuple(scrub_snippet(one, secrets) for one in found if one), list(map(changed_source, changed[:2]))
+
+
+def _steps_ahead(history: History, snapshot: Snapshot) -> int:
+    on_hosts = {log.name for log in history.groups if log.backend in SYNCHRONOUS_BACKENDS}
+    queued = (p for p in history.pending if p.group not in on_hosts and p.call.op not in TRANSFERS)
+    oldest_s = max((pending.age_s or 0 for pending in queued), default=0)
+    return sum(made_at > snapshot.time - oldest_s for made_at in snapshot.step_times)
 
 
 def _devices(process: Process, facts: Facts | None, gpus: Sequence[Gpu]) -> tuple[int, ...]:

@@ -21,7 +21,9 @@ _SETTING = re.compile(
     r"|[\w.]*(?:world_size|is_initialized|is_available)"
 )
 _COUNTER = re.compile(r"for (\w+) in (?:\w+\()?t?range\(")
-_SYNCHRONISES = re.compile(r"\.(item|cpu|tolist|numpy|synchronize|cuda|nonzero|backward|step)\(")
+_SYNCHRONISES = re.compile(r"\.(item|cpu|to|tolist|numpy|synchronize|cuda|nonzero|backward|step)\(")
+_FORMATTED_STRING = re.compile(r"""(?<!\w)(?:r?f|fr)("[^"]*"|'[^']*')""", re.I)
+_FORMATTED_FIELD = re.compile(r"(?<!\{)\{([^{}]*)\}")
 _ON_A_FILE = re.compile(r"(?:^|_)(?:l?exists|is_?file|is_?dir|listdir|[ir]?glob|flock|lockf|lock|mkdir)(?:$|_)")
 _FILE_IS_TAKEN = re.compile(r"\b(?:O_EXCL|FileExistsError|BlockingIOError)\b")
 _OTHER_WAITS = re.compile(r"sleep|recv\w*|read\w*|send\w*|write|accept|connect|select|poll|input|open")
@@ -59,7 +61,9 @@ def is_alike_on_all_ranks(branch: Block, around: Iterable[Block]) -> bool:
 
 
 def synchronises(line: str) -> bool:
-    return bool(_SYNCHRONISES.search(_code(line)))
+    """Whether the line makes a call that waits for the GPU. The fields of an f-string are code too."""
+    fields = [field for text in _FORMATTED_STRING.findall(line) for field in _FORMATTED_FIELD.findall(text)]
+    return any(_SYNCHRONISES.search(_code(code)) for code in (line, *fields))
 
 
 def polls_a_file(line: str) -> bool:

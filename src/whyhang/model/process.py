@@ -228,6 +228,8 @@ class Process(Record, frozen=True):
     """Its id, if it is a Ray actor."""
     communicates: bool = False
     """It is in a process group, and has not said as which rank."""
+    steps_ahead: int = 0
+    """How many of its steps the host made after it had queued the oldest operation that its GPU has not finished."""
 
     @property
     def main_thread(self) -> Thread | None:

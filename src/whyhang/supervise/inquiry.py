@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from whyhang.analysis.diagnose import in_native_code
+from whyhang.analysis.diagnose import in_native_code, possibly_spinning
 from whyhang.analysis.graph import Graph
 from whyhang.analysis.states import Scene
 from whyhang.analysis.states.endings import lost_a_peer, timed_out
@@ -21,19 +21,22 @@ from whyhang.collect.probe_files import ProbeFolder
 from whyhang.collect.sampler import Sampler
 from whyhang.collect.scrubbing import scrub_command
 from whyhang.diagnosing import diagnose
-from whyhang.model import Check, Diagnosis, Event, Evidence, Exit, Gap
+from whyhang.model import Check, Diagnosis, Event, Evidence, Exit, Gap, Process
 from whyhang.model.secrets import known_secrets
 from whyhang.supervise.assessment import Look
 from whyhang.supervise.endings import before_the_time_out, came_too_early
 
 _EXTRAS_DEADLINE_S = 8.0
+_MAX_PAUSES = 3
+"""In one stall, each of `MAX_PROCESSES` processes. That covers a node's eight ranks, and then the culprit's helpers."""
 _ALONE = View()
 
 
 class Inquiry:
     def __init__(self, probes: ProbeFolder | None, source: Literal["run", "attach"], may_pause: bool) -> None:
-        """With `may_pause`, native frames are read, once, when the job is hung."""
-        self._may_pause = may_pause
+        """With `may_pause`, native frames are read when the job is hung, or may be."""
+        self._pauses_left = _MAX_PAUSES if may_pause else 0
+        self._paused: set[int | None] = set()
         self._sampler = Sampler(probes, source)
         self.samples = 0
         self.watched_for_s = 0.0
@@ -77,7 +80,7 @@ class Inquiry:
             evidence = replace(self._previous, stall=evidence.stall)
         self._previous = evidence
         self.intact = self.intact if lost_a_peer(evidence) else evidence
-        look = self._look(evidence, view)
+        look = self._tell_work_from_waiting(self._look(evidence, view))
         best = look.diagnosis.findings[0] if look.diagnosis.verdict == "hung" and view.settled else None
         proof = look.diagnosis.gist if best else None
         is_new = proof not in (None, self._proof)
@@ -86,21 +89,38 @@ class Inquiry:
         if best and self._sampler.holds_back:
             self._sampler.hung = self.awaits_confirmation = True
         if best and not self.awaits_confirmation and self._extras is None:
+            look = self.with_native_frames(look)
+            if look.diagnosis.verdict != "hung":  # A host that seemed to wait for its GPU computes.
+                return look
             self._extras = _ask_once_hung(evidence, best.cause in ("transport", "gpu_fault"))
             if any(self._extras):
-                look = self._look(evidence, view)
-            look = self.with_native_frames(look)
+                look = self._look(self._previous, view)
+        return look
+
+    def _tell_work_from_waiting(self, look: Look) -> Look:
+        """Before a job is called slow, see whether those who seem to work only spin in a wait for their GPUs."""
+        stall = look.evidence.stall
+        if stall is None or stall.quiet_for_s < stall.patience_s:
+            return look
+        while self._pauses_left and look.diagnosis.verdict == "slow":
+            before, look = look, self._pause(look, possibly_spinning(look.evidence))
+            if look is before:
+                break
         return look
 
     def with_native_frames(self, look: Look) -> Look:
-        if not self._may_pause:
+        return self._pause(look, in_native_code(look.evidence)) if self._pauses_left else look
+
+    def _pause(self, look: Look, processes: Sequence[Process]) -> Look:
+        """Read the native frames of the first few of these that are on this node and have not been read."""
+        own = {(process.host, process.pid) for process in look.own.processes if process.pid not in self._paused}
+        pids = [process.pid for process in processes if process.pid and (process.host, process.pid) in own]
+        if not pids:
             return look
-        own, self._may_pause = {(process.host, process.pid) for process in look.own.processes}, False
-        unclear = (process for process in in_native_code(look.evidence) if (process.host, process.pid) in own)
-        if not (pids := [process.pid for process in unclear if process.pid][:MAX_PROCESSES]):
-            return look
+        self._pauses_left -= 1
+        self._paused.update(pids[:MAX_PROCESSES])
         assert self._previous
-        self._previous = self._sampler.with_native_stacks(self._previous, pids)
+        self._previous = self._sampler.with_native_stacks(self._previous, pids[:MAX_PROCESSES])
         return self._look(self._previous, look.view)
 
     def _look(self, evidence: Evidence, view: View) -> Look:

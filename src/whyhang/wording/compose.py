@@ -6,7 +6,16 @@ from msgspec.structs import replace
 
 from whyhang.model import Block, Conclusion, Crowd, Diagnosis, Explanation, Fact, Finding, Frame, Job, Party
 from whyhang.model.ranks import name_ranks
-from whyhang.wording import of_collectives, of_endings, of_logs, of_machines, of_reasons, of_stragglers, of_threads
+from whyhang.wording import (
+    of_collectives,
+    of_endings,
+    of_gpu_waits,
+    of_logs,
+    of_machines,
+    of_reasons,
+    of_stragglers,
+    of_threads,
+)
 from whyhang.wording.differences import between_ranks
 from whyhang.wording.fields import cite, field
 from whyhang.wording.nouns import who
@@ -14,7 +23,7 @@ from whyhang.wording.templates import fill
 from whyhang.wording.waits import label
 
 WORDS = of_collectives.WORDS | of_threads.WORDS | of_endings.WORDS | of_machines.WORDS | of_logs.WORDS
-WORDS |= of_reasons.WORDS
+WORDS |= of_reasons.WORDS | of_gpu_waits.WORDS
 _MAX_CITED = 3
 _ORIGINS = {"transport": "the network", "gpu_fault": "a GPU"}
 

@@ -18,6 +18,9 @@ GET_INSIDE = (
     '[{all_probed}Rerun with every call on record (see "Not seen")|{launched}Rerun with the probe in every rank '
     '(see "Not seen")|Start the job under `whyhang run`]'
 )
+TRACK_STARTS = (
+    "To tell the two apart, rerun with TORCH_NCCL_ENABLE_TIMING=1: torch then records which GPUs have begun the call."
+)
 SAME_CALLS = "Every rank must make the same collectives in the same order. Look for a condition that differs by rank."
 SAME_JOB = "Check that every node was started, with the same MASTER_ADDR, MASTER_PORT and world size."
 NO_WORKERS = "`num_workers=0` shows whether the fault needs a worker process."

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from whyhang.analysis.graph import Bottom, Node
 from whyhang.analysis.states import ranks_of
-from whyhang.knowledge.stacks import own_code, own_frame, place_of, stack_of
+from whyhang.knowledge.stacks import in_backward, own_code, own_frame, place_of, stack_of
 from whyhang.model import Basis, Block, Cause, Divergence, Fact, Frame
 
 MAX_GROUPS = 4
@@ -55,13 +55,28 @@ def waiting(nodes: Sequence[Node]) -> list[Fact]:
     # A chain of waits reads from the culprit outwards, as `nodes` are ordered.
     groups = list(alike.values()) if len(alike) > 2 else sorted(alike.values(), key=lambda group: -len(group))
     rest = [node for group in groups[MAX_GROUPS:] for node in group]
-    return [*map(_waiting_in, groups[:MAX_GROUPS]), *[Fact("waiting_elsewhere", states=rest)] * bool(rest)]
+    facts = list(map(_waiting_in, groups[:MAX_GROUPS]))
+    if rest:
+        facts.append(Fact("waiting_elsewhere", states=rest))
+    if any(map(_sets_up_a_communicator, nodes)):
+        facts.append(Fact("first_collective"))
+    return facts
+
+
+def _sets_up_a_communicator(node: Node) -> bool:
+    """NCCL connects the members in a group's first collective, which blocks the host (NCCL 2.22 to 2.30)."""
+    position = node.position
+    if position is None or position.pending is None or not position.on_device:
+        return False
+    return position.pending.seq == 1 and node.frame == own_frame(position.call.stack)
 
 
 def _waiting_in(nodes: list[Node]) -> Fact:
     position, stack, host = nodes[0].position, stack_of(nodes[0]), nodes[0].frame
     if position is None:
         return Fact("standing", states=nodes, stack=stack)
+    if position.on_device and position.call.in_backward and not in_backward(stack):
+        stack = position.call.stack  # Autograd's thread has no frames, and the host has left the backward pass.
     one_size = all(node.position and node.position.call.shape == position.call.shape for node in nodes)
     pending = position.pending if position.pending and len({id(node.targets[0]) for node in nodes}) == 1 else None
     peers = [position.peer] if len(nodes) == 1 and position.peer is not None else []

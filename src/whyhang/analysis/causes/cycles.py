@@ -10,7 +10,7 @@ from whyhang.analysis.causes.habits import Lapse, lapse_of, token
 from whyhang.analysis.causes.overtaking import Odd, is_ahead, overtaken
 from whyhang.analysis.causes.streams import in_transfer
 from whyhang.analysis.graph import Bottom, Node, Operation
-from whyhang.analysis.states import Scene, ranks_of
+from whyhang.analysis.states import Scene, ranks_of, signature
 from whyhang.knowledge.frameworks import framework_call
 from whyhang.knowledge.stacks import own_frame, place_of, stack_of
 from whyhang.model import Call, Cause, Fact, Pending, Stack
@@ -155,9 +155,26 @@ def _went_past(job: Scene, operation: Operation, absent: list[Node]) -> list[Nod
         if view is None or (view.log.issued or 0) < (operation.seq or 0):
             return view is not None
         theirs = view.call(operation.seq or 0)
-        return theirs is not None and bool(theirs.stack and pending.call.stack) and site(theirs) != site(pending.call)
+        if theirs is None or not theirs.stack or not pending.call.stack:
+            return False
+        return site(theirs) != site(pending.call) and not _is_reordered(queue, _queue(node))
 
     return [node for node in absent if lacks_it(node) and any((p.group, p.seq) in later for p in _queue(node))]
+
+
+def _is_reordered(one: Sequence[Pending], other: Sequence[Pending]) -> bool:
+    """Whether two queues begin with the same calls in different orders, and are in step after them.
+
+    It takes two lines for a branch to change the order, so a call from another line is not for that a different one.
+    """
+    unmatched: set[object] = set()
+    for length, pair in enumerate(zip(one, other, strict=False), 1):
+        for pending in pair:
+            unmatched ^= {(pending.group, pending.seq, signature(pending.call))}
+        if not unmatched:
+            following = [[(p.group, p.seq, site(p.call)) for p in queue[length : length + 1]] for queue in (one, other)]
+            return following[0] == following[1]
+    return False
 
 
 def _passed_over(job: Scene, bottom: Bottom, operation: Operation, ahead: list[Node]) -> Clue:

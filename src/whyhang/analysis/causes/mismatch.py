@@ -20,6 +20,7 @@ from whyhang.analysis.causes.branches import (
 )
 from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, blameless, waiting
 from whyhang.analysis.causes.habits import HABIT, is_one_turn_too_many
+from whyhang.analysis.causes.own_gpu import explain_blocked_hosts
 from whyhang.analysis.causes.races import explain_race
 from whyhang.analysis.graph import Bottom, Operation
 from whyhang.analysis.states import Scene
@@ -55,13 +56,14 @@ def explain_mismatch(job: Scene, bottom: Bottom, operations: Sequence[Operation]
     numbered = [op for op in operations if op.rivals][:1] or [op for op in operations if op.seq is not None]
     blocked = min(numbered, key=lambda op: op.seq or 0, default=None)
     if blocked and any(op.op in ("wait", GPU_WAIT) for op in operations) and not blocked.rivals:
-        # A collective that left no record may be the right one.
-        return blameless(bottom, "collective_mismatch", "waiting_apart")
+        return _explain_unrecorded(job, bottom, blocked, operations)
     if blocked and (race := explain_race(job, bottom, blocked)):
         return race
     parting = first_parting(job, blocked.group or "", blocked.seq or 0) if blocked else None
     parting = parting or _parting_by_waits(job, operations, blocked)
     reading = _read(job, parting.sides[0], parting.sides[1])
+    if not blocked and reading.how != "ran_out" and any(side.call.op == GPU_WAIT for side in parting.sides):
+        return _explain_hosts_apart(job, bottom, parting.sides)
     if not blocked and _stacks_cannot_tell(job, parting.sides, bool(reading.guard and reading.guard.about_rank)):
         return blameless(bottom, "collective_mismatch", "waiting_apart")
     suspects = reading.culprit.ranks if reading.culprit else []
@@ -83,6 +85,31 @@ def explain_mismatch(job: Scene, bottom: Bottom, operations: Sequence[Operation]
     stuck_at, basis = place_of(stuck.stack or stack_of(stuck)), _basis(operations, parting, reading)
     divergence = Divergence(group, parting.seq) if blocked and parting.seq else None
     return Clue(cause, facts, suspects, reading.at, stuck_at, basis, (), guard.block if guard else None, divergence)
+
+
+def _explain_unrecorded(job: Scene, bottom: Bottom, missed: Operation, operations: Sequence[Operation]) -> Clue:
+    """Some members wait in something that left no record, and have not issued the collective `missed`."""
+    unrecorded = [operation for operation in operations if operation.group is None]
+    if clue := explain_blocked_hosts(job, bottom, missed, unrecorded):
+        return clue
+    # What left no record may be a collective too, and the right one.
+    in_syncs = any(operation.op == GPU_WAIT for operation in unrecorded)
+    return blameless(bottom, "collective_mismatch", "hosts_apart" if in_syncs else "waiting_apart")
+
+
+def _explain_hosts_apart(job: Scene, bottom: Bottom, sides: Sequence[Side]) -> Clue:
+    """Some hosts wait for their GPUs. That is no collective, so nobody has skipped or added it.
+
+    A lone dissenter is a lead, unless a test of the rank has put it there, as when only rank 0 logs the loss.
+    """
+    clue = blameless(bottom, "collective_mismatch", "hosts_apart")
+    many, few = sides[:2]
+    if len(sides) > 2 or len(few.ranks) > 1 or len(many.ranks) == 1:
+        return clue
+    if any(guard.about_rank for guard in (*_guards(job, few, many), *_guards(job, many, few))):
+        return clue
+    facts = [Fact("hosts_apart", few.ranks), *clue.facts[1:]]
+    return clue._replace(facts=facts, suspects=few.ranks, stuck_at=place_of(few.call.stack))
 
 
 def _stacks_cannot_tell(job: Scene, sides: Sequence[Side], by_rank: bool) -> bool:
@@ -193,7 +220,8 @@ def _made_before(side: Side) -> bool:
 
 
 def _fork(stack: Stack, other: Stack) -> Frame | None:
-    part = own_part(stack, other)
+    """Where `stack` leaves `other`. A call with no frames of the user's, such as DDP's, shows no parting."""
+    part = own_part(stack, other) if own_code(other) else []
     return part[0][0] if part else own_frame(stack)
 
 

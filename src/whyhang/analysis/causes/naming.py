@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from whyhang.analysis.causes.aborts import explain_abort
 from whyhang.analysis.causes.absence import are_dying_victims, are_victims, explain_absence
 from whyhang.analysis.causes.actors import explain_idle_actors, left_idle
+from whyhang.analysis.causes.allocations import with_failed_allocations
 from whyhang.analysis.causes.clues import Clue, blameless, others_than, waiting
 from whyhang.analysis.causes.errors import with_errors
 from whyhang.analysis.causes.groups import explain_operations
@@ -91,8 +92,8 @@ def _name(graph: Graph, bottoms: list[Bottom], working: bool) -> Clue:
         clue = explain_absence(graph, together)
     elif first.operations and not node.targets:
         clue = explain_operations(job, together)
-        if working and clue.cause == "transport":
-            clue = clue._replace(facts=[Fact("still_running"), *clue.facts[1:]])
+        if working and clue.cause in ("transport", "rank_stuck", "unknown") and node.operation and node.operation.group:
+            clue = clue._replace(facts=[Fact("still_running"), *waiting(waiters), Fact("gpus", states=waiters)])
     elif not job.vantage.live and not first.operations and not node.stack:
         clue = explain_idle(job, together)
     elif node.kind == "store" and all_wait_for_keys(graph) and not working:
@@ -113,6 +114,8 @@ def _name(graph: Graph, bottoms: list[Bottom], working: bool) -> Clue:
     clue = clue._replace(involved=involved, facts=facts, proven=bottom.proven)
     if first.sign and not node.sign:
         clue = _as_reported(job, bottom, clue)
+    if job.vantage.reported:
+        clue = with_failed_allocations(job.log, clue)
     if (working or first.sign == "blocked") and len(clue.suspects) > 1 and not others_than(waiters, clue.suspects):
         # Nobody waits for anybody.
         return clue._replace(suspects=(), involved=()) if len(clue.suspects) >= job.world_size else clue

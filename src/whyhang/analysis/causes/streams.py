@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from whyhang.analysis.causes.clues import Clue, call_site, waiting
 from whyhang.analysis.causes.habits import is_new
+from whyhang.analysis.causes.own_gpu import explain_late_kernels
 from whyhang.analysis.graph import Bottom, Node, Operation
 from whyhang.analysis.states import ROOTED, Scene, ranks_of
 from whyhang.knowledge.stacks import own_frame
@@ -29,9 +30,30 @@ def explain_arrived(job: Scene, bottom: Bottom, operations: Sequence[Operation])
         facts += [Fact("get_inside")] * (first.group is None)
         return Clue("unknown" if first.group is None else "transport", facts, stuck_at=at, basis="inferred")
     some = ranks_of(waiters) if first.op in TRANSFERS or len(waiters) < len(ranks_of(bottom.waiters)) else ()
-    facts.insert(0, Fact("both_posted" if first.op in TRANSFERS else "all_entered", some, call=call))
-    facts += [Fact("first_collective")] * (first.seq == 1 and position.on_device)
-    return Clue("transport", [*facts, *[Fact("rooted", call=call)] * (first.op in ROOTED), Fact("links")], stuck_at=at)
+    running = [waiter for waiter in waiters if _has_begun(waiter)]
+    late = [waiter for waiter in waiters if _has_begun(waiter) is False]
+    if late and running:
+        return explain_late_kernels(job, bottom, late, running)
+    if len(late) == len(waiters):
+        facts = [Fact("none_began", call=call), *facts, Fact("find_the_kernel", states=waiters)]
+        return Clue("unknown", facts, stuck_at=at, basis="inferred")
+    if first.op in ROOTED:
+        facts.append(Fact("rooted", call=call))
+    facts.append(Fact("links"))
+    if len(running) == len(waiters):
+        summary = Fact("both_posted" if first.op in TRANSFERS else "all_entered", some, call=call)
+        return Clue("transport", [summary, *facts], stuck_at=at)
+    summary = Fact("transfer_or_kernel" if first.op in TRANSFERS else "link_or_kernel", some, call=call)
+    return Clue("transport", [summary, *facts], stuck_at=at, basis="inferred")
+
+
+def _has_begun(waiter: Node) -> bool | None:
+    """Whether the operation is running. A host only queues it for a GPU, behind whatever that has yet to do."""
+    position = waiter.position
+    assert position
+    if not position.on_device:
+        return True
+    return position.pending.started if position.pending else None
 
 
 def _checks(job: Scene) -> list[Fact]:

@@ -4,6 +4,7 @@ from whyhang.analysis.causes.absence import finished_early
 from whyhang.analysis.causes.clues import Clue, held_up, is_cut_off, others_than, waiting
 from whyhang.analysis.graph import Bottom, Graph, Node
 from whyhang.analysis.states import Scene, ranks_of
+from whyhang.analysis.states.gpu_waits import may_be_spinning
 from whyhang.knowledge.devices import may_use_gpu
 from whyhang.knowledge.stacks import function_at, has, in_exit_handler, in_shutdown, name_of, own_code, place_of
 from whyhang.model import Basis, Cause, Fact, State, Thread
@@ -35,6 +36,8 @@ def explain_threads(graph: Graph, bottom: Bottom, working: bool) -> Clue:
     clue = Clue(cause, facts, suspects, at, place_of(top.stack), _basis(job, bottom, top), ranks_of(threads))
     if cause == "exit_hang" and others_than([*bottom.waiters, *threads], suspects):
         return finished_early(job, bottom, clue._replace(facts=facts[1:]))
+    if at_work and not job.vantage.launched and may_be_spinning(job, deepest):  # `run` has read its native frames.
+        return clue._replace(facts=[*facts, Fact("may_be_spinning", states=[deepest])], basis="inferred")
     return clue if at_work else clue._replace(facts=facts + _remedies(job, cause, involved, threads, deepest))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from whyhang.analysis.states.frontier import Frontier
+from whyhang.analysis.states.gpu_waits import computes_on_the_host
 from whyhang.knowledge import stacks
 from whyhang.knowledge.devices import is_spinning
 from whyhang.knowledge.packages import package_of
@@ -83,6 +84,8 @@ class Positions:
         named = operation_in(stack)
         if named in RENDEZVOUS:
             return Position(Call(named or "", stack=stack))
+        if thread and process.uses_gpu and computes_on_the_host(thread):
+            return None  # Whatever it has queued, it may yet issue what its peers lack.
         blocked = wait.kind in _MAY_BE_IN_TORCH or (named not in (None, "backward") and wait.kind != "running")
         history = process.history
         if history and (unrecorded := self._frontier.unrecorded(history)):
@@ -150,7 +153,7 @@ class Positions:
             if awaited and not on_device and all(pending.group != other.group for other in awaited):
                 continue
             # A receive that was posted ahead of time does not hold back a host that is busy with something else.
-            if blocked or (on_device and (pending.call.op not in TRANSFERS or (thread and thread.computes))):
+            if blocked or (on_device and pending.call.op not in TRANSFERS):
                 is_open = not on_device and {other.group for other in awaited} != {pending.group}
                 return Position(pending.call, pending, pending.peer, on_device, merely_open=is_open)
         return None

@@ -1,12 +1,11 @@
 """What one thread is waiting for, from its stack, its system call and its source line."""
 
+from whyhang.analysis.states.gpu_waits import waits_for_gpu
 from whyhang.analysis.states.tasks import tasks_of, wait_of_loop
 from whyhang.knowledge import syntax
-from whyhang.knowledge.devices import is_computing, is_idle, is_spinning
 from whyhang.knowledge.native_frames import variety_of
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import (
-    copies_between_gpus,
     has,
     library_part,
     name_of,
@@ -17,7 +16,6 @@ from whyhang.knowledge.stacks import (
 )
 from whyhang.knowledge.waits import wait_in_library, wait_on_files
 from whyhang.model import Job, Process, Stack, Syscall, Thread, Wait
-from whyhang.model.process import SETTLED_S
 
 _IN_NATIVE_CODE = frozenset({"native", "unknown", "device", "running", "gil"})
 
@@ -52,7 +50,7 @@ def _by_python_frames(job: Job, process: Process, thread: Thread) -> Wait:
         return wait_of_loop(process, thread)
     if thread.keys:
         return Wait("store", target=", ".join(thread.keys))
-    if _waits_on_device(job, process, thread):
+    if waits_for_gpu(job, process, thread):
         return Wait("device")
     if call is None and thread.computes:
         return Wait("running")
@@ -89,19 +87,6 @@ def _pause(job: Job, stack: Stack, call: Syscall, line: str) -> Wait:
         return Wait("poll", "retry")
     sleeps = call.kind == "sleep" or syntax.calls(line, "sleep") or any(name_of(f) == "sleep" for f in stack[:1])
     return Wait("poll", "" if loops or not sleeps else "sleep")
-
-
-def _waits_on_device(job: Job, process: Process, thread: Thread) -> bool:
-    if not process.uses_gpu or not thread.stack or (thread.syscall and thread.syscall.kind not in ("futex", "other")):
-        return False
-    stack = own_stack(thread.stack)
-    if not stack or package_of(stack[0].file) == "stdlib" or thread.wants or is_computing(job, process):
-        return False
-    if process.gpu_worked_ago_s == 0 or (thread.activity and thread.activity.still_for_s < SETTLED_S):
-        return False
-    in_cuda = copies_between_gpus(stack) or has(stack, "cuda/__init__.py") or has(stack[:1], "cuda/streams.py")
-    syncs = syntax.synchronises(job.source(own_frame(stack)).text) and not is_idle(job, process)
-    return in_cuda or syncs or is_spinning(job, process)
 
 
 def _starved_of_the_gil(process: Process, thread: Thread) -> bool:
