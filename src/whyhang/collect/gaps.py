@@ -16,6 +16,7 @@ from whyhang.model.quantities import some
 from whyhang.model.ranks import name_ranks
 from whyhang.model.secrets import scrub
 from whyhang.model.states import RENDEZVOUS
+from whyhang.readers.flight_recorder import EARLY_BATCHES
 
 _HISTORY = "the history of collectives and caught errors"
 _SILENCES_THE_RECORDER = re.compile(r".*(NCCL_BLOCKING_WAIT|USE_TORCHCOMMS|USE_NCCL2)=1|TORCH_.*_BUFFER_SIZE=0")
@@ -63,10 +64,9 @@ def _lack(process: Process, facts: Facts, snapshot: Snapshot | None) -> tuple[st
         why = f"torch {version} is newer than whyhang knows, and its Flight Recorder disagrees with the calls seen"
         return "the Flight Recorder of {}", why, "Upgrade whyhang."
     backends = sorted({log.backend or "" for log in logs if log.by_probe and log.issued and log.completed is None})
-    if history and not history.completion_known and not any(log.by_probe and log.issued for log in logs):
-        if any(log.backend in HOOKED_NCCL and log.backend in snapshot.dumps for log in logs):
-            why = "torch 2.15 records those of `batch_isend_irecv` as finished when they begin"
-            return "which sends and receives of {} have finished", why, "Rerun with torch 2.16."
+    from_a_hook = any(log.backend in HOOKED_NCCL and not log.by_probe for log in logs)
+    if history and from_a_hook and not (history.completion_known or backends):
+        return "which sends and receives of {} have finished", EARLY_BATCHES, "Rerun with torch 2.16 or later."
     if history is None or not (history.completion_known or backends):
         return everything, "its Flight Recorder could not be read", ""
     if backends:

@@ -11,6 +11,7 @@ from whyhang.knowledge.stacks import has
 from whyhang.model import Call, GroupLog, History, InputError, Pending, Stack
 from whyhang.model.history import NCCL_BACKENDS, SYNCHRONOUS_BACKENDS, pack_calls, unpack_calls
 from whyhang.model.ranks import format_ranks
+from whyhang.model.states import TRANSFERS
 from whyhang.readers.flight_recorder import load_dump, read_history
 
 
@@ -69,7 +70,9 @@ def _recorded_part(dump: History, kind: str, own: OwnHistory) -> History:
             logs[log.name] = replace(log, name=names[log.name])
         elif log.name not in known and log.ranks and log.issued is not None:  # Made and used out of the probe's sight.
             logs[log.name] = log
-    pending = (replace(p, group=logs[p.group].name) for p in dump.pending if p.group in logs)
+    # On gloo, the probe knows better which transfers a thread waits for.
+    kept = (p for p in dump.pending if p.group in logs and not (kind == "gloo" and p.call.op in TRANSFERS))
+    pending = (replace(p, group=logs[p.group].name) for p in kept)
     return replace(dump, groups=tuple(logs.values()), pending=tuple(pending))
 
 

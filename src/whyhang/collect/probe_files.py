@@ -154,6 +154,8 @@ class Snapshot(msgspec.Struct):
     """Grows while the main thread of a GPU process gets past its waits."""
     tasks: list[SeenTask] = []
     actors: list[str] = []
+    step_times: list[float] = []
+    """When the host made its last optimizer steps."""
     reached: dict[str, dict[int, bool]] = {}
     """By group and `op_id`, whether the GPU has come to the operation. Only on nccl2, with timing on."""
 

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from types import FrameType
 from typing import Any, Optional
 
@@ -75,6 +76,7 @@ def _note_step() -> None:
         STATE.nests_optimizers = True
         return
     STATE.steps, STATE.trainer = steps + 1, threading.get_ident()
+    STATE.step_times.append(time.time())
     if not steps & (steps + 1):  # At each power of two.
         note_devices()
     if not STATE.reporting:

@@ -131,6 +131,7 @@ class _Reporter:
             "actors": _attempt("Ray's actors", _actors) or [],
             "recorder": RECORDER.snapshot(),
             "dumps": dumps,
+            "step_times": list(STATE.step_times),
             "captured_collectives": STATE.captured_collectives,
             "resumptions": asked and _attempt("the main thread's activity", self._resumptions.count),
         }

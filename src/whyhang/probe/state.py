@@ -1,15 +1,18 @@
 """What the probe knows of its process, and the files that it tells the supervisor through."""
 
+import collections
 import json
 import os
 import re
 import sys
 import threading
 from types import FrameType
-from typing import Any, Dict, List, Optional, Set, Tuple
+from typing import Any, Deque, Dict, List, Optional, Set, Tuple
 
 Json = Dict[str, Any]
 Place = Tuple[str, int, str]
+_MAX_STEPS_AHEAD = 1024
+"""Of a host before its GPU: each step launches a kernel, and CUDA queues about this many."""
 
 FOLDER = os.environ.get("WHYHANG_PROBE_DIR", "")
 MAX_FRAMES = 120
@@ -34,6 +37,7 @@ class State:
         """The probe's thread answers requests. Once the process is seen to train, it also reports counters."""
         self.trainer = threading.get_ident()
         self.steps = self.batches = self.passes = self.backwards = self.transfers = 0
+        self.step_times: Deque[float] = collections.deque(maxlen=_MAX_STEPS_AHEAD)
         self.rank: Optional[int] = None
         self.world_size: Optional[int] = None
         self.address: Optional[str] = None

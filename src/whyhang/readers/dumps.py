@@ -10,6 +10,7 @@ from whyhang.model.history import DEFAULT_GROUP, NCCL_BACKENDS, SYNCHRONOUS_BACK
 from whyhang.model.ranks import format_ranks, name_ranks
 from whyhang.readers.dump_files import choose_dumps, looks_like_dump, ranks_of
 from whyhang.readers.dump_workers import Reading, read_all
+from whyhang.readers.flight_recorder import EARLY_BATCHES
 
 __all__ = ["looks_like_dump", "read_dumps"]
 
@@ -99,6 +100,9 @@ def _gaps(by_rank: dict[int | None, Reading], world_size: int | None, strays: li
             "Up to torch 2.10 it is off unless TORCH_FR_BUFFER_SIZE (before 2.8, TORCH_NCCL_TRACE_BUFFER_SIZE) is set."
         )
         gaps.append(Gap(f"the collectives of {name_ranks(empty)}", "the Flight Recorder is empty", remedy))
+    if unsure := [rank for rank, reading in read.items() if reading.history and not reading.history.completion_known]:
+        what = f"which sends and receives of {name_ranks(unsure)} have finished"
+        gaps.append(Gap(what, f"{EARLY_BATCHES}, and a dump does not say which torch wrote it"))
     if strays:
         others = f" and {len(strays) - 1} more" if len(strays) > 1 else ""
         gaps.append(Gap(f"{ascii(strays[0].name)[1:-1]}{others}", "not a Flight Recorder dump, so left unread"))

@@ -26,8 +26,8 @@ _SEQ = operator.itemgetter("collective_seq_id")
 _ORDER_KEPT = 256
 _WITHOUT_WORK = frozenset({"split", "new_window"})
 """Hooks fire for these too, and are given nothing whose end they could see."""
-_EARLY_BATCHES = "2.15."
-"""That torch marks the transfers of `batch_isend_irecv` completed as they begin. A dump does not give its version."""
+_VERSION_WITH_EARLY_BATCHES = "2.15."
+EARLY_BATCHES = "torch 2.15 records those of `batch_isend_irecv` as finished when they begin"
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
@@ -73,6 +73,7 @@ def read_history(
 
     `now` is a wall time, and `since` that of a second or later `init_process_group`, where there is known to be one.
     `reached` says, by group and `op_id`, whether the GPU has come to an operation, which a hook does not record.
+    A dump does not give `torch_version` itself.
     """
     with _well_formed():
         everything = _entries(dump)
@@ -111,7 +112,7 @@ def read_history(
         else:
             latest = entries[max(len(entries) - min(_ORDER_KEPT, table.room), 0) :]
             order = pack_calls(table.places([entry for entry in latest if not _ends_batch(entry)]))
-        doubts_batches = hooked and (torch_version or _EARLY_BATCHES).startswith(_EARLY_BATCHES)
+        doubts_batches = torch_version is None or torch_version.startswith(_VERSION_WITH_EARLY_BATCHES)
         known = not (doubts_batches and any(map(_last_finished_is_batched, by_group.values())))
         calls = tuple(table.calls)
         return History("flight_recorder", calls, tuple(logs), pending, completion_known=known, order=order, life=life)
@@ -121,7 +122,13 @@ def _last_finished_is_batched(entries: list[Entry]) -> bool:
     last = next((entry for entry in reversed(entries) if entry["retired"]), None)
     if last is None or read_title(last["profiling_name"])[0] not in HOOKED_NCCL:
         return False
-    return any(frame["name"] == "batch_isend_irecv" for frame in last.get("frames", ()))
+    return _is_made_in(last, "batch_isend_irecv")
+
+
+def _is_made_in(entry: Entry, *functions: str) -> bool:
+    """Whether one of these functions of `torch.distributed` is on the entry's stack."""
+    frames = entry.get("frames", ())
+    return any(frame["name"] in functions and frame["filename"].endswith("distributed_c10d.py") for frame in frames)
 
 
 def _is_from_a_hook(dump: Dump, entries: list[Entry]) -> bool:
@@ -278,8 +285,7 @@ class _Group:
 class _HookedGroup(_Group):
     """The entries that a `FlightRecorderHook` made: one a call, from before the backend saw it.
 
-    One that failed or timed out is never retired. One that is retired and still "scheduled", as gloo's transfers are,
-    was only seen to be issued. None is ever "started": that time is filled in at completion.
+    One that failed or timed out is never retired. None is ever "started": that time is filled in at completion.
     """
 
     def __init__(
@@ -294,11 +300,14 @@ class _HookedGroup(_Group):
         collectives.sort(key=_SEQ)
         self.collectives = _consecutive_tail(collectives)[0]
         with_work = [entry for entry in collectives if read_title(entry["profiling_name"])[1] not in _WITHOUT_WORK]
+        transfers = [entry for entry in self.entries if entry.get("is_p2p") and not entry["retired"]]
         if self.backend in SYNCHRONOUS_BACKENDS:
             self.open = [entry for entry in with_work if not entry["retired"]]
+            # Gloo retires a transfer only once it is waited for, so one from `isend` or `irecv` may be long over.
+            transfers = [entry for entry in transfers if _is_made_in(entry, "send", "recv")]
         else:
             self.open = list(itertools.takewhile(lambda entry: not entry["retired"], reversed(with_work)))[::-1]
-        self.unfinished = self.open + [entry for entry in self.entries if entry.get("is_p2p") and not entry["retired"]]
+        self.unfinished = self.open + transfers
 
     def _started(self, entry: Entry) -> bool | None:
         reached = self._reached.get(entry.get("op_id", -1))
