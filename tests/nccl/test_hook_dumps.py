@@ -104,6 +104,19 @@ def test_each_unfinished_transfer_is_pending_with_its_peer_and_size():
     ]
 
 
+def test_two_sends_in_dumps_without_stacks_are_not_blamed_on_the_link(tmp_path):
+    dumps = {}
+    for rank in range(2):
+        hook = Hook()
+        del hook.record(f"send {rank}->{1 - rank}", outputs=())["frames"]
+        del hook.record(f"recv {rank}<-{1 - rank}", inputs=())["frames"]
+        dumps[rank] = hook.dump()
+        dumps[rank]["pg_config"]["0"]["ranks"] = "[0, 1]"
+    finding = diagnose(read_dumps([write_dumps(dumps, tmp_path)])).findings[0]
+    assert (finding.cause, list(finding.culprit_ranks)) == ("unknown", [])
+    assert "each issued a send before" in finding.summary
+
+
 def test_on_gloo_only_a_transfer_that_blocks_is_pending():
     hook = Hook("gloo")
     hook.record("send 0->1", outputs=(), inside=["isend"])

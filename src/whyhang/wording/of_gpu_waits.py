@@ -32,6 +32,11 @@ WORDS = {
         "delivers nothing, or one GPU is stuck in an earlier kernel and has not begun it.",
         tries=TRACK_STARTS,
     ),
+    "order_unknown": Words(
+        "{Ranks} each issued a {call:op} before the other half of their exchange. Unless they did so in one batch, "
+        "they wait for each other. The dumps have no stacks, which would show that.",
+        tries="Pair each send with a recv: let every other rank receive first, or use `batch_isend_irecv`.",
+    ),
     "transfer_or_kernel": Words(
         "The send and the recv between {ranks} are both issued, and nothing moves. Either the link delivers nothing, "
         "or one GPU is stuck in an earlier kernel and has not begun its half.",

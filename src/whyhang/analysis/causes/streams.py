@@ -30,6 +30,8 @@ def explain_arrived(job: Scene, bottom: Bottom, operations: Sequence[Operation])
         facts += [Fact("get_inside")] * (first.group is None)
         return Clue("unknown" if first.group is None else "transport", facts, stuck_at=at, basis="inferred")
     some = ranks_of(waiters) if first.op in TRANSFERS or len(waiters) < len(ranks_of(bottom.waiters)) else ()
+    if first.op in TRANSFERS and all(_may_precede_its_other_half(waiter, first.op) for waiter in waiters):
+        return Clue("unknown", [Fact("order_unknown", some, call=call), *facts], stuck_at=at, basis="inferred")
     running = [waiter for waiter in waiters if _has_begun(waiter)]
     late = [waiter for waiter in waiters if _has_begun(waiter) is False]
     if late and running:
@@ -45,6 +47,12 @@ def explain_arrived(job: Scene, bottom: Bottom, operations: Sequence[Operation])
         return Clue("transport", [summary, *facts], stuck_at=at)
     summary = Fact("transfer_or_kernel" if first.op in TRANSFERS else "link_or_kernel", some, call=call)
     return Clue("transport", [summary, *facts], stuck_at=at, basis="inferred")
+
+
+def _may_precede_its_other_half(waiter: Node, op: str) -> bool:
+    """Without stacks, a batch of a send and a recv looks like one that is queued behind the other."""
+    position = waiter.position
+    return position is not None and position.call.op == op and not position.call.stack
 
 
 def _has_begun(waiter: Node) -> bool | None:
