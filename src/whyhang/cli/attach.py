@@ -31,6 +31,11 @@ if TYPE_CHECKING:
 @option("--ray", is_flag=True, help="Look at the Ray Train job on every node of the Ray cluster; needs whyhang[ray].")
 @option("--watch", is_flag=True, help="Show a live table of the ranks, until Ctrl-C.")
 @option("--native", is_flag=True, help="Read native frames too, which pauses a few processes for a second or two.")
+@option(
+    "--remote-exec",
+    is_flag=True,
+    help="On Python 3.14, run a script in the ranks of a stalled job to read their Flight Recorders.",
+)
 @progress_file_option
 @dir_option
 @report_options
@@ -41,6 +46,7 @@ def attach(
     ray: bool,
     watch: bool,
     native: bool,
+    remote_exec: bool,
     progress_file: Path | None,
     folder: Path,
     files: ReportFiles,
@@ -58,10 +64,12 @@ def attach(
     from whyhang.supervise.attaching import Terms, examine
     from whyhang.supervise.runs import RunFolder, new_run_name
 
-    terms = Terms(patience_s, progress_file, native)
+    terms = Terms(patience_s, progress_file, native, remote_exec)
     if slurm_job is not None or ray:
         if native or progress_file:
             raise InputError("--native and --progress-file are for one node: run `whyhang attach` with them there.")
+        if remote_exec:
+            raise InputError("--remote-exec is for one node: run `whyhang attach` with it there.")
         if pid or watch or (ray and slurm_job):
             raise InputError("--slurm and --ray look at a whole cluster job once: give one, with no pid or --watch.")
         evidence, diagnosis = _on_every_node(slurm_job, patience_s)
@@ -111,12 +119,15 @@ def _watch(job: "RunningJob", terms: "Terms") -> tuple[Evidence, Diagnosis]:
 
     from whyhang.diagnosing import each_rank
     from whyhang.report.table import rank_table
+    from whyhang.supervise.attach_recorders import RecorderWatch
     from whyhang.supervise.attaching import follow
 
+    recorders = RecorderWatch(job, terms.remote_exec)
     latest = verdict = shown = None
     with contextlib.suppress(KeyboardInterrupt), Live(auto_refresh=False, transient=True) as live:
         for evidence, diagnosis, settled in follow(job, terms):
             latest, verdict = (evidence, diagnosis), diagnosis if settled else verdict
+            recorders.note(evidence)
             rows = each_rank(evidence)
             if live.console.is_terminal:
                 live.update(rank_table(rows, verdict), refresh=True)
@@ -125,4 +136,4 @@ def _watch(job: "RunningJob", terms: "Terms") -> tuple[Evidence, Diagnosis]:
         raise InputError(f"The job of process {job.pid} has ended.")
     if latest is None:
         raise KeyboardInterrupt
-    return latest
+    return recorders.add_histories(*latest)

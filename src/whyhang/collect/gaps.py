@@ -21,6 +21,11 @@ from whyhang.readers.flight_recorder import EARLY_BATCHES
 _HISTORY = "the history of collectives and caught errors"
 _SILENCES_THE_RECORDER = re.compile(r".*(NCCL_BLOCKING_WAIT|USE_TORCHCOMMS|USE_NCCL2)=1|TORCH_.*_BUFFER_SIZE=0")
 _SYSTEM_CALLS = Gap("waits for pipes, children and file locks", "this kernel shows no system calls, as under gVisor")
+NOT_LAUNCHED = Gap(
+    _HISTORY,
+    "the job was not started under whyhang",
+    "`whyhang run -- COMMAND` records them, and shows where a job went wrong, not only where it is stuck.",
+)
 AMD_GAP = Gap("GPU load", "AMD's GPUs are not read", "`rocm-smi` shows it.")
 
 
@@ -93,8 +98,7 @@ def find_gaps(
         gaps += filter(None, [tracing_gap(refused[0].stat.pid, launched)])
     unprobed = [one for one in alive if one.has_torch and not one.process.probed and not one.stat.forked]
     if not launched:
-        remedy = "`whyhang run -- COMMAND` records them, and shows where a job went wrong, not only where it is stuck."
-        gaps.append(Gap(_HISTORY, "the job was not started under whyhang", remedy))
+        gaps.append(NOT_LAUNCHED)
     elif missed := [(one, cause) for one in unprobed if (cause := _why_unprobed(one))]:
         gaps.append(Gap(f"{_HISTORY} of {_name([one for one, _ in missed])}", *missed[0][1]))
     if nameless := [one.stat.pid for one in alive if one.process.communicates]:

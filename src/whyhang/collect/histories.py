@@ -34,7 +34,7 @@ def live_history(folder: ProbeFolder, pid: int, facts: Facts, snapshot: Snapshot
     if not recorded and not counted and not waits:
         return None
     calls = tuple(Call(*call) for call in own.calls) if any(log.recent for log in kept) else ()
-    history = _joined([*parts, History("probe", calls, tuple(kept), tuple(waits))])
+    history = joined([*parts, History("probe", calls, tuple(kept), tuple(waits))])
     # A group that has fallen out of a recorder's ring has nothing unfinished.
     dumped = {group.name for group in own.groups if group.issued is None and group.backend in snapshot.dumps}
     known = all(log.completed is not None or log.name in dumped for log in kept)
@@ -131,7 +131,7 @@ def _read(
     return None
 
 
-def _joined(parts: list[History]) -> History:
+def joined(parts: list[History]) -> History:
     calls: list[Call] = []
     groups: list[GroupLog] = []
     for part in parts:

@@ -22,9 +22,15 @@ def is_ray_worker(pid: int) -> bool:
 def environment(pid: int) -> dict[str, str]:
     """Of any process. Reading a worker's takes the same right as reading its stacks."""
     if is_ray_worker(pid):
-        with contextlib.suppress(OSError, ValueError, OverflowError, IndexError, struct.error):
-            return _from_memory(pid) or procfs.environment(pid)
+        return present_environment(pid) or procfs.environment(pid)
     return procfs.environment(pid)
+
+
+def present_environment(pid: int) -> dict[str, str]:
+    """With what the process has set since it started. Empty if its memory cannot be read."""
+    with contextlib.suppress(OSError, ValueError, OverflowError, IndexError, struct.error):
+        return _from_memory(pid)
+    return {}
 
 
 def _from_memory(pid: int) -> dict[str, str]:

@@ -25,9 +25,9 @@ def ask_ras(pids: Collection[int], deadline_s: float) -> tuple[tuple[Event, ...]
     end = time.monotonic() + deadline_s
     ports = set(map(_port, pids))
     ours = {name for pid in pids for name in _open_files(pid)}
-    listeners = [(host, port, name in ours) for host, port, name in _listeners() if port in ports]
-    shared = {port for _, port, own in listeners if not own}
-    owned = sorted({(host, port) for host, port, own in listeners if own})
+    found = [(host, port, name in ours) for host, port, name in listeners() if port in ports]
+    shared = {port for _, port, own in found if not own}
+    owned = sorted({(host, port) for host, port, own in found if own})
     if not owned:
         return (), (Gap(WHAT, "no process of the job listens for it", "It needs NCCL 2.24 or later."),)
     address = next((address for address in owned if address[1] not in shared), None)
@@ -59,7 +59,7 @@ def _open_files(pid: int) -> Iterator[str]:
                 yield os.readlink(descriptor)
 
 
-def _listeners() -> Iterator[tuple[str, int, str]]:
+def listeners() -> Iterator[tuple[str, int, str]]:
     """Of our own network namespace: the address to connect to, the port, and the socket's name."""
     for table, loopback in (("tcp", "127.0.0.1"), ("tcp6", "::1")):
         with contextlib.suppress(OSError), open(f"/proc/self/net/{table}") as rows:
@@ -76,15 +76,15 @@ def _query(address: tuple[str, int], end: float) -> str:
         with contextlib.ExitStack() as cleanup:
             soon = min(time.monotonic() + _HANDSHAKE_S, end)
             try:
-                server = cleanup.enter_context(socket.create_connection(address, _left(soon)))
+                server = cleanup.enter_context(socket.create_connection(address, time_left(soon)))
                 greeting = _exchange(server, "CLIENT PROTOCOL 2", soon)
             except TimeoutError:
-                _left(end)
+                time_left(end)
                 continue  # The ranks share the port, and a suspended one may have been given the connection.
             if not greeting.startswith("SERVER PROTOCOL"):
                 raise OSError(f"port {address[1]} does not speak its protocol")
             # It waits this long for ranks that do not answer, and then names them.
-            _exchange(server, f"TIMEOUT {max(int(min(_left(end) / 2, 5)), 1)}", end)
+            _exchange(server, f"TIMEOUT {max(int(min(time_left(end) / 2, 5)), 1)}", end)
             _exchange(server, "SET FORMAT json", end)  # Refused before NCCL 2.28.7, which then answers in text.
             return _exchange(server, "VERBOSE STATUS", end, one_line=False)
 
@@ -95,14 +95,14 @@ def _exchange(server: socket.socket, command: str, end: float, one_line: bool = 
     while not (one_line and reply.endswith(b"\n")):
         if len(reply) > MAX_REPORT_BYTES:
             raise OSError(f"the answer is longer than {MAX_REPORT_BYTES >> 20} MiB")
-        server.settimeout(_left(end))
+        server.settimeout(time_left(end))
         if not (chunk := server.recv(1 << 16)):
             break
         reply += chunk
     return as_text(reply)
 
 
-def _left(end: float) -> float:
+def time_left(end: float) -> float:
     if (left := end - time.monotonic()) <= 0:
         raise TimeoutError
     return left

@@ -26,7 +26,7 @@ from whyhang.collect.scrubbing import scrub_process, scrub_snippet
 from whyhang.collect.sockets import read_sockets
 from whyhang.collect.source import Sources, read_snippet
 from whyhang.knowledge.stacks import own_code
-from whyhang.model import Event, Evidence, Exit, Gap, Gpu, History, Machine, Process, Rendezvous, Snippet
+from whyhang.model import Event, Evidence, Exit, Gap, Gpu, History, History, Machine, Process, Rendezvous, Snippet
 from whyhang.model.groups import meeting_of
 from whyhang.model.history import SYNCHRONOUS_BACKENDS
 from whyhang.model.ranks import format_ranks
@@ -99,6 +99,19 @@ class Sampler:
         for (pid, _), meter in self._meters.items():
             meter.was_paused |= pid in pids
         return self._native.add_to(evidence)
+
+    def with_histories(self, evidence: Evidence, histories: Mapping[int, History]) -> Evidence:
+        """Give the processes with these pids their histories, and add the source of the calls in them."""
+        processes = [
+            scrub_process(replace(process, history=histories[process.pid]), self.secrets)
+            if process.pid in histories
+            else process
+            for process in evidence.processes
+        ]
+        snippets = evidence.snippets
+        with contextlib.suppress(TimeoutError):
+            snippets = within(3, lambda: self._snippets(processes))[0]
+        return replace(evidence, processes=tuple(processes), snippets=snippets)
 
     def _ask_probes(self, tree: Sequence[procfs.Stat]) -> tuple[dict[int, Facts], dict[int, Snapshot]]:
         probes = self._probes

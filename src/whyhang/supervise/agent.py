@@ -13,10 +13,11 @@ from whyhang.collect.deadline import Task
 from whyhang.collect.discovery import RunningJob, training_jobs
 from whyhang.collect.live_environment import environment, is_ray_worker
 from whyhang.model import Evidence, Machine
+from whyhang.supervise.attach_recorders import RecorderWatch
 from whyhang.supervise.attaching import Terms, follow
 
 _MAX_LINE_BYTES = 500_000
-_MARGIN_S = 45.0
+_MARGIN_S = 70.0
 
 
 def main() -> None:
@@ -35,9 +36,13 @@ def main() -> None:
 def _last_captures(job: RunningJob, watch_s: float, patience_s: float) -> list[Evidence]:
     """Two, because a proof counts only if both show it."""
     captures: list[Evidence] = []
+    recorders = RecorderWatch(job, remote_exec=False)
     for evidence, diagnosis, settled in follow(job, Terms(patience_s)):
         captures = [*captures[-1:], evidence]
+        recorders.note(evidence)
         if (settled and diagnosis.verdict == "healthy") or (evidence.stall and evidence.stall.watched_for_s >= watch_s):
+            if watch_s >= patience_s:  # A glance is followed by a longer look, which a dump would disturb.
+                captures[-1] = recorders.add_histories(evidence, diagnosis)[0]
             return captures
     return []
 

@@ -14,6 +14,7 @@ from whyhang.collect.progress_file import ProgressFile
 from whyhang.diagnosing import diagnose
 from whyhang.model import Diagnosis, Evidence, InputError, Stall
 from whyhang.supervise.attach_pacing import PaceSampler, living_ranks
+from whyhang.supervise.attach_recorders import RecorderWatch
 from whyhang.supervise.inquiry import Inquiry, with_command
 
 _PERIOD_S = 0.7
@@ -25,28 +26,33 @@ class Terms(NamedTuple):
     progress_file: Path | None = None
     native: bool = False
     """The user lets us pause the job for its native frames."""
+    remote_exec: bool = False
+    """The user lets us run code in the job, to read its Flight Recorder."""
 
 
 def examine(job: RunningJob, terms: Terms, on_sample: Callable[[float], None]) -> tuple[Evidence, Diagnosis]:
     """Until a proof, a sign of training, or the end of our patience. `on_sample` is told the time spent."""
     began, sampler = time.monotonic(), None
+    recorders = RecorderWatch(job, terms.remote_exec)
     with contextlib.ExitStack() as exits:
         for evidence, diagnosis, settled in follow(job, terms):
             on_sample(time.monotonic() - began)
+            recorders.note(evidence)
             is_stale = sampler is None or sampler.pids != [process.pid for process in living_ranks(evidence)]
             if is_stale and diagnosis.verdict != "hung" and not (settled and sampler):
                 exits.close()
                 sampler = PaceSampler(evidence, job.probes(), terms.patience_s)
                 exits.callback(sampler.finish)
             if settled and (sampler is None or diagnosis.verdict == "hung"):
-                return evidence, diagnosis
+                exits.close()
+                return recorders.add_histories(evidence, diagnosis)
             if sampler and (settled or sampler.saw_it_advance):
                 while not sampler.done and time.monotonic() - began < sampler.budget_s:
                     time.sleep(0.1)
                     on_sample(time.monotonic() - began)
                 paced = replace(evidence, paces=sampler.finish())
                 if (final := diagnose(paced)).verdict == "healthy" or settled:
-                    return paced, final
+                    return recorders.add_histories(paced, final)
     raise InputError(f"The job of process {job.pid} ended while we looked at it; `whyhang explain` reads its log.")
 
 

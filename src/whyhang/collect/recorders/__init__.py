@@ -1,0 +1,4 @@
+"""Reading the Flight Recorders of a job that was started without the probe, once it has stalled.
+
+`reading.py` chooses among the ways in: torch's worker server, its dump pipe, and `sys.remote_exec`.
+"""
