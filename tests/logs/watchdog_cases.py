@@ -32,7 +32,7 @@ FLOATS = ", OpType=ALLREDUCE, TensorShape=[{}], TensorDtypes=Float, TensorDevice
 ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
 STALLED = "WARNING: One or more tensors were submitted to be reduced by subset of ranks. Stalled ops: "
 RAY = "\x1b[36m(Worker pid=51, ip=192.0.2.9)\x1b[0m "
-RELEASES = [(1, 9), (1, 13), (2, 1), (2, 2), (2, 3), (2, 4), (2, 5), (2, 6), (2, 13)]
+RELEASES = [(1, 9), (1, 13), (2, 1), (2, 2), (2, 3), (2, 4), (2, 5), (2, 6), (2, 13), (2, 14)]
 
 CASES = {
     **{
@@ -79,7 +79,7 @@ CASES = {
         "hung",
         "unknown",
         (),
-        "If those are all the ranks",
+        "different sizes",
     ),
     "coalesced hides the operation": Case(
         each(timeout, (0, 1, 2)) + timeout(3, op="COALESCED"), "hung", "unknown", (), "If those are all the ranks"

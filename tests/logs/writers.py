@@ -74,12 +74,13 @@ def header(rank, torch=(2, 6)):
     return label + ("[E712 09:30:01.123456789" if torch >= (2, 4) else "[E") + " ProcessGroupNCCL.cpp:600] "
 
 
-def work(member, seq=77, op="ALLREDUCE", numel=4096, torch=(2, 6)):
+def work(member, seq=77, op="ALLREDUCE", numel=4096, torch=(2, 6), group=0):
     fields = f"SeqNum={seq}, " * (torch >= (1, 11)) + f"OpType={op}, "
     fields += f"NumelIn={numel}, NumelOut={numel}, " * (torch >= (2, 1))
+    named = f"PG GUID {group}({'mesh_tp' if group else 'default_pg'}) " * (torch >= (2, 14))
     return (
-        f"[Rank {member}] Watchdog caught collective operation timeout: WorkNCCL({fields}Timeout(ms)=600000) ran for"
-        " 600021 milliseconds before timing out.\n"
+        f"[{named}Rank {member}] Watchdog caught collective operation timeout: WorkNCCL({fields}Timeout(ms)=600000)"
+        " ran for 600021 milliseconds before timing out.\n"
     )
 
 
@@ -89,18 +90,20 @@ def tag(member, torch=(2, 6), group=0):
     return f"[PG {group}{' (default_pg)' * (torch == (2, 4) and not group)} Rank {member}] "
 
 
-def timeout(rank, seq=77, op="ALLREDUCE", numel=4096, torch=(2, 6), member=None, group=0, queued=0):
+def timeout(rank, seq=77, op="ALLREDUCE", numel=4096, torch=(2, 6), member=None, group=0, queued=0, started=None):
+    """`started` is the last collective that its GPU began, which torch knows only with timing on."""
     member = rank if member is None else member
-    head, said = header(rank, torch), work(member, seq, op, numel, torch)
+    head, said = header(rank, torch), work(member, seq, op, numel, torch, group)
     if torch < (2, 3):
         return f"{head}{said}terminate called after throwing an instance of 'std::runtime_error'\n  what():  {said}"
     done, last, named = seq - 1 or -1, seq + queued, head + tag(member, torch, group)
     if torch < (2, 6):
         counts = f"Timeout at NCCL work: {seq}, last enqueued NCCL work: {last}, last completed NCCL work: {done}."
     else:
-        started = f" last started work: {seq} ({op})," * (torch >= (2, 13))
+        began = "-1 ()" if started is None else f"{started} ({op})"
+        began = f" last started work: {began}," * (torch >= (2, 13))
         counts = (
-            f" failure detected by watchdog at work sequence id: {seq} PG status: last enqueued work: {last},{started}"
+            f" failure detected by watchdog at work sequence id: {seq} PG status: last enqueued work: {last},{began}"
             f" last completed work: {done}"
         )
     return f"{head}{said}{named}{counts}\n{named}Process group watchdog thread terminated with exception: {said}"

@@ -22,7 +22,7 @@ _AT_THE_STORE = (
 )
 _IN_A_COLLECTIVE = (
     r"Timed out waiting (?:\d+ms|on barrier)|collective operation timeout|Operation timed out!|NCCL Operation Timed Out"
-    r"|monitoredBarrier|timed out in blocking wait"
+    r"|monitoredBarrier|timed out in blocking wait|NCCL operation timed out|Work timed out during finalize"
 )
 _TIMED_OUT = _phrases(f"{_AT_THE_STORE}|{_IN_A_COLLECTIVE}|DataLoader timed out after")
 _ROLES: dict[Role, re.Pattern[str]] = {

@@ -26,6 +26,8 @@ def field(fact: Fact, conclusion: Conclusion, name: str, form: str) -> str | Non
     hosts = sorted(filter(None, {*(p.host for p in processes), *(event.host for event in fact.events[:1])}))
     call, at, block = fact.other_call if name == "other_call" else fact.call, fact.at, fact.block
     calls = {"op": call.op, "a": nouns.a(call.op), "": nouns.describe_call(call)} if call else {}
+    if call and form == "apart":
+        calls[form] = nouns.tell_apart(call, fact.call if name == "other_call" else fact.other_call)
     fields: _Forms = {
         "ranks": lambda: _counted(name_ranks(fact.ranks), len(set(fact.ranks)), form),
         "others": lambda: _counted(name_ranks(fact.others), len(set(fact.others)), form),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.programs import is_a_ray_worker
-from whyhang.knowledge.stacks import function_at, in_backward, library_part, name_of, own_code, place_of
+from whyhang.knowledge.stacks import function_at, in_backward, library_part, name_of, own_code, own_frame, place_of
 from whyhang.model import Call, Error, Job, Process, Stack, State
 from whyhang.model.history import DEFAULT_GROUP, torch_name
 from whyhang.model.ranks import name_ranks
@@ -51,6 +51,16 @@ def describe_call(call: Call, peer: int | None = None) -> str:
     if peer is not None:
         text += f" {'to' if call.op == 'send' else 'from'} rank {peer}"
     return text + (" in backward" if call.op != "backward" and (call.in_backward or in_backward(call.stack)) else "")
+
+
+def tell_apart(call: Call, other: Call | None) -> str:
+    """Name a call with as much detail as sets it apart from another: its operation, its size, or its line."""
+    if other is None or call.op != other.op:
+        return a(call.op)
+    frame = own_frame(call.stack)
+    if frame and describe_call(call) == describe_call(other):
+        return f"{describe_call(call)} at {frame.place}"
+    return describe_call(call)
 
 
 def name_group(job: Job, group: str) -> str:

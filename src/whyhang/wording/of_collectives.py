@@ -27,7 +27,7 @@ WORDS = {
     "check": Words(shows="{check:finding}", tries="[{check:remedy}]"),
     # Ranks that disagree.
     "size": Words("{Ranks} called {call}, where {others} called {other_call}."),
-    "differs": Words("{Ranks} called {call:a}, where {others} called {other_call:a}."),
+    "differs": Words("{Ranks} called {call:apart}, where {others} called {other_call:apart}."),
     "added": Words(f"{{Ranks}} called {{call:a}}{_ON} that {{others}} did not."),
     "skipped": Words(
         f"{{Others}} skipped {{call:a}}{_ON} that [{{ranks}} made, {{number}} collectives before the job "

@@ -1,6 +1,6 @@
 """Errors, deaths and time-outs: the causes `rank_died` and `swallowed_exception`, and their victims."""
 
-from whyhang.wording.steps import ALL_LOGS, LOOK_AGAIN, NO_P2P, RERUN, SAME_CALLS, TAKE_STACKS
+from whyhang.wording.steps import ALL_LOGS, LOOK_AGAIN, RERUN, SAME_CALLS, TAKE_STACKS
 from whyhang.wording.templates import Words
 
 _WHO = "[{Ranks}|{Who}|{live}The job|Slurm task {task}|Process {pid}|A rank]"
@@ -110,9 +110,6 @@ WORDS = {
     "in_two_backends": Words("That was in NCCL, while [{ranks}|the others] timed out in gloo: they are in different "
         "collectives.", tries=f"{SAME_CALLS}\n{RERUN}"),
     "said_finished": Words("{Ranks} says that it had finished: it ran out of work first.", tries=_OWN_WORK),
-    "all_timed_out": Words("[{total:known}Every rank|If those are all the ranks, then every one] arrived and nothing "
-        "moved, which points at the links and at no rank.",
-        tries=f"{NO_P2P}\nRerun with NCCL_DEBUG=INFO, and look for Xid lines in `dmesg -T`.\n{TAKE_STACKS}"),
     "victims_only": Words("A rank that reports a timeout is a victim, and [{logged}the log cannot say|nothing here "
         "says] of whom.", "[No timeout is shown for {ranks}: late, stopped early, or not in this evidence.]",
         f"{LOOK_AGAIN}\n{ALL_LOGS}"),

@@ -1,6 +1,6 @@
 """What only a log tells: the comparisons that torch and Horovod print, and how it ends."""
 
-from whyhang.wording.steps import ALL_LOGS, LOOK_AGAIN, NO_P2P, RERUN, SAME_CALLS, TAKE_STACKS
+from whyhang.wording.steps import ALL_LOGS, LOOK_AGAIN, NO_P2P, RERUN, SAME_CALLS, TAKE_STACKS, TRACK_STARTS
 from whyhang.wording.templates import Words
 
 _LATE = f"{TAKE_STACKS}\nIf it has fewer or more batches than the others, even them out or use DDP's join().\n{RERUN}"
@@ -9,6 +9,8 @@ _LAUNCHER = "[{Ranks}|Process {pid}]"
 _SOURCE = "rank {source}[ of group {names}]"
 _CANCELLED = "The scheduler cancelled the job[ ({why:lower})]"
 _LINKS = f"{TAKE_STACKS}\n{NO_P2P}\n{RERUN}"
+_TEST_LINKS = f"{NO_P2P}\nRerun with NCCL_DEBUG=INFO, and look for Xid lines in `dmesg -T`.\n{TAKE_STACKS}"
+_EVERY_RANK = "[{total:known}Every rank|If those are all the ranks, then every one]"
 
 WORDS = {
     "fingerprint": Words("Torch detected a mismatch between collectives: {parts}.[{ranks:=/}| The log cannot say "
@@ -42,6 +44,40 @@ WORDS = {
         tries="While it hangs, `whyhang attach` or `py-spy dump --pid PID` shows which thread has the GIL."),
     "remote_error": Words(f"The first error was on {_SOURCE}. If that was a timeout, it is only a victim.",
         tries=f"Read the log of {_SOURCE}, from its first error on.\n{ALL_LOGS}"),
+    # Every rank timed out.
+    "all_timed_out": Words(f"{_EVERY_RANK} issued it. Either a link is dead, or some rank's GPU is stuck in an earlier "
+        "kernel and never reached it: the log does not tell these apart.",
+        tries=f"{TRACK_STARTS}\n{_TEST_LINKS}"),
+    "all_gpus_began": Words(f"{_EVERY_RANK} began it on its GPU, and nothing moved, which points at the links.",
+        tries=_TEST_LINKS),
+    "gpu_never_reached": Words("{Ranks} issued it, but {ranks:=its GPU/their GPUs} never began it, unlike {others}. "
+        "Earlier work there has not ended, such as a kernel that never returns.",
+        tries="Look at what {ranks} ran on the GPU just before this call. With CUDA_LAUNCH_BLOCKING=1, its stack stops "
+        f"at that kernel.\nLook for Xid lines in `dmesg -T` on its node.\n{TAKE_STACKS}"),
+    "no_gpu_reached": Words("The GPUs of {ranks} never began it: earlier work there has not ended.",
+        tries=f"Rerun with CUDA_LAUNCH_BLOCKING=1, so that each stack stops at the kernel that hangs.\n{LOOK_AGAIN}"),
+    "all_in_one_half": Words(f"{_EVERY_RANK} is in a {{call:op}}, so probably none gets to the other half of it.",
+        tries=f"Pair each send with a recv: let every other rank receive first, or use `batch_isend_irecv`.\n{RERUN}"),
+    "batch_beside_call": Words("Some ranks made a single call, and others a batch of another size (COALESCED, as for a "
+        "DTensor's `full_tensor()`), so they are out of step.", tries=f"{SAME_CALLS}\n{RERUN}"),
+    "sizes_may_not_fit": Words("The ranks give it different sizes. That is right only if each expects what the others "
+        "send, which the log does not show.",
+        tries=f"Check that the sizes which each rank sends are those that its peers expect.\n{LOOK_AGAIN}"),
+    "in_several_groups": Words("They wait in different groups, perhaps for each other; the log cannot say who went "
+        "wrong first.", tries=f"Check that all ranks enter these groups' collectives in one order.\n{LOOK_AGAIN}"),
+    "calls_unnamed": Words(f"{_EVERY_RANK} timed out. The log cannot say whether their calls differ, or all made "
+        "one call that could not finish.", tries=LOOK_AGAIN),
+    "dumps_name_calls": Words(shows="From torch 2.15 on, a timeout's line names no operation.",
+        tries="Pass the Flight Recorder's dumps, which name each rank's calls, to `whyhang explain`. Torch writes them "
+        "at a timeout; TORCH_FR_DUMP_TEMP_FILE says where."),
+    # The allocator's warnings.
+    "suspect_allocation_failed": Words("Before that, {ranks} ran out of memory on {ranks:=its GPU/their GPUs}, and "
+        "may have caught the error and skipped a step.",
+        tries="Look for an `except` that catches the out-of-memory error. Let it end the job, or have all ranks agree "
+        "to skip the step with an all_reduce of a flag."),
+    "allocation_failed": Words("Before that, {ranks} ran out of memory on {ranks:=its GPU/their GPUs}, which may be "
+        "harmless: torch frees its cache and tries again.",
+        tries="Check whether the job catches an out-of-memory error and skips the step on that rank alone."),
     # Endings from outside.
     "preempted": Words("The scheduler took the job's nodes away (it was preempted or requeued). That is no fault of "
         "the job, and the errors after it only follow from it.",

@@ -6,6 +6,7 @@ A silent rank is a suspect when everyone else is accounted for.
 import re
 
 from whyhang.analysis.causes.clues import Clue
+from whyhang.analysis.causes.no_rank_missing import explain_when_all_timed_out
 from whyhang.analysis.states import ROOTED, Log, Scene, Sign, ranks_of
 from whyhang.analysis.states.reported_waits import COALESCED
 from whyhang.knowledge.errors import role_of
@@ -21,7 +22,9 @@ def explain_time_out(job: Scene, sign: Sign) -> Clue:
     events = [event for event in events if "repeat" not in event.values] or events or log.of("dump_signal")
     pending = [p for process in log.evidence.processes for p in process.pending if p.quote]
     ops, seqs = {p.call.op for p in pending} - {COALESCED}, {p.seq for p in pending}
-    alike, one_group = len(seqs) <= 1 and len(ops) <= 1, len({p.group for p in pending}) <= 1
+    alike = len(seqs) <= 1 and len(ops) <= 1
+    groups = {p.group for p in pending} or {event.values.get("guid") for event in log.of("timeout")}
+    one_group = len(groups) <= 1
     stacks = [p.call.stack for p in pending] + _stacks(log)
     # Those that ended as a waiter does count too, in case their lines are not in the log.
     ended = set(ranks_of(event for event in log.of("exit") if event.number("status") in (1, ABORTED)))
@@ -48,20 +51,27 @@ def explain_time_out(job: Scene, sign: Sign) -> Clue:
         cause = "uneven_work" if ran_out else "rank_stuck"
         lines = [*_long_bars(log, events), *finished][:1]
         reading = Fact("said_finished" if ran_out else "alone_silent", suspects, events=lines)
-    elif not silent and 1 < len(log.waiting) == log.size and pending:
-        cause = "transport" if log.size_is_stated else "unknown"
-        reading = Fact("all_timed_out", total=log.size if log.size_is_stated else None)
+    elif not silent and 1 < len(log.waiting) == log.size and log.of("timeout"):
+        found = explain_when_all_timed_out(log, pending)
+        cause = found.cause
+        suspects = list(found.suspects)
+        reading = found.facts[0]
     else:
         reading = Fact("victims_only", sorted(silent) if waiters else ())
     at = next(filter(None, map(own_frame, stacks)), None)
     sizes = len({p.call.shape for p in pending if p.call.shape})
-    waited = _waited(log, events, stacks, alike)
+    waited = _waited(log, events, stacks, alike and reading.kind != "batch_beside_call")
     facts = [waited._replace(ranks=ranks_of(events)) if log.of("timeout") and log.of("gloo_timeout") else waited]
+    progress = log.of("progress")
+    if log.of("timeout") and not pending:
+        facts.append(Fact("dumps_name_calls"))
+        # Torch 2.16 aborts the call some seconds before the process, and the host runs on in between.
+        progress = log.not_after(progress, log.of("timeout"))
     facts += [reading, *sign.facts]
     facts.append(Fact("lines", events=(log.of("counters") or log.of("dump_signal"))[:1]))
     facts += [Fact("gil_kept", ranks_of(log.of("gil_held")), events=[event]) for event in log.of("gil_held")[:1]]
     facts += [Fact("sizes_differ", number=sizes)] * (sizes > 1 and alike) + [Fact("wait_place", at=at)]
-    facts += [Fact("last_progress", events=[event]) for event in log.of("progress")[-1:]]
+    facts += [Fact("last_progress", events=[event]) for event in progress[-1:]]
     return Clue(cause, facts, suspects, None, None if suspects else at, "inferred")
 
 

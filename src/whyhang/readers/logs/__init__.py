@@ -14,6 +14,7 @@ from whyhang.readers.logs import (
     last_words,
     launchers,
     nccl,
+    nccl2,
     ras_reports,
     stack_dumps,
     tracebacks,
@@ -31,6 +32,7 @@ __all__ = ["read_logs"]
 
 FAMILIES: tuple[type[Family], ...] = (
     watchdog.Watchdog,
+    nccl2.Nccl2Watchdog,
     c10d.Gloo,
     c10d.Store,
     c10d.Reports,

@@ -62,21 +62,30 @@ def _timed_out(own: list[Sighting], rank: int | None, usual_group: str | None) -
     """The earliest time-out in each group. Its line names no group: the rank's next lines do."""
     stack = next((seen.stack for seen in own if seen.kind == "collective_stack"), ())
     tags = {seen.values.get("seq"): seen for seen in own if seen.kind in ("counters", "group")}
-    timeouts = [seen for seen in own if seen.kind == "timeout"]
+    timeouts = [seen for seen in own if seen.kind == "timeout" and "op" in seen.values]
     pending: dict[str, Pending] = {}
     for seen in sorted(timeouts, key=lambda seen: ("repeat" in seen.values, seen.number("seq") or 0)):
         tag = tags.get(seen.values.get("seq")) or tags.get(None)
         name = _group_name(tag or seen, rank)
-        if not tag and name == DEFAULT_GROUP:
+        if not tag and name == DEFAULT_GROUP and "guid" not in seen.values:
             name = next(iter(pending), usual_group or name)
         sizes = re.findall(r"\d{1,18}", seen.values.get("numel") or seen.values.get("shape", ""))
         call = Call(_op_name(seen.values["op"]), tuple(map(int, sizes)) or None, stack=stack)
         limit = seen.number("timeout_ms")
         seq = None if call.op in ("send", "recv") else _count(seen, "seq")
-        pending.setdefault(
-            name, Pending(name, call, seq, timeout_s=limit and limit / 1000, timed_out=True, quote=seen.quote)
-        )
+        timeout_s = limit and limit / 1000
+        started = _has_started(tag, seq)
+        one = Pending(name, call, seq, timeout_s=timeout_s, timed_out=True, quote=seen.quote, started=started)
+        pending.setdefault(name, one)
     return list(pending.values())
+
+
+def _has_started(counters: Sighting | None, seq: int | None) -> bool | None:
+    """Whether the GPU began that collective. Without TORCH_NCCL_ENABLE_TIMING=1, torch 2.14's count stays at -1."""
+    last_started = _count(counters, "started") if counters else None
+    if not last_started or seq is None:
+        return None
+    return last_started >= seq
 
 
 def _enqueued(own: list[Sighting]) -> History | None:

@@ -12,8 +12,8 @@ _FIRST_KEPT = 1000
 _RECENT_PROGRESS = 200
 _ROUTINE = ("progress", "bar", "finished", "done")
 _ENDINGS = frozenset({"timeout", "counters", "dump_signal", "gloo_timeout", "peer_gone", "exit", "stopped", "error"})
-_COUNTED = ("gloo_timeout", "peer_gone", "error")
-"""Unlabelled ranks write the very same line."""
+_COUNTED = ("gloo_timeout", "peer_gone", "error", "allocation_failed")
+"""Unlabelled ranks write the very same line, and so does the allocator's second try."""
 
 
 class Sightings:

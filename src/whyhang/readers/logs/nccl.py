@@ -1,6 +1,7 @@
 """NCCL's own lines (NCCL_DEBUG)."""
 
 import math
+import re
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,6 +22,15 @@ _OFI_FAILS = (
     r"(?:Request|Remote write)[^\n]{0,80}completed with error|Couldn't (?:open|allocate|enable|bind|register)"
     r"|Unable to (?:insert|register|post|issue|send|bind|allocate|retrieve completion)"
 )
+_ALSO_AT_INFO = ("nccl_verbs", "nccl_nvls", "nccl_cuda")
+"""Failures that NCCL reports at INFO where it goes on, and at WARN where it gives up.
+
+It retries ibv_modify_qp from 2.24.3 (`ibvwrap.cc`), goes on without NVLS in 2.27.3 to 2.28.9 (`nvls.cc`), and ignores
+some CUDA errors (`CUDACHECKIGNORE` in `checks.h`).
+"""
+_LEVEL = re.compile(r"NCCL\s{0,9}(INFO|WARN)")
+_GOES_ON = re.compile(r"Proceeding\s{0,9}without|,\s{0,9}retrying\s{0,9}\d")
+_MESSAGE_CHARACTERS = 400
 
 
 @dataclass
@@ -119,6 +129,8 @@ class Nccl(Family):
     def read(self, passage: Passage) -> Iterator[Sighting]:
         for seen in passage.find(self.rules):
             self._order = seen.order
+            if seen.kind in _ALSO_AT_INFO and _is_survived(passage, seen):
+                continue
             if seen.kind in ("comm", "call"):
                 self._catch_up(seen.quote.file, seen.quote.line)
                 self._note(seen)
@@ -179,6 +191,14 @@ class Nccl(Family):
     def amend(self, evidence: Evidence) -> Evidence:
         gap = Gap("NCCL's early lines", f"only the last {MAX_COMMUNICATORS:,} communicators are kept")
         return replace(evidence, gaps=(*evidence.gaps, *[gap] * self._has_dropped))
+
+
+def _is_survived(passage: Passage, failure: Sighting) -> bool:
+    """Whether NCCL went on after it. Torch's "Last error" repeats a warning without its level."""
+    before, after = passage.around(failure, _MESSAGE_CHARACTERS, _MESSAGE_CHARACTERS)
+    if levels := _LEVEL.findall(before):
+        return bool(levels[-1] == "INFO")
+    return bool(_GOES_ON.search(after))
 
 
 def _last_error(passage: Passage, heading: Sighting) -> Iterator[Sighting]:

@@ -118,6 +118,9 @@ def _outlived(file: list[Sighting], trains_elsewhere: bool, ends_well_elsewhere:
         elif seen.kind in _START_UP:
             if started or steps or (seen.kind in _ONLY_AS_LAST_WORDS and end - seen.order > _LAST_WORDS_CHARACTERS):
                 yield seen
+        elif seen.kind == "allocation_failed":
+            if max(steps, len(bars)) >= _STEPS_THAT_CANCEL:
+                yield seen
         elif seen.kind.startswith(_SURVIVABLE) and "state" not in seen.values:  # py-spy's dumps are pasted anywhere.
             ended_well = finished and (steps or seen.kind not in ("thread", "error"))
             # A bar with no name may be the very work that others wait for, so it outlives errors but not waits.

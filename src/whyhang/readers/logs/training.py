@@ -59,9 +59,13 @@ class Progress(Family):
 class Complaints(Family):
     cues = ("out of memory", "CUDA error", "HIP error", "DataLoader worker", "timed out", "across cluster",
             "PyTorch extensions root", "in atexit", "NOT been destroyed", "before program exit",
-            "shutting down client")  # fmt: skip
+            "shutting down client", "failed with OOM")  # fmt: skip
     rules = (
         rule("out_of_memory", r"(?P<message>(?:CUDA|HIP) (?:error: )?out of memory|[Rr]an out of memory)"),
+        rule(
+            "allocation_failed",
+            r"memory (?:allocation|mapping) failed with OOM on device \d{1,3} while trying to (?:allocate|map) <bytes>",
+        ),
         rule("cuda_error", rf"(?P<message>{CUDA_ERROR})"),
         rule("loader_died", rf"(?P<message>{LOADER_DIED}[^\n]{{0,200}})"),
         rule("loader_timeout", r"(?P<message>DataLoader timed out after)"),

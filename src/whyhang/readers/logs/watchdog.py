@@ -12,8 +12,10 @@ _TAG = (
     r"\[(?:PG (?:ID )?<pg> (?:PG GUID (?P<guid>\w{1,64}?) )?(?:\((?P<name>[^()]{0,64})\) )?)?"
     r"Rank <member>\] "
 )
+# The tag of a single operation. From torch 2.14 on it names the group too.
+_WORK_TAG = r"\[(?:PG GUID (?P<guid>\w{1,64}?) (?:\((?P<name>[^()]{0,64})\) )?)?Rank <member>\] "
 _COUNTS = (
-    r"[Ll]ast enqueued (?:NCCL )?work: <enqueued>,(?: last started work: -?\d{1,20}[^,]{0,40},)?"
+    r"[Ll]ast enqueued (?:NCCL )?work: <enqueued>,(?: last started work: <started>[^,]{0,40},)?"
     r" last completed (?:NCCL )?work: <completed>"
 )
 _WORK = (
@@ -23,14 +25,14 @@ _WORK = (
 )
 _ENDED = "(?:Process group|NCCL) watchdog thread terminated"
 _FRAME = re.compile(r"#\d{1,3}\s+([\w<>.]{1,100})\s+from\s+(\S{1,300}):(\d{1,7})", re.ASCII)
-_OWN_HEADER = re.compile(r"\.cpp:\d{1,6}\]\s*\[Rank\s*\d{1,6}\]\s*Watchdog")
+_OWN_HEADER = re.compile(r"\.cpp:\d{1,6}\]\s*\[(?:PG\s*GUID[^\]]{1,140})?Rank\s*\d{1,6}\]\s*Watchdog")
 
 
 class Watchdog(Family):
     cues = ("watchdog", "WorkNCCL(", "dump signal", "last enqueued", "heartbeat monitor",
             "failed collective", "remote error detected", "not acquire GIL")  # fmt: skip
     rules = (
-        rule("timeout", rf"(?:\[Rank <member>\] )?(?:Watchdog c|C)aught collective operation timeout: {_WORK}"),
+        rule("timeout", rf"(?:{_WORK_TAG})?(?:Watchdog c|C)aught collective operation timeout: {_WORK}"),
         rule("timeout", rf"{_TAG}Work {_WORK}\) timed out in blocking wait"),
         rule("cuda_error", rf"{_TAG}{_ENDED} with exception: (?P<message>{CUDA_ERROR})"),
         rule(
@@ -63,7 +65,7 @@ class Watchdog(Family):
         for seen in passage.find(self.rules):
             if seen.kind == "timeout" and "pg" in seen.values:  # A blocking wait's line names its group itself.
                 yield dataclasses.replace(seen, kind="group")
-            elif seen.kind == "timeout" and not _OWN_HEADER.search(passage.around(seen, 400, 0)[0][-260:]):
+            elif seen.kind == "timeout" and not _OWN_HEADER.search(passage.around(seen, 400, 0)[0][-400:]):
                 seen.values["repeat"] = "yes"
             elif seen.kind == "collective_stack":
                 frames = _FRAME.findall(seen.values.pop("frames"))
