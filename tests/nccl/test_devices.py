@@ -89,3 +89,11 @@ def test_many_gpus_fold_into_a_sentence_a_state():
         "1,999 GPUs on 1,999 nodes: 100% at 70-78 W of 300 W: waiting, not computing.",
         "GPU 0 of n0: 0% at 50 W of 300 W: idle; memory is nearly full (16,000 of 16,384 MiB).",
     )
+
+
+def test_a_rank_is_not_given_the_gpu_of_another_that_also_calls_it_number_0():
+    first = rank(environment={"CUDA_VISIBLE_DEVICES": "0"})
+    second = replace(first, rank=1, pid=8)
+    job = Job(Evidence("attach", (first, second), (Machine("a", gpus=(replace(WAITING, pids=(7,)),)),)))
+    assert is_computing(job, first) is False
+    assert is_computing(job, second) is None

@@ -26,7 +26,7 @@ from whyhang.collect.scrubbing import scrub_process, scrub_snippet
 from whyhang.collect.sockets import read_sockets
 from whyhang.collect.source import Sources, read_snippet
 from whyhang.knowledge.stacks import own_code
-from whyhang.model import Event, Evidence, Exit, Gap, Gpu, History, History, Machine, Process, Rendezvous, Snippet
+from whyhang.model import Event, Evidence, Exit, Gap, Gpu, History, Machine, Process, Rendezvous, Snippet
 from whyhang.model.groups import meeting_of
 from whyhang.model.history import SYNCHRONOUS_BACKENDS
 from whyhang.model.ranks import format_ranks

@@ -34,7 +34,7 @@ def _is_shared(job: Job, host: str | None, gpu: Gpu) -> bool:
 def _telling(job: Job, process: Process) -> list[Gpu]:
     """Where it is not known which GPU is the process's, those that may be tell something only if they agree."""
     machine = job.machine(process.host)
-    gpus = gpus_of(machine, process)
+    gpus = gpus_of(job, process)
     return gpus if known_gpus(machine, process) or len(set(map(state_of, gpus))) == 1 else []
 
 
@@ -76,14 +76,21 @@ def known_gpus(machine: Machine, process: Process) -> list[Gpu]:
     return [gpu for gpu in machine.gpus if gpu.index in process.devices or process.pid in gpu.pids]
 
 
-def gpus_of(machine: Machine, process: Process) -> list[Gpu]:
+def gpus_of(job: Job, process: Process) -> list[Gpu]:
     """Those that it is known to use, or else those that it may."""
+    machine = job.machine(process.host)
     own = known_gpus(machine, process)
     if own or not process.uses_gpu:
         return own
     # In a container NVML may list the host's pids, so any visible GPU that is in use may be the process's.
-    visible = visible_gpus(machine, process)
+    visible = [gpu for gpu in visible_gpus(machine, process) if not _is_anothers(job, process, gpu)]
     return [gpu for gpu in visible if gpu.pids] or visible
+
+
+def _is_anothers(job: Job, process: Process, gpu: Gpu) -> bool:
+    """Under Slurm every rank may call its own GPU number 0, while we see only the first rank's."""
+    users = (job.find(process.host, pid) for pid in gpu.pids)
+    return any(user is not None and user.rank not in (None, process.rank) for user in users)
 
 
 def visible_gpus(machine: Machine, process: Process) -> list[Gpu]:

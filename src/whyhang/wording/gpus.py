@@ -22,7 +22,7 @@ def describe_gpus(job: Job, processes: Iterable[Process]) -> tuple[str, ...]:
     for process in processes:
         machine = job.machine(process.host)
         visible = visible_gpus(machine, process)
-        for gpu in gpus_of(machine, process):
+        for gpu in gpus_of(job, process):
             if gpu.utilisation_percent is not None:
                 number = visible.index(gpu) if gpu in visible and _numbers_hold(machine, process) else None
                 alike.setdefault(state_of(gpu), {})[process.host, gpu.index] = gpu, number
