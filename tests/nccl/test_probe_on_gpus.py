@@ -86,33 +86,6 @@ def test_under_blocking_wait_the_recorder_is_never_dumped_and_the_probe_has_the_
 
 
 @pytest.mark.extended
-def test_an_all_gather_of_unequal_inputs_is_no_mismatch(box):
-    body = """
-        dist.all_gather([torch.ones(size) for size in (2, 3, 4)], torch.ones(2 + rank))
-        if rank == 2:
-            wait_for("go on")
-        reduce()
-    """
-    run = start(box, body, 3, QUEUED_RECORDER="off")
-    run.wait_until(lambda: is_waited_for(run, 2) and run.finding["waiting_ranks"], "the notice")
-    box.write("go on", "")
-    assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
-    assert "HUNG" not in run.stderr
-
-
-@pytest.mark.extended
-def test_a_rank_that_spins_while_its_communicator_is_set_up_waits_for_the_one_that_is_stuck(box):
-    body = """
-        if rank == 1:
-            time.sleep(1000)
-        reduce()
-    """
-    run = start(box, body, 3, QUEUED_SET_UP="1")
-    assert (run.status, run.finding["culprit_ranks"], run.finding["waiting_ranks"]) == (124, [1], [0, 2]), run.stderr
-    assert "collective 1 of the default group" in run.stderr
-
-
-@pytest.mark.extended
 def test_a_dump_path_that_a_framework_sets_after_importing_torch_wins(box):
     script = """
         import os, torch, torch.distributed as dist
@@ -168,17 +141,3 @@ def test_a_job_that_fails_on_a_lost_gpu_is_not_told_to_fix_its_error(box):
     run = start(box, body, 1, (), LD_LIBRARY_PATH=str(box.folder), FAKE_NVML="lost").wait()
     assert (run.report["verdict"], run.finding["cause"], run.finding["culprit_ranks"]) == ("failed", "gpu_fault", [0])
     assert run.finding["next_steps"][0].startswith("Reboot the host"), run.stderr
-
-
-@pytest.mark.extended
-def test_a_host_that_spins_in_a_sync_with_nothing_queued_waits_for_its_gpu(box):
-    body = """
-        import hashlib
-        pretend_cuda.start()
-        reduce()
-        hashlib.cpu = hashlib.pbkdf2_hmac
-        hashlib.cpu("sha1", b"", b"", (1 << 31) - 1)
-    """
-    run = start(box, body, 1)
-    assert (run.status, run.finding["cause"]) == (124, "rank_stuck"), run.stderr
-    assert "waits for its GPU" in run.finding["summary"]

@@ -69,9 +69,10 @@ def test_a_host_in_a_sync_beside_a_spinning_gpu_waits_as_in_the_replay_of_a_grap
 
 
 def test_a_replay_against_a_recorded_call_blames_nobody():
+    """With a CUDA graph that holds collectives, the probe says that what has finished is unknown."""
     recorded = waiting_in("barrier", history("all_reduce_barrier"))
-    evidence = on_gpus(recorded, Process(threads=(SYNCS,), history=history()), recorded)
-    assert gist(evidence) == ("hung", [("collective_mismatch", ())])
+    replays = Process(threads=(SYNCS,), history=replace(history(), completion_known=False))
+    assert gist(on_gpus(recorded, replays, recorded)) == ("hung", [("collective_mismatch", ())])
 
 
 @pytest.mark.parametrize("end", ["coalesced", "ALLGATHER_coalesced", "REDUCE_SCATTER_coalesced"])

@@ -28,8 +28,10 @@ VARIETIES = frozenset(row[0] for row in _ROWS)
 _PLUMBING = re.compile(r"^0x| in (?:libc[.-]|libpthread|libstdc\+\+|ld-|(?:lib)?python)")
 _IN_CUDA = re.compile(r" in lib(?:cuda|cublas|cudnn|nccl|c10_cuda|torch_cuda|amdhip|hsa-runtime|rccl|torch_hip)")
 _IN_TORCH_DISTRIBUTED = re.compile(r"\bc10d::")
-_SYSTEM_LIBRARY = re.compile(r"$|libc[.-]|libpthread|librt[.-]|libstdc\+\+|ld-|\[?(?:linux-)?vdso")
-"""Whatever waits or computes may be found in these, so they alone say nothing."""
+_SHARED_BY_ALL = re.compile(
+    r"$|libc[.-]|libpthread|librt[.-]|libstdc\+\+|ld-|\[?(?:linux-)?vdso|libffi|_ctypes|libtorch_python"
+)
+"""Libraries of the system, and glue. A thread that polls is found in these too, so they alone say nothing."""
 
 NativeStack = Sequence[tuple[str, str]]
 
@@ -55,7 +57,7 @@ def is_in_host_code(stack: NativeStack) -> bool:
     """Whether the frames were read well enough to show code that has nothing to do with a GPU or a collective."""
     if is_in_cuda(stack) or any(_IN_TORCH_DISTRIBUTED.search(function) for function, _ in stack):
         return False
-    return any(not _SYSTEM_LIBRARY.match(library) for _, library in stack)
+    return any(not _SHARED_BY_ALL.match(library) for _, library in stack)
 
 
 def innermost_call(stack: NativeStack) -> tuple[str, str] | None:
