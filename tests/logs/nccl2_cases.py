@@ -55,6 +55,12 @@ CASES = {
         "unknown",
         mentions="cannot say of whom",
     ),
+    "nccl2: every rank times out in two groups": Case(
+        each(timeout, range(3), group=1) + each(timeout, range(3), group=2) + torchrun(0, -6, (1, 2)),
+        "hung",
+        "unknown",
+        mentions="different groups",
+    ),
     "nccl2: a rank within a group is no global rank": Case(
         timeout(0, 0, 5) + timeout(2, 1, 5) + timeout(3, 2, 5) + torchrun(0, -6, (1, 2, 3)),
         "hung",

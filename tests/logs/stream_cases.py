@@ -71,6 +71,19 @@ CASES = {
     "one number in two groups": Case(
         timeouts((0, 1), group=1) + timeouts([2], group=2) + ENDED, "hung", "unknown", (), "different groups", LINKS
     ),
+    **{
+        f"every rank times out at one number in two groups, on torch 2.{minor}": Case(
+            each(timeout, range(3), torch=(2, minor), group=1)
+            + each(timeout, range(3), numel=64, torch=(2, minor), group=2)
+            + ENDED,
+            "hung",
+            "unknown",
+            (),
+            "different groups",
+            LINKS,
+        )
+        for minor in (6, 14)
+    },
     "the headline gives the sizes": Case(
         RANK_2_DIFFERS, "hung", "collective_mismatch", (2,), "all_reduce [1], where ranks 0,1 called all_reduce [4096]"
     ),
@@ -92,6 +105,12 @@ CASES = {
         "hung",
         "unknown",
         mentions="may be harmless",
+    ),
+    "the log ends with an allocation that failed twice": Case(
+        steps(1, 5) + refused(1) * 2, "unknown", "swallowed_exception", (), "rank 1 runs out of memory"
+    ),
+    "the log ends with an allocation that failed once": Case(
+        steps(1, 5) + refused(1), "unknown", "unknown", (), "advances until its log ends"
     ),
     "a failed allocation in a job that finishes": Case(steps(1, 5) + refused(1) + DONE, "healthy"),
     # NCCL's INFO lines about failures that it gets over.

@@ -109,6 +109,7 @@ SYMPTOMS = {
     "ras_uneven": _HINT._replace(cause="collective_mismatch"),
     **dict.fromkeys(("ras_mismatch", "rccl_setting", "memlock_low"), _HINT),
     # How far a log gets that shows nothing wrong.
+    "ends_out_of_memory": _HINT._replace(cause="swallowed_exception"),
     "ends_building": _HINT._replace(cause="blocked_io"),
     **dict.fromkeys(("ends_training", "ends_in_init", "ends_warned", "ends_torn_down", "ends_initialised"), _HINT),
     **dict.fromkeys(("ends_met", "ends_starting", "ends_exiting", "ends_blank"), _HINT),

@@ -63,8 +63,9 @@ WORDS = {
     "sizes_may_not_fit": Words("The ranks give it different sizes. That is right only if each expects what the others "
         "send, which the log does not show.",
         tries=f"Check that the sizes which each rank sends are those that its peers expect.\n{LOOK_AGAIN}"),
-    "in_several_groups": Words("They wait in different groups, perhaps for each other; the log cannot say who went "
-        "wrong first.", tries=f"Check that all ranks enter these groups' collectives in one order.\n{LOOK_AGAIN}"),
+    "in_several_groups": Words("The timeouts are in different groups, whose collectives may wait for each other. The "
+        "log cannot say who went wrong first.",
+        tries=f"Check that all ranks enter these groups' collectives in one order.\n{LOOK_AGAIN}"),
     "calls_unnamed": Words(f"{_EVERY_RANK} timed out. The log cannot say whether their calls differ, or all made "
         "one call that could not finish.", tries=LOOK_AGAIN),
     "dumps_name_calls": Words(shows="From torch 2.15 on, a timeout's line names no operation.",
@@ -103,6 +104,8 @@ WORDS = {
     # Nothing is wrong in it.
     "ends_training": Words("The job advances until its log ends, with no error. A silent hang would look the same.",
         tries=LOOK_AGAIN),
+    "ends_out_of_memory": Words("The log ends as [{ranks}|the job] runs out of memory on a GPU, and shows no error. If "
+        "the error was caught, the other ranks or threads may be waiting for the one that had it.", tries=LOOK_AGAIN),
     "ends_in_init": Words("NCCL began to initialise and did not finish: not every rank came, or they cannot reach "
         "each other.[ No such line is shown for {others}.]",
         tries=f"{TAKE_STACKS}\nCheck NCCL_SOCKET_IFNAME, and that every rank's log has `Init START`.\n{NO_P2P}"),

@@ -12,16 +12,16 @@ from whyhang.model import Cause, Fact, Pending
 from whyhang.model.states import TRANSFERS
 
 
-def explain_when_all_timed_out(log: Log, pending: Sequence[Pending]) -> Clue:
+def explain_when_all_timed_out(log: Log, pending: Sequence[Pending], one_group: bool) -> Clue:
     """Say why ranks time out whose lines give one collective number, or none.
 
     The links come last, because each of the other readings would hang the job on sound links too.
     """
     total = log.size if log.size_is_stated else None
+    if not one_group:
+        return Clue("unknown", [Fact("in_several_groups")])
     if not pending:
         return Clue("unknown", [Fact("calls_unnamed", total=total)])
-    if len({one.group for one in pending}) > 1:
-        return Clue("unknown", [Fact("in_several_groups")])
 
     operations = {one.call.op for one in pending}
     if len(operations) == 1 and operations <= TRANSFERS:

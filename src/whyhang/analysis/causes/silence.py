@@ -23,7 +23,7 @@ def explain_time_out(job: Scene, sign: Sign) -> Clue:
     pending = [p for process in log.evidence.processes for p in process.pending if p.quote]
     ops, seqs = {p.call.op for p in pending} - {COALESCED}, {p.seq for p in pending}
     alike = len(seqs) <= 1 and len(ops) <= 1
-    groups = {p.group for p in pending} or {event.values.get("guid") for event in log.of("timeout")}
+    groups = {p.group for p in pending} or {event.values.get("guid", "") for event in log.of("timeout")}
     one_group = len(groups) <= 1
     stacks = [p.call.stack for p in pending] + _stacks(log)
     # Those that ended as a waiter does count too, in case their lines are not in the log.
@@ -52,7 +52,7 @@ def explain_time_out(job: Scene, sign: Sign) -> Clue:
         lines = [*_long_bars(log, events), *finished][:1]
         reading = Fact("said_finished" if ran_out else "alone_silent", suspects, events=lines)
     elif not silent and 1 < len(log.waiting) == log.size and log.of("timeout"):
-        found = explain_when_all_timed_out(log, pending)
+        found = explain_when_all_timed_out(log, pending, one_group)
         cause = found.cause
         suspects = list(found.suspects)
         reading = found.facts[0]
@@ -70,7 +70,7 @@ def explain_time_out(job: Scene, sign: Sign) -> Clue:
     facts += [reading, *sign.facts]
     facts.append(Fact("lines", events=(log.of("counters") or log.of("dump_signal"))[:1]))
     facts += [Fact("gil_kept", ranks_of(log.of("gil_held")), events=[event]) for event in log.of("gil_held")[:1]]
-    facts += [Fact("sizes_differ", number=sizes)] * (sizes > 1 and alike) + [Fact("wait_place", at=at)]
+    facts += [Fact("sizes_differ", number=sizes)] * (sizes > 1 and alike and one_group) + [Fact("wait_place", at=at)]
     facts += [Fact("last_progress", events=[event]) for event in progress[-1:]]
     return Clue(cause, facts, suspects, None, None if suspects else at, "inferred")
 

@@ -60,7 +60,9 @@ def how_far(log: Log) -> Iterator[Sign]:
     starting, aborted = ([c for c in comms if c.values.get("state") == s] for s in ("initstart", "abortcomplete"))
     size = (starting[0].number("size") or 0) if starting else 0
     lacking = tuple(set(range(size)) - set(ranks_of(starting))) if len(ranks_of(starting)) == size - 1 > 0 else ()
+    refused_twice = [event for event in log.last("allocation_failed") if "times" in event.values]
     stages = {
+        "ends_out_of_memory": refused_twice,
         "ends_building": log.last("extensions_root"),
         "ends_exiting": log.last("exiting", _TRACEBACK_LINES)[-1:],
         "ends_training": log.of("progress")[-1:],

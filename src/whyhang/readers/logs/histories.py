@@ -1,6 +1,7 @@
 """One process's sightings to its history of collectives."""
 
 import re
+from collections import defaultdict
 
 from whyhang.model import Call, GroupLog, History, Pending
 from whyhang.model.history import DEFAULT_GROUP, pack_calls
@@ -14,6 +15,7 @@ _OPS = {
 }
 _NCCL_DTYPES = dict(enumerate(("int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64",
                                "bfloat16")))  # fmt: skip
+_MAX_GROUPS_AT_A_NUMBER = 32
 _GARBAGE_FROM = 1 << 40
 """Torch 2.3 prints an uninitialised counter where nothing has completed."""
 
@@ -59,13 +61,16 @@ def build_history(own: list[Sighting], rank: int | None, usual_group: str | None
 
 
 def _timed_out(own: list[Sighting], rank: int | None, usual_group: str | None) -> list[Pending]:
-    """The earliest time-out in each group. Its line names no group: the rank's next lines do."""
+    """The earliest time-out in each group. Before torch 2.14 its line names no group: the rank's next lines do."""
     stack = next((seen.stack for seen in own if seen.kind == "collective_stack"), ())
-    tags = {seen.values.get("seq"): seen for seen in own if seen.kind in ("counters", "group")}
+    tags: dict[str | None, list[Sighting]] = defaultdict(list)
+    for seen in own:
+        if seen.kind in ("counters", "group"):
+            tags[seen.values.get("seq")].append(seen)
     timeouts = [seen for seen in own if seen.kind == "timeout" and "op" in seen.values]
     pending: dict[str, Pending] = {}
     for seen in sorted(timeouts, key=lambda seen: ("repeat" in seen.values, seen.number("seq") or 0)):
-        tag = tags.get(seen.values.get("seq")) or tags.get(None)
+        tag = _tag_of(seen, tags[seen.values.get("seq")]) or _tag_of(seen, tags[None])
         name = _group_name(tag or seen, rank)
         if not tag and name == DEFAULT_GROUP and "guid" not in seen.values:
             name = next(iter(pending), usual_group or name)
@@ -78,6 +83,16 @@ def _timed_out(own: list[Sighting], rank: int | None, usual_group: str | None) -
         one = Pending(name, call, seq, timeout_s=timeout_s, timed_out=True, quote=seen.quote, started=started)
         pending.setdefault(name, one)
     return list(pending.values())
+
+
+def _tag_of(timeout: Sighting, tags: list[Sighting]) -> Sighting | None:
+    """The line that names the group of a time-out. Several groups may time out at the same number."""
+    guid = timeout.values.get("guid")
+    fitting = [tag for tag in tags[-_MAX_GROUPS_AT_A_NUMBER:] if guid in (None, tag.values.get("guid"))]
+    following = [tag for tag in fitting if tag.order >= timeout.order]
+    if following:
+        return following[0]
+    return fitting[-1] if fitting else None
 
 
 def _has_started(counters: Sighting | None, seq: int | None) -> bool | None:
