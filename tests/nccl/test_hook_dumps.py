@@ -141,6 +141,21 @@ def test_a_collective_stays_pending_across_a_number_that_another_backend_took():
     assert [(p.call.op, p.seq) for p in read_history(hook.dump(), 0).pending] == [("all_reduce", 1), ("barrier", 3)]
 
 
+def test_a_rank_that_skips_a_call_has_not_finished_it_though_gloo_took_its_number(tmp_path):
+    dumps = {}
+    for rank in range(3):
+        hook = Hook()
+        hook.record("broadcast", finished=True)
+        if rank != 1:
+            hook.record("all_reduce")
+        hook.counts["collective_seq_id"] += 1
+        hook.record("broadcast")
+        dumps[rank] = hook.dump()
+    assert read_history(dumps[1], 1).group("0").completed == 1
+    finding = diagnose(read_dumps([write_dumps(dumps, tmp_path)])).findings[0]
+    assert list(finding.culprit_ranks) == [1]
+
+
 def test_a_split_is_never_pending():
     hook = Hook()
     hook.record("split", (), ())

@@ -257,10 +257,13 @@ class _Group:
             _written(self.ranks) if self.ranks else None,
             self.backend or None,
             issued,
-            number(_SEQ(self.open[0])) - 1 if self.open and self.numbered else issued,
+            self._last_before(self.open[0]) if self.open and self.numbered else issued,
             pack_calls(table.places(recent)),
             tuple(sorted(ident for ident in map(_ident, idents) if ident is not None)),
         )
+
+    def _last_before(self, entry: Entry) -> int:
+        return number(_SEQ(entry)) - 1
 
     def pending(self, entry: Entry, table: CallTable, now: float | None) -> Pending:
         peer = read_title(entry["profiling_name"])[2]
@@ -308,6 +311,11 @@ class _HookedGroup(_Group):
         else:
             self.open = list(itertools.takewhile(lambda entry: not entry["retired"], reversed(with_work)))[::-1]
         self.unfinished = self.open + transfers
+
+    def _last_before(self, entry: Entry) -> int:
+        """Not a number that another backend took here: a peer may have given it to a call that this rank skipped."""
+        earlier = (_SEQ(other) for other in self.entries if not other.get("is_p2p") and _SEQ(other) < _SEQ(entry))
+        return number(max(earlier, default=_SEQ(entry) - 1))
 
     def _started(self, entry: Entry) -> bool | None:
         reached = self._reached.get(entry.get("op_id", -1))
