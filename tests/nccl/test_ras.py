@@ -10,8 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from nccl import fake_ras
+from nccl.observing import SOURCE, SPINNING, STALL
+from nccl.simulator import SYNC_LINE, frames_at
 
 from whyhang.collect.ras import ask_ras
+from whyhang.diagnosing import diagnose
+from whyhang.model import Evidence, Frame, Process, Thread
 from whyhang.readers.ras import read_report
 
 
@@ -77,6 +81,16 @@ def test_a_port_that_another_job_listens_on_is_never_asked(ours_listens_too, why
         assert commands_received(stranger) == commands_received(rank) == []
     assert events == ()
     assert why in gap.why
+
+
+@pytest.mark.parametrize(("launched", "culprits"), [([9, 8, 9], (1,)), ([8, 9, 8], ()), ([9, 9, 9], ())])
+def test_under_attach_the_counts_name_a_rank_among_hosts_that_wait_on_one_line(launched, culprits):
+    host = Thread(tuple(Frame(*frame) for frame in frames_at(SYNC_LINE)), main=True, activity=SPINNING)
+    ranks = tuple(Process(rank, 3, pid=500 + rank, state="alive", uses_gpu=True, threads=(host,)) for rank in range(3))
+    events = read_report(fake_ras.json_report(launched))
+    diagnosis = diagnose(Evidence("attach", ranks, stall=STALL, events=events, snippets=SOURCE))
+    assert diagnosis.verdict == "hung"
+    assert diagnosis.findings[0].culprit_ranks == culprits
 
 
 def test_equal_counts_are_not_taken_for_health():
