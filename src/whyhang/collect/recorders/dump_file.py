@@ -44,9 +44,13 @@ def dump_through_file(rank: Rank, request: Callable[[], bool], end: float) -> Du
                 rank.path(name).unlink()
                 may_be_written = False
             return dump
-        except TimeoutError:
+        except OSError as error:
+            if not may_be_written:
+                raise
+            is_late = isinstance(error, TimeoutError)
+            why = "torch wrote no dump in time, as when the GIL is held" if is_late else error.strerror or str(error)
             kept = "".join(f"; the earlier dump is kept as {aside}" for aside in moved.values())
-            raise NoDump(f"torch wrote no dump in time, as when the GIL is held{kept}") from None
+            raise NoDump(f"{why}{kept}") from None
         finally:
             if not may_be_written:
                 for name, aside in moved.items():

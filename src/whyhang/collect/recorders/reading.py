@@ -76,7 +76,7 @@ def _read_rank(process: Process, is_hung: bool, remote_exec: bool) -> _Recorders
     remedy = next_time(rank, remote_exec) if process.uses_gpu else "Start the job under `whyhang run`."
     way_in = _way_in(rank, remote_exec)
     if way_in is None:
-        why = f"nothing lets torch {rank.torch_version or 'here'} be asked for its Flight Recorder"
+        why = "the job has switched on no way to ask for its Flight Recorder"
         return _Unread(why, remedy) if process.uses_gpu else None
     if process.uses_gpu and not is_hung and rank.release < _FIRST_SAFE_WHILE_WORK_ENDS:
         return _Unread("before torch 2.14, a dump is safe only in a job that is hung")
