@@ -23,6 +23,8 @@ _MAX_PLACES = 256
 _BUSY = 0.3
 _SMALL_SHARE, _SMALL_BYTES_PER_S = 0.1, 256_000
 """Below both, a thread may be a monitor."""
+_COST_OF_A_PAUSE_S = 0.02
+"""Far more processor time than it takes a sleeping thread to be stopped and go back to sleep."""
 
 
 class Counters(NamedTuple):
@@ -130,7 +132,8 @@ class Meter:
             current = counters[thread.tid]
             places = {thread.stack} if _leads(thread) else set()
             track = self._tracks.setdefault(thread.tid, _Track(current, now, thread.stack, places))
-            track.counters = current if self.was_paused else track.counters
+            if self.was_paused and current.running_s - track.counters.running_s < _COST_OF_A_PAUSE_S:
+                track.counters = current
             change = Counters._make(new - old for new, old in zip(current, track.counters, strict=True))
             sockets_moved = flows if thread.native else unwatched
             if thread.syscall and _asks_through_zeromq(thread, change):

@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import subprocess
+import time
 from collections.abc import Collection
 
 import msgspec
@@ -15,7 +16,8 @@ from whyhang.model import Evidence, Gap, Process, Thread
 from whyhang.model.text import as_text
 
 MAX_PROCESSES = 4
-_DEADLINE_S = 10.0
+_DEADLINE_S = 20.0
+"""Most of the time goes on reading the symbols of a CUDA build's libraries, beside ranks that spin on every core."""
 _MAX_FRAMES, _MAX_NAME = 48, 120
 
 
@@ -37,11 +39,17 @@ class NativeStacks:
         self._gaps: list[Gap] = []
 
     def take(self, pids: Collection[int]) -> None:
+        deadline = time.monotonic() + _DEADLINE_S + 1
         for pid, task in [(pid, Task(functools.partial(_dump, pid))) for pid in pids]:
+            what = f"the native frames of process {pid}"
             try:
-                self._frames |= {(pid, thread.thread_id): thread.frames for thread in task.result(_DEADLINE_S + 1)}
-            except (OSError, subprocess.TimeoutExpired, msgspec.MsgspecError) as error:
-                self._gaps = [Gap(f"the native frames of process {pid}", str(error)[:200])]
+                threads = task.result(max(deadline - time.monotonic(), 0))
+            except (subprocess.TimeoutExpired, TimeoutError):
+                self._gaps = [Gap(what, f"py-spy gave no answer in {_DEADLINE_S:.0f} s")]
+            except (OSError, msgspec.MsgspecError) as error:
+                self._gaps = [Gap(what, str(error)[:200])]
+            else:
+                self._frames |= {(pid, thread.thread_id): thread.frames for thread in threads}
 
     def add_to(self, evidence: Evidence) -> Evidence:
         if not self._frames and not self._gaps:

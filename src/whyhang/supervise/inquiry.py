@@ -80,6 +80,7 @@ class Inquiry:
             evidence = replace(self._previous, stall=evidence.stall)
         self._previous = evidence
         self.intact = self.intact if lost_a_peer(evidence) else evidence
+        pauses_left = self._pauses_left
         look = self._tell_work_from_waiting(self._look(evidence, view))
         best = look.diagnosis.findings[0] if look.diagnosis.verdict == "hung" and view.settled else None
         proof = look.diagnosis.gist if best else None
@@ -88,13 +89,14 @@ class Inquiry:
         self._proof = proof
         if best and self._sampler.holds_back:
             self._sampler.hung = self.awaits_confirmation = True
-        if best and not self.awaits_confirmation and self._extras is None:
+        if best and not self.awaits_confirmation:
             look = self.with_native_frames(look)
-            if look.diagnosis.verdict != "hung":  # A host that seemed to wait for its GPU computes.
-                return look
+        if self._pauses_left < pauses_left and look.diagnosis.verdict == "hung":
+            self.awaits_confirmation = True  # Native frames take seconds to read, in which the job may have gone on.
+        if best and not self.awaits_confirmation and look.diagnosis.verdict == "hung" and self._extras is None:
             self._extras = _ask_once_hung(evidence, best.cause in ("transport", "gpu_fault"))
             if any(self._extras):
-                look = self._look(self._previous, view)
+                look = self._look(evidence, view)
         return look
 
     def _tell_work_from_waiting(self, look: Look) -> Look:
@@ -109,7 +111,13 @@ class Inquiry:
         return look
 
     def with_native_frames(self, look: Look) -> Look:
-        return self._pause(look, in_native_code(look.evidence)) if self._pauses_left else look
+        """Read the native frames of those at the bottom of the wait graph. That is the stall's last pause."""
+        if not self._pauses_left:
+            return look
+        read = self._pause(look, in_native_code(look.evidence))
+        if read is not look:
+            self._pauses_left = 0
+        return read
 
     def _pause(self, look: Look, processes: Sequence[Process]) -> Look:
         """Read the native frames of the first few of these that are on this node and have not been read."""
