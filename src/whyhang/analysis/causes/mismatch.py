@@ -24,6 +24,7 @@ from whyhang.analysis.causes.own_gpu import explain_blocked_hosts
 from whyhang.analysis.causes.races import explain_race
 from whyhang.analysis.graph import Bottom, Operation
 from whyhang.analysis.states import Scene
+from whyhang.knowledge.frameworks import framework_call
 from whyhang.knowledge.stacks import (
     has,
     in_backward,
@@ -72,7 +73,10 @@ def explain_mismatch(job: Scene, bottom: Bottom, operations: Sequence[Operation]
     stuck = next((w for op in operations for w in op.waiters if w.rank in suspects), operations[0].waiters[0])
     silent = (blocked.seq or 0) - (parting.seq or 0) if blocked and parting.seq else 0
     group, guard = blocked.group or "" if blocked else "", reading.guard
-    facts = [_summary(reading, silent), _remedy(reading)]
+    facts = [_summary(reading, silent)]
+    framework = framework_call(_stack(job, reading.extra), reading.how)
+    if reading.how != "size" or not (framework and framework.doing):  # Else the sizes are not the user's to choose.
+        facts.append(_remedy(reading))
     if reading.how == "ran_out" and not (guard and guard.block.breaks):
         facts += later_break(job, _stack(job, reading.extra), reading.at)
     facts.append(Fact("framework", stack=_stack(job, reading.extra), names=[reading.how]))
