@@ -7,10 +7,14 @@ from nccl.standin import HANGS, HEALTHY, Job, run
 VERSIONS = ("2.14", "2.16")
 """The last with the old NCCL backend, and the latest with nccl2."""
 NO_RECORDER = {"TORCH_FR_BUFFER_SIZE": "0"}
+CORE = {("dense_detector", "2.14"), ("fused_kernel", "2.14"), ("periodic_eval", "2.14")}
+"""Part of `make test`, which builds only the Makefile's STANDIN_ENV."""
 
 
 def on_each_version(jobs, *also):
-    return pytest.mark.parametrize(("name", "version"), [*((n, v) for n in jobs for v in VERSIONS), *also])
+    pairs = [*((name, version) for name in jobs for version in VERSIONS), *also]
+    cases = [pytest.param(*pair, marks=[pytest.mark.core] if pair in CORE else []) for pair in pairs]
+    return pytest.mark.parametrize(("name", "version"), cases)
 
 
 def text_of(finding):
