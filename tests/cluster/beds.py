@@ -23,8 +23,9 @@ _SLURM_CONF = """
     SchedulerParameters=batch_sched_delay=0,sched_interval=1
     MailProg=/bin/true
     ReturnToService=2
-    NodeName=n1 NodeAddr=10.77.0.11 CPUs=2 State=UNKNOWN
-    NodeName=n2 NodeAddr=10.77.0.12 CPUs=2 State=UNKNOWN
+    GresTypes=gpu
+    NodeName=n1 NodeAddr=10.77.0.11 CPUs=2 Gres=gpu:2 State=UNKNOWN
+    NodeName=n2 NodeAddr=10.77.0.12 CPUs=2 Gres=gpu:2 State=UNKNOWN
     PartitionName=all Nodes=n1,n2 Default=YES State=UP
 """
 _HOSTS = "127.0.0.1 localhost\n10.77.0.1 head\n10.77.0.11 n1\n10.77.0.12 n2\n"
@@ -78,6 +79,8 @@ class Slurm(Lan):
         super().__init__(box)
         self._box, folder = box, box.folder / "slurm"
         box.environment["SLURM_CONF"] = str(box.write("slurm/slurm.conf", _SLURM_CONF.format(folder=folder)))
+        # Slurm hands out any device file as a GPU.
+        box.write("slurm/gres.conf", "Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
         (folder / "munge.key").write_bytes(os.urandom(64))
         (folder / "munge.key").chmod(0o600)
         files = {"socket": "munge.socket", "key-file": "munge.key", "pid-file": "munge.pid", "seed-file": "munge.seed"}

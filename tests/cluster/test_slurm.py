@@ -7,7 +7,7 @@ import shlex
 import pytest
 from cluster.beds import Slurm
 from cluster.nodes import NOTIFY, TRAINING, answer, explain, line_of, notifications
-from harness import ROOT, WHYHANG, wait_for
+from harness import PYTHON, ROOT, WHYHANG, wait_for
 
 DOCS = ROOT / "docs" / "operations.md"
 TORCHRUN = f"torchrun --nnodes 2 --node-rank $SLURM_NODEID --master-addr n1 --nproc-per-node 2 {TRAINING}"
@@ -57,6 +57,16 @@ def test_attach_needs_no_whyhang_in_the_job_and_the_client_is_never_called_hung(
     slurm.wait_for_text(job, "srun ended with")
     assert "srun ended with 0" in slurm.log(job)
     assert "type `srun [OPTIONS] whyhang run -- COMMAND`" in slurm.log(job)
+
+
+def test_attach_sees_all_the_gpus_of_a_job_that_asked_for_them_by_task(slurm):
+    job = slurm.submit(srun("sh -c 'echo started; sleep infinity'"), "--ntasks-per-node", "2", "--gpus-per-task", "1")
+    slurm.wait_for_text(job, "started", 4)
+    ask = (
+        "from whyhang.cluster import schedulers as s; "
+        f"print(s.on_every_node(s.slurm('{job}'), ['printenv', 'SLURM_STEP_GPUS'], 30).printed.decode())"
+    )
+    assert slurm.head.ask(PYTHON, "-c", ask).split() == ["0,1", "0,1"]
 
 
 def test_the_documented_script_requeues_a_job_that_was_stopped(box, slurm):
