@@ -89,7 +89,7 @@ CASES = {
     ),
     # The allocator's warning.
     "the suspect ran out of memory": Case(
-        steps(1, 5) + refused(2) + RANK_2_DIFFERS, "hung", "collective_mismatch", (2,), "rank 2 ran out of memory"
+        steps(1, 5) + refused(2) + RANK_2_DIFFERS, "hung", "collective_mismatch", (2,), "rank 2 also ran out of memory"
     ),
     "the suspect ran out of memory on the second try too": Case(
         steps(1, 5) + refused(2) * 2 + RANK_2_DIFFERS, "hung", "swallowed_exception", (2,), "out-of-memory error"

@@ -72,11 +72,11 @@ WORDS = {
         tries="Pass the Flight Recorder's dumps, which name each rank's calls, to `whyhang explain`. Torch writes them "
         "at a timeout; TORCH_FR_DUMP_TEMP_FILE says where."),
     # The allocator's warnings.
-    "suspect_allocation_failed": Words("Before that, {ranks} ran out of memory on {ranks:=its GPU/their GPUs}, and "
+    "suspect_allocation_failed": Words("{Ranks} also ran out of memory on {ranks:=its GPU/their GPUs}, and "
         "may have caught the error and skipped a step.",
         tries="Look for an `except` that catches the out-of-memory error. Let it end the job, or have all ranks agree "
         "to skip the step with an all_reduce of a flag."),
-    "allocation_failed": Words("Before that, {ranks} ran out of memory on {ranks:=its GPU/their GPUs}, which may be "
+    "allocation_failed": Words("{Ranks} also ran out of memory on {ranks:=its GPU/their GPUs}, which may be "
         "harmless: torch frees its cache and tries again.",
         tries="Check whether the job catches an out-of-memory error and skips the step on that rank alone."),
     # Endings from outside.

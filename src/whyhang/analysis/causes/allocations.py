@@ -12,10 +12,10 @@ _OF_A_SKIPPED_STEP = ("collective_mismatch", "rank_stuck", "uneven_work", "unkno
 
 
 def with_failed_allocations(log: Log, clue: Clue) -> Clue:
-    """Add to the clue of a time-out the failed allocations that came before it, with no training in between."""
+    """Add to the clue of a time-out the failed allocations that no training followed."""
     if not log.time_outs or clue.cause not in _OF_A_SKIPPED_STEP:
         return clue
-    warnings = log.not_after(log.of("allocation_failed"), log.time_outs)
+    warnings = log.of("allocation_failed")
     if not clue.suspects:
         ranks = ranks_of(warnings)
         if not ranks or len(ranks) >= (log.size or 0):

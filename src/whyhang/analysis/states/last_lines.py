@@ -10,6 +10,7 @@ from whyhang.model import Event, Fact
 _TIME = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)[T ](\d\d):(\d\d):(\d\d)")
 _LONG_SILENCE_S = 1200
 _TRACEBACK_LINES = 30
+_LINES_AFTER_A_PASTE = 2
 
 
 def ended_well(log: Log) -> Event | None:
@@ -60,7 +61,7 @@ def how_far(log: Log) -> Iterator[Sign]:
     starting, aborted = ([c for c in comms if c.values.get("state") == s] for s in ("initstart", "abortcomplete"))
     size = (starting[0].number("size") or 0) if starting else 0
     lacking = tuple(set(range(size)) - set(ranks_of(starting))) if len(ranks_of(starting)) == size - 1 > 0 else ()
-    refused_twice = [event for event in log.last("allocation_failed") if "times" in event.values]
+    refused_twice = [event for event in log.last("allocation_failed", _LINES_AFTER_A_PASTE) if "times" in event.values]
     stages = {
         "ends_out_of_memory": refused_twice,
         "ends_building": log.last("extensions_root"),
