@@ -70,8 +70,11 @@ def test_the_rank_that_skipped_a_collective_is_named(box, environment, server, v
     attached = Attached(box, python_of(environment), ("skips", "nccl", server), env=variables)
     finding = attached.shell.finding
     assert (finding["cause"], finding["confidence"], finding["culprit_ranks"]) == ("collective_mismatch", "proven", [1])
-    if environment == "cuda-2.14":  # The server of 2.16 gives no frames.
+    if environment == "cuda-2.14":
         assert [finding["went_wrong_at"]["line"]] == marked_lines(JOB)
+    else:  # The line on which the hosts wait is not to stand in for the call's.
+        assert finding["went_wrong_at"] is None
+        assert "sends no frames" in attached.gaps
     attached.assert_dumps_are_as_they_were()
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from whyhang.analysis.graph import Bottom, Node
 from whyhang.analysis.states import ranks_of
-from whyhang.knowledge.stacks import in_backward, own_code, own_frame, place_of, stack_of
+from whyhang.knowledge.stacks import in_backward, operation_in, own_code, own_frame, place_of, stack_of
 from whyhang.model import Basis, Block, Cause, Divergence, Fact, Frame
 
 MAX_GROUPS = 4
@@ -71,12 +71,23 @@ def _sets_up_a_communicator(node: Node) -> bool:
     return position.pending.seq == 1 and node.frame == own_frame(position.call.stack)
 
 
+def is_unplaced(node: Node) -> bool:
+    """Its call was recorded without frames, as torch's worker server sends it, and its host has since left the call."""
+    position = node.position
+    if position is None or position.pending is None or not position.on_device or node.thread is None:
+        return False
+    has_left = bool(node.stack) and operation_in(node.stack) is None
+    return has_left and not position.call.stack and not position.call.in_backward
+
+
 def _waiting_in(nodes: list[Node]) -> Fact:
     position, stack, host = nodes[0].position, stack_of(nodes[0]), nodes[0].frame
     if position is None:
         return Fact("standing", states=nodes, stack=stack)
     if position.on_device and position.call.in_backward and not in_backward(stack):
         stack = position.call.stack  # Autograd's thread has no frames, and the host has left the backward pass.
+    if is_unplaced(nodes[0]):
+        stack = ()
     one_size = all(node.position and node.position.call.shape == position.call.shape for node in nodes)
     pending = position.pending if position.pending and len({id(node.targets[0]) for node in nodes}) == 1 else None
     peers = [position.peer] if len(nodes) == 1 and position.peer is not None else []

@@ -18,7 +18,7 @@ from whyhang.analysis.causes.branches import (
     own_part,
     try_around,
 )
-from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, blameless, waiting
+from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, blameless, is_unplaced, waiting
 from whyhang.analysis.causes.habits import HABIT, is_one_turn_too_many
 from whyhang.analysis.causes.own_gpu import explain_blocked_hosts
 from whyhang.analysis.causes.races import explain_race
@@ -63,6 +63,8 @@ def explain_mismatch(job: Scene, bottom: Bottom, operations: Sequence[Operation]
     parting = first_parting(job, blocked.group or "", blocked.seq or 0) if blocked else None
     parting = parting or _parting_by_waits(job, operations, blocked)
     reading = _read(job, parting.sides[0], parting.sides[1])
+    if any(is_unplaced(waiter) for operation in operations for waiter in operation.waiters):
+        reading = _without_lines(parting.sides[0], parting.sides[1])
     if not blocked and reading.how != "ran_out" and any(side.call.op == GPU_WAIT for side in parting.sides):
         return _explain_hosts_apart(job, bottom, parting.sides)
     if not blocked and _stacks_cannot_tell(job, parting.sides, bool(reading.guard and reading.guard.about_rank)):
@@ -189,6 +191,12 @@ def _read(job: Scene, many: Side, few: Side) -> _Reading:
         is_taken = leaving in candidates[extra] and loop_left(job, stacks[extra], stacks[lacking], None)
         at = Frame(leaving.frame.file, leaving.block.line, leaving.frame.function) if is_taken else at
     return _Reading("added" if culprit is extra else "skipped", culprit, extra, lacking, at, guard, candidates[extra])
+
+
+def _without_lines(many: Side, few: Side) -> _Reading:
+    """The hosts' lines say nothing of these calls, not even whether they are one call or two."""
+    minority = few if len(few.ranks) < len(many.ranks) else None
+    return _Reading("differs", minority, few, many)
 
 
 def _guards(job: Scene, side: Side, other: Side) -> list[Guard]:

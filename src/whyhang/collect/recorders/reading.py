@@ -27,6 +27,12 @@ _BETWEEN_READINGS_S = 0.5
 _FIRST_SAFE_WHILE_WORK_ENDS = (2, 14)
 """Before it, NCCL's watchdog can free an event that a dump is about to query."""
 
+_NO_FRAMES = Gap(
+    "the lines that made the collectives",
+    "torch's worker server sends no frames",
+    "`whyhang run -- COMMAND` records them.",
+)
+
 _WayIn = Callable[[float], dict[str, Dump]]
 _Recorders = dict[str, History]
 """A rank's, by backend."""
@@ -66,7 +72,11 @@ def read_recorders(processes: Sequence[Process], is_hung: bool, remote_exec: boo
         elif result is not None:
             recorders[process.pid] = result
     gaps = [Gap(f"the collectives of {name_ranks(ranks)}", *reason) for reason, ranks in unread.items()]
-    return Reading(_one_history_each(recorders), gaps)
+    histories = _one_history_each(recorders)
+    calls = [call for history in histories.values() for call in history.calls]
+    if calls and not any(call.stack for call in calls):
+        gaps.append(_NO_FRAMES)
+    return Reading(histories, gaps)
 
 
 def _read_rank(process: Process, is_hung: bool, remote_exec: bool) -> _Recorders | _Unread | None:
