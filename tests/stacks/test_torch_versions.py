@@ -6,17 +6,18 @@ from never.comparing import check_compilation_is_unchanged, check_training_is_un
 from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for
 
 OWN = "the torch of `make test`"
-STACKS = ["torch-2.5", "torch-2.7", "torch-2.9", "torch-2.10", "torch-2.14"]
+STACKS = ["torch-2.5", "torch-2.7", "torch-2.9", "torch-2.10", "torch-2.14", "cuda-2.15", "cuda-2.16"]
+"""The CUDA builds run on gloo here."""
 # The script, the cause, the culprit, and the stacks that it runs on.
 HANGS = {
     "late_rank": ("histories.py", "lock_deadlock", 1, STACKS),
     "skipped_scalar": ("classic.py", "collective_mismatch", 1, STACKS),
     "short_shard": ("classic.py", "uneven_work", 2, STACKS),
-    "second_life": ("histories.py", "collective_mismatch", 1, [OWN, "torch-2.7", "torch-2.9"]),
-    "two_backends": ("histories.py", "collective_mismatch", 1, ["torch-2.7", "torch-2.14"]),
+    "second_life": ("histories.py", "collective_mismatch", 1, [OWN, "torch-2.7", "torch-2.9", "cuda-2.16"]),
+    "two_backends": ("histories.py", "collective_mismatch", 1, ["torch-2.7", "torch-2.14", "cuda-2.16"]),
     "unknown_backend": ("histories.py", "lock_deadlock", 1, [OWN, "torch-2.9"]),
     "skipped_on_unknown_backend": ("histories.py", "collective_mismatch", 1, ["torch-2.14"]),
-    "from_native_code": ("histories.py", "lock_deadlock", 1, ["torch-2.5", "torch-2.10"]),
+    "from_native_code": ("histories.py", "lock_deadlock", 1, ["torch-2.5", "torch-2.10", "cuda-2.16"]),
     "in_a_future": ("histories.py", "lock_deadlock", 1, ["torch-2.7"]),
 }
 each_hang = pytest.mark.parametrize(
@@ -49,7 +50,7 @@ def test_training_is_unchanged(box, stack):
     check_training_is_unchanged(box, python_of(stack))
 
 
-@pytest.mark.parametrize("stack", ["torch-2.5", "torch-2.7", "torch-2.14"])
+@pytest.mark.parametrize("stack", ["torch-2.5", "torch-2.7", "torch-2.14", "cuda-2.16"])
 def test_compilation_is_unchanged(box, stack):
     check_compilation_is_unchanged(box, python_of(stack))
 
