@@ -9,7 +9,7 @@ from whyhang.model.job import Job
 from whyhang.model.process import Process
 from whyhang.wording.gpus import describe_gpus
 
-WAITING = Gpu(0, "V100", utilisation_percent=100, power_w=75, power_limit_w=300)
+WAITING = Gpu(0, "V100", utilisation_percent=100, power_w=75, power_limit_w=300, memory_total_mb=32768)
 
 
 def node(process, *gpus):
@@ -38,6 +38,11 @@ def rank(**fields):
 )
 def test_utilisation_alone_is_never_computing(reading, computing):
     assert is_computing(node(rank(), replace(WAITING, **{"pids": (7,), **reading})), rank()) is computing
+
+
+def test_a_gpu_that_shares_the_hosts_memory_is_not_judged_by_its_traffic():
+    gb10 = Gpu(0, "GB10", utilisation_percent=96, power_w=60, pids=(7,), memory_busy_percent=0)
+    assert is_computing(node(rank(), gb10), rank()) is None
 
 
 def test_a_process_without_a_gpu_says_nothing():

@@ -40,7 +40,8 @@ def rank_at(line, *unfinished, native=(), started=None, size=3):
 def on_gpus(*ranks, nvml=True, devices=None):
     devices = devices or [(index,) for index in range(len(ranks))]
     evidence = job_of(*(replace(rank, uses_gpu=True, devices=own) for rank, own in zip(ranks, devices, strict=True)))
-    gpus = tuple(Gpu(index, utilisation_percent=100, memory_busy_percent=0) for index in range(len(ranks)) if nvml)
+    spinning = {"utilisation_percent": 100, "memory_total_mb": 81559, "memory_busy_percent": 0}
+    gpus = tuple(Gpu(index, **spinning) for index in range(len(ranks)) if nvml)
     return replace(evidence, machines=(Machine("a", gpus=gpus),), snippets=SOURCE)
 
 

@@ -9,7 +9,15 @@ from whyhang.model.code import Frame, Snippet
 from whyhang.model.evidence import Evidence, Gpu, Machine, Stall
 from whyhang.model.process import Activity, Process, Thread
 
-WAITING = Gpu(0, utilisation_percent=100, power_w=129.0, power_limit_w=700.0, pids=(7,), memory_busy_percent=0)
+WAITING = Gpu(
+    0,
+    utilisation_percent=100,
+    power_w=129.0,
+    power_limit_w=700.0,
+    memory_total_mb=81559,
+    pids=(7,),
+    memory_busy_percent=0,
+)
 SHARED = replace(WAITING, power_w=224.0, memory_busy_percent=2)
 IDLE = replace(WAITING, utilisation_percent=0)
 

@@ -15,7 +15,7 @@ from whyhang.readers.flight_recorder import read_history
 
 STUCK = Thread((Frame("/job/train.py", 40, "main"),), main=True, activity=ASLEEP, syscall=Syscall("sleep", True))
 SYNCS = Thread((Frame("/job/train.py", 30, "main"),), main=True, activity=SPINNING)
-SPINS = Gpu(0, None, None, "0000:1b:00.0", 100, 130.0, 700.0, memory_busy_percent=0)
+SPINS = Gpu(0, None, None, "0000:1b:00.0", 100, 130.0, 700.0, memory_total_mb=81559, memory_busy_percent=0)
 EMPTY = History("flight_recorder", groups=(GroupLog("0", ranks="0-2", issued=0, completed=0),))
 
 

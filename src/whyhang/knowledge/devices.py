@@ -64,12 +64,20 @@ def state_of(gpu: Gpu) -> GpuState:
     if gpu.utilisation_percent < _IDLE_PERCENT:
         return "idle"
     spins = gpu.utilisation_percent >= _SPINNING_PERCENT
-    if gpu.memory_busy_percent is not None:  # Power misleads: a hung H100 draws 152 W, and may be capped at 250 W.
-        return "computing" if gpu.memory_busy_percent >= _TRAFFIC_PERCENT else "waiting" if spins else "unclear"
+    traffic = memory_traffic(gpu)
+    if traffic is not None:  # Power misleads: a hung H100 draws 152 W, and may be capped at 250 W.
+        return "computing" if traffic >= _TRAFFIC_PERCENT else "waiting" if spins else "unclear"
     if gpu.power_w is None or not gpu.power_limit_w:
         return "unclear"
     power = gpu.power_w / gpu.power_limit_w
     return "computing" if power >= _COMPUTING_POWER else "waiting" if spins and power < _WAITING_POWER else "unclear"
+
+
+def memory_traffic(gpu: Gpu) -> int | None:
+    """In percent. A GB10 (DGX Spark) shares the host's memory: NVML gives no total for it, and always 0 traffic."""
+    if gpu.memory_total_mb is None and gpu.memory_busy_percent == 0:
+        return None
+    return gpu.memory_busy_percent
 
 
 def known_gpus(machine: Machine, process: Process) -> list[Gpu]:
