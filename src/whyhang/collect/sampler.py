@@ -104,7 +104,7 @@ class Sampler:
         """Give the processes with these pids their histories, and add the source of the calls in them."""
         processes = [
             scrub_process(replace(process, history=histories[process.pid]), self.secrets)
-            if process.pid in histories
+            if process.pid is not None and process.pid in histories
             else process
             for process in evidence.processes
         ]
