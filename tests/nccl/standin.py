@@ -40,7 +40,7 @@ HANGS = {
     "retrieval_eval": Job("retrieval_eval", 2, "rank_stuck", (0,), "both use GPU 1", ("STANDIN_NO_PREEMPTION=1",)),
     "checkpoint_fsdp": Job("checkpoint_fsdp", 2, "collective_mismatch", (0,), "save_checkpoint"),
     "vocab_startup": Job("vocab_startup", 3, "blocked_io", (1,), "fetch_vocabulary"),
-    "ring_attention": Job("ring_attention", 2, "group_cycle", (1,), "send"),
+    "ring_attention": Job("ring_attention", 2, "group_cycle", (0, 1), "send"),
     "crossed_receives": Job("overlapped_work", 2, "group_cycle", (0, 1), "recv", arguments=("hang",)),
     "expert_groups": Job("expert_groups", 3, "group_cycle", (2,), "in one order"),
     "spawned_workers": Job("spawned_workers", None, "rank_died", (1,), "all_reduce"),

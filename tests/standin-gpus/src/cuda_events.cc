@@ -60,6 +60,11 @@ API int cudaEventQuery(Event* event) {
   return event->latest()->is_reached ? SUCCESS : CUDA_NOT_READY;
 }
 
+// The driver's call, which whyhang's probe makes. Its events and its results are the runtime's.
+API int cuEventQuery(Event* event) {
+  return cudaEventQuery(event);
+}
+
 API int cudaEventSynchronize(Event* event) {
   std::shared_ptr<Recording> recording = event->latest();
   wait_until([recording] { return recording->is_reached.load(); });
