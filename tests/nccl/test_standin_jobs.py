@@ -36,9 +36,18 @@ def test_a_hang_is_explained(box, name, version):
 
 @on_each_version(HEALTHY)
 def test_a_healthy_job_is_left_alone(box, name, version):
-    started = run(box, HEALTHY[name], version)
+    needs_lazy = (name, version) == ("pipeline_prefetch", "2.16")  # See the next test.
+    started = run(box, HEALTHY[name], version, DIST_BACKEND="nccl-lazy" if needs_lazy else "nccl")
     assert (started.status, started.report["verdict"]) == (0, "healthy"), started.stderr
     assert "HUNG" not in started.stderr
+
+
+def test_on_nccl2_a_receive_that_is_posted_early_holds_back_a_send(box):
+    """The job hangs there without whyhang too."""
+    started = run(box, HEALTHY["pipeline_prefetch"], "2.16")
+    assert (started.status, started.finding["cause"]) == (124, "group_cycle"), started.stderr
+    assert "Rank 0 has issued the send that a peer waits for" in text_of(started.finding), started.stderr
+    assert "nccl-lazy" in started.finding["next_steps"][0]
 
 
 @pytest.mark.parametrize("name", ["supernet_search", "skipped_scalars", "translation_oom", "retrieval_eval"])

@@ -80,6 +80,10 @@ WORDS = {
     "one_order": Words(tries="Make all ranks enter these groups' collectives in one order."),
     "pair_transfers": Words(tries="Pair each send with a recv: let every other rank receive first, or use "
         "`batch_isend_irecv`."),
+    "one_queue": Words(shows="{Ranks} has issued the {call:op} that a peer waits for, but behind its {other_call:op} "
+        "with another rank. From torch 2.15, `nccl` runs a group's sends and receives in order.",
+        tries='Issue the two in one `batch_isend_irecv`, or use the backend "nccl-lazy", which keeps each pair of '
+        "ranks apart."),
     "other_half": Words(tries="Find why {ranks} went on without its half of this {call:op}."),
     "same_branch": Words(tries="Every member of the group must [get past {branch} the same way.|make this call. Look "
         "for a condition that differs by rank.]"),

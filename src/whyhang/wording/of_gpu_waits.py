@@ -8,7 +8,7 @@ WORDS = {
         "{Ranks:is/are} blocked on earlier work of {ranks:=its GPU/their GPUs}, and never issued the {call:op}."
     ),
     "waits_for_gpu": Words(
-        shows="{Crowd:waits/wait} for the GPU at {stack}. No collective of torch's is unfinished there."
+        shows="{Crowd:waits/wait} for the GPU at {stack}. No collective of torch's is seen unfinished there."
     ),
     "never_began": Words(
         "{Ranks:has/have} issued the {call:op}, but {ranks:=its GPU/their GPUs} never began it: earlier work there "

@@ -58,6 +58,8 @@ def explain_cycle(job: Scene, bottom: Bottom) -> Clue:
             advice = Fact("other_half", suspects, call=skipped.position.call)
         elif guard or transfers:
             advice = Fact("same_branch", block=guard.block if guard else None)
+    if queued := _held_back_by_one_queue(inside[:_MAX_COMPARED]):
+        advice = queued
     more = len(inside) - len(links) or None
     facts = [Fact("cycle", ranks_of(inside), parts=links, number=more), *waiting(bottom.waiters)]
     framed = [stack for node in (first, *inside[:MAX_GROUPS]) if framework_call(stack := stack_of(node), "")]
@@ -66,6 +68,26 @@ def explain_cycle(job: Scene, bottom: Bottom) -> Clue:
     cause: Cause = "collective_mismatch" if guard and not guard.about_rank else "group_cycle"
     is_guessed = not bottom.proven and any(_is_guessed(job, node) for node in core)
     return Clue(cause, facts, suspects, at, call_site(first), "inferred" if is_guessed else "observed")
+
+
+def _held_back_by_one_queue(inside: list[Node]) -> Fact | None:
+    """A rank has issued the half that a peer waits for, but behind its transfer with another peer.
+
+    In torch 2.15 and 2.16, nccl2 runs a group's transfers in order. The old backend, unless given a `device_id`, and
+    nccl-lazy give each pair of ranks a communicator of its own.
+    """
+    waits = {(node.rank, node.position.call.op, node.position.peer) for node in inside if node.position}
+    for node in inside:
+        head = node.position.pending if node.position else None
+        history = node.process.history if node.process else None
+        log = history.group(head.group) if history and head else None
+        if head is None or head.call.op not in TRANSFERS or log is None or log.backend != "nccl2":
+            continue
+        for later in _queue(node):
+            other_half = "recv" if later.call.op == "send" else "send"
+            if later.group == head.group and later.peer != head.peer and (later.peer, other_half, node.rank) in waits:
+                return Fact("one_queue", ranks_of([node]), call=later.call, other_call=head.call)
+    return None
 
 
 def _one_sided(job: Scene, bottom: Bottom, inside: list[Node], odd: Odd, culprit: Node) -> Clue:

@@ -15,12 +15,13 @@ def explain_blocked_hosts(job: Scene, bottom: Bottom, missed: Operation, syncs: 
     """Name the hosts that wait in `syncs` for their GPUs, have nothing unfinished, and have not issued `missed`.
 
     What such a GPU runs is not on record. It may be a collective that torch did not make, in which the rank is right to
-    wait. So only a minority is named, and never more surely than `possible`.
+    wait. So only a minority is named, and never more surely than `possible`. Where nothing tells what has finished, it
+    takes a GPU that such a host shares with a rank that waits.
     """
     blocked = [waiter for sync in syncs for waiter in sync.waiters]
-    if any(sync.op != GPU_WAIT for sync in syncs) or not all(map(_has_nothing_unfinished, blocked)):
+    if any(sync.op != GPU_WAIT for sync in syncs) or not blocked or len(blocked) > len(missed.waiters):
         return None
-    if not blocked or len(blocked) > len(missed.waiters):
+    if not all(map(_has_nothing_unfinished, blocked)) and not _shared_gpu(job, blocked, missed.waiters):
         return None
     ranks = ranks_of(blocked)
     others = [node for node in bottom.waiters if node.rank not in ranks]
