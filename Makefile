@@ -55,6 +55,7 @@ test-fast: .venv/installed
 corpus: test-envs
 	rm -rf tests/corpus/cases
 	$(PYTEST) $(PROGRESS) -n $(WORKERS) -m 'not gpu' --record-corpus $(RECORDED)
+	cd tests && $(BIN)/python -m corpus.watchdogs
 	$(MAKE) answers
 
 answers: .venv/installed

@@ -51,13 +51,13 @@ class Recorder:
         for nodes in list(runs.values())[:1]:
             folder.mkdir(parents=True, exist_ok=True)
             for number, data in enumerate(nodes):
-                (folder / f"node{number}{SUFFIX}").write_text(self._anonymous(data.decode()) + "\n")
+                (folder / f"node{number}{SUFFIX}").write_text(anonymous(data.decode(), self._box.folder) + "\n")
             self._save_log(folder / "job.log")
 
     def _save_log(self, path):
         own, outputs = self._box.folder / "job.log", sorted(self._box.folder.glob("process*.[oe][ur][tr]"))
         text = "".join(file.read_text(errors="replace") for file in ([own] if own.exists() else outputs))
-        path.write_text(self._anonymous(_ADVERTS.sub("", _OURS.sub("", text))))
+        path.write_text(anonymous(_ADVERTS.sub("", _OURS.sub("", text)), self._box.folder))
         try:
             read_logs([path])
             says_something = path.stat().st_size < _MAX_LOG_BYTES
@@ -66,12 +66,14 @@ class Recorder:
         if not says_something:
             path.unlink()
 
-    def _anonymous(self, text):
-        places = {self._box.folder: "/job", sys.prefix: "/env", ROOT: "/project", ENVIRONMENTS: "/envs"}
-        places |= {sys.base_prefix: "/usr", Path.home(): "/home/user"}
-        for place in sorted(map(str, places), key=len, reverse=True):
-            text = re.sub(rf"{re.escape(place)}(?![\w-])", places.get(place) or places[Path(place)], text)
-        return re.sub(rf"(?<![\w-]){re.escape(socket.gethostname())}\b", "node", text)
+
+def anonymous(text, job_folder):
+    """Without this machine's name and paths."""
+    places = {job_folder: "/job", sys.prefix: "/env", ROOT: "/project", ENVIRONMENTS: "/envs"}
+    places |= {sys.base_prefix: "/usr", Path.home(): "/home/user"}
+    for place in sorted(map(str, places), key=len, reverse=True):
+        text = re.sub(rf"{re.escape(place)}(?![\w-])", places.get(place) or places[Path(place)], text)
+    return re.sub(rf"(?<![\w-]){re.escape(socket.gethostname())}\b", "node", text)
 
 
 def folder_for(test):
