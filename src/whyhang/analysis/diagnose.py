@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from whyhang.analysis.blame import blame
-from whyhang.analysis.causes.naming import name_signs, name_waits
+from whyhang.analysis.causes.naming import name_signs, name_waits, with_worker
 from whyhang.analysis.graph import Graph
 from whyhang.analysis.graph.aftermath import origins
 from whyhang.analysis.pace import compare
@@ -13,7 +13,7 @@ from whyhang.analysis.states.gpu_waits import may_be_spinning
 from whyhang.analysis.states.last_lines import ended_well
 from whyhang.analysis.states.machine import foreign_faults
 from whyhang.analysis.states.worlds import each_world
-from whyhang.analysis.verdict import Judgement, judge, urgency
+from whyhang.analysis.verdict import Judgement, judge_worlds
 from whyhang.knowledge.signs import OF_THE_MACHINE
 from whyhang.model import Conclusion, Evidence, Fact, Process, State
 
@@ -21,18 +21,18 @@ _UNCLEAR = frozenset({"native", "unknown", "device", "gil"})
 
 
 def conclude(evidence: Evidence) -> Conclusion:
-    graphs = [Graph(Scene(world)) for world in each_world(evidence)]
-    judged = [(judge(graph), graph) for graph in graphs]
-    judgement, graph = min(judged, key=lambda pair: urgency(*pair)) if judged[1:] else judged[0]
+    judgement, graph, worlds = judge_worlds(evidence)
     job, stall = graph.job, evidence.stall
     logged = (event.number("step") for event in reversed(job.log.of("progress")))
     steps = (process.step - process.steps_ahead for process in job.processes if process.step)
     step = min(steps, default=next((n for n in logged if n is not None), None))
-    conclusion = Conclusion(judgement.verdict, job, job.vantage, step, notes=_notes(graph, judgement, len(graphs)))
+    conclusion = Conclusion(judgement.verdict, job, job.vantage, step, notes=_notes(graph, judgement, worlds))
     conclusion = conclusion._replace(comparison=compare(evidence.paces))
     if judgement.verdict == "healthy":
         return conclusion
     waits = [] if judgement.is_over else name_waits(graph, judgement.works_within_s)
+    if judgement.worker:
+        waits = with_worker(waits, judgement.worker, is_slow=judgement.verdict == "slow")
     signs = name_signs(graph, graph.origins if judgement.is_over else origins(job, (), is_over=False))
     conclusion = conclusion._replace(explanations=blame(waits, signs))
     crowds = [] if judgement.is_over or job.is_blind or job.is_blurred or job.elsewhere else fold(graph)

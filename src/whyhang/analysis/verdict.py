@@ -1,13 +1,16 @@
-"""The verdict. It is the only thing, with the user's policy, that may stop a job."""
+"""The verdict. Whether a job that is hung may be stopped is for `stopping.py` to say."""
 
 from typing import NamedTuple
 
-from whyhang.analysis.graph import Bottom, Graph
+from whyhang.analysis.graph import Bottom, Graph, Node
+from whyhang.analysis.states import Scene
 from whyhang.analysis.states.endings import is_left_hanging
 from whyhang.analysis.states.last_lines import ended_well
 from whyhang.analysis.states.unprobed import all_go_round
+from whyhang.analysis.states.worlds import each_world
+from whyhang.analysis.stillness import Worker
 from whyhang.knowledge.signs import OF_THE_MACHINE, SIGNS
-from whyhang.model import Stall, Verdict
+from whyhang.model import Evidence, Stall, Verdict
 
 _SHOWN: dict[str, Verdict] = {"wait": "hung", "end": "failed", "nothing": "unknown"}
 
@@ -20,6 +23,16 @@ class Judgement(NamedTuple):
     idle_for_s: float | None = None
     works_within_s: float | None = None
     """For a slow job: whatever has worked this recently is at work."""
+    worker: Worker | None = None
+    """What works in a job that is hung, or is all that keeps it slow, though nothing is seen to wait for it."""
+
+
+def judge_worlds(evidence: Evidence) -> tuple[Judgement, Graph, int]:
+    """The judgement and the graph of the world that matters most, and how many worlds there are."""
+    graphs = [Graph(Scene(world)) for world in each_world(evidence)]
+    judged = [(judge(graph), graph) for graph in graphs]
+    judgement, graph = min(judged, key=lambda pair: _urgency(*pair)) if judged[1:] else judged[0]
+    return judgement, graph, len(graphs)
 
 
 def judge(graph: Graph) -> Judgement:
@@ -55,23 +68,61 @@ def _of_a_moment(graph: Graph) -> Judgement:
     if stall is None:
         waits = job.log.time_outs or (graph.bottoms and graph.operations)
         return Judgement("hung" if waits else "unknown", is_of_a_stall=True)
+    worker = _bystander_at_work(graph, stall)
+    is_awaited = idle is not None and idle < lately_s(graph, stall)
+    if worker and any(map(_may_wait_for_anything, graph.bottoms)):
+        idle = worker.ago_s if idle is None else min(idle, worker.ago_s)
     verdict = _of_a_stall(graph, stall, idle)
     if verdict != "healthy" and job.elsewhere:  # Its silence says nothing about the job.
-        return Judgement("hung" if stall.quiet_for_s >= (stall.max_quiet_s or float("inf")) else "unknown", False, True)
+        return Judgement("hung" if has_run_out_of_time(stall) else "unknown", False, True)
     if verdict == "slow":
-        return Judgement(verdict, False, True, idle, _lately(graph, stall))
-    return Judgement(verdict, _is_being_torn_down(graph, stall, idle), verdict != "healthy", idle)
+        return Judgement(verdict, False, True, idle, lately_s(graph, stall), None if is_awaited else worker)
+    is_over = _is_being_torn_down(graph, stall, idle)
+    if verdict != "hung" or is_over:
+        worker = None
+    return Judgement(verdict, is_over, verdict != "healthy", idle, worker=worker)
+
+
+def _bystander_at_work(graph: Graph, stall: Stall) -> Worker | None:
+    """Of those that the graph does not reach. The others' work it has weighed itself."""
+    workers = [worker for worker in graph.workers if worker.ago_s < stall.patience_s]
+    if not workers:
+        return None
+    reached = {id(node.thread) for node in graph.involved if node.thread}
+    reached |= {id(node.process) for node in graph.involved if node.process}
+    for worker in workers:
+        if id(worker.state.thread or worker.state.process) not in reached:
+            return worker
+    return None
+
+
+def _may_wait_for_anything(bottom: Bottom) -> bool:
+    """It polls, sleeps or waits for we know not what, so any work in the job may be what it waits for."""
+    return any(map(_is_vague, bottom.nodes))
+
+
+def _is_vague(node: Node) -> bool:
+    if node.kind == "native":
+        return not node.wait.variety
+    if node.kind == "signal":
+        return not node.wait.endless  # An event's or a queue's time-out serves as a sleep.
+    return node.kind in ("poll", "unknown")
+
+
+def has_run_out_of_time(stall: Stall) -> bool:
+    return stall.max_quiet_s is not None and stall.quiet_for_s >= stall.max_quiet_s
+
+
+def is_beyond_doubt(graph: Graph, stall: Stall) -> bool:
+    """There is a proof, or the job's own time-out has ended the wait."""
+    return any(bottom.proven for bottom in graph.bottoms) or stall.timed_out or is_left_hanging(graph.job)
 
 
 def _of_a_stall(graph: Graph, stall: Stall, idle: float | None) -> Verdict:
     job = graph.job
     if graph.roots and all(root.wait.variety == "notebook" for root in graph.roots):
         return "healthy"
-    if any(bottom.proven for bottom in graph.bottoms):
-        return "hung"
-    if stall.max_quiet_s is not None and stall.quiet_for_s >= stall.max_quiet_s:
-        return "hung"
-    if stall.timed_out or is_left_hanging(job):
+    if is_beyond_doubt(graph, stall) or has_run_out_of_time(stall):
         return "hung"
     if not job.vantage.launched and (_all_advance(graph) or all_go_round(job.evidence.paces)):
         return "healthy"
@@ -79,7 +130,7 @@ def _of_a_stall(graph: Graph, stall: Stall, idle: float | None) -> Verdict:
     seen = [bottom for bottom in graph.bottoms if bottom.nodes[0].kind not in ("unseen", "silent")]
     if idle is not None and idle >= stall.patience_s and stall.quiet_for_s >= stall.patience_s:
         return "unknown" if out_of_sight else "hung"
-    works = idle is not None and idle < _lately(graph, stall)
+    works = idle is not None and idle < lately_s(graph, stall)
     return "slow" if works and (seen or not out_of_sight) else "unknown"
 
 
@@ -88,7 +139,7 @@ def _is_out_of_sight(graph: Graph, bottom: Bottom) -> bool:
     return not graph.never_started(bottom) if kind == "unseen" else kind == "silent" and len(job.ranks) < job.world_size
 
 
-def _lately(graph: Graph, stall: Stall) -> float:
+def lately_s(graph: Graph, stall: Stall) -> float:
     """A job is slow if it worked this recently. Between that and its patience, there is no telling yet."""
     span = min(stall.patience_s, stall.watched_for_s)
     return span / 2 if graph.job.vantage.launched else span - 0.25
@@ -109,7 +160,7 @@ def _is_being_torn_down(graph: Graph, stall: Stall, idle: float | None) -> bool:
     return is_over and graph.job.timed_out and (idle or 0) < stall.patience_s
 
 
-def urgency(judgement: Judgement, graph: Graph) -> tuple[bool, int, bool]:
+def _urgency(judgement: Judgement, graph: Graph) -> tuple[bool, int, bool]:
     """Of one world among several. Short of a proof, a world that is idle may be waiting for one that works."""
     bottoms = graph.bottoms if judgement.is_of_a_stall else []
     proven = judgement.verdict == "hung" and any(bottom.proven for bottom in bottoms)

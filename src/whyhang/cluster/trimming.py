@@ -14,6 +14,8 @@ from whyhang.model.history import pack_calls, unpack_calls
 _SHORTENED = Gap("some detail", "there was no room to pass it on", "A shared `--dir` keeps all of the evidence.")
 _LEVELS = ((400, 8, 24), (64, 3, 12), (16, 1, 6))
 """Collectives to a group, errors to a process, and library frames to a stack."""
+_MAX_WORKERS = 4
+"""Of the threads at work that nothing waits for. One is enough to keep the other nodes from stopping the job."""
 
 
 def ever_smaller(evidence: Evidence) -> Iterator[Evidence]:
@@ -21,7 +23,8 @@ def ever_smaller(evidence: Evidence) -> Iterator[Evidence]:
     if not evidence.processes:
         yield evidence
     graph = Graph(Scene(evidence))
-    involved = {id(node.process) for node in graph.considered}
+    workers = [worker.state.process for worker in graph.workers[:_MAX_WORKERS] if worker.state.process]
+    involved = {id(node.process) for node in graph.considered} | set(map(id, workers))
     needed = [_rounded(p) for p in evidence.processes if p.rank is not None or id(p) in involved or p.errors or p.exit]
     machines = tuple(replace(machine, checks=()) for machine in evidence.machines)
     base = replace(evidence, machines=machines, peers=None, recoveries=(), paces=(), events=evidence.events[-16:])
@@ -31,7 +34,9 @@ def ever_smaller(evidence: Evidence) -> Iterator[Evidence]:
         needed = [_shortened(process, *level) for process in needed]
         yield _with(base, needed)
     # From here on a rank may wait for a process that is left out, so no wait may count as endless.
-    ranks = _rarest_first([_unproven(process) for process in needed if process.rank is not None])
+    at_work = {(process.host, process.pid) for process in workers[:1]}
+    ranks = [_unproven(process) for process in needed if (process.host, process.pid) in at_work]
+    ranks += _rarest_first([_unproven(p) for p in needed if p.rank is not None and (p.host, p.pid) not in at_work])
     base = replace(base, events=(), machines=tuple(Machine(m.host, silent_for_s=m.silent_for_s) for m in machines))
     while ranks:
         yield _with(base, ranks)

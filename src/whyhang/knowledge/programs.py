@@ -1,27 +1,58 @@
-"""What a process's command says about its part in a job. Ray's are those of Ray 2.61."""
+"""What a process's command says about its part in a job. Ray's are those of Ray 2.61.
+
+Only the program counts: its arguments are the user's, and a forked worker inherits them.
+"""
 
 import re
 
 from whyhang.model import Process
 
-_HELPER = re.compile(r"resource_tracker|semaphore_tracker|torch_shm_manager|wandb")
+_PYTHON = re.compile(r"python[\d.]*t?")
+_OPTIONS_WITH_A_VALUE = ("-W", "-X")
+_HELPER = re.compile(
+    r"from [\w.]+\.(?:resource|semaphore)_tracker import main\b.*|-m [\w.]+\.resource_tracker"
+    r"|torch_shm_manager|wandb-core|wandb-service\b.*|-m wandb service",
+    re.S,
+)
+"""Python's and joblib's trackers, torch's manager of shared memory, and wandb's service in its three forms."""
 _RAY_DAEMON = re.compile(r"^ray::(?:DashboardAgent|RuntimeEnvAgent)|/ray/(?:core/src|dashboard|autoscaler|_private)/")
+
+
+def program_of(command: tuple[str, ...]) -> tuple[str, ...]:
+    """The executable, or for Python what it runs: a script, `-m` and a module, or `-c` and code. Then its arguments."""
+    if not command or not _PYTHON.fullmatch(command[0].rpartition("/")[2]):
+        return command
+    words = command[1:]
+    while words and words[0].startswith("-") and words[0] not in ("-m", "-c"):
+        words = words[2:] if words[0] in _OPTIONS_WITH_A_VALUE else words[1:]
+    return words
 
 
 def is_a_helper(process: Process) -> bool:
     """A library has started it, and nothing of the job's waits for it."""
-    return bool(_HELPER.search(" ".join(process.command))) or is_a_ray_daemon(process)
+    words = program_of(process.command)
+    if words[:1] == ("-c",):
+        names = ["".join(words[1:2])]
+    elif words[:1] == ("-m",):
+        names = [" ".join(words[:2]), " ".join(words[:3])]
+    else:
+        names = [_path_of(process).rpartition("/")[2]]
+    return any(map(_HELPER.fullmatch, names)) or is_a_ray_daemon(process)
 
 
 def is_a_ray_daemon(process: Process) -> bool:
-    return not is_a_ray_worker(process) and bool(_RAY_DAEMON.search(" ".join(process.command[:3])))
+    return not is_a_ray_worker(process) and bool(_RAY_DAEMON.search(_path_of(process)))
 
 
 def is_a_ray_worker(process: Process) -> bool:
     """It takes its title once it has started."""
-    words = " ".join(process.command[:3])
-    return (words.startswith("ray::") and not _RAY_DAEMON.match(words)) or "/ray/_private/workers/" in words
+    path = _path_of(process)
+    return (path.startswith("ray::") and not _RAY_DAEMON.match(path)) or "/ray/_private/workers/" in path
 
 
 def is_a_raylet(process: Process) -> bool:
-    return "".join(process.command[:1]).endswith("/raylet")
+    return _path_of(process).endswith("/raylet")
+
+
+def _path_of(process: Process) -> str:
+    return "".join(program_of(process.command)[:1])

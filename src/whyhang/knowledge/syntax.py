@@ -96,7 +96,7 @@ def waits_for_a_handle(line: str) -> bool:
 
 
 def waits_with_a_limit(line: str) -> bool:
-    return bool(re.search(r"\.wait\([^)]|monitored_barrier\(.*timeout", _code(line)))
+    return bool(re.search(r"\.wait\((?!\))|monitored_barrier\(.*timeout", _code(line)))
 
 
 def reads_a_store(line: str) -> bool:

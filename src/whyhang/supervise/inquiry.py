@@ -13,6 +13,8 @@ from whyhang.analysis.graph import Graph
 from whyhang.analysis.states import Scene
 from whyhang.analysis.states.endings import lost_a_peer, timed_out
 from whyhang.analysis.states.unprobed import seems_to_advance
+from whyhang.analysis.stopping import Hold, hold_on
+from whyhang.analysis.verdict import has_run_out_of_time
 from whyhang.cluster.view import View
 from whyhang.collect import procfs
 from whyhang.collect.deadline import within
@@ -136,16 +138,14 @@ class Inquiry:
         whole = view.whole(own)
         return Look(whole, view.answer or diagnose(whole), own, view)
 
-    def holds_with(self, look: Look, patience_s: float) -> bool:
-        """Whether the job is hung even for someone with that much patience."""
-        evidence, diagnosis = look.evidence, look.diagnosis
-        if self.awaits_confirmation or not look.view.settled or diagnosis.verdict != "hung" or evidence.stall is None:
-            return False
+    def hold_on(self, look: Look, patience_s: float) -> Hold | None:
+        """What keeps someone with that much patience from stopping the job. None if nothing does."""
+        evidence, stall = look.evidence, look.evidence.stall
+        if self.awaits_confirmation or not look.view.settled or look.diagnosis.verdict != "hung" or stall is None:
+            return "no_proof"
         if look.view.answer:
-            return look.view.answer_holds
-        if patience_s <= evidence.stall.patience_s:
-            return True
-        return diagnose(replace(evidence, stall=replace(evidence.stall, patience_s=patience_s))).verdict == "hung"
+            return None if look.view.answer_holds else "no_proof"
+        return hold_on(replace(evidence, stall=replace(stall, patience_s=max(patience_s, stall.patience_s))))
 
     def _with_extras(self, evidence: Evidence) -> Evidence:
         events, gaps, checks = self._extras or ((), (), ())
@@ -157,7 +157,7 @@ def _out_of_patience(evidence: Evidence, diagnosis: Diagnosis) -> bool:
     stall = evidence.stall
     if stall is None or (diagnosis.idle_for_s or 0) >= stall.patience_s:
         return True
-    return stall.max_quiet_s is not None and stall.quiet_for_s >= stall.max_quiet_s
+    return has_run_out_of_time(stall)
 
 
 def _ask_once_hung(

@@ -214,6 +214,8 @@ class _Attempt:
             grace = f"{self._exchange.grace_s:.0f} s"
             why = news.look.diagnosis.findings[0].summary
             say(f"{why} The job will be stopped once the other nodes have their evidence, or in {grace}.")
+        elif self._watch.hung and self._settings.on_hang != "report":
+            self._messages.report(news.look, f"The job is still running. {self._watch.why_not_stopped()}")
         else:
             self._messages.report(news.look, "The job is still running." if self._watch.hung else "Still watching.")
         self._file.discount()

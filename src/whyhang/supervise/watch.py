@@ -16,6 +16,7 @@ from whyhang.collect.probe_files import ProbeFolder
 from whyhang.collect.progress import Progress
 from whyhang.collect.progress_file import ProgressFile
 from whyhang.model import Ending, Evidence, Recovery, Stall
+from whyhang.model.quantities import duration
 from whyhang.supervise.assessment import Look
 from whyhang.supervise.pacing import Pacer
 from whyhang.supervise.patience import Patience
@@ -23,6 +24,7 @@ from whyhang.supervise.policy import on_verdict
 from whyhang.supervise.tree import Tree
 
 if TYPE_CHECKING:
+    from whyhang.analysis.stopping import Hold
     from whyhang.supervise.inquiry import Inquiry
 
 _SWEEP_S = 5.0
@@ -30,6 +32,12 @@ _SEATING_S = 1.0
 _LONG_S = 60.0
 _STORE_AFTER_S = 5.0
 _MAX_RECOVERIES = 50
+_HOLDS: "dict[Hold, str]" = {
+    "no_proof": "Without a proof, it is stopped after {patience} with no work.",
+    "time_out": "It has set a short time-out, which it may catch, so it is not stopped before that has passed.",
+    "work_beside_a_proof": "Something in it works, so it is stopped when that ends, or after {patience} of quiet.",
+    "work": "Something in it works, so it is stopped only when that has ended, or at --max-quiet.",
+}
 
 
 class News(NamedTuple):
@@ -59,7 +67,7 @@ class Watch:
         self._disturbances, self._exchange, self._file = disturbances, exchange, file
         self._seated: set[int] = set()
         self._seated_at = 0.0
-        self._judged_for_stopping: tuple[Look, bool] | None = None
+        self._judged_for_stopping: tuple[Look, Hold | None] | None = None
         self.progress = Progress(probes)
         self.pacer = Pacer(probes, exchange)
         self.advanced_at = self._quiet_since = self._swept_at = time.monotonic()
@@ -127,12 +135,19 @@ class Watch:
         return time.monotonic() - self._quiet_since
 
     def may_stop(self) -> bool:
-        """Without a proof, stopping takes more patience than reporting."""
+        return self._hold() is None
+
+    def why_not_stopped(self) -> str:
+        """For a user who has asked for a stop, and gets only a report."""
+        hold = self._hold()
+        return _HOLDS[hold].format(patience=duration(self._patience.before_stopping_s)) if hold else ""
+
+    def _hold(self) -> "Hold | None":
         if not (self.hung and self.latest and self._inquiry):
-            return False
+            return "no_proof"
         if self._judged_for_stopping is None or self._judged_for_stopping[0] is not self.latest:
-            holds = self._inquiry.holds_with(self.latest, self._patience.before_stopping_s)
-            self._judged_for_stopping = self.latest, holds
+            hold = self._inquiry.hold_on(self.latest, self._patience.before_stopping_s)
+            self._judged_for_stopping = self.latest, hold
         return self._judged_for_stopping[1]
 
     def _advance(self, elsewhere: bool = False) -> News | None:

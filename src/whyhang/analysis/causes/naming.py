@@ -19,6 +19,7 @@ from whyhang.analysis.states import Scene, Sign, ranks_of
 from whyhang.analysis.states.comparisons import launched
 from whyhang.analysis.states.endings import is_victim
 from whyhang.analysis.states.machine import host_tables
+from whyhang.analysis.stillness import Worker
 from whyhang.knowledge.native_frames import VARIETIES
 from whyhang.knowledge.signs import SIGNS, SYMPTOMS
 from whyhang.knowledge.stacks import own_code
@@ -45,6 +46,16 @@ def name_waits(graph: Graph, works_within_s: float | None) -> list[Clue]:
         is_aside = working != (works_within_s is not None)
         clues.append(_name(graph, bottoms, working)._replace(is_lead=is_lead, is_aside=is_aside))
     return clues or [Clue("unknown", [Fact("nothing_seen")], basis="inferred")]
+
+
+def with_worker(clues: list[Clue], worker: Worker, is_slow: bool) -> list[Clue]:
+    """Name what works though nothing is seen to wait for it. Where that keeps the job slow, nobody is to blame."""
+    if not is_slow:
+        return [clue._replace(facts=[*clue.facts, Fact("works_aside", states=[worker.state])]) for clue in clues]
+    first = clues[0]
+    facts = [first.facts[0], Fact("may_be_awaited", states=[worker.state])]
+    involved = (*first.involved, *first.suspects)
+    return [first._replace(facts=facts, suspects=(), involved=involved, basis="inferred")]
 
 
 def name_signs(graph: Graph, origins: Sequence[Bottom]) -> list[Clue]:

@@ -12,6 +12,7 @@ from whyhang.analysis.graph.proofs import doomed_among, has_loose_operations
 from whyhang.analysis.graph.surroundings import Surroundings
 from whyhang.analysis.graph.work import Work
 from whyhang.analysis.states import Scene
+from whyhang.analysis.stillness import Worker, workers_in
 from whyhang.knowledge.stacks import is_launcher, own_code
 from whyhang.model import Process
 from whyhang.model.states import RENDEZVOUS
@@ -122,6 +123,11 @@ class Graph:
         meeting = (n.process for n in bottom.waiters if n.position and n.position.call.op in RENDEZVOUS)
         meetings = (process.rendezvous for process in meeting if process and process.rendezvous)
         return any(not meeting.joined and (meeting.local or sees_every_node) for meeting in meetings)
+
+    @functools.cached_property
+    def workers(self) -> list[Worker]:
+        """Of the whole job, whether or not anything waits for them."""
+        return workers_in(self.job)
 
     @functools.cached_property
     def _work(self) -> Work:

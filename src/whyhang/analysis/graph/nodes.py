@@ -58,6 +58,8 @@ class Operation:
     waiters: list[Node] = dataclasses.field(default_factory=list)
     rivals: list[int] = dataclasses.field(default_factory=list)
     """Members that gave this number to an operation that cannot pair with it."""
+    may_pair: bool = False
+    """The rivals' calls differ from it, yet such calls have paired before or have as many bytes. That is no proof."""
     finished_by: list[int] = dataclasses.field(default_factory=list)
     needs_all: bool = True
 

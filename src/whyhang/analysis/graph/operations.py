@@ -8,15 +8,12 @@ import networkx
 
 from whyhang.analysis.graph.nodes import Node, Operation
 from whyhang.analysis.states import ROOTED, Scene, signature
-from whyhang.analysis.states.collectives import can_pair
+from whyhang.analysis.states.collectives import can_pair, may_yet_pair
+from whyhang.analysis.states.time_outs import short_time_out_s
 from whyhang.knowledge.stacks import in_backward, own_code, own_frame
-from whyhang.knowledge.syntax import waits_with_a_limit
 from whyhang.model import Pending, Position
 from whyhang.model.process import SETTLED_S
 from whyhang.model.states import GPU_WAIT, RENDEZVOUS, TRANSFERS
-
-_SHORT_S = 600.0
-"""NCCL's default time-out. Gloo's is three times that."""
 
 
 class Issuer(Protocol):
@@ -113,18 +110,9 @@ def _settled(job: Scene, waiter: Node) -> bool:
         return False
     if not job.vantage.live:
         return True
-    if _may_give_up(job, waiter, position.pending):
-        return False
     activity = waiter.thread.activity if waiter.thread else None
     is_still = activity is not None and activity.still_for_s >= SETTLED_S
     return is_still or (position.pending.age_s or 0) >= 3 * SETTLED_S
-
-
-def _may_give_up(job: Scene, waiter: Node, pending: Pending) -> bool:
-    """A short time-out inside a `try` is meant to be caught."""
-    if (pending.timeout_s or _SHORT_S) >= _SHORT_S and not waits_with_a_limit(job.source(waiter.frame).text):
-        return False
-    return any(block.kind == "try" for frame in own_code(waiter.stack) for block in job.source(frame).blocks)
 
 
 def _absent(job: Scene, operation: Operation, issuer: Issuer) -> list[int]:
@@ -134,6 +122,7 @@ def _absent(job: Scene, operation: Operation, issuer: Issuer) -> list[int]:
     if operation.group is None:
         return [rank for rank in range(job.world_size) if rank not in present]
     absent, views = [], job.frontier.views(operation.group)
+    own_view, doubtful = views.get(min(present, default=-1)), []
     for rank in job.members(operation.group):
         if rank in present:
             continue
@@ -143,8 +132,11 @@ def _absent(job: Scene, operation: Operation, issuer: Issuer) -> list[int]:
             continue
         theirs = view.call(operation.seq)
         if theirs and not can_pair(theirs, position.call):
-            operation.rivals.append(rank)
-            absent.append(rank)
+            if own_view and may_yet_pair(own_view, view, operation.seq):
+                doubtful.append(rank)
+            else:
+                operation.rivals.append(rank)
+                absent.append(rank)
         elif (view.log.completed or 0) >= operation.seq:
             operation.finished_by.append(rank)
         elif (
@@ -153,6 +145,10 @@ def _absent(job: Scene, operation: Operation, issuer: Issuer) -> list[int]:
             or _is_silent(job, rank)
         ):
             absent.append(rank)  # It has issued the operation, but is not running it.
+    if doubtful and (operation.rivals or not absent):  # No latecomer explains the wait.
+        operation.may_pair = not operation.rivals
+        operation.rivals = sorted([*operation.rivals, *doubtful])
+        absent = sorted([*absent, *doubtful])
     # Whoever finished an operation that needs everyone has shown that everyone was there.
     overtaken = operation.finished_by and position.on_device and operation.op not in ROOTED
     if overtaken and not operation.rivals:
@@ -204,9 +200,11 @@ def _is_certain(job: Scene, operation: Operation, targets: list[Node]) -> bool:
     if operation.group is None or not targets:
         return False
     if operation.rivals:
-        return operation.needs_all
+        return operation.needs_all and not operation.may_pair
     if any(target.kind == "exited" for target in targets):
         return operation.needs_all and (operation.position.on_device or not job.has_orphaned_workers)
+    if job.vantage.live and any(short_time_out_s(job, waiter) for waiter in operation.waiters):
+        return False
     # A host that only seems to wait on its device may yet issue what is missing.
     return not operation.position.presumed and not any(_may_yet_issue(target, operation) for target in targets)
 

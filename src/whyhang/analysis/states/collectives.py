@@ -1,10 +1,11 @@
 """Which operation a thread is waiting in: from its rank's history where there is one, else from its stack."""
 
 import math
+import re
 from collections.abc import Hashable
 from dataclasses import replace
 
-from whyhang.analysis.states.frontier import Frontier
+from whyhang.analysis.states.frontier import Frontier, View
 from whyhang.analysis.states.gpu_waits import computes_on_the_host
 from whyhang.knowledge import stacks
 from whyhang.knowledge.devices import is_spinning
@@ -43,6 +44,31 @@ def can_pair(one: Call, other: Call) -> bool:
         sized = one.shape is not None and other.shape is not None and one.op in _EQUAL_SIZES
         return one.op == other.op and (not sized or math.prod(one.shape or ()) == math.prod(other.shape or ()))
     return signature(one) == signature(other)
+
+
+def may_yet_pair(one: View, other: View, seq: int) -> bool:
+    """Of two ranks' calls with this number, which differ: the backend may pair them all the same."""
+    ours, theirs = one.call(seq), other.call(seq)
+    if ours is None or theirs is None:
+        return False
+    if ours.op == theirs.op and bytes_of(ours) is not None and bytes_of(ours) == bytes_of(theirs):
+        return True
+    finished = min(one.log.completed or 0, other.log.completed or 0, seq - 1)
+    for earlier in range(finished, 0, -1):
+        our_earlier, their_earlier = one.call(earlier), other.call(earlier)
+        if our_earlier is None or their_earlier is None:
+            break
+        if our_earlier == ours and their_earlier == theirs:
+            return True
+    return False
+
+
+def bytes_of(call: Call) -> int | None:
+    """The size of its input. A type's name says how many bits it has."""
+    bits = re.search(r"\d+", "8" if call.dtype == "bool" else call.dtype or "")
+    if call.shape is None or bits is None:
+        return None
+    return math.prod(call.shape) * int(bits[0]) // 8
 
 
 def _misses_gradients(ddp: Call, other: Call) -> bool:

@@ -1,0 +1,62 @@
+"""Whether anything in the job works. This is the second reason that a stop needs.
+
+It knows nothing of the wait graph, of names or of libraries, so that it does not share their mistakes.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from whyhang.analysis.states import Scene
+from whyhang.knowledge.devices import is_computing
+from whyhang.knowledge.stacks import operation_in
+from whyhang.model import Process, State
+
+
+class Worker(NamedTuple):
+    """A thread, or a process's GPU, that has computed or moved more data than housekeeping does."""
+
+    state: State
+    ago_s: float
+    """Since it last did."""
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether it still works, or rests on a timer and so can start again by itself."""
+        call = self.state.thread.syscall if self.state.thread else None
+        return self.ago_s == 0 or call is None or call.timed
+
+
+def workers_in(job: Scene) -> list[Worker]:
+    """Whatever has worked during the stall, the latest first."""
+    workers: list[Worker] = []
+    for process in job.processes:
+        if process.state == "alive":
+            workers.extend(_threads_at_work(job, process))
+            workers.extend(_gpu_at_work(job, process))
+    return sorted(workers, key=lambda worker: worker.ago_s)
+
+
+def _threads_at_work(job: Scene, process: Process) -> Iterator[Worker]:
+    activities = [thread.activity for thread in process.threads if thread.activity]
+    if all(activity.strained_ago_s is None for activity in activities):
+        return  # Most processes end here, which spares reading their states again.
+    _, states = job.states_of(process)
+    for state in states:
+        activity = state.thread.activity if state.thread else None
+        if activity is None or activity.strained_ago_s is None:
+            continue
+        if not _may_spin(state):
+            yield Worker(state, activity.strained_ago_s)
+        elif activity.moved_data_ago_s is not None:
+            yield Worker(state, max(activity.strained_ago_s, activity.moved_data_ago_s))
+
+
+def _may_spin(state: State) -> bool:
+    """A thread that waits for a collective or for its GPU can use a whole core for that."""
+    return state.kind in ("collective", "device") or operation_in(state.stack) not in (None, "backward")
+
+
+def _gpu_at_work(job: Scene, process: Process) -> Iterator[Worker]:
+    ago_s = 0.0 if process.uses_gpu and is_computing(job, process) else process.gpu_worked_ago_s
+    if ago_s is not None:
+        yield Worker(State("process", process, rank=job.rank_of(process)), ago_s)
