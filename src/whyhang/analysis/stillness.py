@@ -10,6 +10,7 @@ from whyhang.analysis.states import Scene
 from whyhang.knowledge.devices import is_computing
 from whyhang.knowledge.stacks import operation_in
 from whyhang.model import Process, State
+from whyhang.model.process import HOUSEKEEPING_BYTES_PER_S
 
 
 class Worker(NamedTuple):
@@ -47,8 +48,8 @@ def _threads_at_work(job: Scene, process: Process) -> Iterator[Worker]:
             continue
         if not _may_spin(state):
             yield Worker(state, activity.strained_ago_s)
-        elif activity.moved_data_ago_s is not None:
-            yield Worker(state, max(activity.strained_ago_s, activity.moved_data_ago_s))
+        elif activity.data_bytes >= HOUSEKEEPING_BYTES_PER_S * max(activity.window_s, 1):
+            yield Worker(state, 0.0)
 
 
 def _may_spin(state: State) -> bool:

@@ -76,7 +76,7 @@ def _rounded(process: Process) -> Process:
 
 def _rounded_activity(activity: Activity) -> Activity:
     times = ("window_s", "still_for_s", "computed_ago_s", "moved_data_ago_s", "advanced_ago_s", "strained_ago_s")
-    values = {name: value for name in times if (value := getattr(activity, name))}
+    values = {name: value for name in (*times, "turned_ago_s") if (value := getattr(activity, name))}
     return replace(activity, **{name: math.ceil(value * 10) / 10 for name, value in values.items()})
 
 

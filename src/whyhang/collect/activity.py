@@ -15,14 +15,13 @@ from whyhang.collect.sockets import Socket
 from whyhang.collect.tasks import TaskMeter
 from whyhang.knowledge.stacks import in_training, operation_in, own_frame, rests_in_an_event_loop
 from whyhang.model import Activity, Stack, Thread
+from whyhang.model.process import HOUSEKEEPING_BYTES_PER_S, HOUSEKEEPING_SHARE
 from whyhang.model.states import RENDEZVOUS
 
 _LOG_NAME = re.compile(r"\.(log|out|err)$|(^|[/_.-])(logs?|stdout|stderr|heartbeat|tfevents)([_.-][^/]*)?$", re.I)
 _MAX_FILES = 256
 _MAX_PLACES = 256
 _BUSY = 0.3
-_SMALL_SHARE, _SMALL_BYTES_PER_S = 0.1, 256_000
-"""Below both, a thread may be a monitor."""
 _COST_OF_A_PAUSE_S = 0.02
 """Far more processor time than it takes a sleeping thread to be stopped and go back to sleep."""
 
@@ -75,6 +74,8 @@ class _Track:
     moved_at: float | None = None
     advanced_at: float | None = None
     strained_at: float | None = None
+    turned_at: float | None = None
+    turns: set[Hashable] = dataclasses.field(default_factory=set)
     has_moved: bool = False
     awaited: Hashable = None
     pace: int = 0
@@ -102,6 +103,15 @@ class Meter:
                 if what and track.awaited and what != track.awaited:
                     track.still_since, track.has_moved = now, True
                 track.awaited = what or track.awaited
+
+    def note_turns(self, now: float, turns: Mapping[int, Hashable]) -> None:
+        """By thread, where it is in its loops. Only a new turn counts: a poller may go through one list for ever."""
+        for tid, turn in turns.items():
+            track = self._tracks.get(tid)
+            if track and turn and turn not in track.turns:
+                if track.turns:
+                    track.turned_at = now
+                track.turns.add(turn)
 
     def measure(
         self,
@@ -146,6 +156,8 @@ class Meter:
             cpu = (change.running_s + change.runnable_s) / window if window else 0.0
             activity = Activity(window, round(cpu, 3), change.wakeups, moved, now - track.still_since, computed, fed,
                                 advanced, strained, track.pace > 0, track.has_moved)  # fmt: skip
+            if track.turned_at is not None:
+                activity = replace(activity, turned_ago_s=now - track.turned_at)
             measured.append(replace(thread, activity=activity))
         self._tracks = {tid: track for tid, track in self._tracks.items() if tid in counters}
         self._positions, self._sockets, self._time, self.was_paused = positions, totals, now, False
@@ -172,7 +184,7 @@ def _update(
     if moved:
         track.moved_at = now
     spent_s, span_s = change.running_s + change.children_s * bool(change.wakeups), max(window, 1)
-    if spent_s >= _SMALL_SHARE * span_s or moved >= _SMALL_BYTES_PER_S * span_s:
+    if spent_s >= HOUSEKEEPING_SHARE * span_s or moved >= HOUSEKEEPING_BYTES_PER_S * span_s:
         track.strained_at = now
     if call := thread.syscall:
         is_a_timer = call.timed and call.kind in ("sleep", "futex", "poll") and not (call.files and moved)

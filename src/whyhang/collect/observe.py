@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from whyhang.collect import live_environment, procfs
 from whyhang.collect.activity import Counters, Meter, read_counters, read_positions
 from whyhang.collect.locks import with_locks
+from whyhang.collect.loops import turn_of
 from whyhang.collect.probe_files import Snapshot
 from whyhang.collect.sockets import Socket
 from whyhang.collect.source import Sources
@@ -78,11 +79,14 @@ def observe(
     now, seen_threads = time.monotonic(), snapshot.threads if snapshot else []
     awaited = {seen.ident: (*seen.keys, *seen.references) for seen in seen_threads}
     meter.note_waits(now, {t.tid: awaited.get(t.ident or 0) for t in threads if t.tid and (t.main or t.trains)})
+    sources = Sources(directory, procfs.age_s(entry), cells)
+    turns = {seen.ident: turn_of(seen.stack, seen.loop_marks, sources) for seen in seen_threads}
+    meter.note_turns(now, {t.tid: turns.get(t.ident or 0) for t in threads if t.tid})
     counters: dict[int, Counters] = {tid: read_counters(pid, task, tid) for tid, task in tasks.items()}
     writing = [name for t in threads if t.syscall and t.syscall.kind in ("write", "disk") for name in t.syscall.files]
     positions = read_positions(pid, files, writing)
     threads = meter.measure(now, threads, counters, files, positions, sockets, uses_gpu)
-    seen, sources = {one.ident: one.locks for one in seen_threads}, Sources(directory, procfs.age_s(entry), cells)
+    seen = {one.ident: one.locks for one in seen_threads}
     has_groups = bool(snapshot.recorder.groups) if snapshot else loaded.torch
     unknown = _may_call_back(threads, has_groups)[:_MAX_UNKNOWN_NATIVE]
     threads = [

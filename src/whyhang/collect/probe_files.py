@@ -84,6 +84,8 @@ class SeenThread(msgspec.Struct):
     joins: int | None = None
     has_deadline: bool = False
     turns: tuple[tuple[Frame, int], ...] = ()
+    loop_marks: tuple[tuple[Frame, int], ...] = ()
+    """For each line that may be the head of a loop, a number that changes as the loop gets on."""
     origin: Stack = ()
     owers: tuple[int, ...] = ()
     keys: tuple[str, ...] = ()

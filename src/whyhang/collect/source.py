@@ -17,6 +17,8 @@ from whyhang.model import Block, Frame, Snippet
 
 MAX_BYTES = 4 << 20
 _MAX_TEXT = 200
+_MAX_HEAD = 600
+_KEYWORD = re.compile(r"\s*(?:if|elif|while|for|async for)\b")
 _CLOCKS_DIFFER_S = 1.0
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
@@ -111,11 +113,12 @@ def read_snippet(path: str, file: str, line: int) -> Snippet | None:
         return None
 
     def block(kind: str, node: ast.stmt | ast.ExceptHandler, end: int | None = None, breaks: bool = False) -> Block:
-        text = source.lines[node.lineno - 1].rstrip()[:_MAX_TEXT]
+        text = _head(source, node)
         return Block(kind, node.lineno, end or node.end_lineno or line, text, breaks)  # type: ignore[arg-type]
 
     blocks, bypasses, breaks = [], [], []
-    for node, body, place in _enclosing(source.tree, line):
+    steps = _enclosing(source.tree, line)
+    for node, body, place in steps:
         if isinstance(node, ast.If):
             blocks.append(block("if" if body is node.body else "else", node))
         elif isinstance(node, _LOOPS):
@@ -131,8 +134,31 @@ def read_snippet(path: str, file: str, line: int) -> Snippet | None:
                 bypasses.append(block(kind, branch, breaks=isinstance(jump, ast.Break)))
         later = (jump for statement in body[place + 1 :] for jump in _jumps(statement))
         breaks += [block(kind, branch, breaks=True) for kind, branch, jump in later if isinstance(jump, ast.Break)]
-    text, nearest = source.lines[line - 1].rstrip()[:_MAX_TEXT], sorted(breaks, key=lambda found: found.line)
+    text = source.lines[line - 1].rstrip()[:_MAX_TEXT]
+    statement = steps[-1][1][steps[-1][2]] if steps else None
+    if isinstance(statement, (ast.If, *_LOOPS)) and line <= _end_of_test(statement):
+        text = _head(source, statement)
+    nearest = sorted(breaks, key=lambda found: found.line)
     return Snippet(file, line, text, tuple(blocks[::-1]), tuple(bypasses[::-1]), tuple(nearest))
+
+
+def _head(source: _Source, node: ast.stmt | ast.ExceptHandler) -> str:
+    """The line that a statement begins with. A condition that is wrapped over several is joined into one."""
+    first = source.lines[node.lineno - 1].rstrip()
+    if not isinstance(node, (ast.If, *_LOOPS)):
+        return first[:_MAX_TEXT]
+    is_wrapped = _end_of_test(node) > node.lineno or ":" not in first
+    start = _KEYWORD.match(first)
+    if not is_wrapped or start is None:
+        return first[:_MAX_HEAD]
+    if isinstance(node, (ast.If, ast.While)):
+        return f"{start[0]} {ast.unparse(node.test)}:"[:_MAX_HEAD]
+    return f"{start[0]} {ast.unparse(node.target)} in {ast.unparse(node.iter)}:"[:_MAX_HEAD]
+
+
+def _end_of_test(node: ast.If | ast.While | ast.For | ast.AsyncFor) -> int:
+    test = node.test if isinstance(node, (ast.If, ast.While)) else node.iter
+    return test.end_lineno or node.lineno
 
 
 def _only_polls(loop: ast.AST) -> bool:

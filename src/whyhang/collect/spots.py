@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from whyhang.collect import procfs
 from whyhang.collect.profiles import Trace
+from whyhang.collect.source import read_snippet
 from whyhang.knowledge.pace import doing_in
 from whyhang.knowledge.stacks import awaits_orders, in_loader_worker, in_training, is_housekeeping, own_code, own_stack
 from whyhang.model import Spot, Stack
@@ -41,7 +42,9 @@ def read_traces(pid: int, traces: Sequence[Trace]) -> Seen:
     @functools.cache
     def doing(stack: Stack) -> Doing:
         top = own_stack(stack)[:1]
-        return doing_in(stack, linecache.getline(os.path.join(directory, top[0].file), top[0].line) if top else "")
+        line = linecache.getline(os.path.join(directory, top[0].file), top[0].line) if top else ""
+        snippets = (read_snippet(os.path.join(directory, f.file), f.file, f.line) for f in own_code(stack))
+        return doing_in(stack, line, [snippet for snippet in snippets if snippet])
 
     spots: collections.Counter[Spot] = collections.Counter()
     for trace in traces:

@@ -43,7 +43,7 @@ _ROLES: dict[Role, re.Pattern[str]] = {
 _ONLY_TORCH_SAYS = _phrases(
     r"(?i:gloo|nccl|c10d|horovod)|^(?:Dist\w*|Rendezvous\w*)Error|clients joined|(?:client|server) socket|monitoredB"
     r"|store based barrier|Timed out waiting \d+ms|collective operation timeout|DataLoader timed out|op\.preamble"
-    r"|mismatch between collectives|DDP expects|appears not to match"
+    r"|mismatch between collectives|DDP expects|appears not to match (?:sizes|strides)|finished reduction"
     r"|^RuntimeError: (?:Socket Timeout|Wait timeout|Connection (?:closed|reset) by|Broken pipe|Address already in)"
 )
 _PASSED_ON = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException",
@@ -64,7 +64,13 @@ _NAMING_ITS_WRITER = _phrases(
 )
 
 
-def _is_torchs(error: Error) -> bool:
+def is_the_users(error: Error) -> bool:
+    """A `raise` statement in the job's own code made it."""
+    innermost = own_stack(error.stack)[:1]
+    return error.explicit and bool(innermost) and package_of(innermost[0].file) is None
+
+
+def is_torchs(error: Error) -> bool:
     """A download or a child process also times out and loses connections, and those errors are a rank's own."""
     innermost = own_stack(error.stack)[:1]
     package = package_of(innermost[0].file) if innermost else "torch"
@@ -81,7 +87,7 @@ def role_of(error: Error) -> Role:
         return "interrupt"
     text = f"{error.type}: {error.message}"
     fitting = [role for role, words in _ROLES.items() if words.search(text)]
-    role = fitting[0] if fitting and _is_torchs(error) else "own"
+    role = fitting[0] if fitting and is_torchs(error) else "own"
     starting = any(name_of(frame) == "init_process_group" for frame in error.stack)
     unreachable = error.type == "DistNetworkError" or (role == "own" and _UNREACHABLE.search(error.message))
     return "rendezvous" if starting and unreachable else role
@@ -112,7 +118,7 @@ def writer_of(message: str) -> str | None:
 
 def is_time_out(error: Error | None) -> bool:
     """Of a collective, a rendezvous or a loader."""
-    return error is not None and bool(_TIMED_OUT.search(error.message)) and _is_torchs(error)
+    return error is not None and bool(_TIMED_OUT.search(error.message)) and is_torchs(error)
 
 
 def lost_its_parent(error: Error) -> bool:

@@ -6,6 +6,7 @@ The words are those of torch 1.7 to 2.14, CPython 3.6 to 3.14, CUDA's error stri
 import re
 from typing import NamedTuple
 
+from whyhang.knowledge.errors import is_the_users, is_torchs
 from whyhang.model import Error
 
 CUDA_ERROR = r"(?:CUDA|HIP) error: (?!out of)(?P<reason>[\w\x20-]{1,80})"
@@ -66,6 +67,8 @@ _REASONS = {
     "corrupt_heap": _Reason("died", r"double free|(?:free|malloc|munmap_chunk)\(\):|corrupted (?:size|double)"),
 }
 _PATTERNS = {kind: re.compile(reason.words.replace(" ", r"\s{0,9}")) for kind, reason in _REASONS.items()}
+_OF_THE_RANKS = ("unused_parameters", "model_differs", "size_mismatch")
+"""Only torch compares the ranks. A library that uses such words speaks of something else."""
 _SIZE = r"(\d{1,9}(?:\.\d{1,9})?) ?([KMG]iB|bytes)"
 _GIB = {"bytes": 2**-30, "KiB": 2**-20, "MiB": 2**-10, "GiB": 1}
 _CONTEXT_GIB = 3
@@ -74,7 +77,18 @@ _CONTEXT_GIB = 3
 
 def reason_of(error: Error) -> str:
     text = f"{error.type} {error.message}".strip()
-    return next((kind for kind, words in _PATTERNS.items() if words.search(text)), "died")
+    kinds = (kind for kind, words in _PATTERNS.items() if words.search(text))
+    return next((kind for kind in kinds if _can_tell(error, kind)), "died")
+
+
+def _can_tell(error: Error, kind: str) -> bool:
+    """Whether the code that raised an error is in a position to know of such a reason.
+
+    A job's own `raise` says nothing of torch or of a GPU's health. It can say that memory or a disk is full.
+    """
+    if is_the_users(error):
+        return _REASONS[kind].sign in ("died", "out_of_memory")
+    return kind not in _OF_THE_RANKS or is_torchs(error)
 
 
 def failure_of(error: Error) -> str:

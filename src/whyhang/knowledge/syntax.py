@@ -13,13 +13,11 @@ _RANK = re.compile(
     r"(?:(?:get|is|my|this|own|cur|current|local|global|world|node|group|dist|ddp|dp|tp|pp|parallel|data|model|tensor"
     r"|pipeline|proc|process|worker|gpu|device|slurm|main|master)_?)*(?:rank(?:_?(?:id|zero|0))?|procid|process_index)"
     r"|(?:is_|on_)?(?:local_|global_|world_)?(?:main_process|(?:process_)?zero|master(?:_process)?|leader|chief)"
-    r"|is_main\w*",
+    r"|is_main\w*|is_primary",
     re.I,
 )
-_SETTING = re.compile(
-    r"__name__|(?:self\.)?(?:args|cfg|config|opt)\.[\w.]+|[A-Z][A-Z_\d]*"
-    r"|[\w.]*(?:world_size|is_initialized|is_available)"
-)
+_OF_THE_LAUNCH = re.compile(r"__name__|[\w.]*(?:world_size|WORLD_SIZE|is_initialized|is_available)")
+_SETTING = re.compile(r"(?:self\.)?(?:args|cfg|config|opt)\.[\w.]+|[A-Z][A-Z_\d]*")
 _COUNTER = re.compile(r"for (\w+) in (?:\w+\()?t?range\(")
 _SYNCHRONISES = re.compile(r"\.(item|cpu|to|tolist|numpy|synchronize|cuda|nonzero|backward|step)\(")
 _FORMATTED_STRING = re.compile(r"""(?<!\w)(?:r?f|fr)("[^"]*"|'[^']*')""", re.I)
@@ -32,7 +30,8 @@ _POLLING = re.compile(
     r"|l?exists|is_?file|is_?dir|listdir|i?glob|is_set|is_alive|poll|done|ready|empty|qsize"
 )
 _STOP_EVENT = r"[\w.]+\.(?:is_set|wait)\([^()]*\)"
-_ENDLESS = re.compile(rf"\s*(?:while (?:True|1|not {_STOP_EVENT})|for \w+ in (?:itertools\.)?count\([^()]*\))\s*:")
+_ENDLESS_ITERATOR = r"(?:(?:enumerate|tqdm)\()?(?:itertools\.)?(?:count|cycle|repeat)\("
+_ENDLESS = re.compile(rf"\s*(?:while (?:True|1|not {_STOP_EVENT})|for .* in {_ENDLESS_ITERATOR}.*)\s*:")
 _ON_A_FLAG = re.compile(r"\s*while (?:not )?[\w.]+\s*:")
 _ON_A_STOP_EVENT = re.compile(rf"\s*if {_STOP_EVENT}\s*:")
 
@@ -52,12 +51,26 @@ def tests_the_rank(line: str) -> bool:
 
 
 def is_alike_on_all_ranks(branch: Block, around: Iterable[Block]) -> bool:
-    """It tests nothing but the launch's settings, and the counters of loops over a range."""
+    """It tests nothing but how the job was launched, and the counters of loops over a range."""
+    names = _names_that_may_differ(branch, around)
+    return names is not None and not names
+
+
+def tests_only_settings(branch: Block, around: Iterable[Block]) -> bool:
+    """Most settings are the same on all ranks. But one may have been worked out from the rank."""
+    names = _names_that_may_differ(branch, around)
+    return names is not None and all(map(_SETTING.fullmatch, names))
+
+
+def _names_that_may_differ(branch: Block, around: Iterable[Block]) -> list[str] | None:
+    """None for a handler, and for a condition that was cut short."""
+    condition, colon, _ = _code(branch.text).rpartition(":")
+    if branch.kind == "except" or not colon:
+        return None
     loops = (block.text for block in around if block.kind == "loop" and not tests_the_rank(block.text))
     counters = {name for text in loops for name in _COUNTER.findall(text)}
-    condition, colon, _ = _code(branch.text).partition(":")
-    names = (name for name in _NAME.findall(condition) if not keyword.iskeyword(name) and name not in counters)
-    return branch.kind != "except" and bool(colon) and all(map(_SETTING.fullmatch, names))
+    names = [name for name in _NAME.findall(condition) if not keyword.iskeyword(name) and name not in counters]
+    return [name for name in names if not _OF_THE_LAUNCH.fullmatch(name)]
 
 
 def synchronises(line: str) -> bool:
@@ -95,6 +108,11 @@ def waits_for_a_handle(line: str) -> bool:
     return bool(re.search(r"\.wait\(\)", line))
 
 
+def polls_a_handle(line: str) -> bool:
+    """Whether it asks if a collective has finished, which is how a host waits for one and does something meanwhile."""
+    return calls(line, "is_completed")
+
+
 def waits_with_a_limit(line: str) -> bool:
     return bool(re.search(r"\.wait\((?!\))|monitored_barrier\(.*timeout", _code(line)))
 
@@ -103,6 +121,10 @@ def reads_a_store(line: str) -> bool:
     """For a line that blocks in native code, with no Python frame below it."""
     code = _code(line)
     return bool(re.search(r"\.(get|wait)\([^)]", code)) and not any(map(_OTHER_WAITS.fullmatch, _CALL.findall(code)))
+
+
+def waits_for_keys(line: str) -> bool:
+    return bool(re.search(r"\.wait\(\[", _code(line)))
 
 
 def receives(line: str) -> bool:

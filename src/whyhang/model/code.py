@@ -29,7 +29,10 @@ Stack = tuple[Frame, ...]
 
 
 class Block(Record, frozen=True):
-    """A compound statement. An `else` has the line and text of its `if`; an `except` has its own."""
+    """A compound statement. An `else` has the line and text of its `if`; an `except` has its own.
+
+    The text of a branch or a loop is its whole head, though the source may wrap that over several lines.
+    """
 
     kind: Literal["if", "else", "loop", "with", "try", "except"]
     line: int

@@ -8,6 +8,9 @@ from whyhang.model.record import Record
 
 SETTLED_S = 1.0
 """A thread that has stood still for this long was seen in the same wait at least twice."""
+HOUSEKEEPING_SHARE = 0.1
+HOUSEKEEPING_BYTES_PER_S = 256_000
+"""A monitor, a heartbeat or an uploader of metrics stays below this, and below that share of a core."""
 
 
 class Activity(Record, frozen=True):
@@ -31,6 +34,8 @@ class Activity(Record, frozen=True):
     """It has mostly been found asleep on a timer."""
     has_moved: bool = False
     """`still_for_s` counts from a new resting place, and not from when it was first seen."""
+    turned_ago_s: float | None = None
+    """Since it came to a new turn of a loop that has an end."""
 
 
 class Syscall(Record, frozen=True):

@@ -9,6 +9,7 @@ from typing import Any, Callable, Dict, List
 
 from .errors import is_users
 from .handling import note_handling
+from .loops import loop_marks_in
 from .patching import Function, harmless, replace
 from .state import STATE, Json, Place, frames_from, place_of
 from .variables import local_of, locks_in, turns_in
@@ -53,6 +54,7 @@ def describe_threads(threads: Frames) -> List[Json]:
             # From torch 1.3 to 2.14 a loader's iterator keeps its time-out in `_timeout`.
             entry["has_deadline"] = bool(getattr(local_of(frames, "dataloader.py", "_get_data", "self"), "_timeout", 0))
             entry["turns"] = [turn for frame in frames for turn in turns_in(frame)]
+            entry["loop_marks"] = [mark for frame in frames for mark in loop_marks_in(frame)]
             if ident in handled:
                 error = handled[ident]
                 note_handling(error[1] if isinstance(error, tuple) else error, "waiting", ident, 0)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from whyhang.knowledge.stacks import own_code
-from whyhang.knowledge.syntax import is_alike_on_all_ranks, tests_the_rank
+from whyhang.knowledge.syntax import is_alike_on_all_ranks, tests_only_settings, tests_the_rank
 from whyhang.model import Block, Fact, Frame, Job, Stack, Thread
 
 
@@ -36,8 +36,11 @@ def guard_of(job: Job, stack: Stack, other: Stack) -> Guard | None:
     return next(iter(guards_of(job, stack, other)), None)
 
 
-def guards_of(job: Job, stack: Stack, other: Stack) -> list[Guard]:
-    """The branches that can let `stack` make its call and not `other`. One that tests the rank comes first."""
+def guards_of(job: Job, stack: Stack, other: Stack, by_settings: bool = False) -> list[Guard]:
+    """The branches that can let `stack` make its call and not `other`. One that tests the rank comes first.
+
+    A test of the settings alone counts only `by_settings`, and where no other branch can be the one.
+    """
     guards = []
     for frame, beside in own_part(stack, other):
         snippet, theirs = job.source(frame), job.source(beside)
@@ -45,7 +48,11 @@ def guards_of(job: Job, stack: Stack, other: Stack) -> list[Guard]:
         guards += [Guard(frame, b, False) for b in branches if b not in theirs.blocks and not _tests_the_call(b, frame)]
         guards += [Guard(frame, block, True) for block in snippet.bypasses]
     guards = [g for g in guards if g.about_rank or not is_alike_on_all_ranks(g.block, job.source(g.frame).blocks)]
-    return sorted(guards, key=lambda guard: not guard.about_rank)
+    settings = [g for g in guards if not g.about_rank and tests_only_settings(g.block, job.source(g.frame).blocks)]
+    others = [guard for guard in guards if guard not in settings]
+    if others or not by_settings:
+        return sorted(others, key=lambda guard: not guard.about_rank)
+    return [guard for guard in settings if not guard.jumps]
 
 
 def may_have_jumped(job: Job, guard: Guard, stack: Stack, last: Stack, threads: Sequence[Thread]) -> bool:

@@ -35,7 +35,7 @@ from whyhang.knowledge.stacks import (
     stack_of,
     with_origin,
 )
-from whyhang.model import Basis, Cause, Divergence, Fact, Frame, Stack
+from whyhang.model import Basis, Cause, Divergence, Fact, Frame, Stack, Thread
 from whyhang.model.states import GPU_WAIT
 
 _NAMES_A_GROUP = re.compile(r"[(,]\s*group\s*=")
@@ -205,8 +205,18 @@ def _guards(job: Scene, side: Side, other: Side) -> list[Guard]:
     trainers = [job.ranks[one.ranks[0]].trainer if one.ranks[0] in job.ranks else None for one in (other, side)]
     calls = (own_code(stack), own_code(_stack(job, side)))
     threads = [t for t, call in zip(trainers, calls, strict=True) if t and own_code(t.stack) == call]
-    found = guards_of(job, _stack(job, side), stack)
+    # A call that they have never shared, in the turn that the other side has left behind, was not made there.
+    by_settings = not _made_before(side) and (bool(side.surplus) or _is_a_turn_behind(threads))
+    found = guards_of(job, _stack(job, side), stack, by_settings)
     return [g for g in found if not g.jumps or may_have_jumped(job, g, stack, last, threads if threads[1:] else ())]
+
+
+def _is_a_turn_behind(threads: Sequence[Thread]) -> bool:
+    """Whether the second of two threads is in an earlier turn than the first, of a loop that both are in."""
+    if len(threads) < 2:
+        return False
+    ahead = dict(threads[0].turns)
+    return any(turn < ahead.get(loop, turn) for loop, turn in threads[1].turns)
 
 
 def _has_yet_to_come(job: Scene, side: Side, other: Side) -> bool:

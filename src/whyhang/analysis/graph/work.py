@@ -1,5 +1,6 @@
 """How long each node of the wait graph has done no work. Waiting, polling and housekeeping are none."""
 
+import functools
 from collections.abc import Sequence
 
 from whyhang.analysis.graph.bottoms import reachable
@@ -27,8 +28,25 @@ class Work:
         # A process that is ending waits for its monitor only because nobody has told that to stop.
         seen = reachable(awaited, lambda node: () if node.kind == "shutdown" and node.certain else _awaited_by(node))
         self._housekeeping = routine.difference(seen)
+        self._roots = roots
 
     def idle_for(self, node: Node) -> float | None:
+        return _least(self._since_it_worked(node), self._since_it_turned(node))
+
+    def _since_it_turned(self, node: Node) -> float | None:
+        """A loop with an end will get there. A daemon's heartbeat may count its beats, so that has to be awaited."""
+        thread = node.thread
+        if thread is None or thread.activity is None or thread.activity.turned_ago_s is None:
+            return None
+        if thread.daemon and node not in self._awaited:
+            return None
+        return thread.activity.turned_ago_s
+
+    @functools.cached_property
+    def _awaited(self) -> set[Node]:
+        return set(reachable(self._roots, _awaited_by))
+
+    def _since_it_worked(self, node: Node) -> float | None:
         job, activity = self._job, node.thread.activity if node.thread else None
         position = node.operation.position if node.operation else node.position
         # These poll a store, or wake beside Ray's own traffic.

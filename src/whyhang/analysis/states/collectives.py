@@ -24,6 +24,8 @@ from whyhang.model.history import SYNCHRONOUS_BACKENDS
 from whyhang.model.states import GPU_WAIT, RENDEZVOUS, TRANSFERS
 
 _EQUAL_SIZES = frozenset({"all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"})
+_COPIES = frozenset({"all_gather", "broadcast"})
+"""These move bytes, whatever type each rank takes them for."""
 _SHADOWS = ("join", "_match_all_reduce_for_bwd_pass")
 _MAX_QUEUED = 1024
 """A host cannot get further ahead of its device than CUDA's queue is long."""
@@ -34,6 +36,8 @@ def signature(call: Call) -> Hashable:
     """Equal for calls that can pair."""
     if call.op not in _EQUAL_SIZES or call.shape is None:
         return call.op
+    if call.op in _COPIES and (size := bytes_of(call)) is not None:
+        return call.op, size
     return call.op, math.prod(call.shape), call.dtype
 
 
