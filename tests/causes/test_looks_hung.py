@@ -1,0 +1,42 @@
+"""Healthy jobs that were written to fool the rule for a stop are left alone."""
+
+from pathlib import Path
+
+import pytest
+from harness import PYTHON
+
+SCRIPT = Path(__file__).with_name("jobs") / "looks_hung.py"
+WITHOUT_A_PROOF = [
+    "a_list_of_samples",
+    "a_list_that_empties",
+    "a_counter_in_an_object",
+    "a_comprehension",
+    "pages_from_a_generator",
+    "a_pool_of_graders",
+    "a_loop_in_a_task",
+    "a_loop_in_a_shell",
+    "copies_by_short_children",
+    "a_slow_download",
+    "work_in_bursts",
+    "a_mapped_file_and_an_event",
+    "a_server_that_waits_for_an_index",
+    "a_named_pipe",
+    "a_key_from_a_scorer",
+    "a_semaphore_of_a_stager",
+    "a_time_out_that_a_decorator_catches",
+    "a_receive_with_a_limit",
+    "zeros_of_two_types",
+]
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_PROOF)
+def test_it_is_not_stopped_though_patience_runs_out(box, name):
+    run = box.run(PYTHON, SCRIPT, name)
+    assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
+
+
+def test_a_proof_beside_work_is_reported_and_not_stopped(box):
+    run = box.run(PYTHON, SCRIPT, "a_trial_that_deadlocks_beside_the_work", options=["--on-hang", "stop"])
+    assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
+    assert "(proven)" in run.stderr
+    assert "Something in it works" in run.stderr
