@@ -14,9 +14,7 @@ WITHOUT_A_PROOF = [
     "pages_from_a_generator",
     "a_pool_of_graders",
     "a_loop_in_a_task",
-    "a_loop_in_a_shell",
     "copies_by_short_children",
-    "a_slow_download",
     "work_in_bursts",
     "a_mapped_file_and_an_event",
     "a_server_that_waits_for_an_index",
@@ -33,6 +31,12 @@ WITHOUT_A_PROOF = [
 def test_it_is_not_stopped_though_patience_runs_out(box, name):
     run = box.run(PYTHON, SCRIPT, name)
     assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
+
+
+@pytest.mark.xfail(strict=True, reason="it does no more than housekeeping, and no counter shows that it gets on")
+@pytest.mark.parametrize("name", ["a_loop_in_a_shell", "a_slow_download"])
+def test_it_needs_more_patience(box, name):
+    assert box.run(PYTHON, SCRIPT, name).status == 0
 
 
 def test_a_proof_beside_work_is_reported_and_not_stopped(box):

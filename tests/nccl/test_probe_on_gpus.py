@@ -136,7 +136,7 @@ def test_a_job_that_fails_on_a_lost_gpu_is_not_told_to_fix_its_error(box):
     body = """
         pretend_cuda.start()
         reduce()
-        raise RuntimeError("CUDA error: unspecified launch failure")
+        torch._check(False, lambda: "CUDA error: unspecified launch failure")
     """
     run = start(box, body, 1, (), LD_LIBRARY_PATH=str(box.folder), FAKE_NVML="lost").wait()
     assert (run.report["verdict"], run.finding["cause"], run.finding["culprit_ranks"]) == ("failed", "gpu_fault", [0])

@@ -32,7 +32,7 @@ def conclude(evidence: Evidence) -> Conclusion:
         return conclusion
     waits = [] if judgement.is_over else name_waits(graph, judgement.works_within_s)
     if judgement.worker:
-        waits = with_worker(waits, judgement.worker, is_slow=judgement.verdict == "slow")
+        waits = with_worker(waits, judgement.worker, judgement.is_slow)
     signs = name_signs(graph, graph.origins if judgement.is_over else origins(job, (), is_over=False))
     conclusion = conclusion._replace(explanations=blame(waits, signs))
     crowds = [] if judgement.is_over or job.is_blind or job.is_blurred or job.elsewhere else fold(graph)

@@ -15,7 +15,7 @@ def hold_on(evidence: Evidence) -> Hold | None:
     """None if the job may be stopped. The stall's patience is the one that stopping takes."""
     stall = evidence.stall
     judgement, graph, _ = judge_worlds(evidence)
-    if stall is None or judgement.verdict != "hung":
+    if stall is None or not judgement.is_hung:
         return "no_proof"
     if has_run_out_of_time(stall):
         return None

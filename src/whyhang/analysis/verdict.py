@@ -26,6 +26,14 @@ class Judgement(NamedTuple):
     worker: Worker | None = None
     """What works in a job that is hung, or is all that keeps it slow, though nothing is seen to wait for it."""
 
+    @property
+    def is_hung(self) -> bool:
+        return self.verdict == "hung"
+
+    @property
+    def is_slow(self) -> bool:
+        return self.verdict == "slow"
+
 
 def judge_worlds(evidence: Evidence) -> tuple[Judgement, Graph, int]:
     """The judgement and the graph of the world that matters most, and how many worlds there are."""

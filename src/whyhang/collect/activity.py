@@ -37,6 +37,8 @@ class Counters(NamedTuple):
     """How much of its mapped files the process has touched."""
     children_s: float
     """The processor time of the children that the process has reaped."""
+    children_bytes: int = 0
+    """What those children wrote."""
 
 
 def read_counters(pid: int, task: procfs.Stat, tid: int) -> Counters:
@@ -49,6 +51,12 @@ def read_counters(pid: int, task: procfs.Stat, tid: int) -> Counters:
     wakeups = int(status.get("voluntary_ctxt_switches", 0))
     mapped = 1024 * sum(int(status.get(name, "0").split()[0]) for name in ("RssFile", "RssShmem"))
     return Counters(running, runnable, wakeups, io_bytes, io_calls, task.major_faults, mapped, children)
+
+
+def with_childrens_bytes(pid: int, counters: Counters) -> Counters:
+    """For a process of one thread, such as a shell. Linux adds a reaped child's I/O to the process, not the thread."""
+    whole, own = procfs.fields(f"/proc/{pid}/io"), procfs.fields(f"/proc/{pid}/task/{pid}/io")
+    return counters._replace(children_bytes=max(int(whole.get("wchar", 0)) - int(own.get("wchar", 0)), 0))
 
 
 def read_positions(pid: int, files: Mapping[int, str], writing: Sequence[str]) -> dict[str, int]:
@@ -184,7 +192,8 @@ def _update(
     if moved:
         track.moved_at = now
     spent_s, span_s = change.running_s + change.children_s * bool(change.wakeups), max(window, 1)
-    if spent_s >= HOUSEKEEPING_SHARE * span_s or moved >= HOUSEKEEPING_BYTES_PER_S * span_s:
+    is_starved = track.computed_at == now and change.running_s + change.runnable_s >= _BUSY * span_s
+    if is_starved or spent_s >= HOUSEKEEPING_SHARE * span_s or moved >= HOUSEKEEPING_BYTES_PER_S * span_s:
         track.strained_at = now
     if call := thread.syscall:
         is_a_timer = call.timed and call.kind in ("sleep", "futex", "poll") and not (call.files and moved)
@@ -229,5 +238,6 @@ def _data_moved(thread: Thread, change: Counters, window: float, logged: int, fi
         on_its_socket if not thread.native or on_its_socket >= 16_000 * window else 0,
         on_any_socket if ran and not thread.native and on_any_socket >= 2048 * max(window, 1) else 0,
         change.major_faults * 4096,
+        change.children_bytes if change.children_bytes >= 64_000 * window else 0,
         change.mapped_bytes if ran and change.mapped_bytes >= 256_000 and not thread.native else 0,
     )

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from whyhang.collect import live_environment, procfs
-from whyhang.collect.activity import Counters, Meter, read_counters, read_positions
+from whyhang.collect.activity import Counters, Meter, read_counters, read_positions, with_childrens_bytes
 from whyhang.collect.locks import with_locks
 from whyhang.collect.loops import turn_of
 from whyhang.collect.probe_files import Snapshot
@@ -80,9 +80,11 @@ def observe(
     awaited = {seen.ident: (*seen.keys, *seen.references) for seen in seen_threads}
     meter.note_waits(now, {t.tid: awaited.get(t.ident or 0) for t in threads if t.tid and (t.main or t.trains)})
     sources = Sources(directory, procfs.age_s(entry), cells)
-    turns = {seen.ident: turn_of(seen.stack, seen.loop_marks, sources) for seen in seen_threads}
+    turns = {seen.ident: turn_of(seen, sources) for seen in seen_threads}
     meter.note_turns(now, {t.tid: turns.get(t.ident or 0) for t in threads if t.tid})
     counters: dict[int, Counters] = {tid: read_counters(pid, task, tid) for tid, task in tasks.items()}
+    if counters.keys() == {pid} and snapshot is None:
+        counters[pid] = with_childrens_bytes(pid, counters[pid])
     writing = [name for t in threads if t.syscall and t.syscall.kind in ("write", "disk") for name in t.syscall.files]
     positions = read_positions(pid, files, writing)
     threads = meter.measure(now, threads, counters, files, positions, sockets, uses_gpu)

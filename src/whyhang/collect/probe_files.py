@@ -86,6 +86,8 @@ class SeenThread(msgspec.Struct):
     turns: tuple[tuple[Frame, int], ...] = ()
     loop_marks: tuple[tuple[Frame, int], ...] = ()
     """For each line that may be the head of a loop, a number that changes as the loop gets on."""
+    task_mark: int | None = None
+    """The same, for the item that a pool or a loader has given the thread."""
     origin: Stack = ()
     owers: tuple[int, ...] = ()
     keys: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ import collections
 import dis
 import functools
 import types
-from typing import Any, Dict, List, Tuple
+from typing import Any, Dict, List, Optional, Tuple
 
 from .errors import is_users
 from .variables import variables_of
@@ -17,6 +17,7 @@ _VALUES = (int, float, str, bytes)
 _LOADS = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
 _UNPACKING = ("UNPACK_SEQUENCE", "UNPACK_EX", "EXTENDED_ARG")
 _MAX_PARTS = 8
+_HANDS_OUT_ITEMS = ("futures/thread.py", "futures/process.py", "multiprocessing/pool.py", "data/_utils/fetch.py")
 
 
 def loop_marks_in(frame: types.FrameType) -> List[Any]:
@@ -37,6 +38,20 @@ def loop_marks_in(frame: types.FrameType) -> List[Any]:
             state = [_amount(_look_up(variables, name)) for name in tested[line]]
         marks.append(((code.co_filename, line, code.co_name), hash(tuple(state))))
     return marks
+
+
+def task_mark_in(frames: List[types.FrameType]) -> Optional[int]:
+    """A number that changes when a pool or a loader gives the job's code its next item.
+
+    It is a hash of that call's arguments. `frames` are a thread's, innermost first.
+    """
+    for depth, caller in enumerate(frames[1:]):
+        frame = frames[depth]
+        code = frame.f_code
+        if is_users(code.co_filename) and caller.f_code.co_filename.endswith(_HANDS_OUT_ITEMS):
+            variables = variables_of(frame)
+            return hash(tuple(_identity(variables.get(name)) for name in code.co_varnames[: code.co_argcount]))
+    return None
 
 
 def _look_up(variables: Any, name: Tuple[str, ...]) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Callable, Dict, List
 
 from .errors import is_users
 from .handling import note_handling
-from .loops import loop_marks_in
+from .loops import loop_marks_in, task_mark_in
 from .patching import Function, harmless, replace
 from .state import STATE, Json, Place, frames_from, place_of
 from .variables import local_of, locks_in, turns_in
@@ -18,6 +18,7 @@ Frames = Dict[int, List[FrameType]]
 
 _MAX_AWAITED = 64
 _last_seen: Dict[int, Any] = {}
+_last_places: Dict[int, Any] = {}
 _origins: "weakref.WeakKeyDictionary[threading.Thread, List[Place]]" = weakref.WeakKeyDictionary()
 
 
@@ -29,7 +30,7 @@ def frames_of_threads() -> Frames:
 
 def describe_threads(threads: Frames) -> List[Json]:
     known = {thread.ident: thread for thread in threading.enumerate()}
-    described, seen = [], {}
+    described, seen, places = [], {}, {}
     handled = _of_each_thread(getattr(sys, "_current_exceptions", dict))  # From Python 3.10.
     runners = runners_of_futures(threads)
     for ident, frames in threads.items():
@@ -54,13 +55,19 @@ def describe_threads(threads: Frames) -> List[Json]:
             # From torch 1.3 to 2.14 a loader's iterator keeps its time-out in `_timeout`.
             entry["has_deadline"] = bool(getattr(local_of(frames, "dataloader.py", "_get_data", "self"), "_timeout", 0))
             entry["turns"] = [turn for frame in frames for turn in turns_in(frame)]
-            entry["loop_marks"] = [mark for frame in frames for mark in loop_marks_in(frame)]
             if ident in handled:
                 error = handled[ident]
                 note_handling(error[1] if isinstance(error, tuple) else error, "waiting", ident, 0)
+        # A loop that gets on may be found on one line each time, but in a new call.
+        places[ident] = (frames[0].f_code, frames[0].f_lasti)
+        if _last_places.get(ident) == places[ident] and not any(frame.f_trace for frame in frames):
+            entry["loop_marks"] = [mark for frame in frames for mark in loop_marks_in(frame)]
+            entry["task_mark"] = task_mark_in(frames)
         described.append(entry)
     _last_seen.clear()
     _last_seen.update(seen)
+    _last_places.clear()
+    _last_places.update(places)
     return described
 
 
