@@ -39,6 +39,21 @@ def test_it_needs_more_patience(box, name):
     assert box.run(PYTHON, SCRIPT, name).status == 0
 
 
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for attempt in itertools.count(): time.sleep(0.3)",
+        "while True:\n    for name in ('a', 'b', 'c'):\n        time.sleep(0.3)",
+        "tries = 0\nwhile not os.path.exists('ready'):\n    tries += 1\n    time.sleep(0.3)",
+    ],
+    ids=["counts for ever", "goes through one list again and again", "counts what it does not test"],
+)
+def test_a_loop_that_gets_nowhere_is_still_stopped(box, loop):
+    script = box.write("job.py", f"import itertools, os, time, torch\n{loop}\n")
+    run = box.run(PYTHON, script)
+    assert (run.status, run.report["verdict"]) == (124, "hung"), run.stderr
+
+
 def test_a_proof_beside_work_is_reported_and_not_stopped(box):
     run = box.run(PYTHON, SCRIPT, "a_trial_that_deadlocks_beside_the_work", options=["--on-hang", "stop"])
     assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
