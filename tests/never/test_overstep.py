@@ -129,9 +129,11 @@ def test_a_notifier_that_starts_or_ends_during_a_scan_is_not_taken_for_the_job(b
     script = """
         import concurrent.futures, os, subprocess
         from whyhang.collect import procfs
+        from whyhang.supervise.signals import Inheritance
         from whyhang.supervise.tree import Tree
 
-        tree, thread = Tree(["sleep", "600"], os.environ, ()), concurrent.futures.ThreadPoolExecutor(1)
+        tree = Tree(["sleep", "600"], os.environ, (), Inheritance.of_this_process())
+        thread = concurrent.futures.ThreadPoolExecutor(1)
         helpers = [thread.submit(subprocess.Popen, ["sleep", "600"]).result()]
 
         def scan(real=procfs.all_processes):
@@ -142,11 +144,11 @@ def test_a_notifier_that_starts_or_ends_during_a_scan_is_not_taken_for_the_job(b
 
         procfs.all_processes = scan
         assert [entry.pid for entry in tree.processes()] == [tree.pid]
-        tree.stop(5)
+        tree.kill(tree.living)
         print(tree.status, {helper.poll() for helper in helpers[1:]})
     """
     run = box.start(PYTHON, box.write("scan.py", script))
-    assert (run.status, run.stdout) == (0, "-15 {None}\n"), run.stderr
+    assert (run.status, run.stdout) == (0, "-9 {None}\n"), run.stderr
 
 
 def test_it_needs_no_root(box):

@@ -1,7 +1,8 @@
-"""Each signal reaches the job once, the job gets its time, and nothing is left behind."""
+"""Each signal reaches the job once, the job gets its time, and only what it detached is left behind."""
 
 import os
 import re
+import shutil
 import signal
 
 import psutil
@@ -11,6 +12,7 @@ from never.comparing import JOBS
 
 LISTENER = (PYTHON, JOBS / "listener.py")
 CTRL_C = "\x03"
+GRACE = ("--grace", "1")
 
 
 def heard(text):
@@ -43,7 +45,7 @@ def test_a_signal_reaches_the_job_once(box, send, number, where):
     run.wait_for_text("got")
     os.kill(run.pid, signal.SIGURG)
     assert (run.status, heard(run.stdout)) == (7, [number.name])
-    assert not box.living()
+    assert len(box.living()) == 1  # The daemon.
 
 
 def test_two_signals_at_once_each_reach_it_once(box):
@@ -75,14 +77,14 @@ def test_the_two_copies_that_timeout_sends_are_one_interrupt(box):
     ],
 )
 def test_a_checkpoint_runs_to_its_end(box, send, number, wrapped):
-    """A shell around the job dies at once. The checkpoint outlasts the grace that a hung job gets."""
+    """A shell around the job dies at once. The checkpoint outlasts the grace."""
     script = f"""
         import signal, sys, time
 
         def save(number, frame):
             signal.signal(number, signal.SIG_DFL)
             with open("checkpoint", "wb", buffering=0) as file:
-                for _ in range(60):
+                for _ in range(30):
                     file.write(b"x" * 4096)
                     time.sleep(0.1)
             sys.exit(0)
@@ -91,11 +93,11 @@ def test_a_checkpoint_runs_to_its_end(box, send, number, wrapped):
         print("training")
         signal.pause()
     """
-    run = box.run(*["sh", "-c", '"$@"; exit', "sh"] * wrapped, PYTHON, box.write("save.py", script))
+    run = box.run(*["sh", "-c", '"$@"; exit', "sh"] * wrapped, PYTHON, box.write("save.py", script), options=GRACE)
     run.wait_for_text("training")
     send(run.pid, number)
     assert run.status == (128 + number if wrapped else 0), run.stderr
-    assert (box.folder / "checkpoint").stat().st_size == 60 * 4096
+    assert (box.folder / "checkpoint").stat().st_size == 30 * 4096
     assert not box.living()
 
 
@@ -116,8 +118,36 @@ def test_what_the_command_leaves_at_a_normal_end_is_left_alone(box):
     assert state_of(int(run.stdout)) in "RSD"
 
 
+def test_a_job_without_torch_dies_of_ctrl_c(box):
+    assert box.run(PYTHON, "-c", "import signal; signal.raise_signal(signal.SIGINT)").status == 130
+
+
+def test_the_job_inherits_what_was_ignored_and_blocked(box):
+    def prepare():
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGCHLD, signal.SIGCONT, signal.SIGTTOU):
+            signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR2, signal.SIGCHLD, signal.SIGWINCH})
+
+    command = (shutil.which("grep"), "-E", "^Sig(Ign|Blk)", "/proc/self/status")
+    plain, wrapped = box.start(*command, preexec_fn=prepare), box.run(*command, preexec_fn=prepare)
+    assert (wrapped.status, wrapped.stdout) == (0, plain.wait().stdout)
+
+
+def test_a_signal_that_was_ignored_or_blocked_reaches_a_job_that_listens(box):
+    def prepare():
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGURG})
+
+    run = box.run(*LISTENER, options=(), preexec_fn=prepare)
+    run.wait_for_text("listening")
+    os.kill(run.pid, signal.SIGUSR1)
+    run.wait_for_text("got")
+    os.kill(run.pid, signal.SIGURG)
+    assert (run.status, heard(run.stdout)) == (7, ["SIGUSR1"])
+
+
 def test_one_ctrl_c_is_the_jobs_to_handle(box, terminal):
-    terminal.run(*LISTENER, "daemon")
+    terminal.run(*LISTENER)
     terminal.wait_for("listening")
     terminal.type(CTRL_C)
     terminal.wait_for("got")
@@ -164,8 +194,8 @@ def test_ctrl_c_during_a_stall_prints_what_is_known(box, terminal):
     assert only_the_shell_is_left(box, terminal)
 
 
-def test_one_ctrl_c_stops_a_job_that_was_found_hung(box, terminal):
-    terminal.run(*LISTENER, "daemon", options=["--patience", "2"])
+def test_one_ctrl_c_stops_a_hung_job_if_no_work_follows(box, terminal):
+    terminal.run(*LISTENER, "daemon", options=["--patience", "2", "--grace", "1"])
     terminal.wait_for("still running")
     terminal.type(CTRL_C)
     assert (terminal.status(), heard(terminal.screen)) == (124, ["SIGINT", "SIGTERM"])

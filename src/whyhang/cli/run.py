@@ -35,6 +35,13 @@ from whyhang.supervise.outputs import ReportFiles, say
     "[default: 5 times the longest quiet spell so far; at least 2m, and 10m before stopping]",
 )
 @option("--max-quiet", "max_quiet_s", type=Duration(), help="No progress for this long is a hang, even with work.")
+@option(
+    "--grace",
+    "grace_s",
+    type=Duration(),
+    help="How long a process that does no work has between TERM and KILL. One that saves is waited for.  "
+    "[default: 5s in a job found hung, else 30s]",
+)
 @progress_file_option
 @dir_option
 @option("--run-id", metavar="ID", help="Nodes with one ID are one job.  [default: from srun or torchrun]")
@@ -53,6 +60,7 @@ def run(
     max_restarts: int,
     patience_s: float | None,
     max_quiet_s: float | None,
+    grace_s: float | None,
     progress_file: Path | None,
     folder: Path,
     run_id: str | None,
@@ -83,7 +91,7 @@ def run(
         say("This watches only srun's client. To watch its tasks, type `srun [OPTIONS] whyhang run -- COMMAND`.")
     try:
         limits = patience_s, max_quiet_s, progress_file
-        settings = Settings(on_hang, *limits, folder, run_id, files, max_restarts, notifier, metrics)
+        settings = Settings(on_hang, *limits, folder, run_id, files, max_restarts, notifier, metrics, grace_s)
         return supervise(list(command), settings)
     except CannotStart as error:
         say(str(error))

@@ -19,6 +19,7 @@ from whyhang.collect import procfs
 
 ENDING = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT})
 _PASSED_ON = ENDING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU, signal.SIGURG}
+CAUGHT = _PASSED_ON | {signal.SIGCHLD, signal.SIGCONT}
 _SPREAD_S = 0.1
 """The time that a scheduler may take to get from one process to the next."""
 
@@ -34,23 +35,46 @@ class _Witness(NamedTuple):
     lifeline: int
 
 
+class Inheritance(NamedTuple):
+    """What the job would have started with, had we not come between.
+
+    PIPE and XFSZ are missing: Python ignores both before any code of ours can see how they were.
+    """
+
+    ignored: frozenset[int]
+    blocked: frozenset[int]
+
+    @classmethod
+    def of_this_process(cls) -> "Inheritance":
+        ignored = (number for number in CAUGHT if signal.getsignal(number) == signal.SIG_IGN)
+        return cls(frozenset(ignored), frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, ())))
+
+    def restore(self) -> None:
+        """For a child, between fork and exec."""
+        for number in CAUGHT:
+            signal.signal(number, signal.SIG_IGN if number in self.ignored else signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self.blocked)
+
+
 class Signals:
     def __init__(self) -> None:
+        self.inheritance = Inheritance.of_this_process()
         self.received: list[Received] = []
         self.helpers: set[int] = set()
         self.continued = False
         self._pass_on: Callable[[int, bool], None] | None = None
         self._arrivals: list[tuple[int, float]] = []
+        self._last: dict[int, Received] = {}
         self._busy = False
         self._testimony: set[int] = set()
         self._wakeups, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(bell, warn_on_full_buffer=False)
         self._witness = self._new_witness()
         for number in _PASSED_ON:
-            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup: the job must inherit that.
-                signal.signal(number, self._receive)
+            signal.signal(number, self._receive)
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
         signal.signal(signal.SIGCONT, lambda number, frame: setattr(self, "continued", True))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, CAUGHT)
 
     def pass_on_to(self, pass_on: Callable[[int, bool], None]) -> None:
         self._pass_on, early = pass_on, list(self.received)
@@ -85,10 +109,12 @@ class Signals:
         deadline = time.monotonic() + _SPREAD_S
         while not (shared := self._witnessed(number)) and time.monotonic() < deadline:
             time.sleep(0.01)
-        last = next((received for received in self.received[::-1] if received.number == number), None)
+        last = self._last.get(number)
         if not shared and last and last.reached_our_group and arrived < last.time + _SPREAD_S:
             return  # `timeout` signals its child and then its whole group: one signal, of which we get two copies.
-        self.received.append(Received(number, shared, time.monotonic()))
+        self._last[number] = Received(number, shared, time.monotonic())
+        if number not in self.inheritance.ignored:  # As under nohup. It means nothing to us, but the job may catch it.
+            self.received.append(self._last[number])
         if self._pass_on:
             self._pass_on(number, shared)
 

@@ -16,6 +16,7 @@ from whyhang.report.text import describe_own_error
 from whyhang.supervise.alarm import Alarm
 from whyhang.supervise.assessment import Look
 from whyhang.supervise.injection import job_environment, probe_folder
+from whyhang.supervise.leftovers import clear_leftovers
 from whyhang.supervise.memory import Memory, mark_of
 from whyhang.supervise.messages import Messages
 from whyhang.supervise.metrics_file import MetricsFile
@@ -27,12 +28,12 @@ from whyhang.supervise.probe_check import ProbeCheck
 from whyhang.supervise.restarts import Restarts
 from whyhang.supervise.runs import RunFolder, new_run_name
 from whyhang.supervise.signals import ENDING, Signals
+from whyhang.supervise.stopping import no_work_follows, stop
 from whyhang.supervise.tree import Tree
+from whyhang.supervise.vigil import Vigil
 from whyhang.supervise.watch import News, Watch
 
 STOPPED_A_HANG = 124
-STOP_GRACE_S = 5.0
-CLEAR_GRACE_S = 30.0
 _TICK_S = 0.5
 _FROZEN_S = 3.0
 """A tick that comes this late means that we, and so the job, were suspended."""
@@ -52,6 +53,7 @@ class Settings(NamedTuple):
     max_restarts: int
     notifier: Notifier
     metrics: Path | None
+    grace_s: float | None
 
 
 def supervise(command: list[str], settings: Settings) -> int:
@@ -76,7 +78,8 @@ class _Attempt:
     ) -> None:
         self._settings, self._signals, self._restarts = settings, signals, restarts
         environment = {name: value for name, value in job_environment(probes).items() if name not in VARIABLES}
-        self._tree = Tree(command, environment, signals.helpers)
+        self._tree = Tree(command, environment, signals.helpers, signals.inheritance)
+        self._vigil = Vigil(self._tree, signals, probes, settings.grace_s)
         signals.pass_on_to(self._tree.pass_on)
         patience = Patience(settings.patience_s, settings.max_quiet_s)
         run_id = f"{settings.run_id}-restart{restarts.count}" if settings.run_id and restarts.count else settings.run_id
@@ -97,6 +100,7 @@ class _Attempt:
         self._held: Look | None = None
         """The stall that the job was in when it was asked to end."""
         self._stopping: Literal["hang", "interrupt"] | None = None
+        self._unkillable: list[int] = []
 
     def run(self) -> int | None:
         """Returns the exit status, or None if the command is to be started again."""
@@ -143,8 +147,8 @@ class _Attempt:
         if self._settings.on_hang != "restart":
             return outcome, closing
         if not self._stopping:
-            closing = "The job's own time-out ended it."
-        if self._tree.stop(STOP_GRACE_S):
+            closing, self._unkillable = "The job's own time-out ended it.", stop(self._vigil)
+        if self._unkillable:
             return STOPPED_A_HANG, f"{closing} It cannot be restarted while one of its processes is left."
         hang = mark_of(look.evidence, look.diagnosis)
         again, why = self._restarts.decide(hang, self._exchange.spans, shown(self._folder.path))
@@ -231,8 +235,16 @@ class _Attempt:
             if not self._watch.hung:
                 self._messages.record(self._held)
                 self._messages.report_at_a_signal(self._held)
-        if signal.SIGINT in numbers and (self._watch.hung or self._signals.count(signal.SIGINT) > 1):
-            self._stopping = "hang" if self._watch.hung else "interrupt"
+        if signal.SIGINT in numbers:
+            self._hear_ctrl_c()
+
+    def _hear_ctrl_c(self) -> None:
+        if self._watch.hung:
+            self._vigil.note_hang(self._held.own if self._held else None)
+            if no_work_follows(self._vigil):
+                self._stopping = "hang"
+        elif self._vigil.is_hurried:
+            self._stopping = "interrupt"
 
     def _ending_signal(self, status: int) -> int | None:
         numbers = (received.number for received in self._signals.received)
@@ -240,19 +252,19 @@ class _Attempt:
 
     def _end_processes(self) -> str:
         """Returns what to tell the user about it."""
-        tree, signals = self._tree, self._signals
-        closing, left = "", []
+        tree, closing, left = self._tree, "", []
+        if self._watch.hung and (look := self._held or self._watch.latest):
+            self._vigil.note_hang(look.own)
         if self._stopping:
             why = "The job is hung. Stopping it" if self._stopping == "hang" else "Stopping the job"
-            say(f"{why}: TERM now, and KILL in {STOP_GRACE_S:.0f} s.")
-            closing, left = "The job was stopped.", tree.stop(STOP_GRACE_S)
-        elif signals.received and tree.living():
-            last, interrupts = signals.received[-1], signals.count(signal.SIGINT)
-            say(f"Ending the processes that the command left: KILL in {CLEAR_GRACE_S:.0f} s, or on Ctrl-C.")
-            had = last.number if last.reached_our_group else None
-            left = tree.clear(CLEAR_GRACE_S, had, hurry=lambda: signals.count(signal.SIGINT) > interrupts)
+            unless = "" if self._vigil.is_hurried else " unless it is saving"
+            say(f"{why}: TERM, and KILL in {self._vigil.stop_grace_s:g} s{unless}.")
+            closing, left = "The job was stopped.", stop(self._vigil)
+        elif self._signals.received:
+            left = clear_leftovers(self._vigil)
         elif tree.status and (living := tree.living()):
             closing = f"Process {living[0].pid} outlives the command: see `whyhang attach {living[0].pid}`."
+        self._unkillable = left
         if left:
             closing += (
                 f" Process {', '.join(map(str, left[:8]))} does not end even on KILL: a driver or mount holds it."

@@ -1,4 +1,4 @@
-"""The job's processes: starting the command, reaping orphans, and leaving nothing behind."""
+"""The job's processes: starting the command, reaping orphans, and signalling them."""
 
 import contextlib
 import ctypes
@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from whyhang.collect import procfs
 from whyhang.model import Exit
+from whyhang.supervise.signals import CAUGHT, Inheritance
 
 _PR_SET_CHILD_SUBREAPER = 36
 _WNOTHREAD = 0x20000000
@@ -29,12 +30,19 @@ class CannotStart(Exception):
 class Tree:
     """Everything below us, except our own helpers. Use it on the main thread."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], helpers: Collection[int]) -> None:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], helpers: Collection[int], inheritance: Inheritance
+    ) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         # A shell that replaced itself with us leaves us its children, such as the `tee` of a redirection.
         self._strangers = {(e.pid, e.started) for e in procfs.descendants([os.getpid()], procfs.all_processes())}
         self._helpers = helpers
-        self._command = _start(command, environment)
+        self.inheritance = inheritance
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, CAUGHT)  # Or the child could run our handlers before its exec.
+        try:
+            self._command = _start(command, environment, inheritance)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.exits: dict[int, Exit] = {}
 
     @property
@@ -82,44 +90,28 @@ class Tree:
             if self.status is None and not (reached_our_group and os.getpgid(self.pid) == os.getpgrp()):
                 os.kill(self.pid, number)
 
-    def stop(self, grace_s: float) -> list[int]:
-        """Ask every process to end. Returns those that not even KILL could end."""
-        return self._end(grace_s, lambda entry: True, lambda: False)
-
-    def clear(self, grace_s: float, had: int | None, hurry: Callable[[], bool]) -> list[int]:
-        """End what the command left. Launchers tell their own children; one that got `had` too is acting on it."""
-        return self._end(grace_s, lambda entry: entry.parent == os.getpid() and not _has_had(entry.pid, had), hurry)
-
-    def _end(self, grace_s: float, needs_asking: Callable[[procfs.Stat], bool], hurry: Callable[[], bool]) -> list[int]:
-        asked, deadline = set(), time.monotonic() + grace_s
-        while (living := self.living()) and time.monotonic() < deadline and not hurry():
-            for entry in living:
-                if (entry.pid, entry.started) not in asked and needs_asking(entry):
-                    asked.add((entry.pid, entry.started))
-                    _send(entry, signal.SIGTERM)
-                if entry.state == "T":
-                    _send(entry, signal.SIGCONT)
-            time.sleep(0.05)
+    def kill(self, doomed: Callable[[], Sequence[procfs.Stat]]) -> list[int]:
+        """Until `doomed` lists none. Returns those that not even KILL could end."""
         deadline = time.monotonic() + _KILL_DEADLINE_S
-        while (living := self.living()) and time.monotonic() < deadline:
+        while (living := doomed()) and time.monotonic() < deadline:
             for entry in living:
-                _send(entry, signal.SIGKILL)
+                send(entry, signal.SIGKILL)
             time.sleep(0.05)
         self.reap()
         return [entry.pid for entry in living]
 
 
-def _start(command: Sequence[str], environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+def _start(command: Sequence[str], environment: Mapping[str, str], inherited: Inheritance) -> "subprocess.Popen[bytes]":
     """The job gets our terminal, process group and open descriptors, as if the shell had started it."""
     try:
-        return subprocess.Popen(command, env=environment, close_fds=False)
+        return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=inherited.restore)
     except FileNotFoundError:
         if shutil.which(command[0]):
             raise CannotStart(f"Cannot run {command[0]}: the interpreter on its first line is missing.", 126) from None
         raise CannotStart(f"{command[0]}: command not found.", 127) from None
     except OSError as error:
         if error.errno == errno.ENOEXEC and (script := shutil.which(command[0])) and _is_text(script):
-            return _start(["/bin/sh", script, *command[1:]], environment)
+            return _start(["/bin/sh", script, *command[1:]], environment, inherited)
         raise CannotStart(f"Cannot run {command[0]}: {error.strerror}.", 126) from None
 
 
@@ -134,15 +126,7 @@ def _has_threads(pid: int) -> bool:
     return len(procfs.listing(f"/proc/{pid}/task")) > 1
 
 
-def _has_had(pid: int, number: int | None) -> bool:
-    """Its handlers do not tell: many put the default back as they begin, and a second signal would then kill."""
-    with contextlib.suppress(OSError):
-        in_our_group = number is not None and os.getpgid(pid) == os.getpgrp()
-        return in_our_group and number not in procfs.signals_in(pid, "SigIgn")
-    return False
-
-
-def _send(entry: procfs.Stat, number: int) -> None:
+def send(entry: procfs.Stat, number: int) -> None:
     """Only to the process that we listed, not to one that has its pid by now."""
     with contextlib.suppress(OSError):
         if (now := procfs.stat(entry.pid)) and now.started == entry.started:

@@ -114,7 +114,8 @@ def _watch_failures() -> None:
     """A server or a driver may never import torch. It is told of only if it fails, or loses a thread."""
 
     def at_exit() -> None:
-        if getattr(sys, "last_value", None) is not None:
+        # Not after Ctrl-C: our imports `eval` text, and Python 3.11 then forgets to die of the signal and exits with 1.
+        if isinstance(getattr(sys, "last_value", None), Exception):
             _call("reporter", "finish_reporting")
 
     def excepthook(failure: "Any") -> None:
