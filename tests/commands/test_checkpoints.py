@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from harness import PYTHON, state_of, torchrun, wait_for
+from harness import PYTHON, torchrun
 
 GRACE = ("--grace", "1")
 STOP = ("--on-hang", "stop", "--max-quiet", "3", *GRACE)
@@ -227,8 +227,8 @@ def test_ctrl_c_on_a_hung_job_is_first_just_ctrl_c(box):
 @pytest.mark.parametrize("wrapper", [(), SCRIPT])
 def test_a_second_ctrl_c_ends_a_checkpoint_too(box, wrapper):
     code = """
-signal.signal(2, signal.SIG_IGN)
-print(subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
+signal.signal(2, lambda *_: print("interrupted"))
+subprocess.Popen(["sleep", "600"], start_new_session=True)
 def forever(number, frame):
     with open("checkpoint", "wb", buffering=0) as file:
         while True:
@@ -241,6 +241,7 @@ hang()"""
     if wrapper:
         os.kill(run.pid, signal.SIGTERM)
     run.wait_for_text(WAITING)
-    daemon = int(run.stdout.split()[0])
-    wait_for(lambda: run.popen.send_signal(signal.SIGINT) or state_of(daemon) is None, "the daemon to end")
+    os.kill(run.pid, signal.SIGINT)
+    run.wait_for_text("interrupted")
+    os.kill(run.pid, signal.SIGINT)
     assert (run.status, box.living()) == (143 if wrapper else 124, [])
