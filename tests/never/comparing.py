@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from whyhang.probe import frame_locals
+
 JOBS = Path(__file__).parent / "jobs"
 
 
@@ -26,3 +28,8 @@ def check_training_is_unchanged(box, python):
 def check_compilation_is_unchanged(box, python):
     output = same_output(box, python, "compiled.py")
     assert "fullgraph graphs [6]" in output
+
+
+def check_frames_are_unchanged(box, python):
+    run = box.start(python, JOBS / "kept_variables.py", frame_locals.__file__)
+    assert (run.status, run.stdout.split()) == (0, ["True"] * 5), run.stderr

@@ -2,6 +2,7 @@
 
 import subprocess
 
+import psutil
 import pytest
 from harness import python_of, wait_for
 from stacks.checking import JOBS, check_healthy
@@ -30,3 +31,13 @@ def test_a_stuck_cell_is_named_by_its_source(box, name, line):
     run = start(box, name)
     assert (run.status, run.report["verdict"], run.finding["stuck_at"]["line"]) == (124, "hung", 3), run.stderr
     assert f"cell:3 <module> `{line}`" in " ".join(run.finding["evidence"]), run.stderr
+
+
+def test_attach_says_that_a_kernel_at_rest_may_be_awaiting_in_a_cell(box):
+    env = {"HOME": str(box.folder)}
+    job = box.start(python_of("frameworks"), JOBS / "with_notebook.py", "idle", env=env, stdin=subprocess.PIPE)
+    job.wait_for_text("between cells")
+    look = box.whyhang("attach", psutil.Process(job.pid).children()[0].pid).wait()
+    job.popen.stdin.close()
+    assert look.report["verdict"] == "healthy", look.stdout
+    assert "is between cells, or awaiting in one" in " ".join(look.stdout.split())

@@ -1,7 +1,8 @@
 """Pythons with sys.monitoring, and one that the probe cannot run on."""
 
-from harness import lines_of, marked_lines, python_of
-from never.comparing import check_compilation_is_unchanged, check_training_is_unchanged
+import pytest
+from harness import PYTHON, lines_of, marked_lines, python_of
+from never.comparing import check_compilation_is_unchanged, check_frames_are_unchanged, check_training_is_unchanged
 from stacks.checking import check_hang
 
 
@@ -54,6 +55,41 @@ def test_the_probe_runs_on_the_newest_python(box):
     path = box.write("job.py", script)
     run = box.run(python_of("torch-2.10"), "-W", "error", path)
     check_hang(box, run, "swallowed_exception", [], set(marked_lines(path)))
+
+
+@pytest.mark.parametrize("name", ["torch-1.3", "torch-1.7", "torch-2.5", "python-3.12", "torch-2.14", "torch-2.10"])
+def test_frames_are_left_as_they_were_on_each_python(box, name):
+    check_frames_are_unchanged(box, python_of(name))
+
+
+def test_a_tasks_unread_error_is_found_on_the_newest_python_without_torch(box):
+    script = """
+        import asyncio
+
+        async def produce(queue):
+            await queue.put({}["score"])  # <-
+
+        async def main():
+            queue = asyncio.Queue()
+            producer = asyncio.create_task(produce(queue))
+            await queue.get()
+
+        asyncio.run(main())
+    """
+    path = box.write("job.py", script)
+    check_hang(box, box.run(python_of("torch-2.10"), path), "swallowed_exception", [], set(marked_lines(path)))
+
+
+def test_no_frame_is_read_from_inside_a_python_without_a_gil(box):
+    script = """
+        import asyncio, sys
+        sys._is_gil_enabled = lambda: False
+        sys._current_frames = lambda: print("read")
+        asyncio.run(asyncio.Event().wait())
+    """
+    run = box.run(PYTHON, box.write("job.py", script))
+    assert (run.status, run.stdout, lines_of(run.finding)) == (124, "", [4]), run.stderr
+    assert any("without a GIL" in gap["why"] for gap in run.report["gaps"])
 
 
 def test_python_2_runs_in_silence_with_its_own_sitecustomize(box):

@@ -1,11 +1,12 @@
 """A wait is followed through asyncio's tasks and through futures, to the user's line."""
 
 import pytest
-from harness import PYTHON, python_of
+from harness import PYTHON, marked_lines, python_of
 from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for, words_of
 
 SWALLOWED = "swallowed_exception"
 TASKS, FUTURES = JOBS / "with_asyncio.py", JOBS / "with_futures.py"
+UVLOOP = JOBS / "with_uvloop.py"
 
 
 @pytest.mark.parametrize(
@@ -56,3 +57,29 @@ def test_a_future_leads_to_whoever_owes_it(box, name):
 @pytest.mark.parametrize("name", ["thread", "process", "pool", "torch", "coroutine"])
 def test_a_future_that_is_worked_on_is_left_alone(box, name):
     check_healthy(box.run(PYTHON, FUTURES, name, "healthy"))
+
+
+@pytest.mark.parametrize("name", ["polling", "run_forever", "run_until_complete"])
+def test_the_stuck_task_of_a_uvloop_is_named(box, name):
+    run = box.run(python_of("frameworks"), UVLOOP, name)
+    assert (run.status, run.report["verdict"]) == (124, "hung"), run.stderr
+    assert run.finding["stuck_at"]["line"] in lines_marked_for(UVLOOP, name), run.stderr
+
+
+def test_work_in_a_uvloops_callbacks_is_left_alone(box):
+    check_healthy(box.run(python_of("frameworks"), UVLOOP, "callbacks"))
+
+
+def test_a_pools_worker_is_found_behind_a_fork_server(box):
+    script = """
+        import concurrent.futures, multiprocessing, os
+
+        def score():
+            os.read(os.pipe()[0], 1)  # <-
+
+        if __name__ == "__main__":
+            with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("forkserver")) as pool:
+                pool.submit(score).result()
+    """
+    path = box.write("job.py", script)
+    check_hang(box, box.run(PYTHON, path), "blocked_io", [], set(marked_lines(path)))

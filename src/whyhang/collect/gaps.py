@@ -1,14 +1,14 @@
 """What a sample could not see, and what would show it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from whyhang.collect import procfs
 from whyhang.collect.observe import Observation
 from whyhang.collect.probe_files import Facts, Snapshot
 from whyhang.collect.tracing import WHAT, tracing_gap
 from whyhang.collect.unprobed import why_unprobed
-from whyhang.knowledge.stacks import operation_in
+from whyhang.knowledge.stacks import operation_in, rests_in_an_event_loop, serves_cells
 from whyhang.model import Gap, Process
 from whyhang.model.history import HOOKED_NCCL
 from whyhang.model.process import SETTLED_S
@@ -84,10 +84,40 @@ def _lack(process: Process, facts: Facts, snapshot: Snapshot | None) -> tuple[st
     return None
 
 
-def find_gaps(
-    seen: Sequence[Observation], facts: Mapping[int, Facts], snapshots: Mapping[int, Snapshot], launched: bool
+def _probe_gaps(
+    alive: Sequence[Observation],
+    facts: Mapping[int, Facts],
+    snapshots: Mapping[int, Snapshot],
+    unwritten: Collection[int],
 ) -> list[Gap]:
-    """`launched` says that the job was started under `whyhang run`."""
+    """What only a probe can see, of the processes in which none could look."""
+    gaps = []
+    if mute := [one for one in alive if one.stat.pid in unwritten]:
+        why = "the probe cannot write to its folder"
+        gaps.append(Gap(f"{_HISTORY} of {_name(mute)}", why, "Point TMPDIR at a local disk with room."))
+    if free := [one for one in alive if one.stat.pid in facts and not facts[one.stat.pid].has_a_gil]:
+        why = "without a GIL, reading them could crash the job"
+        gaps.append(Gap(f"the locks, futures and asyncio tasks of {_name(free)}", why, "Rerun with PYTHON_GIL=1."))
+    if kernels := [one for one in alive if one.stat.pid not in snapshots and _is_a_resting_kernel(one.process)]:
+        what = f"whether the notebook in {_name(kernels)} is between cells, or awaiting in one"
+        why = "from outside, a cell that is stuck in a top-level `await` looks like a kernel at rest"
+        gaps.append(Gap(what, why, "If a cell is running, start Jupyter under `whyhang run`.", "cells"))
+    return gaps
+
+
+def _is_a_resting_kernel(process: Process) -> bool:
+    main = process.main_thread
+    return main is not None and serves_cells(main.stack) and rests_in_an_event_loop(main.stack)
+
+
+def find_gaps(
+    seen: Sequence[Observation],
+    facts: Mapping[int, Facts],
+    snapshots: Mapping[int, Snapshot],
+    launched: bool,
+    unwritten: Collection[int] = (),
+) -> list[Gap]:
+    """`launched` says that the job was started under `whyhang run`. The probes of `unwritten` cannot write."""
     alive = [one for one in seen if one.process.state != "exited"]
     gaps = []
     trainers = [one for one in alive if one.has_torch or one.process.rank is not None]
@@ -97,6 +127,8 @@ def find_gaps(
     elif refused := [one for one in alive if one.dump.failure and tracing_gap(one.stat.pid)]:
         gaps += filter(None, [tracing_gap(refused[0].stat.pid, launched)])
     unprobed = [one for one in alive if one.has_torch and not one.process.probed and not one.stat.forked]
+    unprobed = [one for one in unprobed if one.stat.pid not in unwritten]
+    gaps += _probe_gaps(alive, facts, snapshots, unwritten)
     if not launched:
         gaps.append(NOT_LAUNCHED)
     elif missed := [(one, cause) for one in unprobed if (cause := _why_unprobed(one))]:

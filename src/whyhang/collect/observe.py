@@ -161,6 +161,7 @@ def _probe_threads(pid: int, snapshot: Snapshot, tasks: Mapping[int, procfs.Stat
             origin=seen.origin,
             owers=seen.owers,
             keys=seen.keys,
+            rests_in_loop=seen.rests_in_loop,
             actors=tuple(
                 dict.fromkeys("" if one[16:].startswith(_NO_ACTOR) else one[16:48] for one in seen.references)
             ),

@@ -22,6 +22,8 @@ FOLDER_VARIABLE = "WHYHANG_PROBE_DIR"
 HOME_VARIABLE = "WHYHANG_PROBE_HOME"
 SUPERVISOR_VARIABLE = "WHYHANG_PROBE_SUPERVISOR"
 TIMEOUT_PREFIX = "timeout_rank_"
+_COUNT_PREFIX = "whyhang:"
+"""A probe that cannot write its counters gives its thread this name, with a count."""
 
 RawCall = tuple[str, tuple[int, ...] | None, str | None, Stack]
 
@@ -62,9 +64,15 @@ class Facts(msgspec.Struct):
     devices: list[str] = []
     """The UUIDs of the GPUs that it uses."""
     has_torch: bool = True
+    has_a_gil: bool = True
     parent: int | None = None
     unknown_torch: bool = False
     """Its torch is newer than any that we know, so its recorders count only where they agree with the probe."""
+
+    @property
+    def counts_progress(self) -> bool:
+        """False if a part of the probe that the counters rest on has failed."""
+        return self.failures.keys().isdisjoint({"start answering", "progress counters", "note step"})
 
 
 class SeenLock(msgspec.Struct):
@@ -93,6 +101,7 @@ class SeenThread(msgspec.Struct):
     keys: tuple[str, ...] = ()
     references: tuple[str, ...] = ()
     """Ray's ids of the objects that it waits for."""
+    rests_in_loop: bool = False
 
 
 class SeenTask(msgspec.Struct):
@@ -158,6 +167,8 @@ class Snapshot(msgspec.Struct):
     """Grows while the main thread of a GPU process gets past its waits."""
     tasks: list[SeenTask] = []
     actors: list[str] = []
+    side_batches: dict[int, int] = {}
+    """By `ident`, how many batches each thread has drawn beside the one that trains."""
     step_times: list[float] = []
     """When the host made its last optimizer steps."""
     reached: dict[str, dict[int, bool]] = {}
@@ -170,9 +181,15 @@ def home_of(pid: int) -> str:
     return "".join(parts) if all(parts) else ""
 
 
+def _count_in_name(pid: int, tid: int) -> str:
+    name = procfs.read(f"/proc/{pid}/task/{tid}/comm").strip()
+    return name.removeprefix(_COUNT_PREFIX) if name.startswith(_COUNT_PREFIX) else ""
+
+
 class ProbeFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._counting_threads: dict[int, int] = {}
 
     def prepare(self) -> None:
         """Probes answer when the time of this file changes, which works on a full disk too."""
@@ -206,6 +223,16 @@ class ProbeFolder:
 
     def facts(self, pid: int) -> Facts | None:
         return self._decode(f"{pid}.facts", Facts)
+
+    def find_unwritten(self, pids: Collection[int]) -> set[int]:
+        """Those whose probes cannot write, so that their files are out of date. It reads the name of every thread."""
+        threads = ((pid, tid) for pid in pids for tid in procfs.listing(f"/proc/{pid}/task"))
+        self._counting_threads = {pid: tid for pid, tid in threads if _count_in_name(pid, tid)}
+        return set(self._counting_threads)
+
+    def unwritten_counts(self) -> dict[int, str]:
+        """By pid, a text that changes with the counters, of the probes that `find_unwritten` has found."""
+        return {pid: count for pid, tid in self._counting_threads.items() if (count := _count_in_name(pid, tid))}
 
     def snapshot(self, pid: int) -> Snapshot | None:
         return self._decode(f"{pid}.snapshot", Snapshot)

@@ -14,6 +14,7 @@ class Progress:
         self._probes = probes
         self.statuses: dict[int, Status] = {}
         self._marked: dict[int, Status] = {}
+        self._unwritten: dict[int, str] = {}
         self._first_seen: dict[int, float] = {}
         self._ended: dict[int, float] = {}
 
@@ -23,7 +24,7 @@ class Progress:
 
     def advanced(self, doubt: bool = False) -> bool:
         """Since the last call. Gloo counts a collective that failed as complete, so `doubt` leaves out the dying."""
-        moved = False
+        moved = self._advanced_unwritten()
         for pid in self._probes.pids("status"):
             self._first_seen.setdefault(pid, time.monotonic())
             before, now = self.statuses.get(pid, _AT_START), self._probes.status(pid)
@@ -31,6 +32,13 @@ class Progress:
                 self.statuses[pid] = now
                 grew = now.turns > before.turns or now.collectives > before.collectives
                 moved |= grew and not (doubt and _failed(self._probes.facts(pid)))
+        return moved
+
+    def _advanced_unwritten(self) -> bool:
+        """A probe tries to write only when its counters change, so the first count that it shows is progress too."""
+        counts = self._probes.unwritten_counts()
+        moved = not counts.items() <= self._unwritten.items()
+        self._unwritten |= counts
         return moved
 
     def mark(self) -> None:
@@ -61,7 +69,7 @@ class Progress:
             superseded = met_earlier and self._ended.get(pid, launch) < launch
             if superseded or (_rank(facts) is None and pid not in failures[-_MAX_FAILURES_KEPT:]):
                 self._probes.forget(pid)
-                for table in (self.statuses, self._first_seen, self._ended):
+                for table in (self.statuses, self._unwritten, self._first_seen, self._ended):
                     table.pop(pid, None)
 
 

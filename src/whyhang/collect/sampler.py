@@ -23,6 +23,7 @@ from whyhang.collect.observe import Observation, observe
 from whyhang.collect.probe_files import Facts, ProbeFolder, Snapshot
 from whyhang.collect.ranks import all_on_this_node, is_local, label_ranks, vanished_ranks
 from whyhang.collect.scrubbing import scrub_process, scrub_snippet
+from whyhang.collect.side_batches import SideBatches
 from whyhang.collect.sockets import read_sockets
 from whyhang.collect.source import Sources, read_snippet
 from whyhang.knowledge.stacks import own_code
@@ -55,6 +56,7 @@ class Sampler:
         self._gpu_work = GpuWork()
         self._cells = str(probes.path) if probes else None
         self._native = NativeStacks()
+        self.side_batches = SideBatches()
         self.unprobed = False
         """Some process uses torch without the probe, so the counters may miss progress."""
         self.hung = False
@@ -70,6 +72,7 @@ class Sampler:
         """`tree` has the job's processes, parents first; `exits` what is known of those that are gone."""
         gpus = Task(lambda: read_gpus(GPU_DEADLINE_S))
         facts, snapshots = self._ask_probes(tree)
+        self.side_batches.note(snapshots)
         seen, gaps = self._observe(tree, snapshots)
         has_probes = any(own.has_torch for own in facts.values())
         for one in seen:
@@ -87,7 +90,8 @@ class Sampler:
         if self._source == "attach" or self.unprobed:
             known = {process.rank for process in processes}
             processes += [process for process in vanished_ranks(seen) if process.rank not in known]
-        gaps += find_gaps(seen, facts, snapshots, self._probes is not None)
+        unwritten = self._probes.unwritten_counts() if self._probes else {}
+        gaps += find_gaps(seen, facts, snapshots, self._probes is not None, unwritten)
         self._directory = next((one.directory for one in seen[::-1] if one.has_torch), self._directory)
         self.holds_back = not self.hung and any(own.captured_collectives for own in snapshots.values())
         resumptions = {pid: own.resumptions for pid, own in snapshots.items() if own.resumptions is not None}
@@ -118,8 +122,11 @@ class Sampler:
         if probes is None:
             return {}, {}
         awake = {entry.pid for entry in tree if entry.state not in "ZXTt"}
-        snapshots = probes.ask(awake & {*probes.pids("status"), *probes.pids("answers")}, PROBE_DEADLINE_S, self.hung)
-        return {pid: found for pid in probes.pids("facts") if (found := probes.facts(pid))}, snapshots
+        unwritten = probes.find_unwritten([entry.pid for entry in tree])
+        answering = {*probes.pids("status"), *probes.pids("answers")} - unwritten
+        snapshots = probes.ask(awake & answering, PROBE_DEADLINE_S, self.hung)
+        current = (pid for pid in probes.pids("facts") if pid not in unwritten)
+        return {pid: found for pid in current if (found := probes.facts(pid))}, snapshots
 
     def _observe(
         self, tree: Sequence[procfs.Stat], snapshots: Mapping[int, Snapshot]
@@ -168,7 +175,7 @@ class Sampler:
             process,
             rank=facts.rank,
             world_size=facts.world_size,
-            probed=True,
+            probed=facts.counts_progress,
             finished=facts.finished_at is not None,
             replaceable=len(set(restarts)) > 1,
             uses_gpu=process.uses_gpu or bool(facts.devices) or (snapshot is not None and snapshot.recorder.on_device),

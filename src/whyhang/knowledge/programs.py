@@ -56,3 +56,8 @@ def is_a_raylet(process: Process) -> bool:
 
 def _path_of(process: Process) -> str:
     return "".join(program_of(process.command)[:1])
+
+
+def is_a_fork_server(process: Process) -> bool:
+    """multiprocessing's, which starts every worker by default from Python 3.14. They inherit its command."""
+    return not process.forked and any("from multiprocessing.forkserver import main" in word for word in process.command)

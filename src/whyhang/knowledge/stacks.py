@@ -171,7 +171,11 @@ def rests_in_an_event_loop(stack: Stack) -> bool:
 
 def serves_a_notebook(stack: Stack) -> bool:
     """The main thread of a kernel, or of Jupyter's server. From ipykernel 6 and 7, and jupyter_server 2."""
-    return has(stack, "ipykernel/kernelapp.py", "start") or has(stack, "jupyter_server/serverapp.py", "start")
+    return serves_cells(stack) or has(stack, "jupyter_server/serverapp.py", "start")
+
+
+def serves_cells(stack: Stack) -> bool:
+    return has(stack, "ipykernel/kernelapp.py", "start")
 
 
 def runs_a_cell(stack: Stack) -> bool:

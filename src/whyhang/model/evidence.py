@@ -17,7 +17,7 @@ class Gap(Record, frozen=True, omit_defaults=False):
     what: str
     why: str
     remedy: str = ""
-    kind: Literal["stacks", "unheard", "driver_mismatch", "driver_stuck", "pace"] | UnsetType = UNSET
+    kind: Literal["stacks", "unheard", "driver_mismatch", "driver_stuck", "pace", "cells"] | UnsetType = UNSET
     """Only where something is decided by it."""
 
 

@@ -118,6 +118,8 @@ class Thread(Record, frozen=True):
     """For a task, how many wait in the same place. Only a few of those are listed."""
     sharers: tuple[int, ...] = ()
     """For a task, the other tasks and threads whose code names the queue, event or future that it awaits."""
+    rests_in_loop: bool = False
+    """The probe saw that it is inside an event loop which has no frames of its own, and runs no task."""
 
     @property
     def computes(self) -> bool:

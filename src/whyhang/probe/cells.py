@@ -2,7 +2,6 @@
 
 import linecache
 import os
-import sys
 from typing import Iterable, Set
 
 from .state import write
@@ -12,12 +11,6 @@ _written: Set[str] = set()
 
 def is_a_cell(file: str) -> bool:
     return "/ipykernel_" in os.path.dirname(file) or file.startswith("<ipython-input-")
-
-
-def is_a_kernel() -> bool:
-    """It outlives a cell that fails, though it keeps the error in `sys.last_value` as a dying program does."""
-    kernel = getattr(sys.modules.get("ipykernel.kernelapp"), "IPKernelApp", None)
-    return getattr(kernel, "_instance", None) is not None
 
 
 def write_cells(files: Iterable[str]) -> None:

@@ -1,5 +1,6 @@
 """Errors that the job caught, parked or died of. Only text and places are kept: an exception holds tensors."""
 
+import atexit
 import concurrent.futures
 import functools
 import logging
@@ -83,6 +84,24 @@ def record_errors(
     if is_news and (fate != "caught" or not STATE.reporting or is_urgent):
         STATE.save()
     return entry
+
+
+def uncaught_error() -> Optional[BaseException]:
+    """The error with which the main thread has left its program, if it has.
+
+    `sys.last_value` does not say so. Notebooks, test runners and any C call of `PyErr_Print` set it and go on, as
+    NumPy's `import_array` does. Only the error that ends the program has come through the outermost frame.
+    """
+    error, entry = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+    if error is None or hasattr(sys, "ps1"):  # The interactive prompt outlives its errors.
+        return None
+    if entry is None:  # A program that does not compile never has a frame.
+        programs = map(os.path.abspath, sys.argv[:1])
+        is_the_program = isinstance(error, SyntaxError) and os.path.abspath(error.filename or "") in programs
+        return error if is_the_program else None
+    frame = entry.tb_frame
+    is_outermost = frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
+    return error if is_outermost else None
 
 
 def record_chain(error: BaseException) -> None:
@@ -177,6 +196,7 @@ def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
             _routine[site] = entry
 
 
+@harmless
 def _note_task() -> None:
     asyncio = sys.modules.get("asyncio")
     task = asyncio.current_task() if asyncio and getattr(asyncio, "_get_running_loop", bool)() else None
@@ -189,15 +209,39 @@ def _is_memory(error: BaseException) -> bool:
     return "Memory" in type(error).__name__ or (isinstance(text, str) and "memory" in text)
 
 
+def _monitor_raises(callback: Function) -> bool:
+    """In place of any earlier callback of ours. False before Python 3.12, or if others have taken both free ids."""
+    monitoring = getattr(sys, "monitoring", None)
+    usable = [tool for tool in (4, 3) if monitoring and monitoring.get_tool(tool) in (None, "whyhang")]
+    if not monitoring or not usable:
+        return False
+    hide_from_dynamo(callback, with_callees=True)
+    if monitoring.get_tool(usable[0]) is None:
+        monitoring.use_tool_id(usable[0], "whyhang")
+    monitoring.register_callback(usable[0], monitoring.events.RAISE, callback)
+    monitoring.set_events(usable[0], monitoring.events.RAISE)
+    return True
+
+
+def _on_raise_without_torch(code: CodeType, offset: int, error: BaseException) -> None:
+    kind = type(error)
+    if kind is not StopIteration and issubclass(kind, Exception):
+        try:
+            _note_task()
+        except RecursionError:  # It would replace the job's error.
+            pass
+
+
+@harmless
+def watch_troubled_tasks() -> None:
+    """With torch, `watch_caught_errors` fills `TROUBLED_TASKS`. A driver or a server needs that too."""
+    if sys.version_info >= (3, 14) and not STATE.has_torch and _monitor_raises(_on_raise_without_torch):
+        atexit.register(stop_watching_caught_errors)
+
+
 @harmless
 def watch_caught_errors(torch: Any) -> None:
-    monitoring = getattr(sys, "monitoring", None)
-    free = [tool for tool in (4, 3) if monitoring and monitoring.get_tool(tool) is None]
-    if monitoring and free:
-        hide_from_dynamo(_on_any_raise, with_callees=True)
-        monitoring.use_tool_id(free[0], "whyhang")
-        monitoring.register_callback(free[0], monitoring.events.RAISE, _on_any_raise)
-        monitoring.set_events(free[0], monitoring.events.RAISE)
+    if _monitor_raises(_on_any_raise):
         return
     replace(torch.nn.Module, "__call__", watched)
     replace(logging.Logger, "isEnabledFor", _seeing_logged_errors)

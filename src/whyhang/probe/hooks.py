@@ -24,7 +24,6 @@ from .reporter import finish_reporting, note_return, start_reporting
 from .starts import stop_watching_starts
 from .state import STATE
 from .stores import watch_stores
-from .tasks import watch_lost_tasks
 from .threads import watch_threads
 
 _PR_SET_PTRACER = 0x59616D61
@@ -42,7 +41,6 @@ def install() -> None:
         watch(torch)
     for watch in (watch_stores, watch_threads, watch_caught_errors):
         watch(torch)
-    watch_lost_tasks()
     _watch_processes()
     atexit.register(stop_watching_starts)
     atexit.register(finish_reporting)
@@ -117,6 +115,22 @@ def _count_steps(torch: Any) -> None:
         replace(torch.optim.Optimizer, "__init__", constructing)
 
 
+def _is_a_side_thread() -> bool:
+    """Another thread trains. Whether this one feeds that, or only draws previews, is for the supervisor to judge."""
+    if threading.get_ident() == STATE.trainer:
+        return False
+    has_trained = STATE.rank is not None or STATE.steps or STATE.backwards
+    return bool(has_trained) and STATE.trainer in threading._active  # type: ignore[attr-defined]
+
+
+@harmless
+def _note_side_batches() -> None:
+    thread, counts = threading.get_ident(), STATE.side_batches
+    counts[thread] = counts.get(thread, 0) + 1
+    if not counts[thread] & (counts[thread] - 1):
+        note_devices()
+
+
 @harmless
 def _count_batches(torch: Any) -> None:
     def fetching(original: Function) -> Function:
@@ -126,6 +140,9 @@ def _count_batches(torch: Any) -> None:
             if not STATE.reporting:
                 start_reporting()
             batch = fetch(self)
+            if _is_a_side_thread():
+                _note_side_batches()
+                return batch
             STATE.batches += 1
             if not STATE.batches & (STATE.batches - 1):
                 note_devices()
@@ -135,7 +152,10 @@ def _count_batches(torch: Any) -> None:
 
     def beginning(original: Function) -> Function:
         def begin(self: Any) -> Any:
-            STATE.passes += 1
+            if _is_a_side_thread():
+                STATE.side_passes += 1
+            else:
+                STATE.passes += 1
             return original(self)
 
         return begin

@@ -7,7 +7,7 @@ import types
 from typing import Any, Dict, List, Optional, Tuple
 
 from .errors import is_users
-from .variables import variables_of
+from .frame_locals import variables_of
 
 _Names = Dict[int, List[Tuple[str, ...]]]
 """By line, variables, each with the attributes that are read from it."""

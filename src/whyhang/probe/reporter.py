@@ -10,18 +10,18 @@ import threading
 import time
 from typing import Any, Callable, Dict, List, Optional
 
-from . import flight, starts, timings
-from .cells import is_a_kernel, write_cells
+from . import counters, flight, starts, timings
+from .cells import write_cells
 from .devices import Resumptions
-from .errors import record_errors
+from .errors import record_errors, uncaught_error
 from .patching import harmless
 from .recorder import RECORDER
-from .state import FOLDER, STATE, Json, remove, write
-from .tasks import describe_tasks, record_failed_tasks, watch_lost_tasks
+from .state import FOLDER, STATE, Json, write
+from .tasks import describe_tasks, record_failed_tasks
 from .threads import describe_threads, frames_of_threads
 
 TICK_S = 0.5
-STATUS_BYTES = 256
+_SUPERVISOR = "/proc/" + os.environ.get("WHYHANG_PROBE_SUPERVISOR", "0")
 _SETTLING_S = 0.5
 """After this long, a thread that makes a group or its first call is taken to be waiting for other ranks."""
 
@@ -31,18 +31,24 @@ class _Reporter:
         self.busy = _thread.allocate_lock()
         self.closed = False
         self._written: Optional[Json] = None
+        self._unwritten: Optional[int] = None
+        """While the counters cannot be written, a number that grows with them."""
+        self._turns: Optional[int] = None
         self._answered = 0.0
         self._collectives = 0
         self._ticks_without_step = 0
-        self._fatal_seen = False
+        self._death: Optional[Json] = None
+        self._work_at_death: Optional[int] = None
         self._resumptions = Resumptions()
 
     def run(self) -> None:
-        while os.path.isdir(FOLDER):
+        name = _attempt("the thread's name", counters.ThreadName)
+        while os.path.isdir(FOLDER) or os.path.isdir(_SUPERVISOR):
             with self.busy:
                 if self.closed:
                     return
-                _attempt("progress counters", self.write_status)
+                self.write_status()
+                _attempt("the thread's name", lambda: self._show_unwritten(name))
                 _attempt("snapshots", self._answer)
             self._rest()
 
@@ -57,49 +63,54 @@ class _Reporter:
         time.sleep(max(end - time.monotonic(), 0))
 
     def write_status(self) -> None:
+        """Each part fails alone: without its counters, a job would look stalled."""
         if STATE.reporting:
-            self._write_counters()
-        if not self._fatal_seen and getattr(sys, "last_value", None) is not None and not is_a_kernel():
-            self._fatal_seen = True
-            record_errors(sys.last_value, "fatal")
+            _attempt("progress counters", self._write_counters)
+        if not self.closed:
+            _attempt("the main thread's end", self._follow_the_main_thread)
         if STATE.unsaved:
-            STATE.save()
+            _attempt("facts", STATE.save)
+
+    def _follow_the_main_thread(self) -> None:
+        """Its death is the process's, unless another thread goes on training."""
+        if self._work_at_death is None and uncaught_error() is not None:
+            self._work_at_death = _work()
+            self._death = record_errors(uncaught_error(), "fatal", None, threading.main_thread().ident)
+        elif self._death is not None and _work() != self._work_at_death:
+            self._death["fate"] = "ended_thread"
+            self._death = None
+            STATE.unsaved = True
 
     def _write_counters(self) -> None:
-        # Backward passes count for a loop that updates its weights by hand.
-        turns = STATE.batches + STATE.transfers + (STATE.steps or STATE.backwards)
-        self._ticks_without_step = self._ticks_without_step + 1 if turns == (self._written or {}).get("turns") else 0
+        turns = _work() + STATE.transfers
+        self._ticks_without_step = self._ticks_without_step + 1 if turns == self._turns else 0
+        self._turns = turns
         if STATE.joined and _may_poll():
             doubt = self._ticks_without_step >= 2
             self._collectives = _attempt("the Flight Recorder", lambda: flight.completed(doubt)) or 0
+        side_batches = sum(list(STATE.side_batches.values()))
         status = {
             "steps": STATE.steps,
-            "batches": STATE.batches,
-            "passes": STATE.passes,
+            "batches": STATE.batches or side_batches,
+            "passes": STATE.passes if STATE.batches else STATE.passes + STATE.side_passes,
             "turns": turns,
             "collectives": self._collectives,
             "on_device": RECORDER.on_device,
             **timings.timings(),
         }
-        if status != self._written:
-            data = json.dumps(status).ljust(STATUS_BYTES).encode()
-            if not self._write_in_place(data):
-                # With facts and no counters we would look stalled. With neither, we are watched from outside.
-                remove(os.path.join(FOLDER, f"{STATE.pid}.facts"))
-                STATE.unsaved = self._write_in_place(data)
-            self._written = status
+        if status == self._written:
+            return
+        if counters.write_status(status):
+            STATE.unsaved |= self._unwritten is not None
+            self._written, self._unwritten = status, None
+        else:  # No capture will say whose batches they are, so all count.
+            self._written, self._unwritten = None, turns + side_batches + self._collectives
 
-    def _write_in_place(self, data: bytes) -> bool:
-        """No descriptor is kept, because programs close and reuse descriptors that they do not know."""
-        try:
-            descriptor = os.open(os.path.join(FOLDER, f"{STATE.pid}.status"), os.O_WRONLY | os.O_CREAT, 0o600)
-            try:
-                os.pwrite(descriptor, data, 0)
-            finally:
-                os.close(descriptor)
-        except OSError:
-            return False
-        return True
+    def _show_unwritten(self, name: counters.ThreadName) -> None:
+        if self._unwritten is None:
+            name.restore()
+        else:
+            name.show(self._unwritten)
 
     def _answer(self) -> None:
         try:
@@ -127,6 +138,7 @@ class _Reporter:
             "trainer": STATE.trainer,
             "reporter": threading.get_ident(),
             "threads": threads,
+            "side_batches": dict(STATE.side_batches),
             "tasks": tasks,
             "actors": _attempt("Ray's actors", _actors) or [],
             "recorder": RECORDER.snapshot(),
@@ -143,6 +155,11 @@ class _Reporter:
             dumps += _save_dumps(hung, old_nccl=True)
         snapshot["reached"] = (asked and _attempt("the starts of collectives", starts.reached)) or {}
         write("snapshot", json.dumps(snapshot).encode())
+
+
+def _work() -> int:
+    """Backward passes count for a loop that updates its weights by hand."""
+    return STATE.batches + (STATE.steps or STATE.backwards)
 
 
 def _save_dumps(hung: bool, old_nccl: bool) -> List[str]:
@@ -198,6 +215,8 @@ def start_reporting() -> None:
     """Called at the first sign of training, so launchers and loader workers never get a thread."""
     STATE.reporting = True
     start_answering()
+    if "start answering" in STATE.failures:  # No thread could be started, so none will say so later.
+        STATE.save()
 
 
 @harmless
@@ -210,14 +229,18 @@ def start_answering() -> None:
     _reporter = _Reporter()
     if not STATE.reporting:
         STATE.unsaved = write("answers", b"")
-        watch_lost_tasks()
     if not STATE.has_torch:
         STATE.trainer = threading.main_thread().ident or 0
         atexit.register(finish_reporting)
-    # A bare thread is not in `threading.enumerate()`. With every signal blocked, it takes none from the job.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, range(1, 32))
-    try:
-        _thread.start_new_thread(_reporter.run, ())
+    start_thread(_reporter.run)
+
+
+def start_thread(function: Callable[[], None]) -> None:
+    """A bare thread is not in `threading.enumerate()`. With every signal blocked, it takes none from the job."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:  # Setting the mask runs pending handlers, and one may raise.
+        signal.pthread_sigmask(signal.SIG_BLOCK, range(1, 32))
+        _thread.start_new_thread(function, ())
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -227,8 +250,7 @@ def finish_reporting() -> None:
     """A thread that is inside torch while the interpreter ends would abort the process."""
     if STATE.pid != os.getpid():
         return
-    if not is_a_kernel():
-        record_errors(getattr(sys, "last_value", None), "fatal")
+    record_errors(uncaught_error(), "fatal")
     if STATE.answering and not _reporter.closed and _reporter.busy.acquire(timeout=5):
         try:
             _reporter.closed = True

@@ -37,6 +37,9 @@ class State:
         """The probe's thread answers requests. Once the process is seen to train, it also reports counters."""
         self.trainer = threading.get_ident()
         self.steps = self.batches = self.passes = self.backwards = self.transfers = 0
+        self.side_batches: Dict[int, int] = {}
+        """By thread, the batches that were drawn beside the thread that trains. `batches` leaves them out."""
+        self.side_passes = 0
         self.step_times: Deque[float] = collections.deque(maxlen=_MAX_STEPS_AHEAD)
         self.rank: Optional[int] = None
         self.world_size: Optional[int] = None
@@ -77,6 +80,7 @@ class State:
         facts.update(
             parent=os.getppid(),
             has_torch=self.has_torch,
+            has_a_gil=has_a_gil(),
             lost_count=self.lost_count,
             unknown_torch=is_torch_unknown(),
             devices=self.devices,
@@ -135,6 +139,10 @@ def frames_from(frame: Optional[FrameType]) -> List[FrameType]:
 
 def is_ours(file: str) -> bool:
     return file.startswith(_HERE)
+
+
+def has_a_gil() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
 def torch_version() -> Tuple[int, ...]:

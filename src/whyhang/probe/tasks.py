@@ -12,10 +12,12 @@ from types import FrameType
 from typing import Any, Dict, Iterator, List, Set, Tuple
 
 from .errors import TROUBLED_TASKS, is_users, record_errors
+from .frame_locals import variables_of
+from .handles import Due, due_calls
 from .patching import harmless
-from .state import MAX_FRAMES, Json, place_of
+from .state import MAX_FRAMES, Json, is_ours, place_of
 from .threads import Frames, awaited_future, runners_of_futures
-from .variables import is_of, local_of, locks_in, turns_in, variables_of
+from .variables import is_of, local_of, locks_in, turns_in
 
 _MAX_TASKS, _MAX_ALIKE, _MAX_DESCRIBED = 20_000, 4, 200
 _SOON_S = 30.0
@@ -23,6 +25,24 @@ _SOON_S = 30.0
 _waits: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 """By task, a weak reference to the future that it awaited when it was last seen."""
 _reported: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+class Running:
+    """An event loop, and the frame that it was started from. Neither is kept alive."""
+
+    def __init__(self, loop: "weakref.ref[Any]", frame: FrameType) -> None:
+        while frame.f_back is not None and is_ours(frame.f_code.co_filename):
+            frame = frame.f_back
+        self.loop = loop
+        self._starter = id(frame), frame.f_code
+
+    def rests(self, frames: List[FrameType]) -> bool:
+        """uvloop has no frames, so at rest its thread is still in the one that started it."""
+        return self._starter == (id(frames[0]), frames[0].f_code)
+
+
+LOOPS: Dict[int, Running] = {}
+"""By thread, the event loop that it ran last."""
 
 
 @harmless
@@ -39,8 +59,7 @@ def _filter(record: logging.LogRecord) -> bool:
 @harmless
 def watch_lost_tasks() -> None:
     """A failed task that nobody refers to is gone at once, and asyncio logs its error."""
-    if "asyncio" in sys.modules:
-        logging.getLogger("asyncio").addFilter(_filter)
+    logging.getLogger("asyncio").addFilter(_filter)
 
 
 def record_failed_tasks() -> None:
@@ -56,9 +75,8 @@ def record_failed_tasks() -> None:
 
 def describe_tasks(threads: Frames, described: List[Json]) -> List[Json]:
     """Of every running loop. It adds to the `owers` of the `described` threads."""
-    known = list(sys.modules["whyhang_boot"].LOOPS.items())
-    loops = {ident: loop for ident, loop in ((i, found()) for i, found in known if i in threads) if loop is not None}
-    loops = {ident: loop for ident, loop in loops.items() if loop.is_running()}
+    known = {ident: running.loop() for ident, running in list(LOOPS.items()) if ident in threads}
+    loops = {ident: loop for ident, loop in known.items() if loop is not None and loop.is_running()}
     list_tasks = getattr(sys.modules.get("asyncio"), "all_tasks", lambda loop: ())
     tasks = [_Task(task, ident) for ident, loop in loops.items() for task in list(list_tasks(loop))[:_MAX_TASKS]]
     kept = _fold([task for task in tasks if task.frames])
@@ -69,12 +87,14 @@ def describe_tasks(threads: Frames, described: List[Json]) -> List[Json]:
     _add_pools(threads, owers)
     main = id(getattr(sys.modules.get("asyncio.base_events"), "_run_until_complete_cb", owers))
     for thread in described:
+        thread["rests_in_loop"] = thread["ident"] in loops and LOOPS[thread["ident"]].rests(threads[thread["ident"]])
         future = awaited_future(threads[thread["ident"]])
         thread["owers"] += owers.get(id(future), ()) if future is not None else ()
         thread["owers"] += [t.shown_as for t in kept if t.loop == thread["ident"] and t.shown_as in owers.get(main, ())]
     entries = _describe(kept, {id(task.task): task.shown_as for task in tasks}, owers)
-    _mark_deadlines(entries, {id(held) for loop in loops.values() for held in _held_by_timers(loop)})
-    return entries + [entry for ident, loop in loops.items() for entry in _callbacks(ident, loop)]
+    due = {ident: due_calls(loop) for ident, loop in loops.items()}
+    _mark_deadlines(entries, {id(held) for ident in due for held in _held_by_timers(due[ident], loops[ident].time())})
+    return entries + [entry for ident in due for entry in _callbacks(ident, due[ident])]
 
 
 class _Task:
@@ -141,11 +161,10 @@ def _held_by_callbacks(future: Any) -> Iterator[Any]:
             yield from _held_by(callback)
 
 
-def _held_by_timers(loop: Any) -> Iterator[Any]:
-    soon = loop.time() + _SOON_S
-    for timer in list(getattr(loop, "_scheduled", ())):
-        if not timer._cancelled and timer._when < soon:
-            yield from (*_held_by(timer._callback), *(timer._args or ()))
+def _held_by_timers(calls: List[Due], now: float) -> Iterator[Any]:
+    for call in calls:
+        if call.when is not None and call.when < now + _SOON_S:
+            yield from (*_held_by(call.callback), *call.arguments)
 
 
 def _add_pools(threads: Frames, owers: Dict[int, Set[int]]) -> None:
@@ -194,10 +213,9 @@ def _mark_deadlines(entries: List[Json], timed: Set[int]) -> None:
         entry["has_deadline"] = entry["has_deadline"] or entry["ident"] in timed or entry["ident"] in bounded
 
 
-def _callbacks(ident: int, loop: Any) -> List[Json]:
+def _callbacks(ident: int, calls: List[Due]) -> List[Json]:
     """The job's own functions that the loop is due to call. They can work, and are no task's."""
-    handles = [*getattr(loop, "_scheduled", ()), *getattr(loop, "_ready", []).copy()][:_MAX_TASKS]
-    codes = {getattr(getattr(handle._callback, "func", handle._callback), "__code__", None) for handle in handles}
+    codes = {getattr(getattr(call.callback, "func", call.callback), "__code__", None) for call in calls[:_MAX_TASKS]}
     own: List[Tuple[str, int, str]] = [(c.co_filename, c.co_firstlineno, c.co_name) for c in codes if c is not None]
     entry = {"loop": ident, "woke": True}
     return [dict(entry, ident=abs(hash(at)), name=at[2], stack=[at]) for at in own[:_MAX_ALIKE] if is_users(at[0])]

@@ -11,7 +11,7 @@ from .errors import is_users
 from .handling import note_handling
 from .loops import loop_marks_in, task_mark_in
 from .patching import Function, harmless, replace
-from .state import STATE, Json, Place, frames_from, place_of
+from .state import STATE, Json, Place, frames_from, has_a_gil, place_of
 from .variables import local_of, locks_in, turns_in
 
 Frames = Dict[int, List[FrameType]]
@@ -23,6 +23,9 @@ _origins: "weakref.WeakKeyDictionary[threading.Thread, List[Place]]" = weakref.W
 
 
 def frames_of_threads() -> Frames:
+    """None without a GIL: CPython 3.13 and 3.14 say that reading a running thread's frames may then crash."""
+    if not has_a_gil():
+        return {}
     tops = _of_each_thread(sys._current_frames).items()
     found = {ident: frames_from(top) for ident, top in tops if ident != threading.get_ident()}
     return {ident: frames for ident, frames in found.items() if frames}
@@ -31,7 +34,7 @@ def frames_of_threads() -> Frames:
 def describe_threads(threads: Frames) -> List[Json]:
     known = {thread.ident: thread for thread in threading.enumerate()}
     described, seen, places = [], {}, {}
-    handled = _of_each_thread(getattr(sys, "_current_exceptions", dict))  # From Python 3.10.
+    handled = _of_each_thread(getattr(sys, "_current_exceptions", dict)) if threads else {}  # From Python 3.10.
     runners = runners_of_futures(threads)
     for ident, frames in threads.items():
         thread = known.get(ident)
@@ -48,8 +51,7 @@ def describe_threads(threads: Frames) -> List[Json]:
             "references": _references(frames),
             "owers": [runners[id(future)] for future in _futures(frames) if id(future) in runners],
         }
-        # The job's own locals are read only from a thread that stands still and is not being traced.
-        if _last_seen.get(ident) == seen[ident] and not any(frame.f_trace for frame in frames):
+        if _last_seen.get(ident) == seen[ident]:  # What a moving thread's locals say would be out of date.
             entry["locks"] = [locks_in(frame) for frame in frames]
             entry["joins"] = getattr(local_of(frames[:3], threading.__file__, "join", "self"), "ident", None)
             # From torch 1.3 to 2.14 a loader's iterator keeps its time-out in `_timeout`.

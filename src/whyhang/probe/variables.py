@@ -2,35 +2,17 @@
 
 import dis
 import functools
-import inspect
 import re
 import threading
 import types
 from typing import Any, Dict, List, Optional, Tuple
 
 from .errors import is_users
+from .frame_locals import variables_of
 from .state import Json
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 _MAX_DEPTH, _MAX_VISITS = 3, 400
-
-
-def variables_of(frame: types.FrameType) -> Dict[str, Any]:
-    code = frame.f_code
-    if frame.f_trace or (code.co_flags & inspect.CO_OPTIMIZED and _uses_its_locals(code)):
-        return {}
-    snapshot = frame.f_locals
-    variables = dict(snapshot)
-    if isinstance(snapshot, dict) and code.co_flags & inspect.CO_OPTIMIZED:
-        snapshot.clear()  # Before Python 3.13 the frame keeps this copy, and so would keep its tensors.
-    return variables
-
-
-@functools.lru_cache(maxsize=256)
-def _uses_its_locals(code: types.CodeType) -> bool:
-    """As a dictionary, which reading the frame would change. `model.eval()` is not the builtin."""
-    names = {"locals", "vars", "exec", "eval"} & set(code.co_names)
-    return bool(names) and any(i.opname == "LOAD_GLOBAL" and i.argval in names for i in dis.get_instructions(code))
 
 
 def local_of(frames: List[types.FrameType], file: str, functions: str, name: str) -> Any:

@@ -40,7 +40,8 @@ def render_terminal(
     notes = [*diagnosis.notes, *_recoveries(diagnosis)]
     for note in notes if all_notes else notes[:_MAX_NOTES]:
         page.add(note, "Note: ")
-    for gap in [gap for gap in diagnosis.gaps if diagnosis.verdict != "healthy" or gap.kind == "pace"][:_MAX_GAPS]:
+    gaps = [gap for gap in diagnosis.gaps if diagnosis.verdict != "healthy" or gap.kind in ("pace", "cells")]
+    for gap in gaps[:_MAX_GAPS]:
         page.add(f"{gap.what} ({gap.why}). {gap.remedy}", "Not seen: ", dim=True)
     page.lines += [printable(closing)] * bool(closing)  # Unwrapped, so that a path in it can be copied.
     return "\n".join(page.lines).rstrip()

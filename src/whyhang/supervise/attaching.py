@@ -68,6 +68,7 @@ def follow(job: RunningJob, terms: Terms) -> Iterator[tuple[Evidence, Diagnosis,
         sample = with_command(inquiry.sample(tree), job.command, job.directory)
         watched = inquiry.watched_for_s
         trains = (progress is not None and progress.advanced(doubt=True)) | file.changed()
+        trains |= inquiry.is_fed_by_a_side_thread(sample)
         stall = None if trains else Stall(watched, inquiry.samples, patience_s, None, watched)
         look = inquiry.judge(replace(sample, stall=stall))
         is_healthy = look.diagnosis.verdict == "healthy"

@@ -12,6 +12,7 @@ from whyhang.analysis.diagnose import in_native_code, possibly_spinning
 from whyhang.analysis.graph import Graph
 from whyhang.analysis.states import Scene
 from whyhang.analysis.states.endings import lost_a_peer, timed_out
+from whyhang.analysis.states.side_threads import feed_the_job
 from whyhang.analysis.states.unprobed import seems_to_advance
 from whyhang.analysis.stopping import Hold, hold_on
 from whyhang.analysis.verdict import has_run_out_of_time
@@ -66,8 +67,13 @@ class Inquiry:
         return everyone and all(process.state == "stopped" for process in members)
 
     def advances_unprobed(self, evidence: Evidence) -> bool:
-        """Where no counters tell, getting through a backward pass or a collective is progress."""
+        """Where no counters tell, getting through a backward pass or a collective is progress. So is prefetching."""
+        if self.is_fed_by_a_side_thread(evidence):
+            return True
         return self._sampler.unprobed and seems_to_advance([p for p in evidence.processes if not p.probed])
+
+    def is_fed_by_a_side_thread(self, evidence: Evidence) -> bool:
+        return feed_the_job(evidence, self._sampler.side_batches.fetchers)
 
     def shows_work(self, evidence: Evidence) -> bool:
         """A first sample cannot show that there is none."""

@@ -7,7 +7,7 @@ from whyhang.analysis.graph.nodes import Node
 from whyhang.analysis.graph.proofs import may_serve
 from whyhang.analysis.states import Scene
 from whyhang.knowledge import syntax
-from whyhang.knowledge.programs import is_a_helper, is_a_ray_daemon, is_a_ray_worker, is_a_raylet
+from whyhang.knowledge.programs import is_a_fork_server, is_a_helper, is_a_ray_daemon, is_a_ray_worker, is_a_raylet
 from whyhang.knowledge.stacks import has, library_part
 from whyhang.model import OpenFile, Process
 
@@ -37,8 +37,9 @@ class Surroundings:
         return [other for other in self.threads(node.process) if other is not node and may_serve(other, node)]
 
     def children(self, node: Node) -> list[Process]:
-        """Ray's workers count as those of the driver that started Ray."""
-        children = self.job.children(node.process) if node.process else []
+        """Ray's workers count as those of the driver that started Ray, and a fork server's as those of its client."""
+        own = self.job.children(node.process) if node.process else []
+        children = [p for child in own for p in (self.job.children(child) if is_a_fork_server(child) else [child])]
         workers = (
             p for child in children if is_a_raylet(child) for p in self.job.children(child) if is_a_ray_worker(p)
         )

@@ -1,13 +1,29 @@
 """What an event loop and its tasks are waiting for."""
 
 from whyhang.knowledge import syntax
-from whyhang.knowledge.stacks import library_part, own_code, own_frame, runs_a_cell, serves_a_notebook
+from whyhang.knowledge.stacks import (
+    library_part,
+    own_code,
+    own_frame,
+    own_stack,
+    rests_in_an_event_loop,
+    runs_a_cell,
+    serves_a_notebook,
+)
 from whyhang.knowledge.waits import wait_of_a_task
 from whyhang.model import Job, Process, State, Thread, Wait
 
 
 def tasks_of(process: Process, thread: Thread) -> list[Thread]:
     return [task for task in process.tasks if task.loop == thread.ident]
+
+
+def is_in_a_loop(thread: Thread, line: str) -> bool:
+    """And runs no task. A uvloop that is run directly leaves no frame, so only the probe or the user's `line` tells."""
+    if thread.rests_in_loop or rests_in_an_event_loop(own_stack(thread.stack)):
+        return True
+    polls = thread.syscall is not None and thread.syscall.kind == "poll"
+    return polls and (syntax.calls(line, "run_forever") or syntax.calls(line, "run_until_complete"))
 
 
 def wait_of_loop(process: Process, thread: Thread) -> Wait:

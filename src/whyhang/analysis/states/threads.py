@@ -1,7 +1,7 @@
 """What one thread is waiting for, from its stack, its system call and its source line."""
 
 from whyhang.analysis.states.gpu_waits import waits_for_gpu
-from whyhang.analysis.states.tasks import tasks_of, wait_of_loop
+from whyhang.analysis.states.tasks import is_in_a_loop, tasks_of, wait_of_loop
 from whyhang.knowledge import syntax
 from whyhang.knowledge.native_frames import variety_of
 from whyhang.knowledge.packages import package_of
@@ -12,7 +12,6 @@ from whyhang.knowledge.stacks import (
     operation_in,
     own_frame,
     own_stack,
-    rests_in_an_event_loop,
 )
 from whyhang.knowledge.waits import wait_in_library, wait_on_files
 from whyhang.model import Job, Process, Stack, Syscall, Thread, Wait
@@ -46,7 +45,7 @@ def wait_of(job: Job, process: Process, thread: Thread) -> Wait:
 def _by_python_frames(job: Job, process: Process, thread: Thread) -> Wait:
     stack, call = own_stack(thread.stack), thread.syscall
     line = job.source(stack[0]).text if stack and package_of(stack[0].file) is None else ""
-    if rests_in_an_event_loop(stack) and (call or not thread.computes or tasks_of(process, thread)):
+    if is_in_a_loop(thread, line) and (call or not thread.computes or tasks_of(process, thread)):
         return wait_of_loop(process, thread)
     if thread.keys:
         return Wait("store", target=", ".join(thread.keys))

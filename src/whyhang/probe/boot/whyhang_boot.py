@@ -1,7 +1,6 @@
 """Starts each part of the probe when a process first needs it. Every Python process pays for this: keep it small."""
 
 import _thread
-import _weakref
 import atexit
 import os
 import sys
@@ -11,10 +10,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 PACKAGE = "_whyhang_probe"
-_LASTING_S = 1.0
-"""An event loop that has run for this long is worth a thread of ours."""
-LOOPS: "dict[int, Any]" = {}
-"""By thread, a weak reference to the event loop that it ran last."""
 
 
 def _has_moved() -> bool:
@@ -92,20 +87,17 @@ class _Finder:
 
 
 def _watch_loops() -> None:
-    """An event loop calls this function as it starts to run: asyncio's in Python 3.6 to 3.14, and uvloop 0.22's."""
+    """An event loop calls this function as it starts and stops: asyncio's in Python 3.6 to 3.14, and uvloop 0.24's."""
     original = sys.set_asyncgen_hooks
 
     def set_asyncgen_hooks(*args: "Any", **kwargs: "Any") -> None:
         original(*args, **kwargs)
-        loop, known = getattr(kwargs.get("firstiter"), "__self__", None), LOOPS.get(_thread.get_ident())
-        if loop is not None and (known is None or known() is not loop):
-            try:
-                LOOPS[_thread.get_ident()] = _weakref.ref(loop)
-                loop.call_later(_LASTING_S, _call, "reporter", "start_answering")
-            except Exception:
-                return
-            if PACKAGE in sys.modules:
-                _call("tasks", "watch_lost_tasks")
+        loop = getattr(kwargs.get("firstiter"), "__self__", None)
+        note_loop = getattr(sys.modules.get(PACKAGE + ".event_loops"), "note_loop", None)
+        if note_loop is not None:
+            note_loop(loop)
+        elif loop is not None:
+            _call("event_loops", "note_loop", loop)
 
     sys.set_asyncgen_hooks = set_asyncgen_hooks
 
