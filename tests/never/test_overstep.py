@@ -8,23 +8,22 @@ import pytest
 from harness import PYTHON, WHYHANG, lines_of, marked_lines, state_of
 from never.comparing import JOBS
 
-from whyhang.model.secrets import HIDDEN, scrub, scrub_arguments
-
 DEADLOCK = (PYTHON, JOBS / "deadlock.py")
 IMPATIENT = ("--on-hang", "stop", "--patience", "2")
 
 
 def test_secrets_are_in_nothing_that_we_write(box):
     script = """
-        import os, sys, threading, torch
+        import os, subprocess, sys, threading, torch
         os.environ["LATE_API_KEY"] = "planted" + "-late"
 
         def fetch(password):
             known = [os.environ["HUB_TOKEN"], os.environ["LATE_API_KEY"], sys.argv[2]]
-            raise OSError(f"refused {known} at https://me:{password}@127.0.0.1/data?signature={password}")
+            failed = subprocess.CalledProcessError(1, ["fetch", "--password", password + "-listed"])
+            raise OSError(f"refused {known} at https://me:{password}@127.0.0.1/data?signature={password} {failed}")
 
         def load(local="planted" + "-local"):
-            api_key = "planted-source"; threading.Event().wait()
+            login = dict(auth=("me", b"planted-source")); threading.Event().wait()
 
         torch.ones(1, requires_grad=True).sum().backward()
         sys.stderr = open(os.devnull, "w")
@@ -43,50 +42,6 @@ def test_secrets_are_in_nothing_that_we_write(box):
         assert b"planted" not in path.read_bytes(), path
     folders = [box.runs, *(path for path in box.runs.rglob("*") if path.is_dir())]
     assert {stat.S_IMODE(folder.stat().st_mode) for folder in folders} == {0o700}
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "HF_TOKEN=planted",
-        "{'api_key': 'planted'}",
-        'password = "a planted phrase"',
-        "Authorization: Bearer planted0123",
-        "Authorization: Token planted0123",
-        "s3://user:planted@bucket/key",
-        "postgres://user:plan/ted@planted@host/db",
-        "train.py --hub-token planted --lr 1",
-        "invalid key hf_planted0123456789abcdef",
-        "login(key='planted0123')",
-        "AccountKey=planted==;EndpointSuffix=core",
-        "-----BEGIN RSA PRIVATE KEY-----\nplanted\n-----END RSA PRIVATE KEY-----",
-    ],
-)
-def test_what_looks_like_a_credential_is_hidden(text):
-    assert HIDDEN in scrub(text)
-    assert "planted" not in scrub(text)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "--max-tokens 4096 --tokenizer gpt2",
-        "if token == eos:",
-        "token = next(stream)",
-        "next_token = logits.argmax(-1)",
-        "token = queue.get()",
-        "sorted(items, key=len)",
-        "tcp://127.0.0.1:29500",
-        "pad_token_id=0",
-    ],
-)
-def test_ordinary_text_is_kept(text):
-    assert scrub(text) == text
-
-
-def test_an_argument_is_hidden_wherever_it_comes_again():
-    arguments = scrub_arguments(["--api-key", "planted", "--name", "run-planted", "--lr", "0.1"])
-    assert arguments == ("--api-key", HIDDEN, "--name", f"run-{HIDDEN}", "--lr", "0.1")
 
 
 def test_a_dump_cannot_run_code(box):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from whyhang.model import Process, Snippet
-from whyhang.model.secrets import allowed_environment, scrub, scrub_arguments
+from whyhang.model import Block, Error, Process, Snippet, Thread
+from whyhang.model.secrets import allowed_environment, scrub, scrub_arguments, scrub_source
 from whyhang.model.text import valid
 
 _MAX_WORDS, _MAX_WORD = 200, 400
@@ -18,10 +18,19 @@ def scrub_process(process: Process, known: Sequence[str]) -> Process:
         process,
         command=scrub_command(process.command, known),
         environment={name: scrub(value, known) for name, value in allowed_environment(process.environment).items()},
-        errors=tuple(replace(error, message=scrub(error.message, known)) for error in process.errors),
-        threads=tuple(replace(t, keys=tuple(scrub(key, known) for key in t.keys)) for t in process.threads),
+        errors=tuple(_scrub_error(error, known) for error in process.errors),
+        threads=tuple(_scrub_thread(thread, known) for thread in process.threads),
         rendezvous=replace(meeting, address=scrub(meeting.address, known)) if meeting and meeting.address else meeting,
     )
+
+
+def _scrub_error(error: Error, known: Sequence[str]) -> Error:
+    return replace(error, message=scrub(error.message, known), thread=error.thread and scrub(error.thread, known))
+
+
+def _scrub_thread(thread: Thread, known: Sequence[str]) -> Thread:
+    keys = tuple(scrub(key, known) for key in thread.keys)
+    return replace(thread, name=thread.name and scrub(thread.name, known), keys=keys)
 
 
 def scrub_command(command: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
@@ -33,8 +42,12 @@ def scrub_command(command: Sequence[str], known: Sequence[str]) -> tuple[str, ..
 def scrub_snippet(snippet: Snippet, known: tuple[str, ...]) -> Snippet:
     return replace(
         snippet,
-        text=scrub(snippet.text, known),
-        blocks=tuple(replace(block, text=scrub(block.text, known)) for block in snippet.blocks),
-        bypasses=tuple(replace(block, text=scrub(block.text, known)) for block in snippet.bypasses),
-        later_breaks=tuple(replace(block, text=scrub(block.text, known)) for block in snippet.later_breaks),
+        text=scrub_source(snippet.text, known),
+        blocks=tuple(_scrub_block(block, known) for block in snippet.blocks),
+        bypasses=tuple(_scrub_block(block, known) for block in snippet.bypasses),
+        later_breaks=tuple(_scrub_block(block, known) for block in snippet.later_breaks),
     )
+
+
+def _scrub_block(block: Block, known: Sequence[str]) -> Block:
+    return replace(block, text=scrub_source(block.text, known))
