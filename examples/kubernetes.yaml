@@ -44,3 +44,10 @@ spec:
           resources:
             limits:
               nvidia.com/gpu: 8
+          volumeMounts:
+            - name: shm
+              mountPath: /dev/shm
+      volumes:
+        - name: shm # A pod's own /dev/shm has 64 MiB, too little for NCCL and loader workers.
+          emptyDir:
+            medium: Memory

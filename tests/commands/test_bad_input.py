@@ -28,6 +28,7 @@ def assert_refused(started, status, words):
         (["attach", "--patience", "-1"], 2, "not a time"),
         (["attach", "4194305"], 2, "There is no process 4194305"),
         (["explain"], 2, "no saved run"),
+        (["explain", "/dev/zero"], 2, "zero bytes"),
         (["explain", "missing\x1b[2J.log"], 2, r"missing\x1b[2J.log: No such file"),
     ],
 )

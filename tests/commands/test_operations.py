@@ -24,7 +24,8 @@ WAITS = """
 def parsed(text):
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
     return {
-        (s.name.removeprefix("whyhang_"), *(v for k, v in s.labels.items() if k != "run")): s.value for s in samples
+        (s.name.removeprefix("whyhang_"), *(v for k, v in s.labels.items() if k not in ("run", "supervisor"))): s.value
+        for s in samples
     }
 
 
@@ -49,8 +50,18 @@ def test_the_metrics_follow_a_hang_to_its_end(box):
     assert (last["running",], parsed(path.read_text())["running",]) == (1, 0)
 
 
+def test_two_launches_with_one_run_id_share_no_series(box):
+    series = []
+    for name in ("first.prom", "second.prom"):
+        assert box.run("true", options=["--run-id", "same", "--metrics", name]).status == 0
+        lines = (box.folder / name).read_text().splitlines()
+        series.append({line.split()[0] for line in lines if 'run="same"' in line})
+    assert series[0] and series[0].isdisjoint(series[1])
+
+
 def test_the_metrics_have_the_stragglers_and_all_that_the_manual_alerts_on():
-    text = render_metrics(Gauges(Diagnosis("healthy"), [Straggler((2, 5), 0.61)], 0.4, True, 1e9), "run-1").decode()
+    gauges = Gauges(Diagnosis("healthy"), [Straggler((2, 5), 0.61)], 0.4, True, 1e9)
+    text = render_metrics(gauges, "run-1", "host-7-ab12").decode()
     assert {key: value for key, value in parsed(text).items() if "straggler" in key[0]} == {
         ("straggler_time_ratio", "2"): 0.61,
         ("straggler_time_ratio", "5"): 0.61,

@@ -206,6 +206,19 @@ def test_nccl_s_own_file_counts_unless_the_environment_overrides_it(good):
     assert check("interfaces", good, environment={"NCCL_SOCKET_IFNAME": "eth"}).status == "ok"
 
 
+@pytest.mark.parametrize(
+    ("settings", "statuses"),
+    [
+        ({"NCCL_NET": "Socket"}, ("skipped", "ok")),
+        ({"NCCL_IB_DISABLE": "1", "NCCL_NET_PLUGIN": "none"}, ("skipped", "ok")),
+        ({"NCCL_IB_DISABLE": "1"}, ("warning", "warning")),
+    ],
+)
+def test_infiniband_is_checked_while_a_plug_in_may_still_use_it(bad, settings, statuses):
+    environment = bad.environment | settings
+    assert tuple(check(name, bad, environment=environment).status for name in ("infiniband", "memlock")) == statuses
+
+
 def test_a_spare_port_is_only_a_warning(bad):
     assert check("infiniband", bad, environment={}).status == "warning"
 

@@ -39,6 +39,14 @@ CASES = {
         "srun: error: Node failure on gpu-b\n" + CANCELLED.format("NODE FAILURE") + FALLOUT,
         "failed", "rank_died", (), "node gpu-b",
     ),
+    "a failed task": Case(steps(1, 5) + CANCELLED.format("TASK FAILURE"), "failed", "rank_died", (), "tasks failed"),
+    "a failed task, and its error": Case(
+        rank_traceback(0, [MAIN], "KeyError: 'label'") + CANCELLED.format("TASK FAILURE") + FALLOUT,
+        "failed", "rank_died", (0,), "KeyError",
+    ),
+    "a failed task, and its peers": Case(
+        CANCELLED.format("TASK FAILURE") + FALLOUT, "failed", "rank_died", (), "lost the connection"
+    ),
     "a closed terminal, by its traceback": Case(SIGNALLED.format(1) + FALLOUT, "failed", "unknown", (), "tmux"),
     "a closed terminal, by what it passes on": Case(
         "WARNING:torch.distributed.elastic:Sending process 801 closing signal SIGHUP\n", "failed", "unknown", (), "tmux"

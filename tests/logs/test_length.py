@@ -104,3 +104,17 @@ def test_slow_reading_shows_a_progress_bar_on_a_terminal():
     os.close(screen)
     os.close(terminal)
     assert b"Rank 2 alone" in report
+
+
+def test_a_huge_message_has_the_answer_of_a_short_one(tmp_path):
+    huge = rank_traceback(2, [MAIN], f"KeyError: {'token=' * 200_000}")
+    assert answer(explain(tmp_path, huge + TIME_OUTS)) == answer(
+        explain(tmp_path, rank_traceback(2, [MAIN], "KeyError: 3") + TIME_OUTS)
+    )
+
+
+def test_the_hole_of_a_truncated_log_is_jumped_over(tmp_path):
+    with (tmp_path / "job.log").open("wb") as log:
+        log.seek(2 << 30)
+        log.write(TIME_OUTS.encode())
+    assert [process.rank for process in read_logs([tmp_path / "job.log"]).processes] == [0, 1, 3]

@@ -121,7 +121,7 @@ def test_an_ordinary_message_is_kept(text):
 @pytest.mark.parametrize(
     ("line", "left"),
     [
-        ('db(os.getenv("DB_PASSWORD", "planted"), token=token)', 'db(os.getenv("DB_PASSWORD", "<hidden>"), token=token)'),
+        ('db(getenv("DB_PASSWORD", "planted"), token=token)', 'db(getenv("DB_PASSWORD", "<hidden>"), token=token)'),
         ('post({"user": "me", "secret": "planted"})', 'post({"user": "<hidden>", "secret": "<hidden>"})'),
         ('print(f"token planted {loss.item()}")', 'print(f"<hidden>{loss.item()}")'),
         ("unlock(passcode=271828)  # it's planted", "unlock(passcode=<hidden>)  # <hidden>"),

@@ -2,12 +2,14 @@
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from whyhang.cli.options import Duration, dir_option, option, progress_file_option, report_options
+from whyhang.cli.overwriting import check_outputs, files_named_in
 from whyhang.model import Diagnosis, Evidence, InputError
 from whyhang.report.text import printable
 from whyhang.supervise.outputs import ReportFiles, whereabouts
@@ -59,9 +61,9 @@ def attach(
     Example:
       whyhang attach --patience 30s
     """
-    from whyhang.cli.showing import conclude, progress_bar
+    from whyhang.cli.showing import conclude
     from whyhang.collect.discovery import job_of
-    from whyhang.supervise.attaching import Terms, examine
+    from whyhang.supervise.attaching import Terms
     from whyhang.supervise.runs import RunFolder, new_run_name
 
     terms = Terms(patience_s, progress_file, native, remote_exec)
@@ -72,18 +74,34 @@ def attach(
             raise InputError("--remote-exec is for one node: run `whyhang attach` with it there.")
         if pid or watch or (ray and slurm_job):
             raise InputError("--slurm and --ray look at a whole cluster job once: give one, with no pid or --watch.")
+        check_outputs(files.by_option, [])
         evidence, diagnosis = _on_every_node(slurm_job, patience_s)
-    elif watch:
-        evidence, diagnosis = _watch(job_of(pid) if pid else _only_job(), terms)
     else:
         job = job_of(pid) if pid else _only_job()
-        with progress_bar() as update:
-            label = f"Watching the job of process {job.pid}"
-            evidence, diagnosis = examine(job, terms, lambda spent: update(label, patience_s, spent))
+        check_outputs(files.by_option, [progress_file], _files_of(job))
+        evidence, diagnosis = _watch(job, terms) if watch else _examine(job, terms)
     run = RunFolder(folder, new_run_name())
     failure = run.save(evidence, healthy=diagnosis.verdict == "healthy")
     where = whereabouts(run.path, failure)
     return conclude(evidence, diagnosis, files, f"The job was left as it is. {where}", None if failure else run.path)
+
+
+def _files_of(job: "RunningJob") -> Iterator[Path]:
+    """What its processes have open, or were given as arguments."""
+    from whyhang.collect import procfs
+
+    for process in job.processes():
+        yield from (Path(f"/proc/{process.pid}/fd/{fd}") for fd in procfs.descriptors(process.pid))
+        yield from files_named_in(procfs.command(process.pid), f"/proc/{process.pid}/cwd")
+
+
+def _examine(job: "RunningJob", terms: "Terms") -> tuple[Evidence, Diagnosis]:
+    from whyhang.cli.showing import progress_bar
+    from whyhang.supervise.attaching import examine
+
+    with progress_bar() as update:
+        label = f"Watching the job of process {job.pid}"
+        return examine(job, terms, lambda spent: update(label, terms.patience_s, spent))
 
 
 def _on_every_node(slurm_job: str | None, patience_s: float) -> tuple[Evidence, Diagnosis]:

@@ -1,5 +1,6 @@
 """`whyhang doctor`."""
 
+import shutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 import click
 
 from whyhang.cli.options import EXIT_CODES, Duration, json_option, option
+from whyhang.cli.overwriting import check_outputs
 from whyhang.model import Check, InputError
 from whyhang.model.storage import write_atomically
 from whyhang.report.text import printable
@@ -47,6 +49,8 @@ def doctor(python: str | None, timeout_s: float | None, local: bool, json_file: 
                 raise InputError(f"Cannot write {json_file}: {error.strerror}.") from None
         return EXIT_CODES[doctor_verdict(checks)]
 
+    interpreter = shutil.which(python or "python") or python
+    check_outputs({"--json": json_file}, [Path(interpreter)] if interpreter else [])
     # Leaving by an exception ends the trials' processes and removes their files.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     return examine(python, timeout_s, local, lambda text: click.echo(printable(text), err=True), report)

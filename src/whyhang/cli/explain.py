@@ -1,10 +1,13 @@
 """`whyhang explain`."""
 
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import click
 
 from whyhang.cli.options import dir_option, option, report_options
+from whyhang.cli.overwriting import STDIN, check_outputs
 from whyhang.supervise.outputs import ReportFiles, shown
 
 _PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
@@ -33,8 +36,10 @@ def explain(paths: tuple[Path, ...], baseline: Path | None, folder: Path, files:
     from whyhang.wording.differences import between_runs
 
     latest = None if paths else latest_run(folder)
+    given = [latest] if latest else paths
+    inputs = [STDIN if str(path) == "-" else path for path in (*given, baseline) if path]
+    check_outputs(files.by_option, inputs, _files_below(inputs))
     with progress_bar() as update:
-        given = [latest] if latest else paths
         evidence = load_evidence(given, lambda kind, *sizes: update(f"Reading {kind}", *sizes), folder)
         good = load_evidence([baseline], lambda _, *sizes: update("Reading the baseline", *sizes)) if baseline else None
     diagnosis = diagnose(evidence)
@@ -42,3 +47,8 @@ def explain(paths: tuple[Path, ...], baseline: Path | None, folder: Path, files:
         diagnosis = replace(diagnosis, notes=(*between_runs(evidence, good), *diagnosis.notes))
     closing = f"Evidence: {shown(latest)}" if latest else ""
     return conclude(evidence, diagnosis, files, closing, latest)
+
+
+def _files_below(folders: Iterable[Path]) -> Iterator[Path]:
+    for folder in folders:
+        yield from (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)

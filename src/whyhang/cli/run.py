@@ -7,6 +7,7 @@ from typing import Literal
 import click
 
 from whyhang.cli.options import Duration, OutputFile, dir_option, option, progress_file_option, report_options
+from whyhang.cli.overwriting import STDIN, check_outputs, files_named_in
 from whyhang.model import InputError
 from whyhang.supervise.outputs import ReportFiles, say
 
@@ -86,6 +87,7 @@ def run(
         raise InputError("Give the command to watch, as in `whyhang run -- torchrun train.py`.")
     if run_id is not None and not re.fullmatch(r"\w[\w.:@+=-]{0,99}", run_id):
         raise InputError(f"The run id {run_id!r} cannot name a folder: use up to 100 letters, digits and ._-")
+    check_outputs(files.by_option | {"--metrics": metrics}, [progress_file, STDIN], files_named_in(command))
     notifier = Notifier(notify_command, urls)
     if starts_tasks_elsewhere(command):
         say("This watches only srun's client. To watch its tasks, type `srun [OPTIONS] whyhang run -- COMMAND`.")

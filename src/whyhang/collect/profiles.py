@@ -15,6 +15,9 @@ from whyhang.model import Frame, Stack
 from whyhang.model.text import as_text
 
 _ENDING_S = 3.0
+_LAST_GAPS = 12
+"""After SIGINT, py-spy 0.4 sleeps twice more, for exponential times with a mean of one gap between samples.
+The two last longer than this many gaps once in 10,000 times."""
 _TITLE = re.compile(r'(?:Process (\d+) )?Thread (\w+)(?: "(.*)")?', re.S)
 """As py-spy 0.4 names a thread."""
 
@@ -53,6 +56,7 @@ class Profiler:
         if (program := py_spy()) is None:
             raise OSError(0, "py-spy is not installed")
         self._pid, self._output = pid, tempfile.TemporaryFile()  # noqa: SIM115
+        self._answer_s = _ENDING_S + _LAST_GAPS / rate_hz
         options = ["--nonblocking", "--idle", "--full-filenames", *["--subprocesses"] * with_children]
         options += ["--rate", str(rate_hz), "--duration", str(round(limit_s)), "--format", "speedscope"]
         self._child = subprocess.Popen(
@@ -73,7 +77,7 @@ class Profiler:
     def traces(self) -> list[Trace]:
         """After `stop`. Raises OSError."""
         try:
-            complaint = as_text(self._child.communicate(timeout=_ENDING_S)[1])
+            complaint = as_text(self._child.communicate(timeout=self._answer_s)[1])
         except subprocess.TimeoutExpired:
             raise OSError(0, "py-spy gave no answer") from None
         try:

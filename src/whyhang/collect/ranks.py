@@ -1,5 +1,6 @@
 """Which process is which rank, where no probe has said so."""
 
+import functools
 import ipaddress
 import os
 import re
@@ -10,6 +11,7 @@ from urllib.parse import urlsplit
 import psutil
 from msgspec.structs import replace
 
+from whyhang.collect.deadline import within
 from whyhang.collect.observe import Observation
 from whyhang.knowledge.packages import LAUNCHERS
 from whyhang.knowledge.stacks import has, in_loader_worker, is_launcher, operation_in
@@ -25,19 +27,31 @@ _LAUNCHERS = ("distributed/run.py", "distributed/launch.py", "commands/launch.py
 _LAUNCHER_NAMES = (*LAUNCHERS, "torch.distributed.run", "torch.distributed.launch")
 _RANK_OPTION = re.compile(r" --(?:global[-_])?rank[ =]([0-9]{1,6})(?: |$)")
 _LOCAL_DISKS = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "tmpfs", "overlay", "zfs", "f2fs", "rootfs"})
+_MOUNT_DEADLINE_S = 1.0
 
 
 def is_local(address: str) -> bool:
     """Whether everyone who meets at a rendezvous address must be on this machine."""
     if address.startswith("file://"):
-        path = os.path.join(address.removeprefix("file://"), "")
-        mounts = [m for m in psutil.disk_partitions(all=True) if path.startswith(os.path.join(m.mountpoint, ""))]
-        return bool(mounts) and max(mounts, key=lambda mount: len(mount.mountpoint)).fstype in _LOCAL_DISKS
+        return _is_on_a_local_disk(address.removeprefix("file://"))
     try:
         host = urlsplit(address).hostname or ""
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
+
+
+@functools.lru_cache(maxsize=64)
+def _is_on_a_local_disk(path: str) -> bool:
+    """A link may lead to a shared mount, and of two mounts on one folder the later counts."""
+    if not os.path.isabs(path):
+        return False
+    try:
+        real = os.path.join(within(_MOUNT_DEADLINE_S, lambda: os.path.realpath(path)), "")
+    except (OSError, ValueError):
+        return False
+    mounts = [m for m in psutil.disk_partitions(all=True) if real.startswith(os.path.join(m.mountpoint, ""))]
+    return bool(mounts) and max(mounts[::-1], key=lambda mount: len(mount.mountpoint)).fstype in _LOCAL_DISKS
 
 
 def _number(environment: Mapping[str, str], name: str) -> int | None:
@@ -189,7 +203,8 @@ def _rendezvous(one: Observation) -> Rendezvous | None:
     environment = one.environment
     master = environment.get("MASTER_ADDR")
     address = f"tcp://{master}:{environment.get('MASTER_PORT')}" if master else None
-    local = one.dump.meets_locally or (address is not None and is_local(address)) or all_on_this_node(environment)
+    used = one.dump.init_method or address
+    local = (used is not None and is_local(used)) or all_on_this_node(environment)
     joined = operation_in(_stack(one)) != "init_process_group" and _is_past_start(one)
     return Rendezvous(address, local, joined)
 
@@ -202,6 +217,14 @@ def all_on_this_node(environment: Mapping[str, str]) -> bool:
     return "WORLD_SIZE" in environment and environment.get("LOCAL_WORLD_SIZE") == environment["WORLD_SIZE"]
 
 
+def _may_span_nodes(one: Observation) -> bool:
+    """For a rank whose rendezvous is not known to be local. Schedulers can deal ranks out to the nodes in turn."""
+    environment = one.environment
+    nodes = _number(environment, "SLURM_NNODES") or 1
+    under_mpi = environment.get("OMPI_COMM_WORLD_LOCAL_SIZE") != environment.get("OMPI_COMM_WORLD_SIZE")
+    return bool(one.dump.init_method or environment.get("MASTER_ADDR")) or nodes > 1 or under_mpi
+
+
 def vanished_ranks(seen: Sequence[Observation]) -> list[Process]:
     """Ranks that must have been on this node, as the others have met them, and of which no process is left."""
     ranks = {one.process.rank: one for one in seen if one.process.rank is not None}
@@ -211,7 +234,7 @@ def vanished_ranks(seen: Sequence[Observation]) -> list[Process]:
         local, count = _number(one.environment, "LOCAL_RANK"), _number(one.environment, "LOCAL_WORLD_SIZE")
         if meeting and meeting.joined and local is not None and count:
             expected.update(range(rank - local, rank - local + count))
-        elif meeting and meeting.joined and size and (meeting.local or not one.environment.get("MASTER_ADDR")):
+        elif meeting and meeting.joined and size and (meeting.local or not _may_span_nodes(one)):
             # Where nothing says where they meet, a gap between two of this launcher's ranks still shows one.
             expected.update(range(size) if meeting.local else range(min(ranks), max(ranks)))
     size = max((one.process.world_size or 0 for one in ranks.values()), default=0) or None

@@ -24,7 +24,7 @@ _ATTEMPTS = 3
 _TID_OFFSETS = (720, 208)
 """Where glibc keeps a thread's id, from the address that Python calls its ident: x86-64, then Arm."""
 _NUMBERS = frozenset({"rank", "global_rank", "world_size", "world"})
-_LOCAL_ADDRESS = re.compile(r"\"(file://|tcp://(127\.|localhost))")
+_ADDRESS = re.compile(r"\"((?:file|tcp)://[^\"?]*)")
 
 
 class _Variable(msgspec.Struct):
@@ -51,7 +51,8 @@ class Dump(NamedTuple):
     threads: tuple[Thread, ...] = ()
     numbers: dict[str, int] = {}
     """Of all the variables, only those that say which rank this is."""
-    meets_locally: bool = False
+    init_method: str | None = None
+    """Where the ranks meet, if that is not left to the environment. It is never saved."""
     failure: str | None = None
 
 
@@ -97,7 +98,7 @@ def find_tid(pid: int, ident: int, tids: Collection[int]) -> int | None:
 
 def _read(pid: int, tids: Collection[int], dumped: list[_Thread]) -> Dump:
     numbers: dict[str, int] = {}
-    threads, local = [], False
+    threads, init_method = [], None
     for entry in dumped:
         frames = [Frame(frame.filename, frame.line, frame.name.rpartition(".")[2]) for frame in entry.frames]
         tid = find_tid(pid, entry.thread_id, tids) or (entry.os_thread_id if entry.os_thread_id in tids else None)
@@ -112,10 +113,11 @@ def _read(pid: int, tids: Collection[int], dumped: list[_Thread]) -> Dump:
                 peer = next((int(values[name]) for name in ("dst", "src") if values.get(name, "").isdigit()), peer)
             if main and (package_of(frame.file) is None or name_of(frame) == "init_process_group"):
                 numbers = {n: int(v) for n, v in values.items() if n in _NUMBERS and v.isdigit()} | numbers
-                local |= any(_LOCAL_ADDRESS.match(values.get(name, "")) for name in ("init_method",))
+                if address := _ADDRESS.match(values.get("init_method", "")):
+                    init_method = init_method or address[1]
         stack = tuple(frame for frame in frames if package_of(frame.file) != "whyhang")
         tid = tid or (pid if main else None)
         threads.append(
             Thread(stack, entry.thread_name, tid, entry.thread_id, main, holds_gil=entry.owns_gil, peer=peer)
         )
-    return Dump(tuple(threads), numbers, local)
+    return Dump(tuple(threads), numbers, init_method)

@@ -4,6 +4,7 @@ import os
 import re
 
 from whyhang.doctor.host import Host
+from whyhang.doctor.network_checks import infiniband_switch
 from whyhang.model import Check, Gap
 
 _MIB = 1 << 20
@@ -42,7 +43,7 @@ def memlock(host: Host) -> Check:
     finding = f"Locked memory is limited to {_size(int(limit[1]))}"
     if int(limit[1]) >= _ENOUGH_MEMLOCK:
         return Check("memlock", "ok", f"{finding}.")
-    if not host.names_in("sys/class/infiniband") or host.setting("NCCL_IB_DISABLE") == "1":
+    if not host.names_in("sys/class/infiniband") or infiniband_switch(host):
         return Check("memlock", "ok", f"{finding}, which matters only with InfiniBand.")
     remedy = "Run `ulimit -l unlimited` before the job, or start the container with --ulimit memlock=-1."
     return Check("memlock", "warning", f"{finding}, too little for InfiniBand to register NCCL's buffers.", remedy)

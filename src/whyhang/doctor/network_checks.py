@@ -58,12 +58,29 @@ def interfaces(host: Host) -> Check:
     return Check("interfaces", "ok", " ".join([choice, *(f"{name}={value}." for name, value in settings.items())]))
 
 
+def infiniband_switch(host: Host) -> str | None:
+    """The settings that keep NCCL off InfiniBand. A plug-in may ignore NCCL_IB_DISABLE, as HPC-X's does."""
+    if (host.setting("NCCL_NET") or "").lower() == "socket":
+        return "NCCL_NET=Socket"
+    if host.setting("NCCL_IB_DISABLE") == "1" and (host.setting("NCCL_NET_PLUGIN") or "").lower() == "none":
+        return "NCCL_IB_DISABLE=1 and NCCL_NET_PLUGIN=none"
+    return None
+
+
 def infiniband(host: Host) -> Check:
+    check = _infiniband(host)
+    if check.status not in ("problem", "warning") or host.setting("NCCL_IB_DISABLE") != "1":
+        return check
+    finding = f"{check.finding} This matters only with a network plug-in that ignores NCCL_IB_DISABLE=1, like HPC-X's."
+    return Check("infiniband", "warning", finding, "To rule InfiniBand out, set NCCL_NET=Socket.")
+
+
+def _infiniband(host: Host) -> Check:
     devices = host.names_in("sys/class/infiniband")
     if not devices:
         return Check("infiniband", "skipped", "No InfiniBand or RoCE device.")
-    if host.setting("NCCL_IB_DISABLE") == "1":
-        return Check("infiniband", "skipped", "Switched off by NCCL_IB_DISABLE=1.")
+    if switch := infiniband_switch(host):
+        return Check("infiniband", "skipped", f"Switched off by {switch}.")
     setting = host.setting("NCCL_IB_HCA")
     chosen = nccl_selects(setting, devices) if setting else devices
     if not chosen:

@@ -20,7 +20,7 @@ _CHEAP = (
 _BETWEEN_NODES = (
     ("NCCL_NET_GDR_LEVEL", "0", "data between nodes is copied through host memory, which lowers the bandwidth."),
     ("NCCL_NET_PLUGIN", "none", "the vendor's network plug-in is not used; on some clouds that leaves only TCP."),
-    ("NCCL_IB_DISABLE", "1", "nodes talk over TCP instead of InfiniBand or RoCE, often many times slower."),
+    ("NCCL_NET", "Socket", "nodes talk over TCP instead of InfiniBand or RoCE, often many times slower."),
 )
 _NO_SHM = ("NCCL_SHM_DISABLE", "1", "GPUs without a direct path talk through the network stack, which is much slower.")
 

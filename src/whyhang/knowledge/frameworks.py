@@ -82,8 +82,8 @@ _CALLS = (
         "FSDP: gathering sharded weights is a collective. Do it on every rank, and only write the file on rank 0."),
     Row("torch", "_save_state_dict", "", "Call `torch.distributed.checkpoint.save` on every rank; each writes its "
         "shard.", "the ranks agree on who writes which part of the checkpoint"),
-    Row("torch", "_load_state_dict", "", "Call `torch.distributed.checkpoint.load` on every rank, or pass "
-        "`no_dist=True`.", "the ranks agree on who reads which part of the checkpoint"),
+    Row("torch", "_load_state_dict", "", "Call `torch.distributed.checkpoint.load` on every rank, or, from torch 2.7, "
+        "pass `no_dist=True`.", "the ranks agree on who reads which part of the checkpoint"),
     Row("torch", "unshard _unshard", "added", "FSDP: a forward pass gathers the weights, so every rank must evaluate.",
         "FSDP gathers each module's weights from all ranks before it runs"),
     Row("torch", "unshard _unshard", "", "FSDP: every rank must run every sharded module. Feed a dummy input, "

@@ -101,6 +101,7 @@ SYMPTOMS = {
     "relayed": _END._replace(cause="rank_died"),
     "store_gone": _END._replace(cause="rank_died", counts="always"),
     "cut_off": _END._replace(cause="rank_died"),
+    "task_failed": _END._replace(cause="rank_died"),
     "job_failed": _END,
     "unplaced": _WAIT._replace(cause="rendezvous", counts="always"),
     "engine_waits": _WAIT._replace(counts="always"),

@@ -133,6 +133,8 @@ def load(path: Path) -> Evidence:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than {MAX_BYTES >> 30} GiB, which no evidence file is.")
+        if path.is_char_device():
+            raise InputError(f"{path} is a device, not an evidence file.")
         return decode(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -142,9 +144,15 @@ def save(evidence: Evidence, path: Path) -> None:
     write_atomically(path, encode(evidence))
 
 
+def is_appended_to(path: Path) -> bool:
+    """Pipes and devices, such as /dev/stdout, are written in place."""
+    is_special = os.path.exists(path) and not os.path.isfile(path)
+    return is_special or path.is_relative_to("/dev/fd") or path.parent == Path("/dev")
+
+
 def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
-    """A reader sees the old file or the new one. Pipes and devices, such as /dev/stdout, are written in place."""
-    if (path.exists() and not path.is_file()) or path.is_relative_to("/dev/fd") or path.parent == Path("/dev"):
+    """A reader sees the old file or the new one."""
+    if is_appended_to(path):
         with path.open("ab") as stream:
             stream.write(data)
         return

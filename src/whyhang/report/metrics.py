@@ -17,12 +17,15 @@ class Gauges(NamedTuple):
     time: float
 
 
-def render_metrics(gauges: Gauges, run: str) -> bytes:
-    """`run` needs no escapes: it names a folder."""
-    return "".join(f"{line}\n" for line in _lines(gauges, run)).encode()
+def render_metrics(gauges: Gauges, run: str, supervisor: str) -> bytes:
+    """A run id can come again, and of equal series in two files node_exporter 1.5 serves only the first.
+
+    So each series also names its supervisor, which is new at every launch. Both name files, and need no escapes.
+    """
+    return "".join(f"{line}\n" for line in _lines(gauges, f'run="{run}",supervisor="{supervisor}"')).encode()
 
 
-def _lines(gauges: Gauges, run: str) -> Iterator[str]:
+def _lines(gauges: Gauges, whose: str) -> Iterator[str]:
     diagnosis = gauges.diagnosis
     culprits = [rank for finding in diagnosis.findings[:1] for rank in finding.culprit_ranks][:_MAX_RANKS]
     shares = [(rank, one.share_of_time) for one in gauges.stragglers for rank in one.ranks][:_MAX_RANKS]
@@ -38,4 +41,4 @@ def _lines(gauges: Gauges, run: str) -> Iterator[str]:
     ]  # fmt: skip
     for name, meaning, samples in families:
         yield from (f"# HELP whyhang_{name} {meaning}", f"# TYPE whyhang_{name} gauge")
-        yield from (f'whyhang_{name}{{run="{run}"{labels}}} {round(float(value), 2)}' for labels, value in samples)
+        yield from (f"whyhang_{name}{{{whose}{labels}}} {round(float(value), 2)}" for labels, value in samples)

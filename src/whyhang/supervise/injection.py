@@ -4,11 +4,12 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from whyhang.collect import probe_files, procfs
 from whyhang.collect.probe_files import ProbeFolder
+from whyhang.supervise.pythonpath import with_the_probe
 
 
 @contextlib.contextmanager
@@ -26,12 +27,11 @@ def probe_folder() -> Iterator[ProbeFolder]:
         shutil.rmtree(folder.path, ignore_errors=True)
 
 
-def job_environment(probes: ProbeFolder) -> dict[str, str]:
+def job_environment(probes: ProbeFolder, command: Sequence[str]) -> dict[str, str]:
     environment = dict(os.environ)
     if (given := procfs.environment(os.getpid())) and "LC_CTYPE" not in given:
         environment.pop("LC_CTYPE", None)  # Python set it for itself.
-    return environment | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [probe_files.BOOT_FOLDER, environment.get("PYTHONPATH")])),
+    return with_the_probe(environment, command) | {
         probe_files.BOOT_VARIABLE: probe_files.BOOT_FOLDER,
         probe_files.FOLDER_VARIABLE: str(probes.path),
         probe_files.HOME_VARIABLE: probe_files.home_of(os.getpid()),

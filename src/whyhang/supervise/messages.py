@@ -13,6 +13,7 @@ from whyhang.supervise.alarm import Alarm
 from whyhang.supervise.assessment import Look
 from whyhang.supervise.memory import Memory, mark_of
 from whyhang.supervise.outputs import ReportFiles, report_text, say, tell, whereabouts
+from whyhang.supervise.pythonpath import lost_default
 from whyhang.supervise.runs import RunFolder
 from whyhang.supervise.termination_log import TerminationLog
 
@@ -71,7 +72,8 @@ class Messages:
         evidence, diagnosis = look.evidence, look.diagnosis
         hung = diagnosis.verdict == "hung"
         recalled = self._memory.notes(mark_of(evidence, diagnosis), evidence.peers or ()) if hung else ()
-        return look._replace(diagnosis=replace(diagnosis, notes=(*recalled, *self._notes, *diagnosis.notes)))
+        notes = (*lost_default(evidence), *recalled, *self._notes, *diagnosis.notes)
+        return look._replace(diagnosis=replace(diagnosis, notes=notes))
 
     def report(self, look: Look, closing: str) -> None:
         """What has been told before, such as each epoch's slow checkpoint, is not told again."""

@@ -16,8 +16,9 @@ _READABLE = 0o644
 
 
 class MetricsFile:
-    def __init__(self, path: Path, run: str, complain: Callable[[str], None]) -> None:
-        self._path, self._run, self._complain = path, run, complain
+    def __init__(self, path: Path, run: str, supervisor: str, complain: Callable[[str], None]) -> None:
+        self._path, self._complain = path, complain
+        self._run, self._supervisor = run, supervisor
         self._writing: Task[None] | None = None
         self._written_at = -_PERIOD_S
 
@@ -26,7 +27,7 @@ class MetricsFile:
             return
         self._finish(_DEADLINE_S * urgent)
         if self._writing is None:
-            data, self._written_at = render_metrics(gauges, self._run), time.monotonic()
+            data, self._written_at = render_metrics(gauges, self._run, self._supervisor), time.monotonic()
             self._writing = Task(lambda: write_atomically(self._path, data, _READABLE))
             self._finish(_DEADLINE_S * urgent)
 

@@ -24,6 +24,10 @@ class ReportFiles(NamedTuple):
     markdown: Path | None = None
     html: Path | None = None
 
+    @property
+    def by_option(self) -> dict[str, Path | None]:
+        return {"--json": self.json, "--markdown": self.markdown, "--html": self.html}
+
     def write(self, evidence: Evidence, diagnosis: Diagnosis, folder: Path | None = None) -> list[str]:
         """Returns a sentence for each file that could not be written."""
         contents = []

@@ -5,19 +5,25 @@ import os
 import re
 import secrets
 import socket
+import stat
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from whyhang.collect.deadline import Task
 from whyhang.model import Evidence, InputError
-from whyhang.model.storage import SUFFIX, save, write_atomically
+from whyhang.model.storage import MAGIC, SUFFIX, save, write_atomically
 from whyhang.model.text import as_bytes
 from whyhang.report.errors import error_files
 
 KEEP_HEALTHY = 20
 _DEADLINE_S = 10.0
 _HEALTHY = ".healthy"
+_OUR_FILE = re.compile(
+    r"(?P<node>[\w.-]*-\d+-[0-9a-f]{4})\.(?:evidence\.json|healthy|beat|capture|pace|[0-9a-f]{16}\.hang)"
+    r"|(?:rank|process)-\d+\.errors\.txt"
+)
+"""Everything that supervisors leave in the folder of a healthy run."""
 
 
 def new_run_name() -> str:
@@ -72,16 +78,28 @@ def _prune(root: Path) -> None:
     healthy = []
     for folder in {marker.parent for marker in root.glob(f"*/*{_HEALTHY}")}:
         with contextlib.suppress(OSError):
-            names = set(os.listdir(folder))
-            nodes = [name.removesuffix(_HEALTHY) for name in names if name.endswith(_HEALTHY)]
-            others = {name for name in names if not name.startswith(tuple(f"{node}." for node in nodes))}
-            if not folder.is_symlink() and all(name.endswith(".errors.txt") for name in others):
-                healthy.append((folder.stat().st_mtime, folder, names))
-    for _, folder, names in sorted(healthy, key=lambda run: run[0])[:-KEEP_HEALTHY]:
+            files = list(folder.iterdir())
+            if not folder.is_symlink() and _are_of_a_healthy_run(files):
+                healthy.append((folder.stat().st_mtime, folder, files))
+    for _, folder, files in sorted(healthy, key=lambda run: run[0])[:-KEEP_HEALTHY]:
         with contextlib.suppress(OSError):
-            for name in names:
-                (folder / name).unlink()
+            for file in files:
+                file.unlink()
             folder.rmdir()
+
+
+def _are_of_a_healthy_run(files: Sequence[Path]) -> bool:
+    """Each has a name that we give, and each node that is named has left its mark and real evidence."""
+    names = [_OUR_FILE.fullmatch(file.name) for file in files]
+    if not all(names) or not all(stat.S_ISREG(file.lstat().st_mode) for file in files):
+        return False
+    nodes = {name["node"] for name in names if name and name["node"]}
+    return bool(nodes) and all(_has_ended_well(files[0].parent, node) for node in nodes)
+
+
+def _has_ended_well(folder: Path, node: str) -> bool:
+    with (folder / f"{node}{SUFFIX}").open("rb") as evidence:
+        return evidence.read(len(MAGIC)) == MAGIC and (folder / f"{node}{_HEALTHY}").exists()
 
 
 def saved_runs(root: Path) -> list[Path]:

@@ -77,7 +77,7 @@ class _Attempt:
         self, command: list[str], settings: Settings, signals: Signals, probes: ProbeFolder, restarts: Restarts
     ) -> None:
         self._settings, self._signals, self._restarts = settings, signals, restarts
-        environment = {name: value for name, value in job_environment(probes).items() if name not in VARIABLES}
+        environment = {name: value for name, value in job_environment(probes, command).items() if name not in VARIABLES}
         self._tree = Tree(command, environment, signals.helpers, signals.inheritance)
         self._vigil = Vigil(self._tree, signals, probes, settings.grace_s)
         signals.pass_on_to(self._tree.pass_on)
@@ -93,7 +93,9 @@ class _Attempt:
         self._alarm, memory = Alarm(settings.notifier, exchange), Memory(folder, command)
         self._messages = Messages(folder, settings.files, probes, exchange, self._alarm, memory, restarts.notes)
         self._probe_check, name = ProbeCheck(self._tree), identity.run_id or folder.path.name
-        self._metrics = MetricsFile(settings.metrics, name, self._messages.complain) if settings.metrics else None
+        self._metrics = (
+            MetricsFile(settings.metrics, name, folder.node, self._messages.complain) if settings.metrics else None
+        )
         self._ready: tuple[Look, float] | None = None
         """The hang that we will stop once the other nodes have their evidence, and since when."""
         self._heard = self._own_errors = 0

@@ -40,8 +40,8 @@ WORDS = {
     "parted": Words(shows="At collective {number} of {group}, {ranks} called {call} at {stack:always}."),
     "paired_wrongly": Words(tries="The last {number} collectives paired wrongly, so results since then are wrong: "
         "discard them."),
-    "history_wrapped": Words(shows="The ranks were out of step where the history begins: raise TORCH_FR_BUFFER_SIZE "
-        "to see when."),
+    "history_wrapped": Words(shows="The ranks were out of step where the history begins. If it is torch's Flight "
+        "Recorder, TORCH_FR_BUFFER_SIZE (before torch 2.8, TORCH_NCCL_TRACE_BUFFER_SIZE) makes it longer."),
     "waiting_apart": Words("The ranks wait in different places, and their stacks do not show which of them left the "
         "others.", tries="Look for a condition between those lines that can differ by rank.\n"
         f"{GET_INSIDE}, to compare the calls of every group and find the first that differs."),

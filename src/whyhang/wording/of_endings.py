@@ -134,6 +134,8 @@ WORDS = {
     "worker_lost": Words("[{Ranks}|Worker {pid}|A worker] died without an error, as one does that is killed or "
         "crashes.",
         tries=f"Read that worker's own log.\n{_HOST_MEMORY}"),
+    "task_failed": Words("Slurm ended the job because one of its tasks failed. The log does not say which, or why.",
+        tries="Read the end of each task's log. `sacct -j JOB` has the exit code."),
     "node_failed": Words("Slurm ended the job because [node {hosts}|one of its nodes] failed.",
         tries="Resume from the last checkpoint, without that node (--exclude). `sinfo -R` says why it is down."),
 }  # fmt: skip

@@ -22,7 +22,7 @@ _XIDS = {
 _INTERFACE = "Name the interface that joins the nodes, as in NCCL_SOCKET_IFNAME=eth0, and check the firewall."
 _FABRIC = (
     "Test the fabric between the two hosts with `ibstat` and `ib_write_bw`; on RoCE, check NCCL_IB_GID_INDEX.\n"
-    "Check that the peer was still alive. NCCL_IB_DISABLE=1 rules InfiniBand out; NCCL_IB_TIMEOUT=22 waits longer."
+    "Check that the peer was still alive. NCCL_NET=Socket rules InfiniBand out; NCCL_IB_TIMEOUT=22 waits longer."
 )
 _UNLOCK = "Raise it: `ulimit -l unlimited`, or --ulimit memlock=-1 in Docker."
 _TRANSFER = "An InfiniBand transfer between [{hosts}|this host] and [{peer}|a peer]"

@@ -13,7 +13,7 @@ ALL_LOGS = (
     "[{logged}If this is not the whole log of every node, add the rest.|Pass the whole log of every node to "
     "`whyhang explain`.]"
 )
-NO_P2P = "Test the links with `whyhang doctor`, or rerun with NCCL_P2P_DISABLE=1, then with NCCL_IB_DISABLE=1."
+NO_P2P = "Test the links with `whyhang doctor`, or rerun with NCCL_P2P_DISABLE=1, then with NCCL_NET=Socket."
 GET_INSIDE = (
     '[{all_probed}Rerun with every call on record (see "Not seen")|{launched}Rerun with the probe in every rank '
     '(see "Not seen")|Start the job under `whyhang run`]'

@@ -25,7 +25,15 @@ def ended_well(log: Log) -> Event | None:
     return progress[-1] if whole and all(whole) and last.get("done") == last.get("total") else None
 
 
+def after_a_failed_task(log: Log) -> list[Event]:
+    """From 25.05, Slurm says so when it cancels a step because one of its tasks has failed."""
+    return [event for event in log.of("cancelled") if event.values.get("why", "").startswith("TASK")]
+
+
 def ended_from_outside(log: Log) -> Iterator[Sign]:
+    if failed := after_a_failed_task(log):
+        yield said("task_failed", failed[:1])
+        return
     last = log.of("finished")[-1:] if ended_well(log) else []
     cut = log.not_before([*log.of("cancelled"), *log.interrupts], last)
     if cut := [e for e in cut if last and e.quote and last[0].quote and e.quote.file == last[0].quote.file]:

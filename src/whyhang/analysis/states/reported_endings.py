@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from whyhang.analysis.states.endings import advice, ended, nccl_failed, raised
+from whyhang.analysis.states.last_lines import after_a_failed_task
 from whyhang.analysis.states.log import Log, Sign, error_of, ranks_of, said
 from whyhang.knowledge.faults import ABORTED, CRASHES
 from whyhang.knowledge.reasons import reason_of
@@ -116,6 +117,7 @@ def echoes(log: Log) -> Iterator[Sign]:
         group = {events[0].values.get("guid", "?")} - {DEFAULT_GROUP}
         yield Sign("remote_error", [Fact("remote_error", names=list(group), events=events)], waiting=ranks_of(events))
     outside = [*log.of("preempted", "signalled"), *(event for event in log.of("cancelled") if "why" in event.values)]
+    outside = [event for event in outside if event not in after_a_failed_task(log)]
     lost = [*log.of("peer_gone", "key_timeout"), *log.errors("peer", "network")]
     if events := log.not_after(log.of("worker_lost"), [*outside, *lost]):
         yield said("worker_lost", events[:1], ranks_of(events[:1]))

@@ -4,10 +4,29 @@ import os
 import sys
 
 
+def _leave_the_path():
+    # type: () -> None
+    """In our folder's place goes what a launch script would have had there. See supervise/pythonpath.py."""
+    here = os.path.dirname(os.path.normpath(__file__))
+    default = os.environ.get("WHYHANG_PROBE_FOR_DEFAULT")
+    if default:
+        instead = default.split(os.pathsep)
+    elif "WHYHANG_PROBE_FOR_EMPTY" in os.environ and os.pathsep in os.environ.get("PYTHONPATH", ""):
+        instead = [os.curdir]
+    else:
+        instead = []
+    try:
+        instead = [os.path.abspath(entry) for entry in instead]
+    except OSError:  # The working folder has been deleted.
+        instead = []
+    path = []  # type: list[str]
+    for entry in sys.path:
+        path += [one for one in instead if one not in path] if os.path.normpath(entry) == here else [entry]
+    sys.path[:] = path
+
+
 def _run_the_one_we_shadow():
     # type: () -> None
-    here = os.path.dirname(os.path.normpath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.normpath(entry) != here]
     ours = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
@@ -22,4 +41,5 @@ try:
     __import__("whyhang_boot")
 except Exception:  # An interpreter that is too old runs unprobed.
     pass
+_leave_the_path()
 _run_the_one_we_shadow()

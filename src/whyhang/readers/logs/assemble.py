@@ -16,6 +16,7 @@ _OF_A_PROCESS = frozenset({
     "timeout", "counters", "group", "dump_signal", "collective_stack", "watchdog_stuck", "comm", "thread", "error",
     "exit", "out_of_memory", "gloo_timeout", "peer_gone", "barrier_reached",
 })  # fmt: skip
+_FREE_TEXT = ("message", "whole", "because", "reason", "how", "text", "name")
 _ON_GPU = frozenset({"timeout", "dump_signal", "watchdog_stuck", "comm", "out_of_memory", "gpu", "link", "version"})
 
 
@@ -50,9 +51,7 @@ def assemble(kept: Sightings) -> Evidence:
 def _event(seen: Sighting, rank: int | None, host: str | None, pid: int | None) -> Event:
     """Scrubs the sighting too, for the process that is built from it."""
     seen.quote = Quote(seen.quote.file, seen.quote.line, scrub(seen.quote.text))
-    seen.values |= {
-        name: scrub(seen.values[name]) for name in ("message", "whole", "because", "reason") if name in seen.values
-    }
+    seen.values |= {name: scrub(seen.values[name]) for name in _FREE_TEXT if name in seen.values}
     values = seen.values | ({"pid": str(pid)} if pid else {})
     values |= {} if seen.speaker.task is None else {"task": str(seen.speaker.task)}
     return Event(seen.kind, values.pop("text", seen.quote.text), rank, host, values, seen.quote, seen.stack)

@@ -61,7 +61,7 @@ class Launchers(Family):
         rule(
             "cancelled",
             r"CANCELLED AT (?P<time>[\dT:-]{19})(?:\.\d{1,6})?"
-            r"(?: DUE TO (?P<why>TIME LIMIT|NODE FAILURE|PREEMPTION|JOB REQUEUE))?",
+            r"(?: DUE TO (?P<why>TIME LIMIT|NODE FAILURE|PREEMPTION|JOB REQUEUE|TASK FAILURE))?",
         ),
         rule("cancelled", r"TERM_RUNLIMIT|job killed: walltime"),
         rule("node_failed", rf"Node failure on {_HOST}|DUE TO NODE FAILURE"),

@@ -101,6 +101,8 @@ _JSON_STRING = re.compile(r'\s{0,20}(?:\{"log":)?"(.*\\n)"(?:,.{0,200})?$')
 _ESCAPES = {"r": "\r", "n": "\r", '"': '"', "u003c": "<", "u003e": ">"}
 _WIDTHS = range(40, 400)
 _MAX_LABELS = 12
+_MAX_END = 1 << 18
+"""Of a message of megabytes, such as a printed batch, only this much of each end is read."""
 
 
 def split_lines(text: str, first_number: int, unlabelled: Speaker) -> Iterator[Line]:
@@ -120,11 +122,15 @@ def split_lines(text: str, first_number: int, unlabelled: Speaker) -> Iterator[L
                 glued = _GLUED.search(drawn, body + 1 + drawn.startswith(" ", body))
                 end = glued.start() if glued else len(drawn)
                 if said := drawn[body:end].strip():
-                    yield Line(number, speaker, drawn[start:body], said)
+                    yield Line(number, speaker, drawn[start:body], _ends_of(said))
                 # A launcher labels a whole line, so what is glued to it has the same writer. Torch labels a message.
                 if not (said.endswith(":") and drawn.startswith("Traceback", end)):
                     speaker = speaker._replace(rank=unlabelled.rank, pid=None)
                 start = end
+
+
+def _ends_of(said: str) -> str:
+    return said if len(said) <= 2 * _MAX_END else f"{said[:_MAX_END]} ... {said[-_MAX_END:]}"
 
 
 def _read_labels(line: str, at: int, speaker: Speaker) -> tuple[Speaker, int]:

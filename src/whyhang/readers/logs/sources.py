@@ -1,12 +1,14 @@
 """Paths to blocks of UTF-8 lines: folders, gzip, UTF-16, and the limits."""
 
 import contextlib
+import errno
 import io
 import os
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from whyhang.model import InputError, Unreadable
 from whyhang.model.text import as_text, saved_text
@@ -17,6 +19,8 @@ MAX_BYTES = 64 << 30
 MAX_FILES = 100_000
 MAX_PACKING = 700
 """Real logs pack by 10 to 100, and a line repeated for ever by 400."""
+MAX_LEADING_NULS = 1 << 30
+"""Of those that must be read. The hole at the start of a truncated file is jumped over, however long."""
 _PACKING_CHECKED_FROM = 32 << 20
 _CONTROLS = bytes(set(range(1, 32)) - set(b"\a\b\t\n\v\f\r\x1b"))
 
@@ -57,9 +61,19 @@ def read_blocks(path: Path, progress: Callable[[int], None] | None) -> Iterator[
         with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as stream:
             if str(path) != "-" and path.stat().st_size > MAX_BYTES:
                 raise InputError(_too_large(name))
+            if str(path) != "-" and path.is_file():
+                _skip_the_hole(stream)
             yield from _whole_lines(_as_utf8(_unpacked(_chunks(stream.read, progress), name), name), name)
     except OSError as error:
         raise Unreadable(f"Cannot read {name}: {error.strerror}.") from None
+
+
+def _skip_the_hole(stream: BinaryIO) -> None:
+    try:
+        stream.seek(0, os.SEEK_DATA)
+    except OSError as error:  # Files in /proc and on some mounts cannot say.
+        if error.errno == errno.ENXIO and os.fstat(stream.fileno()).st_size:
+            stream.seek(0, os.SEEK_END)
 
 
 def _too_large(name: str) -> str:
@@ -104,7 +118,7 @@ def _unpacked(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
 
 def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     # A log that was truncated, or shared over a network file system, has holes of NULs. Those do not make it binary.
-    start = next(filter(None, (chunk.lstrip(b"\0") for chunk in chunks)), b"")
+    start = _after_the_nuls(chunks, name)
     texts = map(str.encode, saved_text(start, chunks))
     first = next(texts, b"")
     head = first.replace(b"\0", b"")
@@ -113,6 +127,17 @@ def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
         raise NotALog(f"{name} is a binary file, not a log; unpack it first if it is an archive other than .gz.")
     yield first
     yield from texts
+
+
+def _after_the_nuls(chunks: Iterator[bytes], name: str) -> bytes:
+    size = 0
+    for chunk in chunks:
+        if chunk != bytes(len(chunk)):
+            return chunk.lstrip(b"\0")
+        size += len(chunk)
+        if size > MAX_LEADING_NULS:
+            raise NotALog(f"{name} begins with over {MAX_LEADING_NULS >> 30} GiB of zero bytes, which no log does.")
+    return b""
 
 
 def _whole_lines(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
