@@ -68,11 +68,13 @@ def follow(monkeypatch, tmp_path):
     monkeypatch.setattr(inquiry, "time", made_up)
 
     def run(processes_at, patience_s=None, max_quiet_s=None, advances_at=lambda now: False):
+        machines = (Machine("a"),)
         sampler = types.SimpleNamespace(
-            sample=lambda *_: Evidence("run", tuple(processes_at(clock.now)), (Machine("a"),)),
+            sample=lambda *_: Evidence("run", tuple(processes_at(clock.now)), machines, taken_at=made_up.time()),
             with_native_stacks=lambda evidence, pids: evidence,
             unprobed=False,
             holds_back=False,
+            side_batches=types.SimpleNamespace(fetchers={}),
         )
         monkeypatch.setattr(inquiry, "Sampler", lambda *_: sampler)
         tree = types.SimpleNamespace(processes=list, exits={}, reap=lambda: None, status=None)
@@ -165,3 +167,15 @@ def test_a_proof_that_one_capture_shows_stops_nothing(follow):
     captures = iter([blocked_in(ASLEEP, 2), mismatch(4)])
     outcome = follow(lambda now: next(captures, blocked_in(ASLEEP, now)), advances_at=lambda now: now >= 100)
     assert (outcome.told, outcome.stopped_at) == ({}, None)
+
+
+def on_gpus(now):
+    return [replace(process, uses_gpu=True) for process in mismatch(now, time_out_s=200.0)]
+
+
+@pytest.mark.parametrize(("moves_at", "retracted_at"), [(150, 150), (201, 291.5)])
+def test_steps_after_a_time_out_on_a_gpu_are_a_recovery_only_if_the_job_outlasts_its_watchdog(
+    follow, moves_at, retracted_at
+):
+    outcome = follow(on_gpus, advances_at=lambda now: now >= moves_at)
+    assert (outcome.told["healthy"], outcome.stopped_at) == (retracted_at, None)

@@ -192,7 +192,7 @@ def _update(
     if moved:
         track.moved_at = now
     spent_s, span_s = change.running_s + change.children_s * bool(change.wakeups), max(window, 1)
-    is_starved = track.computed_at == now and change.running_s + change.runnable_s >= _BUSY * span_s
+    is_starved = track.computed_at == now and change.running_s + change.runnable_s >= HOUSEKEEPING_SHARE * span_s
     if is_starved or spent_s >= HOUSEKEEPING_SHARE * span_s or moved >= HOUSEKEEPING_BYTES_PER_S * span_s:
         track.strained_at = now
     if call := thread.syscall:

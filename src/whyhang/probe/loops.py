@@ -14,6 +14,7 @@ _Names = Dict[int, List[Tuple[str, ...]]]
 
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
 _VALUES = (int, float, str, bytes)
+_PLAIN_ATTRIBUTES = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _LOADS = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
 _UNPACKING = ("UNPACK_SEQUENCE", "UNPACK_EX", "EXTENDED_ARG")
 _MAX_PARTS = 8
@@ -58,7 +59,7 @@ def _look_up(variables: Any, name: Tuple[str, ...]) -> Any:
     """Through plain dictionaries, so that none of the job's code runs. It ends at the last part that is found."""
     value = variables.get(name[0])
     for attribute in name[1:]:
-        if not any(type(vars(kind).get("__dict__")) is types.GetSetDescriptorType for kind in type(value).__mro__):
+        if not any(type(vars(kind).get("__dict__")) in _PLAIN_ATTRIBUTES for kind in type(value).__mro__):
             break
         value = object.__getattribute__(value, "__dict__").get(attribute, value)
     return value

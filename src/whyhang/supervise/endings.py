@@ -75,9 +75,17 @@ def _place(frame: Frame) -> tuple[str, str, int | None]:
 
 def reached_its_time_out(stall: Evidence, remains: Evidence) -> bool:
     """NCCL's watchdog aborts the process, which leaves no Python error."""
-    since = (remains.taken_at or 0) - (stall.taken_at or 0)
-    pending = (p for process in stall.processes for p in process.pending)
-    return any(p.timeout_s and (p.age_s or 0) + since >= p.timeout_s for p in pending)
+    since_s = (remains.taken_at or 0) - (stall.taken_at or 0)
+    return any(_times_out_within(process, since_s) for process in stall.processes)
+
+
+def timed_out_on_a_gpu(stall: Evidence, now: float) -> bool:
+    since_s = now - (stall.taken_at or now)
+    return any(process.uses_gpu and _times_out_within(process, since_s) for process in stall.processes)
+
+
+def _times_out_within(process: Process, seconds: float) -> bool:
+    return any(one.timeout_s and (one.age_s or 0) + seconds >= one.timeout_s for one in process.pending)
 
 
 def _was_failing(stall: Evidence) -> bool:

@@ -32,6 +32,8 @@ _SEATING_S = 1.0
 _LONG_S = 60.0
 _STORE_AFTER_S = 5.0
 _MAX_RECOVERIES = 50
+_TEARDOWN_S = 90.0
+"""After a time-out, NCCL's watchdog may wait a minute for the ranks' dumps before it ends the process."""
 _HOLDS: "dict[Hold, str]" = {
     "no_proof": "Without a proof, it is stopped after {patience} with no work.",
     "time_out": "It has set a short time-out, which it may catch, so it is not stopped before that has passed.",
@@ -79,6 +81,8 @@ class Watch:
         """Of the stall that is going on."""
         self._last_in_time: Look | None = None
         """Once a time-out has passed, captures show only how the job is torn down."""
+        self._aborted_at: float | None = None
+        """When the job moved again after a collective on a GPU had timed out."""
         self.reported: Look | None = None
         """What the user was last told of it."""
 
@@ -95,6 +99,8 @@ class Watch:
         advanced = self.progress.advanced(doubt=self.latest is not None) | self._file.changed()
         self._take_seat(now)
         self.pacer.tick(self.progress.statuses, advanced)
+        if self._aborted_at is not None:
+            return self._advance() if now - self._aborted_at > _TEARDOWN_S else None
         if advanced:
             return self._advance() or self._of_stragglers()
         if self._exchange.heard_progress() or (now >= self._due_at and self._exchange.followed_peer_advances()):
@@ -145,6 +151,8 @@ class Watch:
     def _hold(self) -> "Hold | None":
         if not (self.hung and self.latest and self._inquiry):
             return "no_proof"
+        if self._aborted_at is not None:
+            return "time_out"
         if self._judged_for_stopping is None or self._judged_for_stopping[0] is not self.latest:
             hold = self._inquiry.hold_on(self.latest, self._patience.before_stopping_s)
             self._judged_for_stopping = self.latest, hold
@@ -153,14 +161,30 @@ class Watch:
     def _advance(self, elsewhere: bool = False) -> News | None:
         if not elsewhere:
             self._exchange.note_progress()
+        if self._is_being_aborted():
+            return None
         self.advanced_at = time.monotonic()
         self._patience.learn(self.advanced_at - self._quiet_since)
         news = self._retract()
-        self.latest = self._last_in_time = self._judged_for_stopping = None
+        self.latest = self._last_in_time = self._judged_for_stopping = self._aborted_at = None
         self.restart_clock()
         if elsewhere:
             self._due_at = max(self._due_at, self._quiet_since + 1.5 * PERIOD_S)
         return news
+
+    def _is_being_aborted(self) -> bool:
+        """In torch 2.16 the watchdog aborts the communicator first, so the hosts run on until it ends the process.
+
+        That is no recovery. A job that outlasts the teardown has recovered.
+        """
+        if self.latest is None:
+            return False
+        from whyhang.supervise.endings import timed_out_on_a_gpu
+
+        if self._aborted_at is None and timed_out_on_a_gpu(self.latest.own, time.time()):
+            self._aborted_at = time.monotonic()
+            self._last_in_time = self._last_in_time or self.latest
+        return self._aborted_at is not None and time.monotonic() - self._aborted_at <= _TEARDOWN_S
 
     def _retract(self) -> News | None:
         if self.reported is None:
