@@ -47,7 +47,7 @@ class Recorder:
         runs = {}
         for file, versions in self._versions.items():
             if stalled := [data for data in versions if diagnose(decode(data, file.name)).verdict != "healthy"]:
-                runs.setdefault(file.parent, []).append(stalled[-1])
+                runs.setdefault(file.parent, []).append(_most_telling(stalled))
         for nodes in list(runs.values())[:1]:
             folder.mkdir(parents=True, exist_ok=True)
             for number, data in enumerate(nodes):
@@ -65,6 +65,14 @@ class Recorder:
             says_something = False
         if not says_something:
             path.unlink()
+
+
+def _most_telling(versions):
+    """The last. Of a job that was only slow, its first stall in training: the last is often its exit."""
+    diagnoses = {data: diagnose(decode(data, "evidence")) for data in versions}
+    if diagnoses[versions[-1]].verdict != "slow":
+        return versions[-1]
+    return next((data for data in versions if diagnoses[data].step), versions[-1])
 
 
 def anonymous(text, job_folder):

@@ -45,7 +45,7 @@ CASES = {
         "failed", "rank_died", (0,), "KeyError",
     ),
     "a failed task, and its peers": Case(
-        CANCELLED.format("TASK FAILURE") + FALLOUT, "failed", "rank_died", (), "lost the connection"
+        CANCELLED.format("TASK FAILURE") + FALLOUT, "failed", "rank_died", (0,), "lost the connection"
     ),
     "a closed terminal, by its traceback": Case(SIGNALLED.format(1) + FALLOUT, "failed", "unknown", (), "tmux"),
     "a closed terminal, by what it passes on": Case(

@@ -85,8 +85,9 @@ def test_a_host_that_lets_its_queue_run_dry_is_a_straggler(box, version):
     assert (straggler["ranks"], [straggler["at"]["line"]]) == ([1], marked_lines(job.script))
 
 
-@pytest.mark.parametrize(("version", "settings", "gaps"), [("2.14", {}, 0), ("2.14", NO_RECORDER, 1), ("2.16", {}, 0)])
-def test_a_host_that_is_late_behind_its_gpus_work_is_none(box, version, settings, gaps):
+@pytest.mark.parametrize(("version", "settings"), [("2.14", {}), ("2.14", NO_RECORDER), ("2.16", {})])
+def test_a_host_that_is_late_behind_its_gpus_work_is_none(box, version, settings):
+    """The GPUs' utilisation shows that, with a recorder or without."""
     started = run(box, Job("late_host", 2, arguments=("hidden",)), version, options=(), **settings)
     assert (started.status, started.report["stragglers"]) == (0, []), started.stderr
-    assert len(started.report["gaps"]) == gaps, started.stderr
+    assert started.report["gaps"] == [], started.stderr

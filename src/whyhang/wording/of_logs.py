@@ -69,7 +69,7 @@ WORDS = {
     "calls_unnamed": Words(f"{_EVERY_RANK} timed out. The log cannot say whether their calls differ, or all made "
         "one call that could not finish.", tries=LOOK_AGAIN),
     "dumps_name_calls": Words(shows="From torch 2.15 on, a timeout's line names no operation.",
-        tries="Pass the Flight Recorder's dumps, which name each rank's calls, to `whyhang explain`. Torch writes them "
+        tries="Add the Flight Recorder's dumps to this command: they name each rank's calls. Torch writes them "
         "at a timeout; TORCH_FR_DUMP_TEMP_FILE says where."),
     # The allocator's warnings.
     "suspect_allocation_failed": Words("{Ranks} also ran out of memory on {ranks:=its GPU/their GPUs}, and "

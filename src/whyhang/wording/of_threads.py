@@ -9,6 +9,7 @@ WORDS = {
     "all_blocked": Words("{Ranks:waits/wait} for {who:awaits}{who:at}."),
     "never_arrived": Words("{Who} never reached the collective that the others are in, and has nothing unfinished of "
         "its own."),
+    "no_stack": Words("{Who} shows no Python stack."),
     "working": Words("[{Ranks:is/are}|{Who} is] working{who:at}.",
         tries="Nothing, if this is meant to take long. If not, that line is where the time goes."),
     "works_aside": Words(shows="Meanwhile {who} is working{who:at}. Nothing is seen to wait for that."),

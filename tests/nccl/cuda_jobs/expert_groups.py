@@ -2,12 +2,13 @@
 
 import torch
 import torch.distributed as dist
-from common import log, setup
+from common import TIMEOUT, log, setup
 
 
 def main():
     rank, device = setup(eager=True)
-    dense_group, expert_group = dist.new_group(group_desc="dense"), dist.new_group(group_desc="experts")
+    dense_group = dist.new_group(timeout=TIMEOUT, group_desc="dense")
+    expert_group = dist.new_group(timeout=TIMEOUT, group_desc="experts")
     dense, experts = torch.ones(4096, device=device), torch.ones(1024, device=device)
     for step in range(50):
         experts_ready_first = (rank, step) == (2, 14)

@@ -4,8 +4,8 @@ from whyhang.analysis.causes.absence import finished_early
 from whyhang.analysis.causes.clues import Clue, held_up, is_cut_off, others_than, waiting
 from whyhang.analysis.graph import Bottom, Graph, Node
 from whyhang.analysis.states import Scene, ranks_of
-from whyhang.analysis.states.gpu_waits import may_be_spinning
-from whyhang.knowledge.devices import may_use_gpu
+from whyhang.analysis.states.gpu_waits import computes_on_the_host, may_be_spinning
+from whyhang.knowledge.devices import is_spinning, may_use_gpu
 from whyhang.knowledge.stacks import function_at, has, in_exit_handler, in_shutdown, name_of, own_code, place_of
 from whyhang.model import Basis, Cause, Fact, State, Thread
 
@@ -31,7 +31,10 @@ def explain_threads(graph: Graph, bottom: Bottom, working: bool) -> Clue:
     at = next((node.frame for node in (lowest, *holders) if node.frame not in (None, top.frame)), None)
     subject = lowest if cause == "dataloader" and lowest is not top else deepest
     at_work = working and deepest.kind != "prompt"
-    facts = [_summary(cause, top, subject, threads, at_work), *held_up(bottom, suspects), *_describe(involved)]
+    summary = _summary(cause, top, subject, threads, at_work)
+    if not top.stack and top.kind == "unknown":
+        summary = Fact("never_arrived" if bottom.waiters else "no_stack", states=[top])
+    facts = [summary, *held_up(bottom, suspects), *_describe(involved)]
     facts += [*_dead_children(job, deepest), *waiting(bottom.waiters), Fact("gpus", states=[top, *bottom.waiters])]
     clue = Clue(cause, facts, suspects, at, place_of(top.stack), _basis(job, bottom, top), ranks_of(threads))
     if cause == "exit_hang" and others_than([*bottom.waiters, *threads], suspects):
@@ -98,6 +101,8 @@ def _basis(job: Scene, bottom: Bottom, top: Node) -> Basis:
     if top.basis != "observed":
         is_alone = not bottom.waiters and not job.log.of("thread")  # One Ctrl-C finds a job anywhere.
         return "inferred" if is_alone or top.wait.variety == "logging" else top.basis
+    if _may_hide_a_gpu_wait(job, top):
+        return "inferred"
     if process is None or (history and history.completion_known):
         return "observed"
     is_unread = top.kind == "native" and not job.source(top.frame).text  # Its line may be a wait for a transfer.
@@ -105,9 +110,19 @@ def _basis(job: Scene, bottom: Bottom, top: Node) -> Basis:
     return "inferred" if is_blank or (process.rank is not None and may_use_gpu(job, process)) else "observed"
 
 
+def _may_hide_a_gpu_wait(job: Scene, node: Node) -> bool:
+    """A rank that is seen to wait for its GPU is only a possible culprit. Seeing less must not make that surer."""
+    process = node.process
+    if process is None or node.thread is None or process.rank is None or not may_use_gpu(job, process):
+        return False
+    if node.kind not in ("running", "unknown"):
+        return False
+    if not node.stack or process.uses_gpu is None:
+        return True
+    return is_spinning(job, process) and not computes_on_the_host(node.thread)
+
+
 def _summary(cause: Cause, top: Node, deepest: Node, threads: list[Node], at_work: bool) -> Fact:
-    if not top.stack and top.kind == "unknown":
-        return Fact("never_arrived", states=[top])
     if at_work:
         process, thread = deepest.process, deepest.thread
         is_a_rank = process and process.rank is not None and (thread is None or thread.main or thread.trains)
