@@ -10,7 +10,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from common import setup
+from common import TIMEOUT, setup
 
 
 def hash_for(seconds):
@@ -41,7 +41,7 @@ def receive_first(block, rank, stage_group):
 
 def main():
     rank, device = setup()
-    stage_group = dist.new_group()
+    stage_group = dist.new_group(timeout=TIMEOUT)
     block, total = torch.zeros(1024, device=device), torch.zeros(8, device=device)
     dist.all_reduce(total)  # The first use of a group or of a link blocks the host.
     for source in (0, 1):
