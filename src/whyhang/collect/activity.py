@@ -24,6 +24,8 @@ _MAX_PLACES = 256
 _BUSY = 0.3
 _COST_OF_A_PAUSE_S = 0.02
 """Far more processor time than it takes a sleeping thread to be stopped and go back to sleep."""
+_WAKEUPS_OF_A_PAUSE = 20
+"""Likewise. A thread that waits for the GIL takes as little time, but wakes every 5 ms."""
 
 
 class Counters(NamedTuple):
@@ -150,7 +152,7 @@ class Meter:
             current = counters[thread.tid]
             places = {thread.stack} if _leads(thread) else set()
             track = self._tracks.setdefault(thread.tid, _Track(current, now, thread.stack, places))
-            if self.was_paused and current.running_s - track.counters.running_s < _COST_OF_A_PAUSE_S:
+            if self.was_paused and _was_only_paused(track.counters, current):
                 track.counters = current
             change = Counters._make(new - old for new, old in zip(current, track.counters, strict=True))
             sockets_moved = flows if thread.native else unwatched
@@ -170,6 +172,11 @@ class Meter:
         self._tracks = {tid: track for tid, track in self._tracks.items() if tid in counters}
         self._positions, self._sockets, self._time, self.was_paused = positions, totals, now, False
         return measured
+
+
+def _was_only_paused(before: Counters, now: Counters) -> bool:
+    ran_s, wakeups = now.running_s - before.running_s, now.wakeups - before.wakeups
+    return ran_s < _COST_OF_A_PAUSE_S and wakeups < _WAKEUPS_OF_A_PAUSE
 
 
 def _asks_through_zeromq(thread: Thread, change: Counters) -> bool:

@@ -79,7 +79,7 @@ def member(rank, store):
     show("collectives", getattr(dist.group.WORLD, "_get_sequence_number_for_group", int)())
     show("threads", [thread.name for thread in threading.enumerate() if "Feeder" not in thread.name])
     show("signals", [callable(signal.getsignal(n)) for n in range(1, 32)], signal.pthread_sigmask(signal.SIG_BLOCK, []))
-    ours = ("WHYHANG_", "PYTHONPATH", "TORCH_FR_BUFFER_SIZE")
+    ours = ("WHYHANG_", "PYTHONPATH", "TORCH_FR_BUFFER_SIZE", "TORCH_FR_DUMP_TEMP_FILE")
     show("variables", sorted(name for name in os.environ if not name.startswith(ours)))
     show("path", [entry for entry in sys.path if not entry.startswith(tempfile.gettempdir() + "/tmp")])
     dist.barrier()
