@@ -1,7 +1,7 @@
 """A wait is followed through asyncio's tasks and through futures, to the user's line."""
 
 import pytest
-from harness import PYTHON, marked_lines, python_of
+from harness import PYTHON, lines_of, marked_lines, python_of
 from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for, words_of
 
 SWALLOWED = "swallowed_exception"
@@ -12,11 +12,7 @@ UVLOOP = JOBS / "with_uvloop.py"
 @pytest.mark.parametrize(
     ("name", "cause", "words"),
     [
-        ("dead", SWALLOWED, "ended an asyncio task"),
-        ("lost", SWALLOWED, "KeyError"),
-        ("spinning", SWALLOWED, "KeyError"),
         ("gathered", SWALLOWED, "KeyError"),
-        ("timed", SWALLOWED, "KeyError"),
         ("crowd", SWALLOWED, "KeyError"),
         ("to_thread", "lock_deadlock", "already holds that lock"),
     ],
@@ -25,6 +21,18 @@ def test_the_task_is_named(box, name, cause, words):
     run = box.run(PYTHON, TASKS, name)
     check_hang(box, run, cause, [], lines_marked_for(TASKS, name))
     assert words in words_of(run), run.stderr
+
+
+@pytest.mark.parametrize("name", ["dead", "lost", "timed", "spinning"])
+def test_a_dead_task_is_named_beside_one_that_ticks(box, name):
+    """A loop that turns this often can use more of a core than housekeeping does, and then the job is not stopped."""
+    run = box.run(PYTHON, TASKS, name, options=["--patience", "4"])
+    run.wait_for_verdict("hung")
+    finding = run.report["findings"][0]
+    assert finding["cause"] == SWALLOWED, run.stderr
+    assert lines_marked_for(TASKS, name) & set(lines_of(finding)), run.stderr
+    assert "KeyError" in finding["summary"]
+    assert "ended an asyncio task" in finding["summary"]
 
 
 @pytest.mark.parametrize(("name", "words"), [("crossed", "2 tasks"), ("unset", "`synced`, an asyncio event")])
