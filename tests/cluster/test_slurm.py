@@ -98,3 +98,14 @@ def test_a_node_that_is_killed_outright_has_its_ranks_named(box, slurm, unplugge
     report = report_of(box, "n1", verdict)
     assert answer(report)[1:3] == answer(explain(box).report)[1:3] == ("rank_died", [2, 3])
     assert "Node n2" in report["findings"][0]["summary"]
+
+
+def test_a_job_whose_nodes_differ_is_asked_for_its_total_of_gpus(slurm):
+    options = ("--nodes", "2", "--ntasks", "3", "--gpus-per-task", "1")
+    job = slurm.head.ask("sbatch", "--parsable", *options, "--wrap", "echo started; sleep infinity")
+    slurm.wait_for_text(job, "started")
+    ask = (
+        f"from whyhang.cluster import schedulers as s; job = s.slurm('{job}'); "
+        "print(*job.prefix[-2:], s.on_every_node(job, ['echo', 'here'], 30).printed.decode())"
+    )
+    assert slurm.head.ask(PYTHON, "-c", ask).split() == ["--gpus", "3", "here", "here"]

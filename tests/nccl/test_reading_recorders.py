@@ -40,14 +40,16 @@ def test_the_recorder_of_a_newer_torch_is_believed_only_if_it_agrees_with_the_pr
 
 
 MAKING_A_GROUP = """
-    import threading, torch, torch.distributed as dist
+    import threading, traceback, torch, torch.distributed as dist
 
     bindings = torch._C._distributed_c10d
     dump = bindings._dump_fr_trace
     polled = threading.Event()
 
     def watched(*options):
-        polled.set()
+        # A capture still reads the recorder, once the thread seems to wait for other ranks.
+        if "write_snapshot" not in [frame.name for frame in traceback.extract_stack()]:
+            polled.set()
         return dump(*options)
 
     def slow_backend(store, rank, size, timeout):

@@ -16,7 +16,9 @@ from whyhang.model.text import as_text
 
 _QUERY_DEADLINE_S = 30.0
 _SLURM_JOB = re.compile(r"\d{1,12}(_\d{1,9})?", re.ASCII)
-_GPUS_BY_TASK = re.compile(r"\s*(?P<tasks>\d+)\s+\S*?gres[:/]gpu(?::[^:=,\s]+)?[:=](?P<each>\d+)(?![^,\s])", re.ASCII)
+_GPUS_BY_TASK = re.compile(
+    r"\s*(?P<tasks>\d+)\s+(?P<on_each_node>\S+)\s+\S*?gres[:/]gpu(?::[^:=,\s]+)?[:=](?P<each>\d+)(?![^,\s])", re.ASCII
+)
 """As in `gres:gpu:2` (Slurm 22.05) and `cpu=4,gres/gpu:a100=2` (later)."""
 _OF_THE_SITE = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
 
@@ -58,21 +60,25 @@ def slurm(job_id: str) -> Scheduler:
         raise InputError(f"Slurm job {job_id} is {state.lower()}, and only a running job can be looked at.")
     prefix = ["srun", "--jobid", number, "--overlap", "--nodes", nodes, "--ntasks", nodes, "--ntasks-per-node", "1"]
     prefix += ["--job-name", "whyhang", "--mpi", "none", "--input", "none", "--kill-on-bad-exit=0", "--wait", "0"]
-    prefix += _all_gpus(job_id, environment)
+    prefix += _all_gpus(job_id, int(nodes), environment)
     return Scheduler(f"Slurm job {job_id}", number, prefix, environment, int(nodes))
 
 
-def _all_gpus(job_id: str, environment: dict[str, str]) -> list[str]:
+def _all_gpus(job_id: str, nodes: int, environment: dict[str, str]) -> list[str]:
     """The options that show our tasks all the GPUs of a job that asked for them by task.
 
     A step that asks for none takes the job's request (`_copy_job_tres_to_step`, Slurm 22.05 to 26.05). Our one task on
-    a node would then get one task's share.
+    a node would then get one task's share. Slurm 22.05 does not give every node all of its own for `--gpus`, so that is
+    only for a job whose nodes may differ.
     """
-    query = ["squeue", "--noheader", "--jobs", job_id, "--Format", "NumTasks:20,tres-per-task:300"]
+    query = ["squeue", "--noheader", "--jobs", job_id, "--Format", "NumTasks:20,NTPerNode:20,tres-per-task:300"]
     match = _GPUS_BY_TASK.match(as_text(_run(query, environment, _QUERY_DEADLINE_S).printed))
     if match is None:
         return []
-    return ["--gpus", str(int(match["tasks"]) * int(match["each"]))]
+    tasks, each = int(match["tasks"]), int(match["each"])
+    if match["on_each_node"].isdecimal() and int(match["on_each_node"]) * nodes == tasks:
+        return ["--gpus-per-node", str(tasks // nodes * each)]
+    return ["--gpus", str(tasks * each)]
 
 
 def ray() -> Scheduler:
