@@ -180,9 +180,11 @@ def test_ctrl_c_during_a_stall_prints_what_is_known(box, terminal):
         import os, time, torch
         torch.ones(1, requires_grad=True).sum().backward()
         snapshot, captures = f"{os.environ['WHYHANG_PROBE_DIR']}/{os.getpid()}.snapshot", set()
-        while len(captures) < 3:
-            time.sleep(0.2)
+        def was_captured_enough():
             captures.update([os.stat(snapshot).st_mtime] if os.path.exists(snapshot) else [])
+            return len(captures) >= 3
+        while not was_captured_enough():  # A loop that showed its count would be getting on.
+            time.sleep(0.2)
         print("stalled")
         time.sleep(600)
     """

@@ -21,6 +21,8 @@ _WINDOW_S = 0.5
 """Processor time comes in ticks of 10 ms, so a shorter window shows little."""
 _MAX_WINDOW_S = 2.0
 """Any more than this has passed under Ctrl-Z, and is not held against the job."""
+_WORTH_A_LINE_S = 3.0
+"""Of work that may be no checkpoint. A Python with torch computes for a second or two just to exit."""
 _SPINNING_SHARE = 0.15
 
 
@@ -30,7 +32,7 @@ class Vigil:
         self._progress, self._grace_s = Progress(probes), grace_s
         self._is_hung = self._has_spoken = False
         self._spinning: set[int] = set()
-        self._measured_at = 0.0
+        self._measured_at = self._worked_s = 0.0
 
     def note_hang(self, evidence: Evidence | None) -> None:
         processes = evidence.processes if evidence else ()
@@ -72,7 +74,10 @@ class Vigil:
             efforts = {pid: effort for pid, effort in self.meter.measure(family.living).items() if pid in watched}
             efforts.update(dict.fromkeys(family.trainers if trains else (), Effort.SAVING))
             working = grace.note(min(passed_s, _MAX_WINDOW_S), efforts)
-        if working and not self._has_spoken:
+            self._worked_s += passed_s if working else 0.0
+            if any(efforts[pid] == Effort.SAVING for pid in working):
+                self._worked_s = max(self._worked_s, _WORTH_A_LINE_S)
+        if working and self._worked_s >= min(_WORTH_A_LINE_S, grace.seconds) and not self._has_spoken:
             self._has_spoken = True
             name = next(entry.name for entry in family.living if entry.pid == working[0])
             way_out = "Another Ctrl-C ends" if self.signals.count(signal.SIGINT) else "Two Ctrl-Cs end"
