@@ -2,7 +2,8 @@
 
 import pytest
 
-from whyhang.model.secrets import HIDDEN, known_secrets, scrub, scrub_arguments, scrub_source
+from whyhang.model.secret_strings import HIDDEN
+from whyhang.model.secrets import known_secrets, scrub, scrub_arguments, scrub_source
 
 SOURCE_LINES = [
     'password = "a planted phrase"',

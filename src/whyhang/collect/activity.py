@@ -161,13 +161,11 @@ class Meter:
             moved = _data_moved(thread, change, window, logged, filed, sockets_moved) if window else 0
             _update(track, thread, change, window, moved, now, spins, self._blind)
             track.counters = current
-            times = track.computed_at, track.moved_at, track.advanced_at, track.strained_at
-            computed, fed, advanced, strained = (None if at is None else now - at for at in times)
+            times = track.computed_at, track.moved_at, track.advanced_at, track.strained_at, track.turned_at
+            computed, fed, advanced, strained, turned = (None if at is None else now - at for at in times)
             cpu = (change.running_s + change.runnable_s) / window if window else 0.0
             activity = Activity(window, round(cpu, 3), change.wakeups, moved, now - track.still_since, computed, fed,
-                                advanced, strained, track.pace > 0, track.has_moved)  # fmt: skip
-            if track.turned_at is not None:
-                activity = replace(activity, turned_ago_s=now - track.turned_at)
+                                advanced, strained, track.pace > 0, track.has_moved, turned)  # fmt: skip
             measured.append(replace(thread, activity=activity))
         self._tracks = {tid: track for tid, track in self._tracks.items() if tid in counters}
         self._positions, self._sockets, self._time, self.was_paused = positions, totals, now, False

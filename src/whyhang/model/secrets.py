@@ -9,8 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from whyhang.model.secret_names import is_credential, is_credential_setting, may_name_a_credential
 from whyhang.model.secret_strings import HIDDEN, hide_in_prose, hide_in_source
 
-__all__ = ["HIDDEN", "allowed_environment", "known_secrets", "scrub", "scrub_arguments", "scrub_source"]
-
 _SHORTEST_KNOWN = 6
 """A shorter value would be found in ordinary words."""
 _COMMON_VALUES = ("password", "secret")

@@ -74,16 +74,21 @@ class Vigil:
             efforts = {pid: effort for pid, effort in self.meter.measure(family.living).items() if pid in watched}
             efforts.update(dict.fromkeys(family.trainers if trains else (), Effort.SAVING))
             working = grace.note(min(passed_s, _MAX_WINDOW_S), efforts)
-            self._worked_s += passed_s if working else 0.0
-            if any(efforts[pid] == Effort.SAVING for pid in working):
-                self._worked_s = max(self._worked_s, _WORTH_A_LINE_S)
-        if working and self._worked_s >= min(_WORTH_A_LINE_S, grace.seconds) and not self._has_spoken:
-            self._has_spoken = True
-            name = next(entry.name for entry in family.living if entry.pid == working[0])
-            way_out = "Another Ctrl-C ends" if self.signals.count(signal.SIGINT) else "Two Ctrl-Cs end"
-            say(f"Waiting for process {working[0]} ({name}), which is still working. {way_out} everything.")
+            if working:
+                self._worked_s += passed_s
+                is_saving = efforts[working[0]] == Effort.SAVING
+                if is_saving or self._worked_s >= min(_WORTH_A_LINE_S, grace.seconds):
+                    self._say_once_who_works(family, working[0])
         self.signals.wait(_POLL_S)
         return working
+
+    def _say_once_who_works(self, family: Family, pid: int) -> None:
+        if self._has_spoken:
+            return
+        self._has_spoken = True
+        name = next(entry.name for entry in family.living if entry.pid == pid)
+        way_out = "Another Ctrl-C ends" if self.signals.count(signal.SIGINT) else "Two Ctrl-Cs end"
+        say(f"Waiting for process {pid} ({name}), which is still working. {way_out} everything.")
 
 
 def _spins(thread: Thread) -> bool:

@@ -117,7 +117,8 @@ def echoes(log: Log) -> Iterator[Sign]:
         group = {events[0].values.get("guid", "?")} - {DEFAULT_GROUP}
         yield Sign("remote_error", [Fact("remote_error", names=list(group), events=events)], waiting=ranks_of(events))
     outside = [*log.of("preempted", "signalled"), *(event for event in log.of("cancelled") if "why" in event.values)]
-    outside = [event for event in outside if event not in after_a_failed_task(log)]
+    from_within = after_a_failed_task(log)
+    outside = [event for event in outside if event not in from_within]
     lost = [*log.of("peer_gone", "key_timeout"), *log.errors("peer", "network")]
     if events := log.not_after(log.of("worker_lost"), [*outside, *lost]):
         yield said("worker_lost", events[:1], ranks_of(events[:1]))
