@@ -1,5 +1,6 @@
 """Each signal reaches the job once, the job gets its time, and only what it detached is left behind."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -107,7 +108,8 @@ def test_term_reaches_each_rank_under_torchrun_once(box):
     os.killpg(run.pid, signal.SIGTERM)
     run.wait_for_text("got", 2)
     for pid in set(box.living()) - {run.pid, supervisor_in(run.stdout)}:
-        os.kill(pid, signal.SIGURG)
+        with contextlib.suppress(ProcessLookupError):  # A py-spy of whyhang's may be among them, and ends by itself.
+            os.kill(pid, signal.SIGURG)
     assert heard(run.wait().stdout) == ["SIGTERM"] * 2
     assert not box.living()
 
@@ -159,20 +161,21 @@ def test_one_ctrl_c_is_the_jobs_to_handle(box, terminal):
 def test_a_second_ctrl_c_ends_a_job_that_will_not(box, terminal):
     terminal.run(*LISTENER, "daemon")
     terminal.wait_for("listening")
-    (witness,) = witnesses(supervisor := supervisor_in(terminal.screen))
+    witness = witness_of(supervisor_in(terminal.screen))
     terminal.type(CTRL_C)
     terminal.wait_for("got")
-    wait_for(lambda: witness not in witnesses(supervisor), "whyhang to take in the first")
+    wait_for(lambda: state_of(witness) is None, "whyhang to take in the first")
     terminal.type(CTRL_C)
     assert (terminal.status(), heard(terminal.screen)) == (137, ["SIGINT", "SIGINT", "SIGTERM"])
     assert "KILL in 5 s" in terminal.screen
     assert only_the_shell_is_left(box, terminal)
 
 
-def witnesses(supervisor):
-    """The `cat` by which whyhang tells who else a signal went to. Each one is replaced when it has seen one."""
-    children = psutil.Process(supervisor).children()
-    return [child.pid for child in children if child.as_dict(["name"])["name"] == "cat"]
+def witness_of(supervisor):
+    """The `cat` by which whyhang tells who else a signal went to. It is replaced when it has seen one."""
+    processes = psutil.process_iter(["ppid", "name"])  # It leaves out those that end while it reads them.
+    (witness,) = [process.pid for process in processes if process.info == {"ppid": supervisor, "name": "cat"}]
+    return witness
 
 
 def test_ctrl_c_during_a_stall_prints_what_is_known(box, terminal):
