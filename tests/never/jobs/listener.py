@@ -9,15 +9,18 @@ import sys
 
 HEARD = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGURG}
 
-if "daemon" in sys.argv and os.fork() == 0:
-    os.setsid()
+if "daemon" in sys.argv:
     if os.fork() == 0:
-        signal.pause()
-    os._exit(0)
+        os.setsid()
+        if os.fork() == 0:
+            signal.pause()
+        os._exit(0)
+    os.wait()  # Until then, a signal to our group could still reach the daemon.
 if "apart" in sys.argv:
     os.setsid()
 signal.pthread_sigmask(signal.SIG_BLOCK, HEARD)
-print(f"listening under {os.getppid()}.")
+# One write a line. Unbuffered, `print` writes the newline apart, and another rank's text can come between.
+sys.stdout.write(f"listening under {os.getppid()}.\n")
 while (number := signal.sigwait(HEARD)) != signal.SIGURG:
-    print(f"got {number.name}")
+    sys.stdout.write(f"got {number.name}\n")
 sys.exit(7)
