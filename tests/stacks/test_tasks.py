@@ -28,7 +28,7 @@ def test_a_dead_task_is_named_beside_one_that_ticks(box, name):
     """A loop that turns this often can use more of a core than housekeeping does, and then the job is not stopped."""
     run = box.run(PYTHON, TASKS, name, options=["--patience", "4"])
     run.wait_for_verdict("hung")
-    finding = run.report["findings"][0]
+    finding = run.finding
     assert finding["cause"] == SWALLOWED, run.stderr
     assert lines_marked_for(TASKS, name) & set(lines_of(finding)), run.stderr
     assert "KeyError" in finding["summary"]
