@@ -13,8 +13,9 @@ from whyhang.model import storage
 from whyhang.model.errors import InputError
 from whyhang.model.evidence import Evidence
 from whyhang.model.process import Process
+from whyhang.readers.dump_bytes import DamagedDump
 from whyhang.readers.dumps import read_dumps
-from whyhang.readers.flight_recorder import DamagedDump, read_history
+from whyhang.readers.flight_recorder import read_history
 
 SCALARS = st.one_of(
     st.sampled_from([None, True, -1, 0, 2, 1 << 62, -(1 << 63) + 1, 1 << 70, 1.5, float("nan"), b"x", "\ud800", ""]),

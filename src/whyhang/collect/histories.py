@@ -12,7 +12,8 @@ from whyhang.model import Call, GroupLog, History, InputError, Pending, Stack
 from whyhang.model.history import NCCL_BACKENDS, SYNCHRONOUS_BACKENDS, pack_calls, unpack_calls
 from whyhang.model.ranks import format_ranks
 from whyhang.model.states import TRANSFERS
-from whyhang.readers.flight_recorder import load_dump, read_history
+from whyhang.readers.dump_bytes import load_dump
+from whyhang.readers.flight_recorder import read_history
 
 
 def live_history(folder: ProbeFolder, pid: int, facts: Facts, snapshot: Snapshot) -> History | None:

@@ -23,7 +23,8 @@ from msgspec.structs import replace
 from whyhang.model import Evidence, History, InputError, Process, Record
 from whyhang.model.storage import decode, encode
 from whyhang.model.text import valid
-from whyhang.readers.flight_recorder import DamagedDump, least_world_size, load_dump, read_history
+from whyhang.readers.dump_bytes import DamagedDump, load_dump
+from whyhang.readers.flight_recorder import least_world_size, read_history
 
 MAX_DUMP_BYTES = 128 << 20
 _MAX_WORKERS = 32

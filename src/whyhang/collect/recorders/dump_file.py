@@ -15,7 +15,7 @@ from pathlib import Path
 from whyhang.collect import procfs
 from whyhang.collect.recorders.rank import NoDump, Rank
 from whyhang.model import InputError
-from whyhang.readers.flight_recorder import Dump, load_dump
+from whyhang.readers.dump_bytes import Dump, load_dump
 
 _PREFIX_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 _POLL_S = 0.1

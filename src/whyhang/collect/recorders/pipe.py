@@ -10,7 +10,7 @@ import stat
 from whyhang.collect import procfs
 from whyhang.collect.recorders.dump_file import dump_through_file
 from whyhang.collect.recorders.rank import OLD_NCCL, NoDump, Rank
-from whyhang.readers.flight_recorder import Dump
+from whyhang.readers.dump_bytes import Dump
 
 VARIABLE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
 

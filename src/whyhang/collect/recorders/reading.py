@@ -18,7 +18,8 @@ from whyhang.collect.recorders.server import dump_through_server, has_server
 from whyhang.model import Gap, History, InputError, Process
 from whyhang.model.history import DEFAULT_GROUP
 from whyhang.model.ranks import name_ranks
-from whyhang.readers.flight_recorder import Dump, read_history
+from whyhang.readers.dump_bytes import Dump
+from whyhang.readers.flight_recorder import read_history
 
 DEADLINE_S = 20.0
 """For one reading. To name frames for the first time, torch imports its compiler, which takes seconds."""

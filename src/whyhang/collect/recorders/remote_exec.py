@@ -14,7 +14,7 @@ from whyhang.collect import procfs
 from whyhang.collect.deadline import wait_until
 from whyhang.collect.recorders.rank import NoDump, Rank
 from whyhang.model.text import as_text
-from whyhang.readers.flight_recorder import Dump, load_dump
+from whyhang.readers.dump_bytes import Dump, load_dump
 
 SCRIPT = Path(__file__).with_name("dump-recorders.py")
 _BEGINS_WITHIN_S = 3.0

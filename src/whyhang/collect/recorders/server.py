@@ -16,7 +16,7 @@ from whyhang.collect.ras import listeners, time_left
 from whyhang.collect.recorders.dump_file import dump_through_file
 from whyhang.collect.recorders.rank import GLOO, OLD_NCCL, NoDump, Rank
 from whyhang.collect.syscalls import read_syscall
-from whyhang.readers.flight_recorder import Dump, load_dump
+from whyhang.readers.dump_bytes import Dump, load_dump
 
 _THREAD = "pt_workerserver"
 _MAX_ANSWER_BYTES = 256 << 20
