@@ -86,8 +86,8 @@ def follow(monkeypatch, tmp_path):
         while clock.now < LONG_S:
             clock.now += TICK_S
             if news := watching.tick():
-                told.setdefault(news.look.diagnosis.verdict, clock.now)
-                said += "".join(f"{one.summary} {one.evidence}" for one in news.look.diagnosis.findings)
+                told.setdefault(news.assessment.diagnosis.verdict, clock.now)
+                said += "".join(f"{one.summary} {one.evidence}" for one in news.assessment.diagnosis.findings)
             if stop_due_since("stop", watching.hung, watching.may_stop(), None, clock.now) is not None:
                 return Outcome(told, clock.now, said)
         return Outcome(told, None, said)

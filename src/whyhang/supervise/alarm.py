@@ -9,7 +9,7 @@ import click
 
 from whyhang.cluster.exchange import Exchange
 from whyhang.report.json_report import render_json
-from whyhang.supervise.assessment import Look
+from whyhang.supervise.assessment import Assessment
 from whyhang.supervise.notifying import Notifier
 
 _POLL_S = 0.1
@@ -19,39 +19,39 @@ class Alarm:
     def __init__(self, notifier: Notifier, exchange: Exchange) -> None:
         self._notifier, self._exchange = notifier, exchange
         self._raised_at: float | None = None
-        self._pending: tuple[Look, Path | None] | None = None
+        self._pending: tuple[Assessment, Path | None] | None = None
         self._sent = False
 
-    def note(self, look: Look, folder: Path | None) -> None:
+    def note(self, assessment: Assessment, folder: Path | None) -> None:
         """Of every report that is written."""
-        verdict = look.diagnosis.verdict
+        verdict = assessment.diagnosis.verdict
         if verdict in ("hung", "failed") and self._raised_at is None and self._notifier:
-            self._raised_at, self._pending = time.monotonic(), (look, folder)
+            self._raised_at, self._pending = time.monotonic(), (assessment, folder)
 
-    def retract(self, look: Look, folder: Path | None) -> None:
-        if self._sent and look.diagnosis.recoveries:
-            quiet = look.diagnosis.recoveries[-1].quiet_for_s
+    def retract(self, assessment: Assessment, folder: Path | None) -> None:
+        if self._sent and assessment.diagnosis.recoveries:
+            quiet = assessment.diagnosis.recoveries[-1].quiet_for_s
             body = f"The job has resumed, after {quiet:.0f} s of quiet. The report of a hang is retracted."
-            self._send(look, folder, "resumed", body)
+            self._send(assessment, folder, "resumed", body)
         self._raised_at, self._pending, self._sent = None, None, False
         self._exchange.declare(notified=False)
 
     def attend(self, impatient: bool = False) -> None:
         if self._pending is None or self._raised_at is None:
             return
-        exchange, (look, folder) = self._exchange, self._pending
+        exchange, (assessment, folder) = self._exchange, self._pending
         exchange.declare(alarmed=True)
         exchange.listen_again()
         turn = exchange.is_our_turn(float("inf") if impatient else time.monotonic() - self._raised_at)
         if turn is not None:
             self._pending = None
-        if turn and not self._knows_nothing(look):
+        if turn and not self._knows_nothing(assessment):
             from whyhang.report.terminal import render_terminal
 
             self._sent = True
             exchange.declare(notified=True)
-            text = render_terminal(look.diagnosis, f"Evidence: {folder}" if folder else "")
-            self._send(look, folder, look.diagnosis.verdict, click.unstyle(text))
+            text = render_terminal(assessment.diagnosis, f"Evidence: {folder}" if folder else "")
+            self._send(assessment, folder, assessment.diagnosis.verdict, click.unstyle(text))
 
     def settle(self, hurry: Callable[[], bool]) -> None:
         """Before we exit."""
@@ -62,12 +62,14 @@ class Alarm:
             self.attend()
         self.attend(impatient=True)
 
-    def _knows_nothing(self, look: Look) -> bool:
+    def _knows_nothing(self, assessment: Assessment) -> bool:
         """Without a shared folder nodes cannot agree, so of those that only saw the effects, rank 0's speaks."""
         exchange = self._exchange
-        names_nobody = all(f.confidence == "possible" and not f.culprit_ranks for f in look.diagnosis.findings[:1])
+        names_nobody = all(
+            f.confidence == "possible" and not f.culprit_ranks for f in assessment.diagnosis.findings[:1]
+        )
         return exchange.spans and not exchange.peers and names_nobody and exchange.seat.members[:1] not in ((), (0,))
 
-    def _send(self, look: Look, folder: Path | None, what: str, body: str) -> None:
-        report = render_json(look.diagnosis, str(folder) if folder else None)
+    def _send(self, assessment: Assessment, folder: Path | None, what: str, body: str) -> None:
+        report = render_json(assessment.diagnosis, str(folder) if folder else None)
         self._notifier.send(report, f"whyhang: job {what} on {socket.gethostname()}", body)

@@ -6,7 +6,7 @@ from whyhang.cluster.view import View
 from whyhang.model import Diagnosis, Evidence
 
 
-class Look(NamedTuple):
+class Assessment(NamedTuple):
     evidence: Evidence
     """Of every node that was heard from."""
     diagnosis: Diagnosis

@@ -70,10 +70,10 @@ def follow(job: RunningJob, terms: Terms) -> Iterator[tuple[Evidence, Diagnosis,
         trains = (progress is not None and progress.advanced(doubt=True)) | file.changed()
         trains |= inquiry.is_fed_by_a_side_thread(sample)
         stall = None if trains else Stall(watched, inquiry.samples, patience_s, None, watched)
-        look = inquiry.judge(replace(sample, stall=stall))
-        is_healthy = look.diagnosis.verdict == "healthy"
+        assessment = inquiry.judge(replace(sample, stall=stall))
+        is_healthy = assessment.diagnosis.verdict == "healthy"
         settled = trains or watched >= (_HEALTHY_AFTER_S if is_healthy else patience_s)
-        evidence, diagnosis = (inquiry.with_native_frames(look) if settled and not is_healthy else look)[:2]
+        evidence, diagnosis = (inquiry.with_native_frames(assessment) if settled and not is_healthy else assessment)[:2]
         yield evidence, diagnosis, (settled or diagnosis.verdict == "hung") and not inquiry.awaits_confirmation
         if diagnosis.verdict == "healthy" and settled:
             inquiry = Inquiry(probes, "attach", terms.native)

@@ -10,7 +10,7 @@ from whyhang.cluster.exchange import Exchange
 from whyhang.cluster.view import View
 from whyhang.diagnosing import diagnose
 from whyhang.model import Ending, Evidence
-from whyhang.supervise.assessment import Look
+from whyhang.supervise.assessment import Assessment
 from whyhang.supervise.endings import came_too_early, deciding_evidence
 from whyhang.supervise.outputs import say
 
@@ -18,15 +18,15 @@ _POLL_S = 0.1
 _UNREMARKED_S = 4.0
 
 
-def last_look(
+def last_assessment(
     remains: Evidence,
     ending: Ending,
-    stall: Look | None,
+    stall: Assessment | None,
     intact: Evidence | None,
     hung: bool,
     exchange: Exchange,
     hurry: Callable[[], bool],
-) -> Look:
+) -> Assessment:
     """`intact` is the last capture in which none of our ranks had yet lost a peer."""
     own = deciding_evidence(remains, ending, stall.own if stall else None, hung)
     if ending.signal or ending.stopped_by_whyhang or ending.status == 0:
@@ -34,7 +34,7 @@ def last_look(
         exchange.declare(ended=True)
         view = stall.view if stall and own.stall else View()
         evidence = view.whole(own)
-        return Look(evidence, view.answer or diagnose(evidence), own, view)
+        return Assessment(evidence, view.answer or diagnose(evidence), own, view)
     intact = None if intact and came_too_early(intact, remains) else intact
     # Ranks that have lost a peer no longer show what they were waiting for, which matters if a hang ended the peer.
     waiting = replace(intact, ending=ending) if intact and own.stall is None and lost_a_peer(remains) else None
@@ -52,7 +52,7 @@ def last_look(
     if own.stall is None and not after_a_hang:
         evidence = replace(evidence, stall=None)
     own = waiting if waiting and view.spans and not exchange.sees_all else own
-    return Look(evidence, (view.answer if after_a_hang else None) or diagnose(evidence), own, view)
+    return Assessment(evidence, (view.answer if after_a_hang else None) or diagnose(evidence), own, view)
 
 
 def _hear_the_others(exchange: Exchange, hurry: Callable[[], bool]) -> View:

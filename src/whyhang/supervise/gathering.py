@@ -23,7 +23,7 @@ def examine_nodes(scheduler: Scheduler, patience_s: float) -> tuple[Evidence, Di
     for watch_s in (_GLANCE_S, patience_s) if patience_s > 2 * _GLANCE_S else (patience_s,):
         parts, gaps = _gather(scheduler, watch_s, patience_s)
         looks = [_judge(job, gaps) for job in _jobs_among(parts)]
-        looks.sort(key=lambda look: _WORST_FIRST.index(look[1].verdict))
+        looks.sort(key=lambda assessment: _WORST_FIRST.index(assessment[1].verdict))
         evidence, diagnosis, repeated = looks[0]
         if diagnosis.verdict == "healthy" or (diagnosis.verdict == "hung" and repeated):
             break

@@ -26,7 +26,7 @@ from whyhang.collect.scrubbing import scrub_command
 from whyhang.diagnosing import diagnose
 from whyhang.model import Check, Diagnosis, Event, Evidence, Exit, Gap, Process
 from whyhang.model.secrets import known_secrets
-from whyhang.supervise.assessment import Look
+from whyhang.supervise.assessment import Assessment
 from whyhang.supervise.endings import before_the_time_out, came_too_early
 
 _EXTRAS_DEADLINE_S = 8.0
@@ -79,7 +79,7 @@ class Inquiry:
         """A first sample cannot show that there is none."""
         return self.samples < 2 or Graph(Scene(evidence)).idle_for() == 0
 
-    def judge(self, evidence: Evidence, view: View = _ALONE) -> Look:
+    def judge(self, evidence: Evidence, view: View = _ALONE) -> Assessment:
         if self._previous and came_too_early(self._previous, evidence):
             self._previous = self.intact = None
         if self._previous and timed_out(evidence):
@@ -89,68 +89,73 @@ class Inquiry:
         self._previous = evidence
         self.intact = self.intact if lost_a_peer(evidence) else evidence
         pauses_left = self._pauses_left
-        look = self._tell_work_from_waiting(self._look(evidence, view))
-        best = look.diagnosis.findings[0] if look.diagnosis.verdict == "hung" and view.settled else None
-        proof = look.diagnosis.gist if best else None
+        assessment = self._tell_work_from_waiting(self._assess(evidence, view))
+        best = assessment.diagnosis.findings[0] if assessment.diagnosis.verdict == "hung" and view.settled else None
+        proof = assessment.diagnosis.gist if best else None
         is_new = proof not in (None, self._proof)
-        self.awaits_confirmation = is_new and not _out_of_patience(look.evidence, look.diagnosis)
+        self.awaits_confirmation = is_new and not _out_of_patience(assessment.evidence, assessment.diagnosis)
         self._proof = proof
         if best and self._sampler.holds_back:
             self._sampler.hung = self.awaits_confirmation = True
         if best and not self.awaits_confirmation:
-            look = self.with_native_frames(look)
-        if self._pauses_left < pauses_left and look.diagnosis.verdict == "hung":
+            assessment = self.with_native_frames(assessment)
+        if self._pauses_left < pauses_left and assessment.diagnosis.verdict == "hung":
             self.awaits_confirmation = True  # Native frames take seconds to read, in which the job may have gone on.
-        if best and not self.awaits_confirmation and look.diagnosis.verdict == "hung" and self._extras is None:
+        if best and not self.awaits_confirmation and assessment.diagnosis.verdict == "hung" and self._extras is None:
             self._extras = _ask_once_hung(evidence, best.cause in ("transport", "gpu_fault"))
             if any(self._extras):
-                look = self._look(evidence, view)
-        return look
+                assessment = self._assess(evidence, view)
+        return assessment
 
-    def _tell_work_from_waiting(self, look: Look) -> Look:
+    def _tell_work_from_waiting(self, assessment: Assessment) -> Assessment:
         """Before a job is called slow, see whether those who seem to work only spin in a wait for their GPUs."""
-        stall = look.evidence.stall
+        stall = assessment.evidence.stall
         if stall is None or stall.quiet_for_s < stall.patience_s:
-            return look
-        while self._pauses_left and look.diagnosis.verdict == "slow":
-            before, look = look, self._pause(look, possibly_spinning(look.evidence))
-            if look is before:
+            return assessment
+        while self._pauses_left and assessment.diagnosis.verdict == "slow":
+            before, assessment = assessment, self._pause(assessment, possibly_spinning(assessment.evidence))
+            if assessment is before:
                 break
-        return look
+        return assessment
 
-    def with_native_frames(self, look: Look) -> Look:
+    def with_native_frames(self, assessment: Assessment) -> Assessment:
         """Read the native frames of those at the bottom of the wait graph. That is the stall's last pause."""
         if not self._pauses_left:
-            return look
-        read = self._pause(look, in_native_code(look.evidence))
-        if read is not look:
+            return assessment
+        read = self._pause(assessment, in_native_code(assessment.evidence))
+        if read is not assessment:
             self._pauses_left = 0
         return read
 
-    def _pause(self, look: Look, processes: Sequence[Process]) -> Look:
+    def _pause(self, assessment: Assessment, processes: Sequence[Process]) -> Assessment:
         """Read the native frames of the first few of these that are on this node and have not been read."""
-        own = {(process.host, process.pid) for process in look.own.processes if process.pid not in self._paused}
+        own = {(process.host, process.pid) for process in assessment.own.processes if process.pid not in self._paused}
         pids = [process.pid for process in processes if process.pid and (process.host, process.pid) in own]
         if not pids:
-            return look
+            return assessment
         self._pauses_left -= 1
         self._paused.update(pids[:MAX_PROCESSES])
         assert self._previous
         self._previous = self._sampler.with_native_stacks(self._previous, pids[:MAX_PROCESSES])
-        return self._look(self._previous, look.view)
+        return self._assess(self._previous, assessment.view)
 
-    def _look(self, evidence: Evidence, view: View) -> Look:
+    def _assess(self, evidence: Evidence, view: View) -> Assessment:
         own = self._with_extras(evidence)
         whole = view.whole(own)
-        return Look(whole, view.answer or diagnose(whole), own, view)
+        return Assessment(whole, view.answer or diagnose(whole), own, view)
 
-    def hold_on(self, look: Look, patience_s: float) -> Hold | None:
+    def hold_on(self, assessment: Assessment, patience_s: float) -> Hold | None:
         """What keeps someone with that much patience from stopping the job. None if nothing does."""
-        evidence, stall = look.evidence, look.evidence.stall
-        if self.awaits_confirmation or not look.view.settled or look.diagnosis.verdict != "hung" or stall is None:
+        evidence, stall = assessment.evidence, assessment.evidence.stall
+        if (
+            self.awaits_confirmation
+            or not assessment.view.settled
+            or assessment.diagnosis.verdict != "hung"
+            or stall is None
+        ):
             return "no_proof"
-        if look.view.answer:
-            return None if look.view.answer_holds else "no_proof"
+        if assessment.view.answer:
+            return None if assessment.view.answer_holds else "no_proof"
         return hold_on(replace(evidence, stall=replace(stall, patience_s=max(patience_s, stall.patience_s))))
 
     def _with_extras(self, evidence: Evidence) -> Evidence:

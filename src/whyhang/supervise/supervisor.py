@@ -14,7 +14,7 @@ from whyhang.model import Diagnosis, Ending
 from whyhang.report.metrics import Gauges
 from whyhang.report.text import describe_own_error
 from whyhang.supervise.alarm import Alarm
-from whyhang.supervise.assessment import Look
+from whyhang.supervise.assessment import Assessment
 from whyhang.supervise.injection import job_environment, probe_folder
 from whyhang.supervise.leftovers import clear_leftovers
 from whyhang.supervise.memory import Memory, mark_of
@@ -96,10 +96,10 @@ class _Attempt:
         self._metrics = (
             MetricsFile(settings.metrics, name, folder.node, self._messages.complain) if settings.metrics else None
         )
-        self._ready: tuple[Look, float] | None = None
+        self._ready: tuple[Assessment, float] | None = None
         """The hang that we will stop once the other nodes have their evidence, and since when."""
         self._heard = self._own_errors = 0
-        self._held: Look | None = None
+        self._held: Assessment | None = None
         """The stall that the job was in when it was asked to end."""
         self._stopping: Literal["hang", "interrupt"] | None = None
         self._unkillable: list[int] = []
@@ -127,12 +127,12 @@ class _Attempt:
             ending = Ending(status, self._ending_signal(status), self._stopping == "hang")
             if news := self._watch.last_news(ending):
                 self._announce(news)
-            look = self._watch.conclude(ending, self._held, self._is_asked_to_end)
-            self._messages.record(look, final=True)
-            self._gauge(look.diagnosis, urgent=True, running=False)
-            if look.diagnosis.verdict == "hung" and not ending.signal:
-                outcome, closing = self._after_a_hang(look, outcome, closing)
-            self._messages.sign_off(look, closing)
+            assessment = self._watch.conclude(ending, self._held, self._is_asked_to_end)
+            self._messages.record(assessment, final=True)
+            self._gauge(assessment.diagnosis, urgent=True, running=False)
+            if assessment.diagnosis.verdict == "hung" and not ending.signal:
+                outcome, closing = self._after_a_hang(assessment, outcome, closing)
+            self._messages.sign_off(assessment, closing)
             self._alarm.settle(self._is_asked_to_end)
         except Exception as error:
             self._own_up(error)
@@ -142,7 +142,7 @@ class _Attempt:
     def _is_asked_to_end(self) -> bool:
         return self._signals.count(*ENDING) > 0
 
-    def _after_a_hang(self, look: Look, outcome: int | None, closing: str) -> tuple[int | None, str]:
+    def _after_a_hang(self, assessment: Assessment, outcome: int | None, closing: str) -> tuple[int | None, str]:
         """Whether we stopped it or its own time-out ended it."""
         if self._settings.on_hang == "stop" and self._exchange.stopped_elsewhere:
             return STOPPED_A_HANG, closing
@@ -152,7 +152,7 @@ class _Attempt:
             closing, self._unkillable = "The job's own time-out ended it.", stop(self._vigil)
         if self._unkillable:
             return STOPPED_A_HANG, f"{closing} It cannot be restarted while one of its processes is left."
-        hang = mark_of(look.evidence, look.diagnosis)
+        hang = mark_of(assessment.evidence, assessment.diagnosis)
         again, why = self._restarts.decide(hang, self._exchange.spans, shown(self._folder.path))
         return None if again else STOPPED_A_HANG, f"{closing} {why}"
 
@@ -194,12 +194,12 @@ class _Attempt:
 
     def _apply_policy(self) -> None:
         watch, exchange, stops = self._watch, self._exchange, self._settings.on_hang != "report"
-        look = watch.latest if watch.latest is not self._held else None
-        holds = stops and look is not None and (watch.may_stop() or exchange.stopped_elsewhere)
+        assessment = watch.latest if watch.latest is not self._held else None
+        holds = stops and assessment is not None and (watch.may_stop() or exchange.stopped_elsewhere)
         was, since = self._ready or (None, None)
         since = stop_due_since(self._settings.on_hang, watch.hung, holds, since, time.monotonic())
-        look = look if holds else was
-        self._ready = (look, since) if look and since is not None else None
+        assessment = assessment if holds else was
+        self._ready = (assessment, since) if assessment and since is not None else None
         exchange.declare(alarmed=watch.hung, ready=self._ready is not None or (watch.hung and not stops))
 
     def _others(self) -> Others:
@@ -211,19 +211,21 @@ class _Attempt:
         return Others(ready, exchange.stopped_elsewhere, exchange.grace_s)
 
     def _announce(self, news: News) -> None:
-        self._messages.record(news.look)
+        self._messages.record(news.assessment)
         if news.retracts:
-            self._messages.retract(news.look, news.retracts)
-        elif news.look.diagnosis.verdict == "healthy":
-            self._messages.name_stragglers(news.look)
+            self._messages.retract(news.assessment, news.retracts)
+        elif news.assessment.diagnosis.verdict == "healthy":
+            self._messages.name_stragglers(news.assessment)
         elif self._ready:
             grace = f"{self._exchange.grace_s:.0f} s"
-            why = news.look.diagnosis.findings[0].summary
+            why = news.assessment.diagnosis.findings[0].summary
             say(f"{why} The job will be stopped once the other nodes have their evidence, or in {grace}.")
         elif self._watch.hung and self._settings.on_hang != "report":
-            self._messages.report(news.look, f"The job is still running. {self._watch.why_not_stopped()}")
+            self._messages.report(news.assessment, f"The job is still running. {self._watch.why_not_stopped()}")
         else:
-            self._messages.report(news.look, "The job is still running." if self._watch.hung else "Still watching.")
+            self._messages.report(
+                news.assessment, "The job is still running." if self._watch.hung else "Still watching."
+            )
         self._file.discount()
 
     def _hear_signals(self) -> None:
@@ -255,8 +257,8 @@ class _Attempt:
     def _end_processes(self) -> str:
         """Returns what to tell the user about it."""
         tree, closing, left = self._tree, "", []
-        if self._watch.hung and (look := self._held or self._watch.latest):
-            self._vigil.note_hang(look.own)
+        if self._watch.hung and (assessment := self._held or self._watch.latest):
+            self._vigil.note_hang(assessment.own)
         if self._stopping:
             why = "The job is hung. Stopping it" if self._stopping == "hang" else "Stopping the job"
             unless = "" if self._vigil.is_hurried else " unless it is saving"

@@ -17,7 +17,7 @@ from whyhang.collect.progress import Progress
 from whyhang.collect.progress_file import ProgressFile
 from whyhang.model import Ending, Evidence, Recovery, Stall
 from whyhang.model.quantities import duration
-from whyhang.supervise.assessment import Look
+from whyhang.supervise.assessment import Assessment
 from whyhang.supervise.pacing import Pacer
 from whyhang.supervise.patience import Patience
 from whyhang.supervise.policy import on_verdict
@@ -43,7 +43,7 @@ _HOLDS: "dict[Hold, str]" = {
 
 
 class News(NamedTuple):
-    look: Look
+    assessment: Assessment
     retracts: Recovery | None = None
 
 
@@ -69,7 +69,7 @@ class Watch:
         self._disturbances, self._exchange, self._file = disturbances, exchange, file
         self._seated: set[int] = set()
         self._seated_at = 0.0
-        self._judged_for_stopping: tuple[Look, Hold | None] | None = None
+        self._judged_for_stopping: tuple[Assessment, Hold | None] | None = None
         self.progress = Progress(probes)
         self.pacer = Pacer(probes, exchange)
         self.advanced_at = self._quiet_since = self._swept_at = time.monotonic()
@@ -77,13 +77,13 @@ class Watch:
         self._inquiry: Inquiry | None = None
         self._has_looked = False
         self._recoveries: list[Recovery] = []
-        self.latest: Look | None = None
+        self.latest: Assessment | None = None
         """Of the stall that is going on."""
-        self._last_in_time: Look | None = None
+        self._last_in_time: Assessment | None = None
         """Once a time-out has passed, captures show only how the job is torn down."""
         self._aborted_at: float | None = None
         """When the job moved again after a collective on a GPU had timed out."""
-        self.reported: Look | None = None
+        self.reported: Assessment | None = None
         """What the user was last told of it."""
 
     def tick(self) -> News | None:
@@ -105,7 +105,7 @@ class Watch:
             return self._advance() or self._of_stragglers()
         if self._exchange.heard_progress() or (now >= self._due_at and self._exchange.followed_peer_advances()):
             return self._advance(elsewhere=True)
-        return self._look() if now >= self._due_at else None
+        return self._assess() if now >= self._due_at else None
 
     def catch_up(self) -> News | None:
         """Forgets a stall that has ended since the last look. A hang stays: a collective that fails is counted too."""
@@ -198,13 +198,13 @@ class Watch:
     def _of_stragglers(self) -> News | None:
         return News(self.advancing()) if self.pacer.has_news() else None
 
-    def advancing(self) -> Look:
+    def advancing(self) -> Assessment:
         from whyhang.diagnosing import diagnose
 
         evidence = self._stamped(Evidence("run", taken_at=time.time()))
-        return Look(evidence, replace(diagnose(evidence), step=self.progress.step), evidence)
+        return Assessment(evidence, replace(diagnose(evidence), step=self.progress.step), evidence)
 
-    def _look(self) -> News | None:
+    def _assess(self) -> News | None:
         from whyhang.supervise.endings import reached_its_time_out
 
         inquiry, began, disturbances = self._open_inquiry(), time.monotonic(), self._disturbances()
@@ -235,19 +235,21 @@ class Watch:
         view = exchange.view(stall.patience_s)
         if self.latest and not self._last_in_time and reached_its_time_out(self.latest.own, sample):
             self._last_in_time = self.latest
-        self.latest = look = inquiry.judge(self._stamped(replace(sample, stall=stall)), view)
-        if look.diagnosis.verdict == "healthy":  # A notebook at rest. The next cell starts a stall of its own.
+        self.latest = assessment = inquiry.judge(self._stamped(replace(sample, stall=stall)), view)
+        if assessment.diagnosis.verdict == "healthy":  # A notebook at rest. The next cell starts a stall of its own.
             retraction, self._quiet_since, self.latest = retraction or self._retract(), time.monotonic(), None
         elif advances:
             self.latest = None
         else:
-            exchange.publish(look.own)
+            exchange.publish(assessment.own)
             if view.settled and not inquiry.awaits_confirmation:
-                exchange.announce(look.evidence, look.diagnosis)
-        stall = look.evidence.stall or stall
-        pause = patience.next_look_in_s(stall, look.diagnosis.idle_for_s, now - began, self.hung)
+                exchange.announce(assessment.evidence, assessment.diagnosis)
+        stall = assessment.evidence.stall or stall
+        pause = patience.next_look_in_s(stall, assessment.diagnosis.idle_for_s, now - began, self.hung)
         self._due_at = time.monotonic() + max(1.0 if inquiry.awaits_confirmation else pause, exchange.pause_s)
-        return retraction or (None if inquiry.awaits_confirmation or not view.settled else self._news(look, stall))
+        return retraction or (
+            None if inquiry.awaits_confirmation or not view.settled else self._news(assessment, stall)
+        )
 
     @property
     def _limit_s(self) -> float:
@@ -257,13 +259,13 @@ class Watch:
         """A node that imports, compiles or saves has no need to read what the others do, until that takes long."""
         return self.quiet_for_s < self._limit_s / 2 and inquiry.shows_work(sample)
 
-    def _news(self, look: Look, stall: Stall) -> News | None:
-        action = on_verdict(self.reported.diagnosis.verdict if self.reported else None, look.diagnosis, stall)
+    def _news(self, assessment: Assessment, stall: Stall) -> News | None:
+        action = on_verdict(self.reported.diagnosis.verdict if self.reported else None, assessment.diagnosis, stall)
         if action != "report":
             return self._retract() if action == "retract" else None
-        self.reported = look
+        self.reported = assessment
         self.progress.mark()
-        return News(look)
+        return News(assessment)
 
     def _open_inquiry(self) -> "Inquiry":
         from whyhang.supervise.inquiry import Inquiry  # A short, healthy job never needs the analysis.
@@ -293,11 +295,11 @@ class Watch:
     def _remains(self) -> Evidence:
         return self._stamped(self._open_inquiry().sample([], self._tree.exits))
 
-    def conclude(self, ending: Ending, held: Look | None, hurry: Callable[[], bool]) -> Look:
+    def conclude(self, ending: Ending, held: Assessment | None, hurry: Callable[[], bool]) -> Assessment:
         """The last word on a job that has ended. `held` is the stall that a signal or we ourselves ended."""
-        from whyhang.supervise.conclusion import last_look
+        from whyhang.supervise.conclusion import last_assessment
 
         inquiry, remains = self._open_inquiry(), self._remains()
         self._take_seat_in(remains)
         stall = held or self._last_in_time or self.latest
-        return last_look(remains, ending, stall, inquiry.intact, self.hung, self._exchange, hurry)
+        return last_assessment(remains, ending, stall, inquiry.intact, self.hung, self._exchange, hurry)
