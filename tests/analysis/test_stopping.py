@@ -1,4 +1,4 @@
-"""When a job is reported and when it is stopped: the real `Watch`, `Inquiry` and policy, on a made-up clock."""
+"""When a job is reported and when it is stopped: the real `Watch`, `StallMonitor` and policy, on a made-up clock."""
 
 import types
 from typing import NamedTuple

@@ -15,7 +15,7 @@ from whyhang.diagnosing import diagnose
 from whyhang.model import Diagnosis, Evidence, InputError, Stall
 from whyhang.supervise.attach_pacing import PaceSampler, living_ranks
 from whyhang.supervise.attach_recorders import RecorderWatch
-from whyhang.supervise.inquiry import Inquiry, with_command
+from whyhang.supervise.stall_monitor import StallMonitor, with_command
 
 _PERIOD_S = 0.7
 _HEALTHY_AFTER_S = 2.0
@@ -60,22 +60,22 @@ def follow(job: RunningJob, terms: Terms) -> Iterator[tuple[Evidence, Diagnosis,
     """Sample after sample, each with whether its verdict is one to give, for as long as the job lives."""
     probes, patience_s, file = job.probes(), terms.patience_s, ProgressFile(terms.progress_file)
     progress = Progress(probes) if probes else None
-    inquiry = Inquiry(probes, "attach", terms.native)
+    monitor = StallMonitor(probes, "attach", terms.native)
     if progress:
         progress.advanced()
     while (tree := job.processes()) and any(not entry.ended for entry in tree):
         began = time.monotonic()
-        sample = with_command(inquiry.sample(tree), job.command, job.directory)
-        watched = inquiry.watched_for_s
+        sample = with_command(monitor.sample(tree), job.command, job.directory)
+        watched = monitor.watched_for_s
         trains = (progress is not None and progress.advanced(doubt=True)) | file.changed()
-        trains |= inquiry.is_fed_by_a_side_thread(sample)
-        stall = None if trains else Stall(watched, inquiry.samples, patience_s, None, watched)
-        assessment = inquiry.judge(replace(sample, stall=stall))
+        trains |= monitor.is_fed_by_a_side_thread(sample)
+        stall = None if trains else Stall(watched, monitor.samples, patience_s, None, watched)
+        assessment = monitor.judge(replace(sample, stall=stall))
         is_healthy = assessment.diagnosis.verdict == "healthy"
         settled = trains or watched >= (_HEALTHY_AFTER_S if is_healthy else patience_s)
-        evidence, diagnosis = (inquiry.with_native_frames(assessment) if settled and not is_healthy else assessment)[:2]
-        yield evidence, diagnosis, (settled or diagnosis.verdict == "hung") and not inquiry.awaits_confirmation
+        evidence, diagnosis = (monitor.with_native_frames(assessment) if settled and not is_healthy else assessment)[:2]
+        yield evidence, diagnosis, (settled or diagnosis.verdict == "hung") and not monitor.awaits_confirmation
         if diagnosis.verdict == "healthy" and settled:
-            inquiry = Inquiry(probes, "attach", terms.native)
+            monitor = StallMonitor(probes, "attach", terms.native)
         left = patience_s - watched if watched < patience_s else _PERIOD_S
         time.sleep(max(min(_PERIOD_S, left + 0.05) - (time.monotonic() - began), 0.25))

@@ -25,7 +25,7 @@ from whyhang.supervise.tree import Tree
 
 if TYPE_CHECKING:
     from whyhang.analysis.stopping import Hold
-    from whyhang.supervise.inquiry import Inquiry
+    from whyhang.supervise.stall_monitor import StallMonitor
 
 _SWEEP_S = 5.0
 _SEATING_S = 1.0
@@ -74,7 +74,7 @@ class Watch:
         self.pacer = Pacer(probes, exchange)
         self.advanced_at = self._quiet_since = self._swept_at = time.monotonic()
         self._due_at = self._quiet_since + patience.first_look_s
-        self._inquiry: Inquiry | None = None
+        self._monitor: StallMonitor | None = None
         self._has_looked = False
         self._recoveries: list[Recovery] = []
         self.latest: Assessment | None = None
@@ -93,7 +93,7 @@ class Watch:
         if now - self._swept_at > _SWEEP_S:
             self._swept_at = now
             self.progress.sweep()
-            if self._has_looked and self._inquiry is None:
+            if self._has_looked and self._monitor is None:
                 self._has_looked = False
                 _give_back_memory()
         advanced = self.progress.advanced(doubt=self.latest is not None) | self._file.changed()
@@ -128,7 +128,7 @@ class Watch:
 
     def restart_clock(self) -> None:
         """Time spent suspended shows nothing about the job."""
-        self._quiet_since, self._inquiry = time.monotonic(), None
+        self._quiet_since, self._monitor = time.monotonic(), None
         self._due_at = self._quiet_since + max(self._patience.first_look_s, self._exchange.pause_s)
         self._exchange.end_stall()
 
@@ -149,12 +149,12 @@ class Watch:
         return _HOLDS[hold].format(patience=duration(self._patience.before_stopping_s)) if hold else ""
 
     def _hold(self) -> "Hold | None":
-        if not (self.hung and self.latest and self._inquiry):
+        if not (self.hung and self.latest and self._monitor):
             return "no_proof"
         if self._aborted_at is not None:
             return "time_out"
         if self._judged_for_stopping is None or self._judged_for_stopping[0] is not self.latest:
-            hold = self._inquiry.hold_on(self.latest, self._patience.before_stopping_s)
+            hold = self._monitor.hold_on(self.latest, self._patience.before_stopping_s)
             self._judged_for_stopping = self.latest, hold
         return self._judged_for_stopping[1]
 
@@ -207,57 +207,57 @@ class Watch:
     def _assess(self) -> News | None:
         from whyhang.supervise.endings import reached_its_time_out
 
-        inquiry, began, disturbances = self._open_inquiry(), time.monotonic(), self._disturbances()
-        sample = inquiry.sample(self._tree.processes(), self._tree.exits)
+        monitor, began, disturbances = self._open_monitor(), time.monotonic(), self._disturbances()
+        sample = monitor.sample(self._tree.processes(), self._tree.exits)
         self._tree.reap()
         if self.progress.advanced(doubt=True) | self._file.changed():
             return self._advance()
         if self._tree.status is not None or self._disturbances() != disturbances:
             return None
-        if inquiry.is_suspended(sample):
+        if monitor.is_suspended(sample):
             self.restart_clock()
             return None
         retraction, exchange = None, self._exchange
         self._take_seat_in(sample)
-        if advances := inquiry.advances_unprobed(sample):
+        if advances := monitor.advances_unprobed(sample):
             retraction, self._quiet_since = self._retract(), time.monotonic()
             exchange.note_progress()
             exchange.end_stall()
-        elif exchange.is_listening or (exchange.may_have_peers and not self._is_at_work(inquiry, sample)):
+        elif exchange.is_listening or (exchange.may_have_peers and not self._is_at_work(monitor, sample)):
             exchange.listen()
             if exchange.heard_progress():
                 return self._advance(elsewhere=True)
             if self.quiet_for_s >= min(self._limit_s / 2, _STORE_AFTER_S):
                 exchange.go_to_the_store(sample)
         now, patience = time.monotonic(), self._patience
-        stall = Stall(now - self._quiet_since, inquiry.samples, patience.before_reporting_s, patience.max_quiet_s)
-        stall = replace(stall, watched_for_s=inquiry.watched_for_s)
+        stall = Stall(now - self._quiet_since, monitor.samples, patience.before_reporting_s, patience.max_quiet_s)
+        stall = replace(stall, watched_for_s=monitor.watched_for_s)
         view = exchange.view(stall.patience_s)
         if self.latest and not self._last_in_time and reached_its_time_out(self.latest.own, sample):
             self._last_in_time = self.latest
-        self.latest = assessment = inquiry.judge(self._stamped(replace(sample, stall=stall)), view)
+        self.latest = assessment = monitor.judge(self._stamped(replace(sample, stall=stall)), view)
         if assessment.diagnosis.verdict == "healthy":  # A notebook at rest. The next cell starts a stall of its own.
             retraction, self._quiet_since, self.latest = retraction or self._retract(), time.monotonic(), None
         elif advances:
             self.latest = None
         else:
             exchange.publish(assessment.own)
-            if view.settled and not inquiry.awaits_confirmation:
+            if view.settled and not monitor.awaits_confirmation:
                 exchange.announce(assessment.evidence, assessment.diagnosis)
         stall = assessment.evidence.stall or stall
         pause = patience.next_look_in_s(stall, assessment.diagnosis.idle_for_s, now - began, self.hung)
-        self._due_at = time.monotonic() + max(1.0 if inquiry.awaits_confirmation else pause, exchange.pause_s)
+        self._due_at = time.monotonic() + max(1.0 if monitor.awaits_confirmation else pause, exchange.pause_s)
         return retraction or (
-            None if inquiry.awaits_confirmation or not view.settled else self._news(assessment, stall)
+            None if monitor.awaits_confirmation or not view.settled else self._news(assessment, stall)
         )
 
     @property
     def _limit_s(self) -> float:
         return min(self._patience.before_reporting_s, self._patience.max_quiet_s or _LONG_S, _LONG_S)
 
-    def _is_at_work(self, inquiry: "Inquiry", sample: Evidence) -> bool:
+    def _is_at_work(self, monitor: "StallMonitor", sample: Evidence) -> bool:
         """A node that imports, compiles or saves has no need to read what the others do, until that takes long."""
-        return self.quiet_for_s < self._limit_s / 2 and inquiry.shows_work(sample)
+        return self.quiet_for_s < self._limit_s / 2 and monitor.shows_work(sample)
 
     def _news(self, assessment: Assessment, stall: Stall) -> News | None:
         action = on_verdict(self.reported.diagnosis.verdict if self.reported else None, assessment.diagnosis, stall)
@@ -267,15 +267,15 @@ class Watch:
         self.progress.mark()
         return News(assessment)
 
-    def _open_inquiry(self) -> "Inquiry":
-        from whyhang.supervise.inquiry import Inquiry  # A short, healthy job never needs the analysis.
+    def _open_monitor(self) -> "StallMonitor":
+        from whyhang.supervise.stall_monitor import StallMonitor  # A short, healthy job never needs the analysis.
 
         self._has_looked = True
-        self._inquiry = self._inquiry or Inquiry(self._probes, "run", may_pause=True)
-        return self._inquiry
+        self._monitor = self._monitor or StallMonitor(self._probes, "run", may_pause=True)
+        return self._monitor
 
     def _stamped(self, evidence: Evidence) -> Evidence:
-        from whyhang.supervise.inquiry import with_command
+        from whyhang.supervise.stall_monitor import with_command
 
         evidence = self._exchange.signed(with_command(evidence, self._command))
         return replace(evidence, recoveries=tuple(self._recoveries), paces=self.pacer.paces)
@@ -293,13 +293,13 @@ class Watch:
         return self._advance()
 
     def _remains(self) -> Evidence:
-        return self._stamped(self._open_inquiry().sample([], self._tree.exits))
+        return self._stamped(self._open_monitor().sample([], self._tree.exits))
 
     def conclude(self, ending: Ending, held: Assessment | None, hurry: Callable[[], bool]) -> Assessment:
         """The last word on a job that has ended. `held` is the stall that a signal or we ourselves ended."""
         from whyhang.supervise.conclusion import last_assessment
 
-        inquiry, remains = self._open_inquiry(), self._remains()
+        monitor, remains = self._open_monitor(), self._remains()
         self._take_seat_in(remains)
         stall = held or self._last_in_time or self.latest
-        return last_assessment(remains, ending, stall, inquiry.intact, self.hung, self._exchange, hurry)
+        return last_assessment(remains, ending, stall, monitor.intact, self.hung, self._exchange, hurry)

@@ -35,7 +35,7 @@ _MAX_PAUSES = 3
 _ALONE = View()
 
 
-class Inquiry:
+class StallMonitor:
     def __init__(self, probes: ProbeFolder | None, source: Literal["run", "attach"], may_pause: bool) -> None:
         """With `may_pause`, native frames are read when the job is hung, or may be."""
         self._pauses_left = _MAX_PAUSES if may_pause else 0
