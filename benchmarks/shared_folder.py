@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 
 from whyhang.cluster import heartbeats
-from whyhang.cluster.membership import Seat
+from whyhang.cluster.membership import NodeRanks
 
 JOB = """
 import os, sys, time, torch
@@ -73,7 +73,7 @@ def measure(nodes, window_s):
                     rounds, due = rounds + 1, time.monotonic() + heartbeats.PERIOD_S
                     for rank in range(1, nodes):
                         beat = heartbeats.Beat(
-                            heartbeats.FORMAT, f"peer{rank}", Seat(str(rank), nodes, True, True), rounds
+                            heartbeats.FORMAT, f"peer{rank}", NodeRanks(str(rank), nodes, True, True), rounds
                         )
                         (shared / f"peer{rank}{heartbeats.SUFFIX}").write_bytes(msgspec.json.encode(beat))
                 counter.drain()

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from whyhang.cluster import heartbeats, peers
 from whyhang.cluster.exchange import Exchange
 from whyhang.cluster.identity import Identity
-from whyhang.cluster.membership import seat_of
+from whyhang.cluster.membership import node_ranks_of
 from whyhang.cluster.merge import merge, of_the_latest_launch
 from whyhang.diagnosing import diagnose
 from whyhang.model.code import Frame
@@ -27,7 +27,7 @@ def join(tmp_path, monkeypatch):
 
     def join(evidence, root=tmp_path):
         joined.append(exchange := Exchange(root, Identity("job", True), evidence.node, notifies=True))
-        exchange.sit(seat_of(evidence))
+        exchange.set_ranks(node_ranks_of(evidence))
         if root == tmp_path:
             wait_for(lambda: beat_of(root, evidence.node) and beat_of(root, evidence.node).count > 2)
         return exchange
@@ -47,7 +47,7 @@ def settled(exchange):
 
 
 def leave_a_beat(root, evidence, written):
-    beat = heartbeats.Beat(heartbeats.FORMAT, evidence.node, seat_of(evidence))
+    beat = heartbeats.Beat(heartbeats.FORMAT, evidence.node, node_ranks_of(evidence))
     path = root / "job" / f"{evidence.node}.beat"
     path.write_bytes(msgspec.json.encode(beat))
     os.utime(path, (written, written))

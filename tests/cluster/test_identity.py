@@ -1,7 +1,7 @@
 import pytest
 
 from whyhang.cluster.identity import identify, lasting_part
-from whyhang.cluster.membership import Seat, of_one_job
+from whyhang.cluster.membership import NodeRanks, of_one_job
 
 STEP = {"SLURM_JOB_ID": "12", "SLURM_STEP_ID": "3", "SLURM_STEP_NUM_TASKS": "2"}
 
@@ -34,20 +34,20 @@ def test_a_command_is_the_same_on_another_node_and_in_another_launch():
 
 
 def joined(ranks, size=4, address="tcp://a:1"):
-    return Seat(ranks, size, True, True, address)
+    return NodeRanks(ranks, size, True, True, address)
 
 
 @pytest.mark.parametrize(
     ("own", "others", "ours"),
     [
         (joined("0,1"), [joined("2,3", address="tcp://a.example:1")], [0]),
-        (joined("0,1"), [Seat("2,3", 4)], [0]),
-        (Seat("0", 2), [Seat("1", 2)], []),
-        (joined("0-3"), [Seat(meets=True)], []),
-        (Seat(meets=True), [joined("0-3")], []),
+        (joined("0,1"), [NodeRanks("2,3", 4)], [0]),
+        (NodeRanks("0", 2), [NodeRanks("1", 2)], []),
+        (joined("0-3"), [NodeRanks(meets=True)], []),
+        (NodeRanks(meets=True), [joined("0-3")], []),
         (joined("0,1"), [joined("2,3", address="tcp://a:2"), joined("2,3", 8), joined("0,1")], []),
         (joined("0,1"), [joined("2,3", address="tcp://b:1"), joined("2,3")], [1]),
-        (Seat("0,1", 4, True), [Seat("2,3", 5, True)], [0]),
+        (NodeRanks("0,1", 4, True), [NodeRanks("2,3", 5, True)], [0]),
     ],
 )
 def test_which_supervisors_are_of_one_job(own, others, ours):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from whyhang.cluster import heartbeats, peers, store_client
 from whyhang.cluster.exchange import Exchange
 from whyhang.cluster.identity import Identity
-from whyhang.cluster.membership import seat_of
+from whyhang.cluster.membership import node_ranks_of
 from whyhang.cluster.merge import merge
 from whyhang.cluster.store_client import StoreClient
 from whyhang.cluster.store_meeting import StoreMeeting, store_of
@@ -92,7 +92,7 @@ def two_nodes(box, monkeypatch):
     parts = [meeting_at(part, address) for part in (node("a", [0, 1], 4), node("b", [2, 3], 4, odd=[3]))]
     exchanges = [Exchange(box.folder / part.node, Identity("job", True, True), part.node, False) for part in parts]
     for exchange, part in zip(exchanges, parts, strict=True):
-        exchange.sit(seat_of(part))
+        exchange.set_ranks(node_ranks_of(part))
         exchange.listen()
         exchange.go_to_the_store(part)
         exchange.publish(part)
@@ -145,7 +145,7 @@ def test_the_traffic_of_a_thousand_nodes_grows_no_faster_than_they_do(box, monke
     box.environment["RES_OPTIONS"] = "attempts:0"  # Or the server would ask DNS for the name of each client.
     count, (_, address) = 1000, serve(box)
     parts = [node(f"n{n}", range(8 * n, 8 * n + 8), 8 * count, odd=[4004]) for n in range(count)]
-    beats = (heartbeats.Beat(heartbeats.FORMAT, part.node, seat_of(part)) for part in parts)
+    beats = (heartbeats.Beat(heartbeats.FORMAT, part.node, node_ranks_of(part)) for part in parts)
     meetings = []
     try:
         for beat in beats:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from whyhang.cluster import heartbeats, paces
 from whyhang.cluster.heartbeats import Beat, Heart
 from whyhang.cluster.identity import Identity, by_address
-from whyhang.cluster.membership import Seat
+from whyhang.cluster.membership import NodeRanks
 from whyhang.cluster.packing import pack
 from whyhang.cluster.peers import CAPTURE_SUFFIX, Folder, Peer, Roll
 from whyhang.cluster.store_meeting import StoreMeeting, by_name, store_of
@@ -33,7 +33,7 @@ _RETRY_S = 30.0
 class Exchange:
     def __init__(self, root: Path, identity: Identity, node: str, notifies: bool) -> None:
         self._root, self._identity, self._node, self._notifies = Path(os.path.abspath(root)), identity, node, notifies
-        self.seat = Seat(meets=identity.one_job)
+        self.node_ranks = NodeRanks(meets=identity.one_job)
         self._heart: Heart | None = None
         self._folder: Folder | None = None
         self._roll: Roll | None = None
@@ -47,29 +47,34 @@ class Exchange:
     def _open(self) -> None:
         if self._identity.run_id:
             self._folder = Folder(self._root / self._identity.run_id)
-            first = Beat(heartbeats.FORMAT, socket.gethostname(), self.seat, notifies=self._notifies)
+            first = Beat(heartbeats.FORMAT, socket.gethostname(), self.node_ranks, notifies=self._notifies)
             self._heart = Heart(self._folder.path / f"{self._node}{heartbeats.SUFFIX}", first)
 
-    def sit(self, seat: Seat, has_ranks_elsewhere: bool = False) -> None:
+    def set_ranks(self, node_ranks: NodeRanks, has_ranks_elsewhere: bool = False) -> None:
         """Ranks that have ended and been forgotten keep their seat."""
-        if self.seat.joined and not seat.ranks:
+        if self.node_ranks.joined and not node_ranks.ranks:
             return
-        self.seat = replace(seat, meets=seat.meets or self.seat.meets)
-        self._set(seat=self.seat)
-        if self._heart is None and has_ranks_elsewhere and seat.address:
-            self._identity = Identity(by_address(seat.address), True, True)
+        self.node_ranks = replace(node_ranks, meets=node_ranks.meets or self.node_ranks.meets)
+        self._set(node_ranks=self.node_ranks)
+        if self._heart is None and has_ranks_elsewhere and node_ranks.address:
+            self._identity = Identity(by_address(node_ranks.address), True, True)
             self._open()
 
     @property
     def spans(self) -> bool:
         """Whether a part of the job is under other supervisors, or under none."""
-        seat, identity = self.seat, self._identity
-        partial = seat.meets and bool(seat.ranks) and identity.run_id is not None and (seat.joined or not seat.is_local)
-        return not seat.whole and (identity.many_nodes or partial or self._has_met)
+        node_ranks, identity = self.node_ranks, self._identity
+        partial = (
+            node_ranks.meets
+            and bool(node_ranks.ranks)
+            and identity.run_id is not None
+            and (node_ranks.joined or not node_ranks.is_local)
+        )
+        return not node_ranks.whole and (identity.many_nodes or partial or self._has_met)
 
     @property
     def may_have_peers(self) -> bool:
-        return self._heart is not None and not self.seat.whole
+        return self._heart is not None and not self.node_ranks.whole
 
     @property
     def is_listening(self) -> bool:
@@ -87,7 +92,11 @@ class Exchange:
 
     @property
     def sees_all(self) -> bool:
-        return len(self.seat.members) + sum(len(p.beat.seat.members) for p in self.peers) >= self.seat.world_size > 0
+        return (
+            len(self.node_ranks.members) + sum(len(p.beat.node_ranks.members) for p in self.peers)
+            >= self.node_ranks.world_size
+            > 0
+        )
 
     @property
     def pause_s(self) -> float:
@@ -96,7 +105,7 @@ class Exchange:
 
     @property
     def _node_count(self) -> float:
-        return self._identity.node_count or self.seat.world_size / max(len(self.seat.members), 1)
+        return self._identity.node_count or self.node_ranks.world_size / max(len(self.node_ranks.members), 1)
 
     @property
     def _hearts(self) -> list[Heart]:
@@ -145,7 +154,7 @@ class Exchange:
         return self._followed is not None
 
     def listen(self) -> None:
-        if self._heart is None or self._folder is None or self.seat.whole:
+        if self._heart is None or self._folder is None or self.node_ranks.whole:
             self._roll = None
             return
         self._roll = roll = self._roll or Roll(self._heart, self._folder)
@@ -178,7 +187,7 @@ class Exchange:
             self.listen()
 
     def publish(self, evidence: Evidence) -> None:
-        if self._heart is None or self._folder is None or self.seat.whole:
+        if self._heart is None or self._folder is None or self.node_ranks.whole:
             return
         self._captures += 1
         path = self._folder.path / f"{self._node}{CAPTURE_SUFFIX}"
@@ -192,7 +201,7 @@ class Exchange:
 
     def announce(self, evidence: Evidence, diagnosis: Diagnosis) -> None:
         """For the nodes that read no captures."""
-        if self._store and 0 in self.seat.members:
+        if self._store and 0 in self.node_ranks.members:
             self._store.announce(evidence, diagnosis, self._captures)
 
     def trade_paces(self, own: Sequence[Pace]) -> tuple[Pace, ...] | None:
@@ -234,10 +243,12 @@ class Exchange:
         """To notify: the node with the lowest rank does. None while it is too early to tell."""
         if any(peer.beat.notified and peer.overlaps for peer in self.peers):
             return False
-        place = (self.seat.members[:1] or (self.seat.world_size,), self._node)
+        place = (self.node_ranks.members[:1] or (self.node_ranks.world_size,), self._node)
         gone = self._store.last_heard if self._store and self.has_lost_the_store else []
         able = (peer for peer in (*self.peers, *gone) if peer.lives and peer.beat.notifies)
-        before = [p.beat for p in able if (p.beat.seat.members[:1] or (self.seat.world_size,), p.name) < place]
+        before = [
+            p.beat for p in able if (p.beat.node_ranks.members[:1] or (self.node_ranks.world_size,), p.name) < place
+        ]
         if any(p.beat.notified or ((p.beat.alarmed or p.beat.stopping) and p.beat in before) for p in gone):
             return False
         return None if any(beat.alarmed or waited_s < self.grace_s for beat in before) else True
@@ -258,7 +269,7 @@ class Exchange:
             return
         for heart in self._hearts:
             heart.stop(_LEAVING_S)
-        if not self.spans and (self.seat.whole or not worth_keeping):
+        if not self.spans and (self.node_ranks.whole or not worth_keeping):
             with contextlib.suppress(OSError):
                 self._folder.within_deadline(self._tidy)
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from whyhang.cluster.membership import Seat
+from whyhang.cluster.membership import NodeRanks
 from whyhang.model import Record
 
 FORMAT = 1
@@ -23,7 +23,7 @@ _BLOCK = 512
 class Beat(Record, frozen=True):
     format: int
     host: str
-    seat: Seat = Seat()
+    node_ranks: NodeRanks = NodeRanks()
     count: int = 0
     advances: int = 0
     """Changes whenever the node's own ranks make progress."""
@@ -54,7 +54,7 @@ def read_beat(path: Path) -> tuple[Beat | None, float]:
 def parse_beat(data: bytes) -> Beat | None:
     with contextlib.suppress(msgspec.MsgspecError, ValueError, RecursionError):
         beat = msgspec.json.decode(data, type=Beat)
-        if beat.format == FORMAT and all(rank >= 0 for rank in beat.seat.members):
+        if beat.format == FORMAT and all(rank >= 0 for rank in beat.node_ranks.members):
             return beat
     return None
 
@@ -112,7 +112,7 @@ class Heart:
                 self.trouble = error.strerror
             if beat.left or is_last:
                 return self._rest()
-            self._urgent.wait(None if beat.seat.whole else PERIOD_S)
+            self._urgent.wait(None if beat.node_ranks.whole else PERIOD_S)
 
     def _rest(self) -> None:
         """After the last beat."""

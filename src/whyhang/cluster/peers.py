@@ -125,7 +125,10 @@ class Roll:
         """One whose file looks old may just have a clock that is behind, so it has until it falls silent."""
         recent = [peer for peer in self._known.values() if peer.overlaps or peer.lives]
         recent.sort(key=lambda peer: (not peer.overlaps, not peer.lives, not peer.beats, peer.name))
-        return [self._known[name] for name in of_one_job(self._heart.beat.seat, {p.name: p.beat.seat for p in recent})]
+        return [
+            self._known[name]
+            for name in of_one_job(self._heart.beat.node_ranks, {p.name: p.beat.node_ranks for p in recent})
+        ]
 
     def _fetch_captures(self) -> None:
         wanted = [p for p in self.peers if p.overlaps and p.beat.capture not in (0, p.capture_number)]

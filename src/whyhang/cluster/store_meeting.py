@@ -82,7 +82,7 @@ class _StoreHeart(Heart):
             self.first_written = 0  # A store lasts for one launch, so nothing in it is left over.
             if not client.get([f"beat/{node}"])[0]:
                 client.append("nodes", f"{node}\n".encode())
-            if 0 in self.beat.seat.members:
+            if 0 in self.beat.node_ranks.members:
                 client.set(_LEADER, node.encode())
         client.set(f"beat/{node}", data)
 
@@ -97,10 +97,10 @@ class _StoreHeart(Heart):
 class StoreMeeting:
     def __init__(self, address: tuple[str, int], node: str, beat: Beat, nodes: float) -> None:
         self.client, self._node, self.opened_at = StoreClient(address), node, time.monotonic()
-        self.follows = nodes > ALL_READ_UP_TO and 0 not in beat.seat.members
+        self.follows = nodes > ALL_READ_UP_TO and 0 not in beat.node_ranks.members
         self._room = int(min(_MAX_CAPTURE_BYTES, _MAX_BYTES_IN_ALL / max(nodes, 1)))
         self.heart = _StoreHeart(self.client, node, replace(beat, capture=0))
-        self._roll = Roll(self.heart, _Shelves(self.client, self.follows, max(beat.seat.world_size, 1)))
+        self._roll = Roll(self.heart, _Shelves(self.client, self.follows, max(beat.node_ranks.world_size, 1)))
         self._answer: Diagnosis | None = None
         self._answer_number: int | None = None
         self.last_heard: list[Peer] = []
@@ -145,7 +145,7 @@ class StoreMeeting:
     def _read_answer(self, leader: Peer) -> Diagnosis | None:
         with contextlib.suppress(OSError, InputError, msgspec.MsgspecError, ValueError, RecursionError):
             plain = inflate(self.client.get(["answer"])[0], "the answer", _MAX_UNPACKED)
-            answer, own = msgspec.json.decode(plain, type=_Answer), self.heart.beat.seat.members
+            answer, own = msgspec.json.decode(plain, type=_Answer), self.heart.beat.node_ranks.members
             if answer.diagnosis.findings and set(own) <= set(parse_ranks(answer.heard)):
                 note = f"This is the answer of {leader.beat.host}, which has the evidence of every node."
                 return replace(answer.diagnosis, parties=(), notes=(note,))

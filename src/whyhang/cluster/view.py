@@ -54,15 +54,15 @@ def view_of(peers: Sequence[Peer], troubles: Sequence[Gap], settled: bool) -> Vi
 def _fallen_silent(silent: list[Peer], living_hosts: set[str]) -> tuple[list[Machine], list[Process]]:
     machines, stubs = {}, []
     for peer in silent:
-        host, seat = peer.name if peer.beat.host in living_hosts else peer.beat.host, peer.beat.seat
+        host, node_ranks = peer.name if peer.beat.host in living_hosts else peer.beat.host, peer.beat.node_ranks
         machines[host] = Machine(host, silent_for_s=peer.silent_for_s)
-        stubs += [Process(rank, seat.world_size, host) for rank in seat.members]
+        stubs += [Process(rank, node_ranks.world_size, host) for rank in node_ranks.members]
     return list(machines.values()), stubs
 
 
 def _ended_early(peer: Peer) -> Gap | None:
     ending = peer.evidence.ending if peer.evidence else None
-    if ending is None or ending.stopped_by_whyhang or (peer.beat.seat.joined and not ending.signal):
+    if ending is None or ending.stopped_by_whyhang or (peer.beat.node_ranks.joined and not ending.signal):
         return None
     why = f"was asked to end by signal {ending.signal}" if ending.signal else f"ended with status {ending.status}"
     return Gap(f"the job on {peer.beat.host}", f"its command {why}", "Read that node's output.")

@@ -68,7 +68,9 @@ class Alarm:
         names_nobody = all(
             f.confidence == "possible" and not f.culprit_ranks for f in assessment.diagnosis.findings[:1]
         )
-        return exchange.spans and not exchange.peers and names_nobody and exchange.seat.members[:1] not in ((), (0,))
+        return (
+            exchange.spans and not exchange.peers and names_nobody and exchange.node_ranks.members[:1] not in ((), (0,))
+        )
 
     def _send(self, assessment: Assessment, folder: Path | None, what: str, body: str) -> None:
         report = render_json(assessment.diagnosis, str(folder) if folder else None)

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from whyhang.cluster.launching import module_command
-from whyhang.cluster.membership import of_one_job, seat_of
+from whyhang.cluster.membership import node_ranks_of, of_one_job
 from whyhang.cluster.merge import merge, with_unseen_ranks
 from whyhang.cluster.schedulers import Scheduler, on_every_node
 from whyhang.cluster.summary import Summaries
@@ -55,13 +55,15 @@ def _gather(scheduler: Scheduler, watch_s: float, patience_s: float) -> tuple[li
 
 
 def _jobs_among(parts: list[Captures]) -> list[list[Captures]]:
-    seats = {place: seat_of(part[-1]) for place, part in enumerate(parts)}
+    all_node_ranks = {place: node_ranks_of(part[-1]) for place, part in enumerate(parts)}
     jobs = []
-    for first in sorted(seats, key=lambda place: (not seats[place].meets, seats[place].members[:1])):
-        if first in seats:
-            others = of_one_job(seats.pop(first), seats)
+    for first in sorted(
+        all_node_ranks, key=lambda place: (not all_node_ranks[place].meets, all_node_ranks[place].members[:1])
+    ):
+        if first in all_node_ranks:
+            others = of_one_job(all_node_ranks.pop(first), all_node_ranks)
             jobs.append([parts[place] for place in (first, *others)])
-            seats = {place: seat for place, seat in seats.items() if place not in others}
+            all_node_ranks = {place: node_ranks for place, node_ranks in all_node_ranks.items() if place not in others}
     return jobs
 
 
@@ -76,4 +78,4 @@ def _whole(nodes: list[Evidence], gaps: list[Gap]) -> Evidence:
     evidence = merge(nodes)
     stall = evidence.stall if all(node.stall for node in nodes) else None
     evidence = replace(evidence, stall=stall, gaps=(*gaps, *evidence.gaps), peers=None)
-    return with_unseen_ranks(evidence, "See whether their node is up.") if seat_of(evidence).meets else evidence
+    return with_unseen_ranks(evidence, "See whether their node is up.") if node_ranks_of(evidence).meets else evidence

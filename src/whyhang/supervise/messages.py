@@ -50,7 +50,7 @@ class Messages:
     def record(self, assessment: Assessment, final: bool = False) -> None:
         healthy = final and assessment.diagnosis.verdict == "healthy"
         if name := self._exchange.shared_name:
-            self._folder.share(name, prunes=0 in self._exchange.seat.members)
+            self._folder.share(name, prunes=0 in self._exchange.node_ranks.members)
         failure = self._folder.save(assessment.saved, healthy, {} if healthy else self._timeout_dumps())
         assessment, saved_in = self._with_notes(assessment), None if failure else self._folder.path
         if not failure:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from whyhang.cluster.exchange import Exchange
 from whyhang.cluster.heartbeats import PERIOD_S
-from whyhang.cluster.membership import has_ranks_elsewhere, seat_of, seat_of_probes
+from whyhang.cluster.membership import has_ranks_elsewhere, node_ranks_of, node_ranks_of_probes
 from whyhang.collect import procfs
 from whyhang.collect.probe_files import ProbeFolder
 from whyhang.collect.progress import Progress
@@ -97,7 +97,7 @@ class Watch:
                 self._has_looked = False
                 _give_back_memory()
         advanced = self.progress.advanced(doubt=self.latest is not None) | self._file.changed()
-        self._take_seat(now)
+        self._set_ranks(now)
         self.pacer.tick(self.progress.statuses, advanced)
         if self._aborted_at is not None:
             return self._advance() if now - self._aborted_at > _TEARDOWN_S else None
@@ -112,19 +112,22 @@ class Watch:
         has_ended = self.latest and not self.hung and self.progress.advanced(doubt=True) | self._file.changed()
         return self._advance() if has_ended else None
 
-    def _take_seat(self, now: float) -> None:
+    def _set_ranks(self, now: float) -> None:
         """Tells the other nodes which ranks are ours, so that they can name them if we vanish."""
         pids = set(self.progress.statuses)
-        if pids != self._seated or (not self._exchange.seat.joined and now - self._seated_at > _SEATING_S):
+        if pids != self._seated or (not self._exchange.node_ranks.joined and now - self._seated_at > _SEATING_S):
             self._seated, self._seated_at = pids, now
             ranks = {pid: own for pid in sorted(pids) if (own := self._probes.facts(pid)) and own.rank is not None}
             if ranks:
-                seat = seat_of_probes(ranks.values())
-                self._exchange.sit(seat, has_ranks_elsewhere(seat, procfs.environment(max(ranks))))
+                node_ranks = node_ranks_of_probes(ranks.values())
+                self._exchange.set_ranks(node_ranks, has_ranks_elsewhere(node_ranks, procfs.environment(max(ranks))))
 
-    def _take_seat_in(self, sample: Evidence) -> None:
-        seat, environments = seat_of(sample), (p.environment for p in sample.processes if p.rank is not None)
-        self._exchange.sit(seat, has_ranks_elsewhere(seat, next(environments, {})))
+    def _set_ranks_from(self, sample: Evidence) -> None:
+        node_ranks, environments = (
+            node_ranks_of(sample),
+            (p.environment for p in sample.processes if p.rank is not None),
+        )
+        self._exchange.set_ranks(node_ranks, has_ranks_elsewhere(node_ranks, next(environments, {})))
 
     def restart_clock(self) -> None:
         """Time spent suspended shows nothing about the job."""
@@ -218,7 +221,7 @@ class Watch:
             self.restart_clock()
             return None
         retraction, exchange = None, self._exchange
-        self._take_seat_in(sample)
+        self._set_ranks_from(sample)
         if advances := monitor.advances_unprobed(sample):
             retraction, self._quiet_since = self._retract(), time.monotonic()
             exchange.note_progress()
@@ -300,6 +303,6 @@ class Watch:
         from whyhang.supervise.conclusion import last_assessment
 
         monitor, remains = self._open_monitor(), self._remains()
-        self._take_seat_in(remains)
+        self._set_ranks_from(remains)
         stall = held or self._last_in_time or self.latest
         return last_assessment(remains, ending, stall, monitor.intact, self.hung, self._exchange, hurry)
