@@ -15,7 +15,7 @@ from whyhang.cluster.heartbeats import Beat, Heart
 from whyhang.cluster.identity import Identity, by_address
 from whyhang.cluster.membership import NodeRanks
 from whyhang.cluster.packing import pack
-from whyhang.cluster.peers import CAPTURE_SUFFIX, Folder, Peer, Roll
+from whyhang.cluster.peers import CAPTURE_SUFFIX, Folder, Peer, PeerTracker
 from whyhang.cluster.store_meeting import StoreMeeting, by_name, store_of
 from whyhang.cluster.view import View, view_of
 from whyhang.collect.deadline import wait_until
@@ -36,9 +36,9 @@ class Exchange:
         self.node_ranks = NodeRanks(meets=identity.one_job)
         self._heart: Heart | None = None
         self._folder: Folder | None = None
-        self._roll: Roll | None = None
+        self._tracker: PeerTracker | None = None
         self._store: StoreMeeting | None = None
-        self._followed: tuple[Roll, Peer] | None = None
+        self._followed: tuple[PeerTracker, Peer] | None = None
         self._captures = 0
         self._called_at = self._troubled_at = 0.0
         self._has_met = self._heard_progress = False
@@ -78,7 +78,7 @@ class Exchange:
 
     @property
     def is_listening(self) -> bool:
-        return self._roll is not None
+        return self._tracker is not None
 
     @property
     def shared_name(self) -> str | None:
@@ -87,7 +87,7 @@ class Exchange:
 
     @property
     def peers(self) -> list[Peer]:
-        in_folder = self._roll.peers if self._roll else []
+        in_folder = self._tracker.peers if self._tracker else []
         return by_name(in_folder, self._store.peers) if self._store else in_folder
 
     @property
@@ -128,7 +128,7 @@ class Exchange:
             heart.note_progress()
 
     def end_stall(self) -> None:
-        self._roll, self._troubled_at = None, 0.0
+        self._tracker, self._troubled_at = None, 0.0
         self._set(capture=0)
         if self._store:
             self._store.heart.retire()
@@ -155,15 +155,15 @@ class Exchange:
 
     def listen(self) -> None:
         if self._heart is None or self._folder is None or self.node_ranks.whole:
-            self._roll = None
+            self._tracker = None
             return
-        self._roll = roll = self._roll or Roll(self._heart, self._folder)
-        roll.call()
+        self._tracker = tracker = self._tracker or PeerTracker(self._heart, self._folder)
+        tracker.poll()
         self._called_at = time.monotonic()
-        self._has_met = any(peer.overlaps for peer in roll.peers) or (self._has_met and bool(roll.trouble))
-        self._troubled_at = (self._troubled_at or self._called_at) if roll.trouble else 0.0
-        if roll.mover:
-            self._followed, self._heard_progress = (roll, roll.mover), True
+        self._has_met = any(peer.overlaps for peer in tracker.peers) or (self._has_met and bool(tracker.trouble))
+        self._troubled_at = (self._troubled_at or self._called_at) if tracker.trouble else 0.0
+        if tracker.mover:
+            self._followed, self._heard_progress = (tracker, tracker.mover), True
         if self._store and self._store.listen():
             self._heard_progress = True
 
@@ -172,7 +172,7 @@ class Exchange:
         store = self._store
         if store and not (store.client.failure and time.monotonic() - store.opened_at > _RETRY_S):
             return
-        if self._heart and self._roll and self.spans and not self.sees_all and (address := store_of(sample)):
+        if self._heart and self._tracker and self.spans and not self.sees_all and (address := store_of(sample)):
             if store:
                 store.heart.retire()
             self._store = StoreMeeting(address, self._node, self._heart.beat, self._node_count)
@@ -214,9 +214,9 @@ class Exchange:
 
     def view(self, patience_s: float = 0.0) -> View:
         """A node whose steps are long takes up to `patience_s` over its first capture."""
-        if not self.spans or self._roll is None:
+        if not self.spans or self._tracker is None:
             return View(spans=self.spans, settled=not (self.spans and self._heart))
-        now, peers, trouble = time.monotonic(), self.peers, self._roll.trouble
+        now, peers, trouble = time.monotonic(), self.peers, self._tracker.trouble
         troubles, store = [], self._store
         if trouble and self._folder and not (store and self.sees_all):
             troubles.append(Gap("the other nodes", f"the shared folder {self._folder.path} fails: {trouble}"))

@@ -64,7 +64,7 @@ class Place(Protocol):
     def captures(self, names: list[str]) -> list[bytes]: ...
 
 
-class Roll:
+class PeerTracker:
     """Of one stall."""
 
     def __init__(self, heart: Heart, place: Place) -> None:
@@ -76,7 +76,7 @@ class Roll:
         """One that has made progress since we last read."""
         self.trouble: str | None = None
 
-    def call(self) -> None:
+    def poll(self) -> None:
         done = {name for name, peer in self._known.items() if peer.beat.left}
         try:
             read = self._place.beats(skipping={*done, self._heart.path.stem})

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from whyhang.cluster import heartbeats
 from whyhang.cluster.heartbeats import Beat, Heart, parse_beat
 from whyhang.cluster.packing import inflate, pack
-from whyhang.cluster.peers import Peer, Roll
+from whyhang.cluster.peers import Peer, PeerTracker
 from whyhang.cluster.store_client import FROM_TORCH, MAX_VALUE_BYTES, StoreClient
 from whyhang.model import Diagnosis, Evidence, InputError, Record
 from whyhang.model.ranks import format_ranks, parse_ranks
@@ -51,7 +51,7 @@ def store_of(evidence: Evidence) -> tuple[str, int] | None:
 
 
 class _Shelves:
-    """The store, as `Roll` reads a folder."""
+    """The store, as `PeerTracker` reads a folder."""
 
     max_unpacked = _MAX_UNPACKED
 
@@ -100,7 +100,7 @@ class StoreMeeting:
         self.follows = nodes > ALL_READ_UP_TO and 0 not in beat.node_ranks.members
         self._room = int(min(_MAX_CAPTURE_BYTES, _MAX_BYTES_IN_ALL / max(nodes, 1)))
         self.heart = _StoreHeart(self.client, node, replace(beat, capture=0))
-        self._roll = Roll(self.heart, _Shelves(self.client, self.follows, max(beat.node_ranks.world_size, 1)))
+        self._tracker = PeerTracker(self.heart, _Shelves(self.client, self.follows, max(beat.node_ranks.world_size, 1)))
         self._answer: Diagnosis | None = None
         self._answer_number: int | None = None
         self.last_heard: list[Peer] = []
@@ -109,7 +109,7 @@ class StoreMeeting:
     @property
     def peers(self) -> list[Peer]:
         """Nobody beats here outside a stall, so a node that has fallen silent is only unseen."""
-        return [peer for peer in self._roll.peers if peer.lives or peer.beat.ended]
+        return [peer for peer in self._tracker.peers if peer.lives or peer.beat.ended]
 
     @property
     def answer(self) -> Diagnosis | None:
@@ -118,12 +118,12 @@ class StoreMeeting:
 
     def listen(self) -> bool:
         """Returns whether another node has made progress."""
-        self._roll.call()
+        self._tracker.poll()
         self.last_heard = self.peers or self.last_heard
         if self.follows and (leader := next(iter(self.peers), None)) and leader.beat.answer != self._answer_number:
             is_of_this_stall, self._answer_number = self._answer_number is not None, leader.beat.answer
             self._answer = self._read_answer(leader) if is_of_this_stall else None
-        return self._roll.mover is not None
+        return self._tracker.mover is not None
 
     def publish(self, evidence: Evidence, header: bytes, number: int) -> None:
         from whyhang.cluster.trimming import ever_smaller
