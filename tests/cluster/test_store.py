@@ -174,4 +174,4 @@ def test_the_traffic_of_a_thousand_nodes_grows_no_faster_than_they_do(box, monke
         assert sorted(moved)[count // 2] < 100_000 and sum(moved) < 200e6
     finally:
         for meeting in meetings:
-            meeting.heart.retire()
+            meeting.heartbeat_writer.retire()

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from whyhang.cluster import heartbeats, paces
-from whyhang.cluster.heartbeats import Beat, Heart
+from whyhang.cluster.heartbeats import Beat, HeartbeatWriter
 from whyhang.cluster.identity import Identity, by_address
 from whyhang.cluster.membership import NodeRanks
 from whyhang.cluster.packing import pack
@@ -34,7 +34,7 @@ class Exchange:
     def __init__(self, root: Path, identity: Identity, node: str, notifies: bool) -> None:
         self._root, self._identity, self._node, self._notifies = Path(os.path.abspath(root)), identity, node, notifies
         self.node_ranks = NodeRanks(meets=identity.one_job)
-        self._heart: Heart | None = None
+        self._heartbeat_writer: HeartbeatWriter | None = None
         self._folder: Folder | None = None
         self._tracker: PeerTracker | None = None
         self._store: StoreMeeting | None = None
@@ -48,7 +48,7 @@ class Exchange:
         if self._identity.run_id:
             self._folder = Folder(self._root / self._identity.run_id)
             first = Beat(heartbeats.FORMAT, socket.gethostname(), self.node_ranks, notifies=self._notifies)
-            self._heart = Heart(self._folder.path / f"{self._node}{heartbeats.SUFFIX}", first)
+            self._heartbeat_writer = HeartbeatWriter(self._folder.path / f"{self._node}{heartbeats.SUFFIX}", first)
 
     def set_ranks(self, node_ranks: NodeRanks, has_ranks_elsewhere: bool = False) -> None:
         """Ranks that have ended and been forgotten keep their seat."""
@@ -56,7 +56,7 @@ class Exchange:
             return
         self.node_ranks = replace(node_ranks, meets=node_ranks.meets or self.node_ranks.meets)
         self._set(node_ranks=self.node_ranks)
-        if self._heart is None and has_ranks_elsewhere and node_ranks.address:
+        if self._heartbeat_writer is None and has_ranks_elsewhere and node_ranks.address:
             self._identity = Identity(by_address(node_ranks.address), True, True)
             self._open()
 
@@ -74,7 +74,7 @@ class Exchange:
 
     @property
     def may_have_peers(self) -> bool:
-        return self._heart is not None and not self.node_ranks.whole
+        return self._heartbeat_writer is not None and not self.node_ranks.whole
 
     @property
     def is_listening(self) -> bool:
@@ -108,8 +108,12 @@ class Exchange:
         return self._identity.node_count or self.node_ranks.world_size / max(len(self.node_ranks.members), 1)
 
     @property
-    def _hearts(self) -> list[Heart]:
-        return [heart for heart in (self._heart, self._store and self._store.heart) if heart]
+    def _hearts(self) -> list[HeartbeatWriter]:
+        return [
+            heartbeat_writer
+            for heartbeat_writer in (self._heartbeat_writer, self._store and self._store.heartbeat_writer)
+            if heartbeat_writer
+        ]
 
     @property
     def has_lost_the_store(self) -> bool:
@@ -124,14 +128,14 @@ class Exchange:
 
     def note_progress(self) -> None:
         self._followed = None
-        for heart in self._hearts:
-            heart.note_progress()
+        for heartbeat_writer in self._hearts:
+            heartbeat_writer.note_progress()
 
     def end_stall(self) -> None:
         self._tracker, self._troubled_at = None, 0.0
         self._set(capture=0)
         if self._store:
-            self._store.heart.retire()
+            self._store.heartbeat_writer.retire()
             self._store = None
 
     def declare(self, **stance: bool) -> None:
@@ -139,8 +143,8 @@ class Exchange:
         self._set(**stance)
 
     def _set(self, **changes: Any) -> None:
-        for heart in self._hearts:
-            heart.set(**changes)
+        for heartbeat_writer in self._hearts:
+            heartbeat_writer.set(**changes)
 
     def heard_progress(self) -> bool:
         """Of another node, since the last call."""
@@ -154,10 +158,10 @@ class Exchange:
         return self._followed is not None
 
     def listen(self) -> None:
-        if self._heart is None or self._folder is None or self.node_ranks.whole:
+        if self._heartbeat_writer is None or self._folder is None or self.node_ranks.whole:
             self._tracker = None
             return
-        self._tracker = tracker = self._tracker or PeerTracker(self._heart, self._folder)
+        self._tracker = tracker = self._tracker or PeerTracker(self._heartbeat_writer, self._folder)
         tracker.poll()
         self._called_at = time.monotonic()
         self._has_met = any(peer.overlaps for peer in tracker.peers) or (self._has_met and bool(tracker.trouble))
@@ -172,10 +176,16 @@ class Exchange:
         store = self._store
         if store and not (store.client.failure and time.monotonic() - store.opened_at > _RETRY_S):
             return
-        if self._heart and self._tracker and self.spans and not self.sees_all and (address := store_of(sample)):
+        if (
+            self._heartbeat_writer
+            and self._tracker
+            and self.spans
+            and not self.sees_all
+            and (address := store_of(sample))
+        ):
             if store:
-                store.heart.retire()
-            self._store = StoreMeeting(address, self._node, self._heart.beat, self._node_count)
+                store.heartbeat_writer.retire()
+            self._store = StoreMeeting(address, self._node, self._heartbeat_writer.beat, self._node_count)
             self._store.listen()
 
     @property
@@ -187,15 +197,15 @@ class Exchange:
             self.listen()
 
     def publish(self, evidence: Evidence) -> None:
-        if self._heart is None or self._folder is None or self.node_ranks.whole:
+        if self._heartbeat_writer is None or self._folder is None or self.node_ranks.whole:
             return
         self._captures += 1
         path = self._folder.path / f"{self._node}{CAPTURE_SUFFIX}"
-        header = b"%d %d\n" % (self._heart.beat.advances, self._captures)
+        header = b"%d %d\n" % (self._heartbeat_writer.beat.advances, self._captures)
         data = header + pack(replace(evidence, paces=()))
         with contextlib.suppress(OSError):
             self._folder.within_deadline(lambda: write_atomically(path, data))
-            self._heart.set(capture=self._captures)
+            self._heartbeat_writer.set(capture=self._captures)
         if self._store:
             self._store.publish(evidence, header, self._captures)
 
@@ -206,16 +216,18 @@ class Exchange:
 
     def trade_paces(self, own: Sequence[Pace]) -> tuple[Pace, ...] | None:
         """Not for the main thread: it may block."""
-        if not self.spans or self._heart is None or self._heart.first_written is None:
+        if not self.spans or self._heartbeat_writer is None or self._heartbeat_writer.first_written is None:
             return ()
         with contextlib.suppress(OSError):
-            return paces.trade_paces(self._heart.path.with_suffix(paces.SUFFIX), own, self._heart.first_written)
+            return paces.trade_paces(
+                self._heartbeat_writer.path.with_suffix(paces.SUFFIX), own, self._heartbeat_writer.first_written
+            )
         return ()
 
     def view(self, patience_s: float = 0.0) -> View:
         """A node whose steps are long takes up to `patience_s` over its first capture."""
         if not self.spans or self._tracker is None:
-            return View(spans=self.spans, settled=not (self.spans and self._heart))
+            return View(spans=self.spans, settled=not (self.spans and self._heartbeat_writer))
         now, peers, trouble = time.monotonic(), self.peers, self._tracker.trouble
         troubles, store = [], self._store
         if trouble and self._folder and not (store and self.sees_all):
@@ -265,10 +277,10 @@ class Exchange:
 
     def leave(self, worth_keeping: bool) -> None:
         """A job that was ours alone leaves nothing in the shared folder."""
-        if self._heart is None or self._folder is None:
+        if self._heartbeat_writer is None or self._folder is None:
             return
-        for heart in self._hearts:
-            heart.stop(_LEAVING_S)
+        for heartbeat_writer in self._hearts:
+            heartbeat_writer.stop(_LEAVING_S)
         if not self.spans and (self.node_ranks.whole or not worth_keeping):
             with contextlib.suppress(OSError):
                 self._folder.within_deadline(self._tidy)

@@ -63,7 +63,7 @@ def without_blocking(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
 
 
-class Heart:
+class HeartbeatWriter:
     """A thread of its own: a folder that hangs must not hold up the supervisor, nor a long capture the beat."""
 
     def __init__(self, path: Path, beat: Beat) -> None:

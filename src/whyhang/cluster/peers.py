@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from whyhang.cluster import heartbeats
-from whyhang.cluster.heartbeats import Beat, Heart, read_beat, without_blocking
+from whyhang.cluster.heartbeats import Beat, HeartbeatWriter, read_beat, without_blocking
 from whyhang.cluster.membership import of_one_job
 from whyhang.cluster.packing import MAX_BYTES, unpack
 from whyhang.collect.deadline import Task
@@ -67,8 +67,8 @@ class Place(Protocol):
 class PeerTracker:
     """Of one stall."""
 
-    def __init__(self, heart: Heart, place: Place) -> None:
-        self._heart, self._place = heart, place
+    def __init__(self, heartbeat_writer: HeartbeatWriter, place: Place) -> None:
+        self._heartbeat_writer, self._place = heartbeat_writer, place
         self._known: dict[str, Peer] = {}
         self.peers: list[Peer] = []
         """Those that have a part of our job."""
@@ -79,8 +79,8 @@ class PeerTracker:
     def poll(self) -> None:
         done = {name for name, peer in self._known.items() if peer.beat.left}
         try:
-            read = self._place.beats(skipping={*done, self._heart.path.stem})
-            self.trouble, self.mover = self._heart.trouble, None
+            read = self._place.beats(skipping={*done, self._heartbeat_writer.path.stem})
+            self.trouble, self.mover = self._heartbeat_writer.trouble, None
             moved = {name for name, (beat, written) in read.items() if self._hear(name, beat, written)}
             self._known = {name: peer for name, peer in self._known.items() if name in read or name in done}
             self.peers = self._ours()
@@ -89,7 +89,7 @@ class PeerTracker:
                 self._fetch_captures()
         except OSError as error:
             self.trouble, self.peers, self.mover = error.strerror, [], None
-        if time.monotonic() - (self._heart.written_at or 0) > SILENT_S / 2:
+        if time.monotonic() - (self._heartbeat_writer.written_at or 0) > SILENT_S / 2:
             self._doubt_silence()
 
     def advances_again(self, peer: Peer) -> bool:
@@ -109,7 +109,9 @@ class PeerTracker:
         if beat is None:
             return False
         if peer is None:
-            overlaps = self._heart.first_written is not None and written >= self._heart.first_written
+            overlaps = (
+                self._heartbeat_writer.first_written is not None and written >= self._heartbeat_writer.first_written
+            )
             self._known[name] = Peer(name, beat, overlaps, now, now, now)
             return False
         # Steps that it made before our last reading, and has only now written down, are not news.
@@ -127,7 +129,7 @@ class PeerTracker:
         recent.sort(key=lambda peer: (not peer.overlaps, not peer.lives, not peer.beats, peer.name))
         return [
             self._known[name]
-            for name in of_one_job(self._heart.beat.node_ranks, {p.name: p.beat.node_ranks for p in recent})
+            for name in of_one_job(self._heartbeat_writer.beat.node_ranks, {p.name: p.beat.node_ranks for p in recent})
         ]
 
     def _fetch_captures(self) -> None:

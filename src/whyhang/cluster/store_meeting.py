@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from whyhang.cluster import heartbeats
-from whyhang.cluster.heartbeats import Beat, Heart, parse_beat
+from whyhang.cluster.heartbeats import Beat, HeartbeatWriter, parse_beat
 from whyhang.cluster.packing import inflate, pack
 from whyhang.cluster.peers import Peer, PeerTracker
 from whyhang.cluster.store_client import FROM_TORCH, MAX_VALUE_BYTES, StoreClient
@@ -71,7 +71,7 @@ class _Shelves:
         return [b""] * len(names) if self._follows else self._client.get([f"capture/{name}" for name in names])
 
 
-class _StoreHeart(Heart):
+class _StoreHeartbeatWriter(HeartbeatWriter):
     def __init__(self, client: StoreClient, node: str, beat: Beat) -> None:
         self._client, self._node = client, node
         super().__init__(Path(f"{node}{heartbeats.SUFFIX}"), beat)
@@ -99,8 +99,10 @@ class StoreMeeting:
         self.client, self._node, self.opened_at = StoreClient(address), node, time.monotonic()
         self.follows = nodes > ALL_READ_UP_TO and 0 not in beat.node_ranks.members
         self._room = int(min(_MAX_CAPTURE_BYTES, _MAX_BYTES_IN_ALL / max(nodes, 1)))
-        self.heart = _StoreHeart(self.client, node, replace(beat, capture=0))
-        self._tracker = PeerTracker(self.heart, _Shelves(self.client, self.follows, max(beat.node_ranks.world_size, 1)))
+        self.heartbeat_writer = _StoreHeartbeatWriter(self.client, node, replace(beat, capture=0))
+        self._tracker = PeerTracker(
+            self.heartbeat_writer, _Shelves(self.client, self.follows, max(beat.node_ranks.world_size, 1))
+        )
         self._answer: Diagnosis | None = None
         self._answer_number: int | None = None
         self.last_heard: list[Peer] = []
@@ -132,7 +134,7 @@ class StoreMeeting:
         data = next((data for data in map(pack, versions) if len(data) <= self._room), b"")
         with contextlib.suppress(OSError):
             self.client.set(f"capture/{self._node}", header + data)
-            self.heart.set(capture=number)
+            self.heartbeat_writer.set(capture=number)
 
     def announce(self, evidence: Evidence, diagnosis: Diagnosis, number: int) -> None:
         heard = format_ranks(process.rank for process in evidence.processes if process.rank is not None)
@@ -140,12 +142,12 @@ class StoreMeeting:
         if len(data := zlib.compress(msgspec.json.encode(_Answer(heard, brief)))) <= MAX_VALUE_BYTES:
             with contextlib.suppress(OSError):
                 self.client.set("answer", data)
-                self.heart.set(answer=number)
+                self.heartbeat_writer.set(answer=number)
 
     def _read_answer(self, leader: Peer) -> Diagnosis | None:
         with contextlib.suppress(OSError, InputError, msgspec.MsgspecError, ValueError, RecursionError):
             plain = inflate(self.client.get(["answer"])[0], "the answer", _MAX_UNPACKED)
-            answer, own = msgspec.json.decode(plain, type=_Answer), self.heart.beat.node_ranks.members
+            answer, own = msgspec.json.decode(plain, type=_Answer), self.heartbeat_writer.beat.node_ranks.members
             if answer.diagnosis.findings and set(own) <= set(parse_ranks(answer.heard)):
                 note = f"This is the answer of {leader.beat.host}, which has the evidence of every node."
                 return replace(answer.diagnosis, parties=(), notes=(note,))
