@@ -15,9 +15,9 @@ from whyhang.cluster.heartbeats import Beat, HeartbeatWriter
 from whyhang.cluster.identity import Identity, by_address
 from whyhang.cluster.membership import NodeRanks
 from whyhang.cluster.packing import pack
-from whyhang.cluster.peers import CAPTURE_SUFFIX, Folder, Peer, PeerTracker
+from whyhang.cluster.peers import CAPTURE_SUFFIX, FolderBackend, Peer, PeerTracker
 from whyhang.cluster.store_meeting import StoreMeeting, by_name, store_of
-from whyhang.cluster.view import View, view_of
+from whyhang.cluster.view import ClusterView, view_of
 from whyhang.collect.deadline import wait_until
 from whyhang.model import Diagnosis, Evidence, Gap, Pace
 from whyhang.model.storage import write_atomically
@@ -35,7 +35,7 @@ class Exchange:
         self._root, self._identity, self._node, self._notifies = Path(os.path.abspath(root)), identity, node, notifies
         self.node_ranks = NodeRanks(meets=identity.one_job)
         self._heartbeat_writer: HeartbeatWriter | None = None
-        self._folder: Folder | None = None
+        self._folder: FolderBackend | None = None
         self._tracker: PeerTracker | None = None
         self._store: StoreMeeting | None = None
         self._followed: tuple[PeerTracker, Peer] | None = None
@@ -46,7 +46,7 @@ class Exchange:
 
     def _open(self) -> None:
         if self._identity.run_id:
-            self._folder = Folder(self._root / self._identity.run_id)
+            self._folder = FolderBackend(self._root / self._identity.run_id)
             first = Beat(heartbeats.FORMAT, socket.gethostname(), self.node_ranks, notifies=self._notifies)
             self._heartbeat_writer = HeartbeatWriter(self._folder.path / f"{self._node}{heartbeats.SUFFIX}", first)
 
@@ -224,10 +224,10 @@ class Exchange:
             )
         return ()
 
-    def view(self, patience_s: float = 0.0) -> View:
+    def view(self, patience_s: float = 0.0) -> ClusterView:
         """A node whose steps are long takes up to `patience_s` over its first capture."""
         if not self.spans or self._tracker is None:
-            return View(spans=self.spans, settled=not (self.spans and self._heartbeat_writer))
+            return ClusterView(spans=self.spans, settled=not (self.spans and self._heartbeat_writer))
         now, peers, trouble = time.monotonic(), self.peers, self._tracker.trouble
         troubles, store = [], self._store
         if trouble and self._folder and not (store and self.sees_all):

@@ -54,7 +54,7 @@ class Peer:
         return self.capture if current and self.beat.capture else None
 
 
-class Place(Protocol):
+class Backend(Protocol):
     """Where the nodes leave their beats and captures. Each call may raise OSError."""
 
     max_unpacked: int
@@ -67,7 +67,7 @@ class Place(Protocol):
 class PeerTracker:
     """Of one stall."""
 
-    def __init__(self, heartbeat_writer: HeartbeatWriter, place: Place) -> None:
+    def __init__(self, heartbeat_writer: HeartbeatWriter, place: Backend) -> None:
         self._heartbeat_writer, self._place = heartbeat_writer, place
         self._known: dict[str, Peer] = {}
         self.peers: list[Peer] = []
@@ -143,7 +143,7 @@ class PeerTracker:
                     peer.capture_number = int(header.split()[-1])
 
 
-class Folder:
+class FolderBackend:
     """The shared folder, which may hang. An access that takes too long raises TimeoutError, as do those behind it."""
 
     max_unpacked = MAX_BYTES

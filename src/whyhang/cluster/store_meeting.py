@@ -50,7 +50,7 @@ def store_of(evidence: Evidence) -> tuple[str, int] | None:
     return None
 
 
-class _Shelves:
+class StoreBackend:
     """The store, as `PeerTracker` reads a folder."""
 
     max_unpacked = _MAX_UNPACKED
@@ -101,7 +101,7 @@ class StoreMeeting:
         self._room = int(min(_MAX_CAPTURE_BYTES, _MAX_BYTES_IN_ALL / max(nodes, 1)))
         self.heartbeat_writer = _StoreHeartbeatWriter(self.client, node, replace(beat, capture=0))
         self._tracker = PeerTracker(
-            self.heartbeat_writer, _Shelves(self.client, self.follows, max(beat.node_ranks.world_size, 1))
+            self.heartbeat_writer, StoreBackend(self.client, self.follows, max(beat.node_ranks.world_size, 1))
         )
         self._answer: Diagnosis | None = None
         self._answer_number: int | None = None

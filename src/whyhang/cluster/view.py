@@ -13,7 +13,7 @@ from whyhang.model import Diagnosis, Evidence, Gap, Machine, Process
 _MAX_GAPS = 3
 
 
-class View(NamedTuple):
+class ClusterView(NamedTuple):
     own: Callable[[Evidence], Evidence] = lambda evidence: evidence
     """Adds what we ourselves observed of them: who they are, and who fell silent."""
     captures: tuple[Evidence, ...] = ()
@@ -33,7 +33,7 @@ class View(NamedTuple):
         return with_unseen_ranks(replace(merge([self.own(evidence), *self.captures]), ending=evidence.ending))
 
 
-def view_of(peers: Sequence[Peer], troubles: Sequence[Gap], settled: bool) -> View:
+def view_of(peers: Sequence[Peer], troubles: Sequence[Gap], settled: bool) -> ClusterView:
     heard = [peer for peer in peers if peer.evidence]
     silent = [peer for peer in peers if peer.overlaps and peer.silent_for_s is not None]
     machines, stubs = _fallen_silent(silent, {socket.gethostname(), *(peer.beat.host for peer in heard)})
@@ -48,7 +48,7 @@ def view_of(peers: Sequence[Peer], troubles: Sequence[Gap], settled: bool) -> Vi
             peers=tuple(peer.name for peer in heard) if heard or silent else None,
         )
 
-    return View(own, tuple(peer.evidence for peer in heard if peer.evidence), True, settled)
+    return ClusterView(own, tuple(peer.evidence for peer in heard if peer.evidence), True, settled)
 
 
 def _fallen_silent(silent: list[Peer], living_hosts: set[str]) -> tuple[list[Machine], list[Process]]:

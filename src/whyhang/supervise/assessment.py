@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from whyhang.cluster.view import View
+from whyhang.cluster.view import ClusterView
 from whyhang.model import Diagnosis, Evidence
 
 
@@ -11,7 +11,7 @@ class Assessment(NamedTuple):
     """Of every node that was heard from."""
     diagnosis: Diagnosis
     own: Evidence
-    view: View = View()
+    view: ClusterView = ClusterView()
 
     @property
     def saved(self) -> Evidence:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from whyhang.analysis.states.endings import lost_a_peer, timed_out
 from whyhang.cluster.exchange import Exchange
-from whyhang.cluster.view import View
+from whyhang.cluster.view import ClusterView
 from whyhang.diagnosing import diagnose
 from whyhang.model import Ending, Evidence
 from whyhang.supervise.assessment import Assessment
@@ -32,7 +32,7 @@ def last_assessment(
     if ending.signal or ending.stopped_by_whyhang or ending.status == 0:
         exchange.publish(own if hung else replace(remains, ending=ending))
         exchange.declare(ended=True)
-        view = stall.view if stall and own.stall else View()
+        view = stall.view if stall and own.stall else ClusterView()
         evidence = view.whole(own)
         return Assessment(evidence, view.answer or diagnose(evidence), own, view)
     intact = None if intact and came_too_early(intact, remains) else intact
@@ -55,7 +55,7 @@ def last_assessment(
     return Assessment(evidence, (view.answer if after_a_hang else None) or diagnose(evidence), own, view)
 
 
-def _hear_the_others(exchange: Exchange, hurry: Callable[[], bool]) -> View:
+def _hear_the_others(exchange: Exchange, hurry: Callable[[], bool]) -> ClusterView:
     """Our exit may make the scheduler end them, so they get the time to reach their own verdict too."""
     began, remarked = time.monotonic(), False
     exchange.listen()

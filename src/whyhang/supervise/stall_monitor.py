@@ -16,7 +16,7 @@ from whyhang.analysis.states.side_threads import feed_the_job
 from whyhang.analysis.states.unprobed import seems_to_advance
 from whyhang.analysis.stopping import Hold, hold_on
 from whyhang.analysis.verdict import has_run_out_of_time
-from whyhang.cluster.view import View
+from whyhang.cluster.view import ClusterView
 from whyhang.collect import procfs
 from whyhang.collect.deadline import within
 from whyhang.collect.native_stacks import MAX_PROCESSES
@@ -32,7 +32,7 @@ from whyhang.supervise.endings import before_the_time_out, came_too_early
 _EXTRAS_DEADLINE_S = 8.0
 _MAX_PAUSES = 3
 """In one stall, each of `MAX_PROCESSES` processes. That covers a node's eight ranks, and then the culprit's helpers."""
-_ALONE = View()
+_ALONE = ClusterView()
 
 
 class StallMonitor:
@@ -79,7 +79,7 @@ class StallMonitor:
         """A first sample cannot show that there is none."""
         return self.samples < 2 or Graph(Scene(evidence)).idle_for() == 0
 
-    def judge(self, evidence: Evidence, view: View = _ALONE) -> Assessment:
+    def judge(self, evidence: Evidence, view: ClusterView = _ALONE) -> Assessment:
         if self._previous and came_too_early(self._previous, evidence):
             self._previous = self.intact = None
         if self._previous and timed_out(evidence):
@@ -139,7 +139,7 @@ class StallMonitor:
         self._previous = self._sampler.with_native_stacks(self._previous, pids[:MAX_PROCESSES])
         return self._assess(self._previous, assessment.view)
 
-    def _assess(self, evidence: Evidence, view: View) -> Assessment:
+    def _assess(self, evidence: Evidence, view: ClusterView) -> Assessment:
         own = self._with_extras(evidence)
         whole = view.whole(own)
         return Assessment(whole, view.answer or diagnose(whole), own, view)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Hashable
 from dataclasses import replace
 
-from whyhang.analysis.states.frontier import Frontier, View
+from whyhang.analysis.states.frontier import Frontier, RankRecord
 from whyhang.analysis.states.gpu_waits import computes_on_the_host
 from whyhang.knowledge import stacks
 from whyhang.knowledge.devices import is_spinning
@@ -50,7 +50,7 @@ def can_pair(one: Call, other: Call) -> bool:
     return signature(one) == signature(other)
 
 
-def may_yet_pair(one: View, other: View, seq: int) -> bool:
+def may_yet_pair(one: RankRecord, other: RankRecord, seq: int) -> bool:
     """Of two ranks' calls with this number, which differ: the backend may pair them all the same."""
     ours, theirs = one.call(seq), other.call(seq)
     if ours is None or theirs is None:

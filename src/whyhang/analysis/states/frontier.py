@@ -10,7 +10,7 @@ ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
 """One member can finish these without the others."""
 
 
-class View(NamedTuple):
+class RankRecord(NamedTuple):
     """One rank's record of one group."""
 
     history: History
@@ -23,20 +23,20 @@ class View(NamedTuple):
 class Frontier:
     def __init__(self, ranks: dict[int, Process]) -> None:
         self._ranks = ranks
-        self._leaders: dict[str, View | None] = {}
+        self._leaders: dict[str, RankRecord | None] = {}
 
-    def views(self, group: str) -> dict[int, View]:
+    def views(self, group: str) -> dict[int, RankRecord]:
         """By rank, of the members whose numbers are known."""
         return self._views.get(group, {})
 
     @functools.cached_property
-    def _views(self) -> dict[str, dict[int, View]]:
-        groups: dict[str, dict[int, View]] = {}
+    def _views(self) -> dict[str, dict[int, RankRecord]]:
+        groups: dict[str, dict[int, RankRecord]] = {}
         for rank, process in self._ranks.items():
             history = process.history
             for log in history.groups if history else ():
                 if history and log.issued is not None:
-                    groups.setdefault(log.name, {})[rank] = View(history, log)
+                    groups.setdefault(log.name, {})[rank] = RankRecord(history, log)
         for views in groups.values():
             # A number without entries comes from torch's status, which also counts sends and receives.
             ceiling = max((view.log.issued or 0 for view in views.values() if view.log.recent), default=None)
@@ -60,7 +60,7 @@ class Frontier:
     def is_level(self) -> bool:
         return not any(self.is_behind(process.history) for process in self._ranks.values() if process.history)
 
-    def leader(self, group: str) -> View | None:
+    def leader(self, group: str) -> RankRecord | None:
         """The member that has finished the most, where devices run the group's collectives."""
         if group not in self._leaders:
             on_devices = (v for v in self.views(group).values() if v.log.backend not in SYNCHRONOUS_BACKENDS)
@@ -69,7 +69,7 @@ class Frontier:
             )
         return self._leaders[group]
 
-    def finished_elsewhere(self, pending: Pending) -> View | None:
+    def finished_elsewhere(self, pending: Pending) -> RankRecord | None:
         """A member that has finished this collective, which it could not have done alone."""
         leader = self.leader(pending.group)
         if leader is None or pending.seq is None or pending.call.op in (*ROOTED, "coalesced"):
