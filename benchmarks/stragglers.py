@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from whyhang.collect.paces import PaceBook
-from whyhang.collect.spells import Member
+from whyhang.collect.windows import Member
 
 JOBS = Path(__file__).parent.parent / "tests" / "stragglers" / "jobs"
 WHYHANG = str(Path(sys.executable).with_name("whyhang"))

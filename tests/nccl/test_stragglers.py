@@ -25,7 +25,7 @@ def test_a_late_host_is_named_and_not_those_that_it_makes_late(layout, source):
         even, paces = paces_of(layout, seed, source), paces_of(layout, seed, source, late={late: 0.15})
         (straggler,) = answer(paces).stragglers
         assert (straggler.ranks, straggler.at.line) == ((late,), DELAY_LINE)
-        assert abs(straggler.share_of_time - (1 - even[0].spells[0].length_s / paces[0].spells[0].length_s)) < 0.1
+        assert abs(straggler.share_of_time - (1 - even[0].windows[0].length_s / paces[0].windows[0].length_s)) < 0.1
 
 
 @each_layout
@@ -49,5 +49,5 @@ def test_a_throttled_gpu_shows_only_by_its_clock(layout):
 
 def test_with_neither_source_there_is_no_telling():
     paces = paces_of(Layout(), 0, "recorder", late={1: 0.15})
-    diagnosis = answer(replace(p, spells=tuple(replace(s, queued=None) for s in p.spells)) for p in paces)
+    diagnosis = answer(replace(p, windows=tuple(replace(s, queued=None) for s in p.windows)) for p in paces)
     assert (diagnosis.stragglers, [gap.kind for gap in diagnosis.gaps]) == ((), ["pace"])

@@ -9,10 +9,10 @@ import random
 
 from nccl.simulator import FILE, SYNC_LINE
 
-from whyhang.model import Frame, Pace, Spell, Spot
+from whyhang.model import Frame, Pace, SampleWindow, Spot
 
 KERNEL_S, LAUNCH_S, DELAY_LINE = 0.02, 0.001, 8
-_SPELLS, _STEPS = 8, 12
+_WINDOWS, _STEPS = 8, 12
 
 
 def run_step(layout, host_s, behind_s, speed):
@@ -42,8 +42,8 @@ def paces_of(layout, seed, source, late=None, behind=None, throttled=None):
     """`late` and `behind` give a rank's delay, before or after its launches. `source` is recorder or gpu."""
     dice, ranks = random.Random(seed), range(layout.size)
     speed = [0.5 if rank == throttled else 1 for rank in ranks]
-    spells, delays = collections.defaultdict(list), collections.defaultdict(list)
-    for number in range(_SPELLS):
+    windows, delays = collections.defaultdict(list), collections.defaultdict(list)
+    for number in range(_WINDOWS):
         steps = [
             run_step(
                 layout,
@@ -64,9 +64,9 @@ def paces_of(layout, seed, source, late=None, behind=None, throttled=None):
             )
             # Each node has begun to count at its own moment.
             at_s = number * length + rank % 3 * 0.3
-            spells[rank].append(Spell(at_s, length, 80, _STEPS, _STEPS, {"sync": 1 - own}, **seen))
+            windows[rank].append(SampleWindow(at_s, length, 80, _STEPS, _STEPS, {"sync": 1 - own}, **seen))
             delays[rank].append(own)
-    return [Pace(rank, layout.size, True, "H100", tuple(spells[rank]), _spots(delays[rank][-1])) for rank in ranks]
+    return [Pace(rank, layout.size, True, "H100", tuple(windows[rank]), _spots(delays[rank][-1])) for rank in ranks]
 
 
 def _spots(own):

@@ -7,15 +7,17 @@ from msgspec.structs import replace
 
 from whyhang.analysis.states.unprobed import all_go_round
 from whyhang.collect.paces import PaceBook
-from whyhang.collect.spells import Member, Reading, Terms
+from whyhang.collect.windows import Member, Reading, Terms
 from whyhang.diagnosing import diagnose
-from whyhang.model import Evidence, Frame, Pace, Spell, Spot
+from whyhang.model import Evidence, Frame, Pace, SampleWindow, Spot
 from whyhang.model.storage import decode, encode
 
 
 def pace(rank, waits, size=3, steps=30, **more):
-    spells = (Spell(2.0 * n, 2.0, 80, steps or 30, steps, {"collective": w}, **more) for n, w in enumerate(waits))
-    return Pace(rank, size, spells=tuple(spells))
+    windows = (
+        SampleWindow(2.0 * n, 2.0, 80, steps or 30, steps, {"collective": w}, **more) for n, w in enumerate(waits)
+    )
+    return Pace(rank, size, windows=tuple(windows))
 
 
 def named(*paces):
@@ -47,8 +49,8 @@ def test_renumbering_the_ranks_only_renumbers_the_answer(order):
     ],
 )
 def test_ranks_that_hardly_wait_advance_if_all_go_round_and_one_is_seen_to_train(ranks, advances):
-    spells = [Spell(0.0, 2.0, 80, turns, inside=inside) for turns, inside in ranks]
-    assert all_go_round([Pace(rank, 2, spells=(spell, spell)) for rank, spell in enumerate(spells)]) == advances
+    windows = [SampleWindow(0.0, 2.0, 80, turns, inside=inside) for turns, inside in ranks]
+    assert all_go_round([Pace(rank, 2, windows=(window, window)) for rank, window in enumerate(windows)]) == advances
 
 
 @pytest.mark.parametrize("sampled", [0, 2])
@@ -77,7 +79,9 @@ def test_a_rank_that_steps_at_its_own_rate_is_no_measure_of_the_others(steps):
 def test_a_rank_that_is_kept_from_its_core_is_named_only_after_minutes():
     waiter, crowded = pace(0, [0.4] * 24, 2), pace(1, [0] * 24, 2, awaits_core=0.4)
     assert named(waiter, crowded) == []
-    slowly = [Pace(p.rank, 2, spells=tuple(replace(s, at_s=60 * s.at_s) for s in p.spells)) for p in (waiter, crowded)]
+    slowly = [
+        Pace(p.rank, 2, windows=tuple(replace(s, at_s=60 * s.at_s) for s in p.windows)) for p in (waiter, crowded)
+    ]
     assert "waiting for a CPU core" in diagnose(Evidence("run", paces=tuple(slowly))).stragglers[0].summary
 
 
@@ -85,8 +89,8 @@ def test_a_week_of_spells_takes_no_more_room_than_an_afternoon_and_covers_all_of
     book, sizes = PaceBook([Member(1, 0, 2)], None), []
     for number in range(5040):
         spots = {Spot((Frame("train.py", number % 500 + n, "step"),), "", "trainer", 0): 0.2 for n in range(5)}
-        book.add([Reading(Spell(120.0 * number, 2.0, 80, 30), spots)], Terms(0))
+        book.add([Reading(SampleWindow(120.0 * number, 2.0, 80, 30), spots)], Terms(0))
         sizes.append(len(encode(Evidence("run", paces=book.paces))) if number in (150, 5039) else 0)
     assert sizes[-1] < 1.1 * sizes[150]
-    days = [int(spell.at_s // 86400) for spell in book.paces[0].spells]
+    days = [int(window.at_s // 86400) for window in book.paces[0].windows]
     assert min(map(days.count, range(7))) >= 3

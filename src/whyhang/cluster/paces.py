@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from whyhang.cluster.heartbeats import without_blocking
 from whyhang.cluster.packing import MAX_BYTES, pack, unpack
 from whyhang.model import Evidence, InputError, Pace
-from whyhang.model.pace import WINDOW
+from whyhang.model.pace import COMPARED_WINDOWS
 from whyhang.model.storage import write_atomically
 
 SUFFIX = ".pace"
@@ -23,7 +23,7 @@ def trade_paces(own_file: Path, paces: Sequence[Pace], since: float) -> tuple[Pa
 
     `since` is the folder's time of our start: a file from before it is of an earlier launch.
     """
-    recent = tuple(replace(pace, spells=pace.spells[-WINDOW:]) for pace in paces)
+    recent = tuple(replace(pace, windows=pace.windows[-COMPARED_WINDOWS:]) for pace in paces)
     write_atomically(own_file, pack(Evidence("run", paces=recent)))
     files = [file for file in own_file.parent.glob(f"*{SUFFIX}") if file != own_file]
     if len(files) >= _ALL_READ_UP_TO and all(pace.rank for pace in paces):
@@ -39,5 +39,5 @@ def trade_paces(own_file: Path, paces: Sequence[Pace], since: float) -> tuple[Pa
 
 def latest_paces(paces: Iterable[Pace]) -> tuple[Pace, ...]:
     """One for each rank."""
-    ordered = sorted(paces, key=lambda pace: (pace.spells[-1].at_s if pace.spells else -1, len(pace.spells)))
+    ordered = sorted(paces, key=lambda pace: (pace.windows[-1].at_s if pace.windows else -1, len(pace.windows)))
     return tuple(pace for _, pace in sorted({pace.rank: pace for pace in ordered}.items()))

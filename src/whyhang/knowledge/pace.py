@@ -6,7 +6,7 @@ from whyhang.knowledge import syntax
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import has, library_part, operation_in, own_stack, pickles_for_a_collective
 from whyhang.knowledge.waits import wait_in_library
-from whyhang.model import Pace, Snippet, Spell, Stack
+from whyhang.model import Pace, SampleWindow, Snippet, Stack
 from whyhang.model.pace import Doing
 
 _BY_WAIT: dict[str, Doing] = {
@@ -46,17 +46,17 @@ def _waits_at_a_store(stack: Stack, line: str) -> bool:
     return has(stack[:1], "elastic/utils/store.py") or (not library_part(stack) and syntax.waits_for_keys(line))
 
 
-def waiting_in_backward(spell: Spell) -> float:
+def waiting_in_backward(window: SampleWindow) -> float:
     """DDP waits for its peers within the pass, in C++. Only being parked tells that from computing gradients."""
-    backward = spell.inside.get("backward", 0.0)
-    if spell.calls is None:
+    backward = window.inside.get("backward", 0.0)
+    if window.calls is None:
         return backward
-    elsewhere = spell.inside.get("collective", 0.0) + spell.inside.get("thread", 0.0)
-    return min(backward, max(spell.calls.get("futex", 0.0) - elsewhere, 0.0))
+    elsewhere = window.inside.get("collective", 0.0) + window.inside.get("thread", 0.0)
+    return min(backward, max(window.calls.get("futex", 0.0) - elsewhere, 0.0))
 
 
-def waiting_in(pace: Pace, spell: Spell) -> float | None:
+def waiting_in(pace: Pace, window: SampleWindow) -> float | None:
     """On a device, the time that it had work queued. NCCL waits by spinning, so the one that idles is the late one."""
     if pace.on_device:
-        return spell.queued if spell.gpu_busy is None else spell.gpu_busy
-    return spell.inside.get("collective", 0.0) + waiting_in_backward(spell)
+        return window.queued if window.gpu_busy is None else window.gpu_busy
+    return window.inside.get("collective", 0.0) + waiting_in_backward(window)

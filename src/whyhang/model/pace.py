@@ -2,17 +2,19 @@
 
 from typing import Literal
 
+from msgspec import field
+
 from whyhang.model.code import Frame, Stack
 from whyhang.model.record import Record
 
-WINDOW = 24
+COMPARED_WINDOWS = 24
 """The latest spells, which are compared. Earlier ones are kept only for the picture, and ever fewer of them."""
 Doing = Literal["", "collective", "backward", "sync", "loader", "thread", "child", "io", "gc"]
 """What a stack is inside. `sync` waits for a device, and `thread` for another thread."""
 Reason = Literal["", "loader", "thread", "child", "io", "gc", "core", "device"]
 
 
-class Spell(Record, frozen=True):
+class SampleWindow(Record, frozen=True):
     """A few steps of one rank's training thread. Each plain number from `inside` on is a share of its length."""
 
     at_s: float
@@ -52,7 +54,7 @@ class Pace(Record, frozen=True):
     on_device: bool = False
     """Its collectives are queued, so its host runs ahead."""
     gpu: str | None = None
-    spells: tuple[Spell, ...] = ()
+    windows: tuple[SampleWindow, ...] = field(default=(), name="spells")
     spots: tuple[Spot, ...] = ()
     failure: str | None = None
     """Why the last spell could not be sampled."""

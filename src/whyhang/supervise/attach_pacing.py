@@ -5,12 +5,12 @@ import threading
 import time
 
 from whyhang.analysis.pace import compare
-from whyhang.analysis.pace.lateness import LEAST_SPELLS
+from whyhang.analysis.pace.lateness import LEAST_WINDOWS
 from whyhang.analysis.states.unprobed import all_go_round
 from whyhang.collect.deadline import Task
 from whyhang.collect.paces import PaceBook
 from whyhang.collect.probe_files import ProbeFolder
-from whyhang.collect.spells import LEAST_S, Member
+from whyhang.collect.windows import LEAST_S, Member
 from whyhang.model import Evidence, Pace, Process
 
 _LEAST_BUDGET_S = 20.0
@@ -46,14 +46,14 @@ class PaceSampler:
             book.sample(time.monotonic() - began, self._cancelled)
             comparison = compare(book.paces)
             is_over = book.paces == before or comparison.lacks in ("stacks", "readings")
-            if is_over or (len(book.paces[0].spells) >= LEAST_SPELLS and not comparison.is_open):
+            if is_over or (len(book.paces[0].windows) >= LEAST_WINDOWS and not comparison.is_open):
                 return
 
     @property
     def done(self) -> bool:
         """Or there is nothing to sample for now: no rank has gone round in two spells."""
-        recent = [spell for pace in self._book.paces for spell in pace.spells[-2:]]
-        return self._task.done or (len(recent) > len(self._book.paces) and not any(spell.turns for spell in recent))
+        recent = [window for pace in self._book.paces for window in pace.windows[-2:]]
+        return self._task.done or (len(recent) > len(self._book.paces) and not any(window.turns for window in recent))
 
     @property
     def saw_it_advance(self) -> bool:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from whyhang.collect.paces import PaceBook
 
 _WARM_UP_S = 1.0
-_SPELLS_BEFORE_A_NOTICE = 6
+_WINDOWS_BEFORE_A_NOTICE = 6
 _MOST_IN_A_HURRY, _HURRY_REGAINED_S = 24.0, 300.0
 _REST_PER_SECOND = 60.0
 """In the long run, a job rests this long for each second that it is sampled."""
@@ -81,7 +81,7 @@ class Pacer:
         if not ranks or (self._book and {m.pid for m in self._book.members} == {pid for pid, _ in ranks.values()}):
             return
         from whyhang.collect.paces import PaceBook  # A job of one process never needs these.
-        from whyhang.collect.spells import Member
+        from whyhang.collect.windows import Member
 
         members = [Member(pid, rank, f.world_size or 0, bool(f.devices), f.devices) for rank, (pid, f) in ranks.items()]
         self._book = PaceBook(sorted(members, key=lambda member: member.rank), self._probes)
@@ -93,7 +93,7 @@ class Pacer:
         from whyhang.analysis.pace import compare
 
         book.sample(time.monotonic() - self._began_at, self._cancelled)
-        theirs = self._exchange.trade_paces(book.paces) if book.paces[0].spells else ()
+        theirs = self._exchange.trade_paces(book.paces) if book.paces[0].windows else ()
         paces = latest_paces((*(theirs or ()), *book.paces))
         comparison = compare(paces)
         if comparison.lacks != "samples" or not self.stragglers:
@@ -103,9 +103,9 @@ class Pacer:
 
     def _plan(self, comparison: Comparison) -> None:
         assert self._book
-        now, spells = time.monotonic(), max(len(pace.spells) for pace in self._book.paces)
+        now, windows = time.monotonic(), max(len(pace.windows) for pace in self._book.paces)
         named = {rank for straggler in comparison.stragglers for rank in straggler.ranks}
-        is_early = spells < _SPELLS_BEFORE_A_NOTICE
+        is_early = windows < _WINDOWS_BEFORE_A_NOTICE
         if named - self._named and not is_early and self._notices < _MAX_NOTICES:
             self._named, self._notices, self._has_news = self._named | named, self._notices + 1, self._speaks
         self._hurry = min(self._hurry + (now - self._rested_at) / _HURRY_REGAINED_S, _MOST_IN_A_HURRY)

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from whyhang.analysis.pace.places import Pairs, locate
 from whyhang.knowledge.pace import waiting_in
-from whyhang.model import Pace, Spell, Straggler
+from whyhang.model import Pace, SampleWindow, Straggler
 from whyhang.model.conclusion import Comparison
-from whyhang.model.pace import WINDOW
+from whyhang.model.pace import COMPARED_WINDOWS
 
-LEAST_SPELLS, LEAST_TURNS = 4, 20
+LEAST_WINDOWS, LEAST_TURNS = 4, 20
 _LEAST_SHARE, _LEAST_SURE_SHARE = 0.15, 0.05
 _LEAST_NOISE = 0.04
 """Of one spell's share. A few spells may agree better by luck."""
@@ -31,13 +31,13 @@ _MAX_NAMED = 8
 def compare(paces: Sequence[Pace]) -> Comparison:
     if not paces or paces[0].world_size < 2:
         return Comparison()
-    sampled = [replace(pace, spells=spells) for pace in paces if (spells := _window(pace))]
+    sampled = [replace(pace, windows=windows) for pace in paces if (windows := _window(pace))]
     teams = [team for team in _in_step(sampled) if team[1:]]
     results = [_within(team) for team in teams]
     if not results:
         if any(pace.failure for pace in paces):
             return Comparison(lacks="stacks")
-        if any(pace.on_device and pace.spells and not _window(pace) for pace in paces):
+        if any(pace.on_device and pace.windows and not _window(pace) for pace in paces):
             return Comparison(lacks="readings")
         return Comparison(lacks="samples" if paces[1:] else "peers")
     found = _gathered([straggler for result in results for straggler in result.stragglers])
@@ -47,15 +47,17 @@ def compare(paces: Sequence[Pace]) -> Comparison:
     return Comparison(found, lacks, any(result.is_open for result in results))
 
 
-def _window(pace: Pace) -> tuple[Spell, ...]:
-    return tuple(s for s in pace.spells[-WINDOW:] if s.samples and s.length_s > 0 and waiting_in(pace, s) is not None)
+def _window(pace: Pace) -> tuple[SampleWindow, ...]:
+    return tuple(
+        s for s in pace.windows[-COMPARED_WINDOWS:] if s.samples and s.length_s > 0 and waiting_in(pace, s) is not None
+    )
 
 
 def _in_step(paces: Sequence[Pace]) -> Iterator[list[Pace]]:
     """An evaluator, a server or a team of its own makes steps at another rate, and waits for other things."""
 
     def rate(pace: Pace) -> float:
-        return sum(spell.steps or 0 for spell in pace.spells) / sum(spell.length_s for spell in pace.spells)
+        return sum(window.steps or 0 for window in pace.windows) / sum(window.length_s for window in pace.windows)
 
     team: list[Pace] = []
     for pace in sorted(paces, key=lambda pace: (pace.on_device, rate(pace))):
@@ -68,14 +70,14 @@ def _in_step(paces: Sequence[Pace]) -> Iterator[list[Pace]]:
 
 def _within(team: Sequence[Pace]) -> Comparison:
     """Each rank against a typical one: the one that half the ranks wait at least as much as."""
-    waits = {p.rank: statistics.fmean(waiting_in(p, s) or 0 for s in p.spells) for p in team}
+    waits = {p.rank: statistics.fmean(waiting_in(p, s) or 0 for s in p.windows) for p in team}
     ordered = sorted(team, key=lambda p: (-waits[p.rank], p.rank))
     usual, found, is_open = ordered[len(team) // 2 - 1], [], False
     # Workers are sampled in only one rank that is on time, which can be any of them.
     on_time = (p for p in ordered[len(team) // 2 :] if waits[usual.rank] - waits[p.rank] < _LEAST_SHARE)
     peers = [*ordered[: len(team) // 2][::-1], *on_time]
-    turns = [spell.turns for spell in usual.spells if spell.turns]
-    if sum(turns) < LEAST_TURNS or len(turns) < LEAST_SPELLS:
+    turns = [window.turns for window in usual.windows if window.turns]
+    if sum(turns) < LEAST_TURNS or len(turns) < LEAST_WINDOWS:
         return Comparison(lacks="samples", is_open=True)
     for pace in ordered[len(team) // 2 :]:
         pairs = _paired(pace, usual)
@@ -89,14 +91,14 @@ def _within(team: Sequence[Pace]) -> Comparison:
             found.append(straggler)
             is_open |= fair[-1] < straggler.share_of_time / 2
         elif not _is_sure(fair, len(team)):
-            is_open |= statistics.fmean(fair[-LEAST_SPELLS:]) >= _LEAST_SHARE or fair[-1] >= 2 * _LEAST_SHARE
+            is_open |= statistics.fmean(fair[-LEAST_WINDOWS:]) >= _LEAST_SHARE or fair[-1] >= 2 * _LEAST_SHARE
     return Comparison(found or list(_throttled(team)), "", is_open)
 
 
 def _paired(pace: Pace, usual: Pace) -> Pairs:
     """On two nodes, spells are not taken at once. One in which the usual rank never went round is of a stall."""
-    nearest = {min(usual.spells, key=lambda other: abs(other.at_s - own.at_s)).at_s: own for own in pace.spells}
-    return [(nearest[theirs.at_s], theirs) for theirs in usual.spells if theirs.at_s in nearest and theirs.turns]
+    nearest = {min(usual.windows, key=lambda other: abs(other.at_s - own.at_s)).at_s: own for own in pace.windows}
+    return [(nearest[theirs.at_s], theirs) for theirs in usual.windows if theirs.at_s in nearest and theirs.turns]
 
 
 def _do_the_same(pairs: Pairs) -> bool:
@@ -105,7 +107,7 @@ def _do_the_same(pairs: Pairs) -> bool:
     return bool(pairs[0][1].steps) or theirs > 0 or own < _LEAST_SURE_SHARE
 
 
-def _with_a_core(lead: float, pair: tuple[Spell, Spell]) -> float:
+def _with_a_core(lead: float, pair: tuple[SampleWindow, SampleWindow]) -> float:
     """What it would have been, had the rank got a core as readily as its peer."""
     delay = min(max(pair[0].awaits_core - pair[1].awaits_core, 0), 0.8)
     return (lead - delay) / (1 - delay)
@@ -114,7 +116,7 @@ def _with_a_core(lead: float, pair: tuple[Spell, Spell]) -> float:
 def _is_sure(leads: Sequence[float], ranks: int, least: float = _LEAST_SHARE) -> bool:
     """It is large, it is still so, and chance would give it less than once in a thousand times."""
     count = len(leads)
-    if count < LEAST_SPELLS or (mean := statistics.fmean(leads)) < least:
+    if count < LEAST_WINDOWS or (mean := statistics.fmean(leads)) < least:
         return False
     if statistics.fmean(leads[-max(count // 3, 2) :]) < max(least, mean / 2):
         return False
@@ -137,9 +139,9 @@ def _throttled(team: Sequence[Pace]) -> Iterator[Straggler]:
     """Every host waits alike for a slow GPU, and every GPU reads busy. Only its clock gives it away."""
 
     def clock(pace: Pace) -> float:
-        return statistics.median(spell.gpu_clock_mhz or 0 for spell in pace.spells)
+        return statistics.median(window.gpu_clock_mhz or 0 for window in pace.windows)
 
-    busy = (p for p in team if all(spell.gpu_clock_mhz and (spell.gpu_busy or 0) >= _SPINS for spell in p.spells))
+    busy = (p for p in team if all(window.gpu_clock_mhz and (window.gpu_busy or 0) >= _SPINS for window in p.windows))
     ordered = sorted(busy, key=lambda pace: (-clock(pace), pace.rank))
     for pace in ordered[len(ordered) // 2 :] if ordered[1:] else ():
         usual = ordered[len(ordered) // 2 - 1]

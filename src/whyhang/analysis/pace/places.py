@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from whyhang.knowledge.pace import waiting_in_backward
 from whyhang.knowledge.packages import package_of
-from whyhang.model import Frame, Pace, Spell, Spot, Straggler
+from whyhang.model import Frame, Pace, SampleWindow, Spot, Straggler
 from whyhang.model.pace import Reason
 
-Pairs = Sequence[tuple[Spell, Spell]]
+Pairs = Sequence[tuple[SampleWindow, SampleWindow]]
 """The late rank's spells, each with a usual rank's."""
 _HELPERS = {"loader": ("worker",), "thread": ("thread", "worker", "child"), "child": ("child",)}
 _ALWAYS, _FLAT_OUT = 0.97, 0.8
@@ -26,12 +26,12 @@ def locate(pace: Pace, peers: Sequence[Pace], pairs: Pairs, share: float) -> Str
             return None
         share = round(min(share, max(lead, excess)), 2)
 
-    def more(measure: Callable[[Spell], float]) -> bool:
+    def more(measure: Callable[[SampleWindow], float]) -> bool:
         return statistics.fmean(measure(mine) - measure(other) for mine, other in pairs) >= share / 2
 
     there = [spot for spot in own if at in spot.stack]
     doing = max(there, key=lambda spot: own[spot] - theirs.get(spot, 0)).doing if there else ""
-    if doing == "gc" or more(lambda spell: spell.collecting):
+    if doing == "gc" or more(lambda window: window.collecting):
         return Straggler((pace.rank,), share, at, "gc")
     helpers = _helpers(pace, peers, _HELPERS.get(doing, ()))
     if doing == "loader":
@@ -41,9 +41,9 @@ def locate(pace: Pace, peers: Sequence[Pace], pairs: Pairs, share: float) -> Str
     if helper := _awaited(helpers, share):
         return Straggler((pace.rank,), share, helper.stack[0], _reason(helper.doing), helper.where)
     reason = _reason(doing)
-    if not reason and more(lambda spell: (spell.calls or {}).get("io", 0)):
+    if not reason and more(lambda window: (window.calls or {}).get("io", 0)):
         reason = "io"
-    elif not reason and more(lambda spell: spell.awaits_core * 2 / 3):
+    elif not reason and more(lambda window: window.awaits_core * 2 / 3):
         reason = "core"
     return Straggler((pace.rank,), share, at, reason)
 
@@ -55,8 +55,8 @@ def _reason(doing: str) -> Reason:
 
 def _own_time(pace: Pace) -> dict[Spot, float]:
     """The spots of its training thread, without the time in which that waited for a peer or for its device."""
-    backward = sum(spell.inside.get("backward", 0) for spell in pace.spells)
-    computing = 1 - sum(map(waiting_in_backward, pace.spells)) / backward if backward and not pace.on_device else 0
+    backward = sum(window.inside.get("backward", 0) for window in pace.windows)
+    computing = 1 - sum(map(waiting_in_backward, pace.windows)) / backward if backward and not pace.on_device else 0
     weights = {"collective": 0, "backward": computing, "sync": not pace.on_device}
     spots = (spot for spot in pace.spots if spot.where == "trainer")
     return {Spot(s.stack, s.doing, s.where, 0): s.share * weights.get(s.doing, 1) for s in spots}
@@ -92,7 +92,7 @@ def _slack_of_loaders(pace: Pace, peers: Sequence[Pace]) -> float:
     """Among loaders that all work flat out, the one that started last stays last. That costs nothing."""
 
     def busy(paces: Sequence[Pace]) -> float | None:
-        known = [spell.workers_busy for one in paces for spell in one.spells if spell.workers_busy is not None]
+        known = [window.workers_busy for one in paces for window in one.windows if window.workers_busy is not None]
         return statistics.fmean(known) if known else None
 
     theirs = busy(peers)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import in_training, operation_in, own_frame
-from whyhang.model import Pace, Process, Spell, Thread
+from whyhang.model import Pace, Process, SampleWindow, Thread
 from whyhang.model.states import RENDEZVOUS
 
 _OFTEN, _TURNS = 0.2, 4
@@ -23,16 +23,16 @@ def seems_to_advance(processes: Sequence[Process]) -> bool:
 
 def all_go_round(paces: Sequence[Pace]) -> bool:
     """Every rank that spends time in collectives or backward passes has lately left them and come back, many times."""
-    recent = [pace.spells[-2:] for pace in paces]
-    within = ([s.inside.get("collective", 0) + s.inside.get("backward", 0) for s in spells] for spells in recent)
-    meeting = [spells for spells, shares in zip(recent, within, strict=True) if max(shares, default=0) >= _OFTEN]
-    if not meeting and any(spells and spells[-1].inside.get("backward") for spells in recent):
+    recent = [pace.windows[-2:] for pace in paces]
+    within = ([s.inside.get("collective", 0) + s.inside.get("backward", 0) for s in windows] for windows in recent)
+    meeting = [windows for windows, shares in zip(recent, within, strict=True) if max(shares, default=0) >= _OFTEN]
+    if not meeting and any(windows and windows[-1].inside.get("backward") for windows in recent):
         meeting = recent  # Ranks of an even job hardly wait. The backward pass tells their loop from one that polls.
     return bool(meeting) and all(map(_goes_round, meeting))
 
 
-def _goes_round(spells: Sequence[Spell]) -> bool:
-    return sum(spell.turns for spell in spells) >= _TURNS and spells[-1].turns > 0
+def _goes_round(windows: Sequence[SampleWindow]) -> bool:
+    return sum(window.turns for window in windows) >= _TURNS and windows[-1].turns > 0
 
 
 def _has_come_further(thread: Thread) -> bool:

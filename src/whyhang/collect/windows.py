@@ -18,7 +18,7 @@ from whyhang.collect.probe_files import ProbeFolder, Status
 from whyhang.collect.profiles import Profiler
 from whyhang.collect.spots import Spots, read_traces
 from whyhang.collect.syscalls import sleeps_in
-from whyhang.model import Gpu, Spell
+from whyhang.model import Gpu, SampleWindow
 
 LEAST_S = 2.0
 _SAMPLES, _MAX_RATE_HZ = 80, 40
@@ -39,7 +39,7 @@ class Member(NamedTuple):
 class Reading(NamedTuple):
     """Of one rank."""
 
-    spell: Spell | None = None
+    window: SampleWindow | None = None
     spots: Spots | None = None
     on_device: bool = False
     gpu: str | None = None
@@ -54,7 +54,7 @@ class Terms(NamedTuple):
     """By pid."""
 
 
-def sample_spell(
+def sample_window(
     members: Sequence[Member], probes: ProbeFolder | None, terms: Terms, cancelled: threading.Event
 ) -> list[Reading]:
     """With counters, it lasts until every rank has made a few steps. Empty if it was cancelled, or a rank ended."""
@@ -80,11 +80,11 @@ def sample_spell(
             return []
         for profiler in profilers:
             profiler.stop()
-        spells = [watch.spell(terms.at_s, length_s) for watch in watches]
+        windows = [watch.window(terms.at_s, length_s) for watch in watches]
         seen: list[Gpu] = []
         with contextlib.suppress(TimeoutError):
             seen = gpus.result(_GPU_DEADLINE_S + 1)
-        return [_reading(*parts, seen) for parts in zip(watches, profilers, spells, strict=True)]
+        return [_reading(*parts, seen) for parts in zip(watches, profilers, windows, strict=True)]
 
 
 def _follow(watches: Sequence["_Watch"], rate: int, limit_s: float, cancelled: threading.Event) -> float:
@@ -121,16 +121,18 @@ class _Watch:
             return 0
         return now.steps - first.steps if now.steps else now.turns - first.turns or now.collectives - first.collectives
 
-    def spell(self, at_s: float, length_s: float) -> Spell:
+    def window(self, at_s: float, length_s: float) -> SampleWindow:
         count, first, now = self.calls.total(), self.first, self._status()
         calls = {kind: round(times / count, 2) for kind, times in self.calls.items() if kind}
-        spell = Spell(round(at_s, 1), round(length_s, 1), 0, self.turns(), calls=None if None in self.calls else calls)
-        spell = replace(spell, awaits_core=round((self._delay_s() - self._delayed_s) / length_s, 2))
+        window = SampleWindow(
+            round(at_s, 1), round(length_s, 1), 0, self.turns(), calls=None if None in self.calls else calls
+        )
+        window = replace(window, awaits_core=round((self._delay_s() - self._delayed_s) / length_s, 2))
         if first is None or now is None:
-            return spell
+            return window
         looks = now.looks - first.looks
         return replace(
-            spell,
+            window,
             steps=now.steps - first.steps,
             collecting=round(min((now.collecting_ms - first.collecting_ms) / 1e3 / length_s, 1), 2),
             queued=round((now.queued_looks - first.queued_looks) / looks, 2) if looks else None,
@@ -147,21 +149,23 @@ def _read_gpus(over: threading.Event) -> list[Gpu]:
     return seen
 
 
-def _reading(watch: _Watch, profiler: Profiler, spell: Spell, gpus: Sequence[Gpu]) -> Reading:
+def _reading(watch: _Watch, profiler: Profiler, window: SampleWindow, gpus: Sequence[Gpu]) -> Reading:
     member = watch.member
     try:
         seen = read_traces(member.pid, profiler.traces())
     except OSError as error:
         return Reading(failure=error.strerror)
-    spell = replace(spell, samples=seen.samples, inside=seen.inside, turns=spell.turns if watch.first else seen.turns)
-    spell = replace(spell, workers_busy=seen.workers_busy)
+    window = replace(
+        window, samples=seen.samples, inside=seen.inside, turns=window.turns if watch.first else seen.turns
+    )
+    window = replace(window, workers_busy=seen.workers_busy)
     if not seen.trains_on_main:
-        spell = replace(spell, calls=None, awaits_core=0.0)
+        window = replace(window, calls=None, awaits_core=0.0)
     own = [gpu for gpu in gpus if member.pid in gpu.pids or (gpu.uuid or "").removeprefix("GPU-") in member.uuids]
     # Many ranks leave a context on GPU 0 too. Its own is the one with the fewest users.
     index = min(own, key=lambda gpu: len(gpu.pids)).index if own else None
     if own := [gpu for gpu in own if gpu.index == index and gpu.utilisation_percent is not None]:
         busy = statistics.fmean(gpu.utilisation_percent or 0 for gpu in own) / 100
-        spell = replace(spell, gpu_busy=round(busy, 2), gpu_clock_mhz=max(gpu.clock_mhz or 0 for gpu in own) or None)
+        window = replace(window, gpu_busy=round(busy, 2), gpu_clock_mhz=max(gpu.clock_mhz or 0 for gpu in own) or None)
     on_device = watch.first.on_device if watch.first else member.uses_gpu
-    return Reading(spell, seen.spots, on_device, own[0].name if own else None)
+    return Reading(window, seen.spots, on_device, own[0].name if own else None)
