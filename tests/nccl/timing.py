@@ -9,7 +9,7 @@ import random
 
 from nccl.simulator import FILE, SYNC_LINE
 
-from whyhang.model import Frame, Pace, SampleWindow, Spot
+from whyhang.model import Frame, Hotspot, Pace, SampleWindow
 
 KERNEL_S, LAUNCH_S, DELAY_LINE = 0.02, 0.001, 8
 _WINDOWS, _STEPS = 8, 12
@@ -66,9 +66,9 @@ def paces_of(layout, seed, source, late=None, behind=None, throttled=None):
             at_s = number * length + rank % 3 * 0.3
             windows[rank].append(SampleWindow(at_s, length, 80, _STEPS, _STEPS, {"sync": 1 - own}, **seen))
             delays[rank].append(own)
-    return [Pace(rank, layout.size, True, "H100", tuple(windows[rank]), _spots(delays[rank][-1])) for rank in ranks]
+    return [Pace(rank, layout.size, True, "H100", tuple(windows[rank]), _hotspots(delays[rank][-1])) for rank in ranks]
 
 
-def _spots(own):
+def _hotspots(own):
     line, sync = (Frame(FILE, number, "train_step") for number in (DELAY_LINE, SYNC_LINE))
-    return Spot((line,), "", "trainer", own), Spot((sync,), "sync", "trainer", 1 - own)
+    return Hotspot((line,), "", "trainer", own), Hotspot((sync,), "sync", "trainer", 1 - own)

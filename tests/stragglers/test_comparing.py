@@ -9,7 +9,7 @@ from whyhang.analysis.states.unprobed import all_go_round
 from whyhang.collect.paces import PaceBook
 from whyhang.collect.windows import Member, Reading, Terms
 from whyhang.diagnosing import diagnose
-from whyhang.model import Evidence, Frame, Pace, SampleWindow, Spot
+from whyhang.model import Evidence, Frame, Hotspot, Pace, SampleWindow
 from whyhang.model.storage import decode, encode
 
 
@@ -57,7 +57,7 @@ def test_ranks_that_hardly_wait_advance_if_all_go_round_and_one_is_seen_to_train
 @pytest.mark.parametrize(("busy", "late"), [(0.0, [1]), (1.0, [])])
 def test_a_loader_is_compared_with_that_of_whichever_peer_was_sampled(sampled, busy, late):
     def at(line, doing, paced):
-        return replace(paced, spots=(Spot((Frame("train.py", line, "main"),), doing, "trainer", 0.9),))
+        return replace(paced, hotspots=(Hotspot((Frame("train.py", line, "main"),), doing, "trainer", 0.9),))
 
     peers = (pace(n, [wait] * 6, workers_busy=busy if n == sampled else None) for n, wait in ((0, 0.88), (2, 0.87)))
     assert named(at(5, "loader", pace(1, [0] * 6, workers_busy=1.0)), *(at(9, "collective", p) for p in peers)) == late
@@ -88,8 +88,8 @@ def test_a_rank_that_is_kept_from_its_core_is_named_only_after_minutes():
 def test_a_week_of_spells_takes_no_more_room_than_an_afternoon_and_covers_all_of_it():
     book, sizes = PaceBook([Member(1, 0, 2)], None), []
     for number in range(5040):
-        spots = {Spot((Frame("train.py", number % 500 + n, "step"),), "", "trainer", 0): 0.2 for n in range(5)}
-        book.add([Reading(SampleWindow(120.0 * number, 2.0, 80, 30), spots)], Terms(0))
+        hotspots = {Hotspot((Frame("train.py", number % 500 + n, "step"),), "", "trainer", 0): 0.2 for n in range(5)}
+        book.add([Reading(SampleWindow(120.0 * number, 2.0, 80, 30), hotspots)], Terms(0))
         sizes.append(len(encode(Evidence("run", paces=book.paces))) if number in (150, 5039) else 0)
     assert sizes[-1] < 1.1 * sizes[150]
     days = [int(window.at_s // 86400) for window in book.paces[0].windows]

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from whyhang.collect.hotspots import Hotspots
 from whyhang.collect.probe_files import ProbeFolder
-from whyhang.collect.spots import Spots
 from whyhang.collect.windows import LEAST_S, Member, Reading, Terms, sample_window
-from whyhang.model import Pace, SampleWindow, Spot
+from whyhang.model import Hotspot, Pace, SampleWindow
 from whyhang.model.pace import COMPARED_WINDOWS
 
-_MAX_EARLIER, _MAX_SPOTS = 48, 32
+_MAX_EARLIER, _MAX_HOTSPOTS = 48, 32
 _MAX_FOLLOWED = 2
 _WORTH_FOLLOWING = 0.1
 
@@ -21,7 +21,7 @@ class PaceBook:
     def __init__(self, members: Sequence[Member], probes: ProbeFolder | None) -> None:
         self.members, self._probes = members, probes
         self.paces = tuple(Pace(member.rank, member.world_size) for member in members)
-        self._spots: list[collections.deque[tuple[Spots, bool]]] = [
+        self._hotspots: list[collections.deque[tuple[Hotspots, bool]]] = [
             collections.deque(maxlen=COMPARED_WINDOWS) for _ in members
         ]
         self.expected_s = LEAST_S
@@ -36,9 +36,9 @@ class PaceBook:
         for place, reading in enumerate(readings):
             pace = replace(paces[place], failure=reading.failure)
             if reading.window:
-                self._spots[place].append((reading.spots or {}, self.members[place].pid in terms.with_children))
-                windows, spots = _thinned((*pace.windows, reading.window)), _usual(self._spots[place])
-                pace = replace(pace, on_device=reading.on_device, gpu=reading.gpu, windows=windows, spots=spots)
+                self._hotspots[place].append((reading.hotspots or {}, self.members[place].pid in terms.with_children))
+                windows, hotspots = _thinned((*pace.windows, reading.window)), _usual(self._hotspots[place])
+                pace = replace(pace, on_device=reading.on_device, gpu=reading.gpu, windows=windows, hotspots=hotspots)
                 self.expected_s = reading.window.length_s if self._probes else self.expected_s
             paces[place] = pace
         self.paces = tuple(paces)
@@ -62,11 +62,11 @@ def _thinned(windows: tuple[SampleWindow, ...]) -> tuple[SampleWindow, ...]:
     return (*windows[:spare], *windows[spare + 1 :])
 
 
-def _usual(window: Sequence[tuple[Spots, bool]]) -> tuple[Spot, ...]:
-    shares: dict[Spot, float] = collections.defaultdict(float)
+def _usual(window: Sequence[tuple[Hotspots, bool]]) -> tuple[Hotspot, ...]:
+    shares: dict[Hotspot, float] = collections.defaultdict(float)
     followed = sum(with_children for _, with_children in window)
-    for spots, _ in window:
-        for spot, share in spots.items():
-            shares[spot] += share / (len(window) if spot.where in ("trainer", "thread") else max(followed, 1))
-    common = sorted(shares, key=lambda spot: -shares[spot])[:_MAX_SPOTS]
-    return tuple(replace(spot, share=round(shares[spot], 3)) for spot in common)
+    for hotspots, _ in window:
+        for hotspot, share in hotspots.items():
+            shares[hotspot] += share / (len(window) if hotspot.where in ("trainer", "thread") else max(followed, 1))
+    common = sorted(shares, key=lambda hotspot: -shares[hotspot])[:_MAX_HOTSPOTS]
+    return tuple(replace(hotspot, share=round(shares[hotspot], 3)) for hotspot in common)

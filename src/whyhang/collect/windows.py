@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from whyhang.collect import procfs
 from whyhang.collect.deadline import Task
 from whyhang.collect.gpu import read_gpus
+from whyhang.collect.hotspots import Hotspots, read_traces
 from whyhang.collect.probe_files import ProbeFolder, Status
 from whyhang.collect.profiles import Profiler
-from whyhang.collect.spots import Spots, read_traces
 from whyhang.collect.syscalls import sleeps_in
 from whyhang.model import Gpu, SampleWindow
 
@@ -40,7 +40,7 @@ class Reading(NamedTuple):
     """Of one rank."""
 
     window: SampleWindow | None = None
-    spots: Spots | None = None
+    hotspots: Hotspots | None = None
     on_device: bool = False
     gpu: str | None = None
     failure: str | None = None
@@ -168,4 +168,4 @@ def _reading(watch: _Watch, profiler: Profiler, window: SampleWindow, gpus: Sequ
         busy = statistics.fmean(gpu.utilisation_percent or 0 for gpu in own) / 100
         window = replace(window, gpu_busy=round(busy, 2), gpu_clock_mhz=max(gpu.clock_mhz or 0 for gpu in own) or None)
     on_device = watch.first.on_device if watch.first else member.uses_gpu
-    return Reading(window, seen.spots, on_device, own[0].name if own else None)
+    return Reading(window, seen.hotspots, on_device, own[0].name if own else None)

@@ -7,7 +7,7 @@ from whyhang.model.errors import InputError, Unreadable
 from whyhang.model.evidence import Check, Ending, Event, Evidence, Gap, Gpu, Machine, Recovery, Stall
 from whyhang.model.history import Call, GroupLog, History, Pending, Quote
 from whyhang.model.job import Job
-from whyhang.model.pace import Pace, SampleWindow, Spot, Straggler
+from whyhang.model.pace import Hotspot, Pace, SampleWindow, Straggler
 from whyhang.model.process import Activity, Error, Exit, Lock, OpenFile, Process, Rendezvous, Syscall, Thread
 from whyhang.model.record import Record
 from whyhang.model.states import Basis, Position, State, Wait, WaitKind
@@ -37,6 +37,7 @@ __all__ = [
     "Gpu",
     "GroupLog",
     "History",
+    "Hotspot",
     "InputError",
     "Job",
     "Lock",
@@ -53,7 +54,6 @@ __all__ = [
     "Rendezvous",
     "SampleWindow",
     "Snippet",
-    "Spot",
     "Stack",
     "Stall",
     "State",

@@ -38,7 +38,7 @@ class SampleWindow(Record, frozen=True):
     gpu_clock_mhz: int | None = None
 
 
-class Spot(Record, frozen=True):
+class Hotspot(Record, frozen=True):
     """A place where time went, over the window."""
 
     stack: Stack
@@ -55,7 +55,7 @@ class Pace(Record, frozen=True):
     """Its collectives are queued, so its host runs ahead."""
     gpu: str | None = None
     windows: tuple[SampleWindow, ...] = field(default=(), name="spells")
-    spots: tuple[Spot, ...] = ()
+    hotspots: tuple[Hotspot, ...] = field(default=(), name="spots")
     failure: str | None = None
     """Why the last spell could not be sampled."""
 

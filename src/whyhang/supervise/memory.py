@@ -36,7 +36,7 @@ class Mark(Record, frozen=True):
     time: float = 0.0
 
     @property
-    def spot(self) -> object:
+    def hotspot(self) -> object:
         """Equal for the same hang."""
         return self.cause, self.file, self.line, self.step, self.calls
 
@@ -95,7 +95,7 @@ class Memory:
 
 
 def _compared(mark: Mark, earlier: list[Mark]) -> tuple[str, ...]:
-    if same := [other for other in earlier if other.spot == mark.spot]:
+    if same := [other for other in earlier if other.hotspot == mark.hotspot]:
         where = "at the same " + (f"step and line ({mark.when}, {mark.place})" if mark.step else f"line ({mark.place})")
         return (f"This command hung {where} {_times(len(same))} before. That points to the code or the data.",)
     if not earlier:

@@ -22,7 +22,7 @@ class Restarts:
 
     def decide(self, hang: Mark, spans_nodes: bool, evidence_at: str) -> tuple[bool, str]:
         """Whether to start again, and what to tell the user."""
-        action = on_stopped([mark.spot for mark in (*self._hangs, hang)], self._limit, spans_nodes)
+        action = on_stopped([mark.hotspot for mark in (*self._hangs, hang)], self._limit, spans_nodes)
         if action != "restart":
             return False, _GIVEN_UP[action].format(self._limit)
         self._hangs.append(hang)

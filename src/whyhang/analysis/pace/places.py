@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from whyhang.knowledge.pace import waiting_in_backward
 from whyhang.knowledge.packages import package_of
-from whyhang.model import Frame, Pace, SampleWindow, Spot, Straggler
+from whyhang.model import Frame, Hotspot, Pace, SampleWindow, Straggler
 from whyhang.model.pace import Reason
 
 Pairs = Sequence[tuple[SampleWindow, SampleWindow]]
@@ -20,7 +20,7 @@ def locate(pace: Pace, peers: Sequence[Pace], pairs: Pairs, share: float) -> Str
     """`peers` begins with the usual rank. None where it is late, but is seen to do nothing that they do not."""
     own, theirs = _own_time(pace), _own_time(peers[0])
     lead = max(sum(own.values()) - sum(theirs.values()), 0)
-    at, excess = _place(own, theirs, pace.spots, lead)
+    at, excess = _place(own, theirs, pace.hotspots, lead)
     if pace.on_device:
         if excess < share / 3:
             return None
@@ -29,14 +29,14 @@ def locate(pace: Pace, peers: Sequence[Pace], pairs: Pairs, share: float) -> Str
     def more(measure: Callable[[SampleWindow], float]) -> bool:
         return statistics.fmean(measure(mine) - measure(other) for mine, other in pairs) >= share / 2
 
-    there = [spot for spot in own if at in spot.stack]
-    doing = max(there, key=lambda spot: own[spot] - theirs.get(spot, 0)).doing if there else ""
+    there = [hotspot for hotspot in own if at in hotspot.stack]
+    doing = max(there, key=lambda hotspot: own[hotspot] - theirs.get(hotspot, 0)).doing if there else ""
     if doing == "gc" or more(lambda window: window.collecting):
         return Straggler((pace.rank,), share, at, "gc")
     helpers = _helpers(pace, peers, _HELPERS.get(doing, ()))
     if doing == "loader":
         share = round(min(share, _slack_of_loaders(pace, peers)), 2)
-    elif helpers and helpers[0][1] < share / 4 and any(spot.share >= _FLAT_OUT for spot, _ in helpers):
+    elif helpers and helpers[0][1] < share / 4 and any(hotspot.share >= _FLAT_OUT for hotspot, _ in helpers):
         return None  # As with loaders.
     if helper := _awaited(helpers, share):
         return Straggler((pace.rank,), share, helper.stack[0], _reason(helper.doing), helper.where)
@@ -53,32 +53,32 @@ def _reason(doing: str) -> Reason:
     return next((reason for reason in reasons if reason == doing), "")
 
 
-def _own_time(pace: Pace) -> dict[Spot, float]:
+def _own_time(pace: Pace) -> dict[Hotspot, float]:
     """The spots of its training thread, without the time in which that waited for a peer or for its device."""
     backward = sum(window.inside.get("backward", 0) for window in pace.windows)
     computing = 1 - sum(map(waiting_in_backward, pace.windows)) / backward if backward and not pace.on_device else 0
     weights = {"collective": 0, "backward": computing, "sync": not pace.on_device}
-    spots = (spot for spot in pace.spots if spot.where == "trainer")
-    return {Spot(s.stack, s.doing, s.where, 0): s.share * weights.get(s.doing, 1) for s in spots}
+    hotspots = (hotspot for hotspot in pace.hotspots if hotspot.where == "trainer")
+    return {Hotspot(s.stack, s.doing, s.where, 0): s.share * weights.get(s.doing, 1) for s in hotspots}
 
 
 def _place(
-    own: dict[Spot, float], theirs: dict[Spot, float], spots: Sequence[Spot], lead: float
+    own: dict[Hotspot, float], theirs: dict[Hotspot, float], hotspots: Sequence[Hotspot], lead: float
 ) -> tuple[Frame | None, float]:
     """The innermost line under which half of its lead is spent, or else the one line that has the most of it."""
     under: dict[Frame, float] = collections.defaultdict(float)
     on: dict[Frame, float] = collections.defaultdict(float)
     depths: dict[Frame, int] = {}
     for table, sign in ((own, 1), (theirs, -1)):
-        for spot, share in table.items():
-            for place, frame in enumerate(dict.fromkeys(spot.stack)):
+        for hotspot, share in table.items():
+            for place, frame in enumerate(dict.fromkeys(hotspot.stack)):
                 under[frame] += sign * share
                 on[frame] += sign * share * (place == 0)
-                depths[frame] = max(depths.get(frame, 0), len(spot.stack) - place)
-    everything = sum(spot.share for spot in spots if spot.where == "trainer")
+                depths[frame] = max(depths.get(frame, 0), len(hotspot.stack) - place)
+    everything = sum(hotspot.share for hotspot in hotspots if hotspot.where == "trainer")
 
     def is_always_there(frame: Frame) -> bool:
-        within = (spot.share for spot in spots if spot.where == "trainer" and frame in spot.stack[1:])
+        within = (hotspot.share for hotspot in hotspots if hotspot.where == "trainer" and frame in hotspot.stack[1:])
         return sum(within) >= _ALWAYS * everything
 
     large = [frame for frame in under if under[frame] >= lead / 2 > 0 and not is_always_there(frame)]
@@ -99,25 +99,31 @@ def _slack_of_loaders(pace: Pace, peers: Sequence[Pace]) -> float:
     return 0.0 if theirs is None else 1 - theirs / (busy([pace]) or 1)
 
 
-def _helpers(pace: Pace, peers: Sequence[Pace], kinds: Sequence[str]) -> list[tuple[Spot, float]]:
+def _helpers(pace: Pace, peers: Sequence[Pace], kinds: Sequence[str]) -> list[tuple[Hotspot, float]]:
     """The lines of its workers, threads or children, each with the share by which it is busier there than a peer's."""
-    has_own_code = any(package_of(frame.file) is None for spot in pace.spots for frame in spot.stack)
+    has_own_code = any(package_of(frame.file) is None for hotspot in pace.hotspots for frame in hotspot.stack)
 
     def lines(one: Pace) -> dict[Frame, float]:
         shares: dict[Frame, float] = collections.defaultdict(float)
-        for spot in one.spots:
-            if spot.where in kinds and spot.stack and (package_of(spot.stack[0].file) is None or not has_own_code):
-                shares[spot.stack[0]] += spot.share
+        for hotspot in one.hotspots:
+            if (
+                hotspot.where in kinds
+                and hotspot.stack
+                and (package_of(hotspot.stack[0].file) is None or not has_own_code)
+            ):
+                shares[hotspot.stack[0]] += hotspot.share
         return shares
 
     own, theirs = lines(pace), list(map(lines, peers[:_MAX_PEERS]))
-    spots = {spot.stack[0]: spot for spot in pace.spots[::-1] if spot.where in kinds and spot.stack}
-    found = ((spots[line], share - max(peer.get(line, 0) for peer in theirs)) for line, share in own.items())
+    hotspots = {
+        hotspot.stack[0]: hotspot for hotspot in pace.hotspots[::-1] if hotspot.where in kinds and hotspot.stack
+    }
+    found = ((hotspots[line], share - max(peer.get(line, 0) for peer in theirs)) for line, share in own.items())
     return sorted(found, key=lambda pair: -pair[1])
 
 
-def _awaited(helpers: Sequence[tuple[Spot, float]], share: float) -> Spot | None:
+def _awaited(helpers: Sequence[tuple[Hotspot, float]], share: float) -> Hotspot | None:
     """Unless another has as good a claim."""
-    rivals = [spot for spot, lead in helpers if lead >= max(share / 4, helpers[0][1] / 2)]
-    tasks = {spot.where if spot.where == "worker" else spot.stack[-1].function for spot in rivals}
+    rivals = [hotspot for hotspot, lead in helpers if lead >= max(share / 4, helpers[0][1] / 2)]
+    tasks = {hotspot.where if hotspot.where == "worker" else hotspot.stack[-1].function for hotspot in rivals}
     return rivals[0] if len(tasks) == 1 else None

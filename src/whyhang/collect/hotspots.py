@@ -13,12 +13,12 @@ from whyhang.collect.profiles import Trace
 from whyhang.collect.source import read_snippet
 from whyhang.knowledge.pace import doing_in
 from whyhang.knowledge.stacks import awaits_orders, in_loader_worker, in_training, is_housekeeping, own_code, own_stack
-from whyhang.model import Spot, Stack
+from whyhang.model import Hotspot, Stack
 from whyhang.model.pace import Doing
 
-Spots = dict[Spot, float]
+Hotspots = dict[Hotspot, float]
 """The share of each, apart from the spot, whose own is left at zero."""
-_MAX_FRAMES, _MAX_SPOTS = 12, 64
+_MAX_FRAMES, _MAX_HOTSPOTS = 12, 64
 _RARE = 0.03
 
 
@@ -26,7 +26,7 @@ class Seen(NamedTuple):
     samples: int
     turns: int
     inside: dict[Doing, float]
-    spots: Spots
+    hotspots: Hotspots
     trains_on_main: bool
     workers_busy: float | None
 
@@ -46,20 +46,20 @@ def read_traces(pid: int, traces: Sequence[Trace]) -> Seen:
         snippets = (read_snippet(os.path.join(directory, f.file), f.file, f.line) for f in own_code(stack))
         return doing_in(stack, line, [snippet for snippet in snippets if snippet])
 
-    spots: collections.Counter[Spot] = collections.Counter()
+    hotspots: collections.Counter[Hotspot] = collections.Counter()
     for trace in traces:
         for stack, times in collections.Counter(trace.stacks).items():
-            spot = Spot(own_code(stack)[:_MAX_FRAMES], "", "trainer", 0)
+            hotspot = Hotspot(own_code(stack)[:_MAX_FRAMES], "", "trainer", 0)
             if trace is trainer:
-                spots[Spot(spot.stack, doing(stack), "trainer", 0)] += times
-            elif spot.stack and not is_housekeeping(stack) and doing(stack) != "thread":
+                hotspots[Hotspot(hotspot.stack, doing(stack), "trainer", 0)] += times
+            elif hotspot.stack and not is_housekeeping(stack) and doing(stack) != "thread":
                 is_a_worker = in_loader_worker(stack)
                 where = "worker" if is_a_worker else "thread" if trace.pid == pid else "child"
-                spots[Spot(spot.stack, doing(stack), where, 0)] += times  # type: ignore[arg-type]
+                hotspots[Hotspot(hotspot.stack, doing(stack), where, 0)] += times  # type: ignore[arg-type]
     inside = collections.Counter(map(doing, trainer.stacks))
     linecache.clearcache()
     shares: dict[Doing, float] = {kind: round(times / count, 2) for kind, times in inside.items() if kind}
-    common = {spot: times / count for spot, times in spots.most_common(_MAX_SPOTS)}
+    common = {hotspot: times / count for hotspot, times in hotspots.most_common(_MAX_HOTSPOTS)}
     fetching = [not awaits_orders(stack) for trace in traces for stack in trace.stacks if in_loader_worker(stack)]
     busy = round(sum(fetching) / len(fetching), 2) if fetching else None
     return Seen(count, _turns(trainer.stacks), shares, common, trainer.main or len(own) == 1, busy)
