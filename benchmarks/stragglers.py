@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from whyhang.collect.paces import PaceBook
+from whyhang.collect.paces import SampleHistory
 from whyhang.collect.windows import Member
 
 JOBS = Path(__file__).parent.parent / "tests" / "stragglers" / "jobs"
@@ -83,13 +83,13 @@ def even(options):
 def cost(options):
     """Spells and rests in random order, in pairs. Each gives the mean of its steps."""
     job = subprocess.Popen([sys.executable, "-W", "ignore", "-c", TIMED], env=ENVIRONMENT, stdout=subprocess.PIPE)
-    ends, book, order, ratios = [], PaceBook([Member(job.pid, 0, 2)], None), random.Random(0), []
+    ends, sample_history, order, ratios = [], SampleHistory([Member(job.pid, 0, 2)], None), random.Random(0), []
     job.stdout.readline()
     threading.Thread(target=lambda: ends.extend(map(float, job.stdout)), daemon=True).start()
 
     def step_s(sampled):
         first = len(ends)
-        book.sample(0, threading.Event()) if sampled else time.sleep(2)
+        sample_history.sample(0, threading.Event()) if sampled else time.sleep(2)
         return (ends[-1] - ends[first]) / (len(ends) - 1 - first)
 
     used = sum(psutil.Process().cpu_times()[:4])

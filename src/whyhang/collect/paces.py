@@ -17,7 +17,7 @@ _MAX_FOLLOWED = 2
 _WORTH_FOLLOWING = 0.1
 
 
-class PaceBook:
+class SampleHistory:
     def __init__(self, members: Sequence[Member], probes: ProbeFolder | None) -> None:
         self.members, self._probes = members, probes
         self.paces = tuple(Pace(member.rank, member.world_size) for member in members)

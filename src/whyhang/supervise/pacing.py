@@ -17,7 +17,7 @@ from whyhang.model import Pace, Straggler
 from whyhang.model.conclusion import Comparison
 
 if TYPE_CHECKING:
-    from whyhang.collect.paces import PaceBook
+    from whyhang.collect.paces import SampleHistory
 
 _WARM_UP_S = 1.0
 _WINDOWS_BEFORE_A_NOTICE = 6
@@ -31,7 +31,7 @@ _ENDING_S = 4.0
 class Pacer:
     def __init__(self, probes: ProbeFolder, exchange: Exchange) -> None:
         self._probes, self._exchange = probes, exchange
-        self._book: PaceBook | None = None
+        self._sample_history: SampleHistory | None = None
         self._pids: set[int] = set()
         self._task: Task[Comparison] | None = None
         self._cancelled = threading.Event()
@@ -52,8 +52,8 @@ class Pacer:
             return
         if statuses.keys() != self._pids:
             self._open(statuses)
-        if (book := self._book) and time.monotonic() >= self._due_at:
-            self._task = Task(lambda: self._sample(book))
+        if (sample_history := self._sample_history) and time.monotonic() >= self._due_at:
+            self._task = Task(lambda: self._sample(sample_history))
 
     def has_news(self) -> bool:
         """Once for each rank that is newly found to hold the others up."""
@@ -78,32 +78,34 @@ class Pacer:
             else:
                 self._pids.remove(pid)  # To be asked again.
         ranks = max(worlds.values(), key=len, default={})
-        if not ranks or (self._book and {m.pid for m in self._book.members} == {pid for pid, _ in ranks.values()}):
+        if not ranks or (
+            self._sample_history and {m.pid for m in self._sample_history.members} == {pid for pid, _ in ranks.values()}
+        ):
             return
-        from whyhang.collect.paces import PaceBook  # A job of one process never needs these.
+        from whyhang.collect.paces import SampleHistory  # A job of one process never needs these.
         from whyhang.collect.windows import Member
 
         members = [Member(pid, rank, f.world_size or 0, bool(f.devices), f.devices) for rank, (pid, f) in ranks.items()]
-        self._book = PaceBook(sorted(members, key=lambda member: member.rank), self._probes)
+        self._sample_history = SampleHistory(sorted(members, key=lambda member: member.rank), self._probes)
         self._began_at, self._hurry = time.monotonic(), _MOST_IN_A_HURRY
         self._due_at = self._rested_at = self._began_at + _WARM_UP_S
-        self.paces = self.paces or self._book.paces
+        self.paces = self.paces or self._sample_history.paces
 
-    def _sample(self, book: "PaceBook") -> Comparison:
+    def _sample(self, sample_history: "SampleHistory") -> Comparison:
         from whyhang.analysis.pace import compare
 
-        book.sample(time.monotonic() - self._began_at, self._cancelled)
-        theirs = self._exchange.trade_paces(book.paces) if book.paces[0].windows else ()
-        paces = latest_paces((*(theirs or ()), *book.paces))
+        sample_history.sample(time.monotonic() - self._began_at, self._cancelled)
+        theirs = self._exchange.trade_paces(sample_history.paces) if sample_history.paces[0].windows else ()
+        paces = latest_paces((*(theirs or ()), *sample_history.paces))
         comparison = compare(paces)
         if comparison.lacks != "samples" or not self.stragglers:
             self.paces, self.stragglers = paces, comparison.stragglers
-        self._speaks = theirs == () or book.paces[0].rank == 0
+        self._speaks = theirs == () or sample_history.paces[0].rank == 0
         return comparison
 
     def _plan(self, comparison: Comparison) -> None:
-        assert self._book
-        now, windows = time.monotonic(), max(len(pace.windows) for pace in self._book.paces)
+        assert self._sample_history
+        now, windows = time.monotonic(), max(len(pace.windows) for pace in self._sample_history.paces)
         named = {rank for straggler in comparison.stragglers for rank in straggler.ranks}
         is_early = windows < _WINDOWS_BEFORE_A_NOTICE
         if named - self._named and not is_early and self._notices < _MAX_NOTICES:
@@ -116,4 +118,4 @@ class Pacer:
         if wants_more and self._hurry >= 1:
             self._hurry, self._due_at = self._hurry - 1, now
         else:
-            self._due_at = now + min((now - self._began_at) / 3, _REST_PER_SECOND * self._book.expected_s)
+            self._due_at = now + min((now - self._began_at) / 3, _REST_PER_SECOND * self._sample_history.expected_s)
