@@ -4,15 +4,19 @@ from whyhang.analysis.diagnose import conclude
 from whyhang.analysis.graph import Graph
 from whyhang.analysis.picture import roster
 from whyhang.analysis.states import Scene
-from whyhang.model import Diagnosis, Evidence, Party
-from whyhang.wording.compose import in_words, party_of
+from whyhang.model import DescribedGroup, Diagnosis, Evidence
+from whyhang.wording.compose import describe_group, in_words
 
 
 def diagnose(evidence: Evidence) -> Diagnosis:
     return in_words(conclude(evidence))
 
 
-def each_rank(evidence: Evidence) -> list[tuple[Party, int | None]]:
+def each_rank(evidence: Evidence) -> list[tuple[DescribedGroup, int | None]]:
     """What it is doing, and its step."""
-    crowds = roster(Graph(Scene(evidence)))
-    return [(party_of(crowd), process.step) for crowd in crowds if (process := crowd.states[0].process)]
+    state_groups = roster(Graph(Scene(evidence)))
+    return [
+        (describe_group(state_group), process.step)
+        for state_group in state_groups
+        if (process := state_group.states[0].process)
+    ]

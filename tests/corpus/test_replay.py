@@ -68,7 +68,7 @@ def steps_for(evidence):
 def test_whatever_names_ranks_has_a_picture_of_them(case):
     for diagnosis in map(diagnose, filter(None, (evidence_of(case), log_of(case)))):
         for finding in diagnosis.findings[:1]:
-            assert diagnosis.parties or not (finding.culprit_ranks or finding.waiting_ranks)
+            assert diagnosis.state_groups or not (finding.culprit_ranks or finding.waiting_ranks)
 
 
 def with_one_thing_less(evidence):

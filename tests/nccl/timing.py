@@ -27,11 +27,13 @@ def run_step(layout, host_s, behind_s, speed):
     free = {rank: host_s[rank] + LAUNCH_S for rank in queues}
     while any(queues.values()):
         for rank, ops in queues.items():
-            party = ({rank, ops[0].peer} if ops[0].peer is not None else members[ops[0].group]) if ops else ()
-            have_come = party and all(queues[other] and queues[other][0].group == ops[0].group for other in party)
+            state_group = ({rank, ops[0].peer} if ops[0].peer is not None else members[ops[0].group]) if ops else ()
+            have_come = state_group and all(
+                queues[other] and queues[other][0].group == ops[0].group for other in state_group
+            )
             if have_come and (ops[0].peer is None or queues[ops[0].peer][0].peer == rank):
-                end = max(free[other] + KERNEL_S / speed[other] for other in party)
-                for other in party:
+                end = max(free[other] + KERNEL_S / speed[other] for other in state_group)
+                for other in state_group:
                     free[other] = end
                     queues[other].popleft()
     length = max(*free.values(), *own.values())

@@ -1,7 +1,7 @@
 """Made-up evidence and diagnoses, of any size, for the reports to render."""
 
 from whyhang.model.code import Frame, Snippet
-from whyhang.model.diagnosis import Diagnosis, Divergence, Finding, Party
+from whyhang.model.diagnosis import DescribedGroup, Diagnosis, Divergence, Finding
 from whyhang.model.evidence import Check, Evidence, Gap, Gpu, Machine
 from whyhang.model.history import Call, GroupLog, History, Pending, pack_calls
 from whyhang.model.process import Error, Process, Thread
@@ -57,15 +57,17 @@ def mismatch(size, word=""):
         source=((30, "    if positive.any():"), (31, line)),
         divergence=Divergence("0", 31),
     )  # fmt: skip
-    parties = (
-        Party(f"rank {odd}{word}", f"waits in all_gather 60{word}", (odd,), loss, at_bottom=True, waits_for=(1,)),
-        Party(name_ranks(others), "waits in all_reduce 60", others, BACKWARD, waits_for=(0,)),
+    state_groups = (
+        DescribedGroup(
+            f"rank {odd}{word}", f"waits in all_gather 60{word}", (odd,), loss, at_bottom=True, waits_for=(1,)
+        ),
+        DescribedGroup(name_ranks(others), "waits in all_reduce 60", others, BACKWARD, waits_for=(0,)),
     )
     gaps = (Gap("NCCL's own view" + word, "this NCCL has no RAS" + word, "Upgrade to NCCL 2.24." + word),)
     notes = (f"torch: 2.4.0 here, 2.3.1 in the baseline.{word}",)
     return (
         Evidence("run", processes, machines, command, FOLDER, snippets=snippets),
-        Diagnosis("hung", (finding,), gaps, 13, 6.0, parties=parties, notes=notes),
+        Diagnosis("hung", (finding,), gaps, 13, 6.0, state_groups=state_groups, notes=notes),
     )
 
 
@@ -83,9 +85,9 @@ def all_different(size):
         )
         for rank, frame in enumerate(frames)
     )  # fmt: skip
-    parties = tuple(
-        Party(f"rank {rank}", f"sends to rank {(rank + 1) % size}", (rank,), frame, True, ((rank + 1) % size,))
+    state_groups = tuple(
+        DescribedGroup(f"rank {rank}", f"sends to rank {(rank + 1) % size}", (rank,), frame, True, ((rank + 1) % size,))
         for rank, frame in enumerate(frames)
     )
     finding = Finding("group_cycle", "proven", "Every rank sends before it receives.", tuple(range(size)))
-    return Evidence("run", processes), Diagnosis("hung", (finding,), parties=parties)
+    return Evidence("run", processes), Diagnosis("hung", (finding,), state_groups=state_groups)

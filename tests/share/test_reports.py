@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 from share.made_up import CALLS, all_different, mismatch
 
-from whyhang.model.diagnosis import Diagnosis, Divergence, Party
+from whyhang.model.diagnosis import DescribedGroup, Diagnosis, Divergence
 from whyhang.model.evidence import Evidence
 from whyhang.model.history import GroupLog, History, Pending, pack_calls
 from whyhang.model.process import Process
@@ -134,9 +134,17 @@ def test_the_page_refers_to_nothing_outside_itself():
 
 
 def test_waiters_are_drawn_above_what_they_wait_for():
-    parties = (Party("c", "", at_bottom=True), Party("a", "", waits_for=(2, 0)), Party("b", "", waits_for=(0,)))
-    drawn = gather(Evidence("run"), Diagnosis("hung", parties=parties)).parties
-    assert [(party.label, party.waits_for) for party in drawn] == [("a", (1, 2)), ("b", (2,)), ("c", ())]
+    state_groups = (
+        DescribedGroup("c", "", at_bottom=True),
+        DescribedGroup("a", "", waits_for=(2, 0)),
+        DescribedGroup("b", "", waits_for=(0,)),
+    )
+    drawn = gather(Evidence("run"), Diagnosis("hung", state_groups=state_groups)).state_groups
+    assert [(state_group.label, state_group.waits_for) for state_group in drawn] == [
+        ("a", (1, 2)),
+        ("b", (2,)),
+        ("c", ()),
+    ]
 
 
 def test_the_timeline_shows_the_divergence_and_the_end():

@@ -35,13 +35,13 @@ def conclude(evidence: Evidence) -> Conclusion:
         waits = with_worker(waits, judgement.worker, judgement.is_slow)
     signs = name_signs(graph, graph.origins if judgement.is_over else origins(job, (), is_over=False))
     conclusion = conclusion._replace(explanations=blame(waits, signs))
-    crowds = [] if judgement.is_over or job.is_blind or job.is_blurred or job.elsewhere else fold(graph)
-    if not crowds and judgement.is_over:
-        crowds = aftermath(graph, conclusion.explanations[0].finding)
+    state_groups = [] if judgement.is_over or job.is_blind or job.is_blurred or job.elsewhere else fold(graph)
+    if not state_groups and judgement.is_over:
+        state_groups = aftermath(graph, conclusion.explanations[0].finding)
     if not judgement.is_of_a_stall:
-        return conclusion._replace(crowds=crowds)
+        return conclusion._replace(state_groups=state_groups)
     quiet = stall.quiet_for_s if stall else None
-    return conclusion._replace(quiet_for_s=quiet, idle_for_s=judgement.idle_for_s, crowds=crowds)
+    return conclusion._replace(quiet_for_s=quiet, idle_for_s=judgement.idle_for_s, state_groups=state_groups)
 
 
 def in_native_code(evidence: Evidence) -> list[Process]:

@@ -1,8 +1,8 @@
 """Frozen types, and the versioned file format."""
 
 from whyhang.model.code import Block, Frame, Snippet, Stack
-from whyhang.model.conclusion import Conclusion, Crowd, Explanation, Fact, Vantage
-from whyhang.model.diagnosis import Cause, Confidence, Diagnosis, Divergence, Finding, Party, Verdict
+from whyhang.model.conclusion import Conclusion, Explanation, Fact, StateGroup, Vantage
+from whyhang.model.diagnosis import Cause, Confidence, DescribedGroup, Diagnosis, Divergence, Finding, Verdict
 from whyhang.model.errors import InputError, Unreadable
 from whyhang.model.evidence import Check, Ending, Event, Evidence, Gap, Gpu, Machine, Recovery, Stall
 from whyhang.model.history import Call, GroupLog, History, Pending, Quote
@@ -21,7 +21,7 @@ __all__ = [
     "Check",
     "Conclusion",
     "Confidence",
-    "Crowd",
+    "DescribedGroup",
     "Diagnosis",
     "Divergence",
     "Ending",
@@ -44,7 +44,6 @@ __all__ = [
     "Machine",
     "OpenFile",
     "Pace",
-    "Party",
     "Pending",
     "Position",
     "Process",
@@ -57,6 +56,7 @@ __all__ = [
     "Stack",
     "Stall",
     "State",
+    "StateGroup",
     "Straggler",
     "Syscall",
     "Thread",

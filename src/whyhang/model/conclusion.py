@@ -47,7 +47,7 @@ class Explanation(NamedTuple):
     branch: Block | None
 
 
-class Crowd(NamedTuple):
+class StateGroup(NamedTuple):
     """A party of the picture without its words."""
 
     states: Sequence[State]
@@ -87,6 +87,6 @@ class Conclusion(NamedTuple):
     explanations: Sequence[Explanation] = ()
     quiet_for_s: float | None = None
     idle_for_s: float | None = None
-    crowds: Sequence[Crowd] = ()
+    state_groups: Sequence[StateGroup] = ()
     notes: Sequence[Fact] = ()
     comparison: Comparison = Comparison()

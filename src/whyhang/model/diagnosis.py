@@ -39,7 +39,7 @@ class Finding(Record, frozen=True):
     divergence: Divergence | None = None
 
 
-class Party(Record, frozen=True):
+class DescribedGroup(Record, frozen=True):
     """Ranks, or threads and processes without one, that are in the same state: one box in a picture."""
 
     label: str
@@ -61,7 +61,7 @@ class Diagnosis(Record, frozen=True):
     idle_for_s: float | None = None
     """For how long nothing at the bottom of the wait graph has worked."""
     recoveries: tuple[Recovery, ...] = ()
-    parties: tuple[Party, ...] = ()
+    state_groups: tuple[DescribedGroup, ...] = ()
     notes: tuple[str, ...] = ()
     """Worth knowing, though no cause: how the ranks' settings differ, what earlier runs did."""
     stragglers: tuple[Straggler, ...] = ()

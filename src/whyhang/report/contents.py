@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import networkx
 from msgspec.structs import replace
 
-from whyhang.model import Check, Diagnosis, Evidence, Finding, Gap, Gpu, Party, Record
+from whyhang.model import Check, DescribedGroup, Diagnosis, Evidence, Finding, Gap, Gpu, Record
 from whyhang.model.quantities import duration, some, span
 from whyhang.model.ranks import name_ranks
 from whyhang.model.secrets import allowed_environment
@@ -19,7 +19,7 @@ from whyhang.report.timeline import Timeline, build_timeline
 from whyhang.report.waiting import Waiting, build_waiting
 
 _MAX_FINDINGS = 5
-_MAX_PARTIES = 10
+_MAX_GROUPS = 10
 _MAX_ITEMS = 20
 _MAX_ROWS = 80
 _OF_THE_LAUNCH = re.compile(
@@ -57,8 +57,8 @@ class Contents(Record, frozen=True):
     verdict: str
     headline: str
     findings: tuple[Account, ...]
-    parties: tuple[Party, ...]
-    more_parties: int
+    state_groups: tuple[DescribedGroup, ...]
+    more_state_groups: int
     timeline: Timeline | None
     stacks: Sequence[Fold]
     more_stacks: int
@@ -76,14 +76,14 @@ def gather(evidence: Evidence, diagnosis: Diagnosis) -> Contents:
     best = diagnosis.findings[0] if diagnosis.findings else None
     culprits = best.culprit_ranks if best else ()
     folder = Folder(evidence, culprits)
-    parties = _chief_parties(diagnosis.parties)
+    state_groups = _chief_groups(diagnosis.state_groups)
     recoveries = [f"Recovered after {duration(r.quiet_for_s)}: {r.summary}" for r in diagnosis.recoveries[-5:]]
     contents = Contents(
         diagnosis.verdict,
         verdict_word(diagnosis) + ("" if diagnosis.verdict == "healthy" else headline_of(diagnosis)),
         tuple(map(account_of, diagnosis.findings[:_MAX_FINDINGS])),
-        parties,
-        len(diagnosis.parties) - len(parties),
+        state_groups,
+        len(diagnosis.state_groups) - len(state_groups),
         build_timeline(evidence, best.divergence if best else None, culprits),
         *folder.stacks(),
         *folder.errors(),
@@ -133,13 +133,15 @@ def account_of(finding: Finding) -> Account:
     )
 
 
-def _chief_parties(parties: Sequence[Party]) -> tuple[Party, ...]:
+def _chief_groups(state_groups: Sequence[DescribedGroup]) -> tuple[DescribedGroup, ...]:
     """The bottom of the graph and the largest of the rest, with every waiter before what it waits for."""
-    by_weight = sorted(range(len(parties)), key=lambda n: (not parties[n].at_bottom, -len(parties[n].ranks)))
-    kept = sorted(by_weight[:_MAX_PARTIES], key=lambda n: (not parties[n].at_bottom, n))
-    edges: dict[int, Iterable[int]] = {n: [m for m in parties[n].waits_for if m in kept] for n in kept}
+    by_weight = sorted(
+        range(len(state_groups)), key=lambda n: (not state_groups[n].at_bottom, -len(state_groups[n].ranks))
+    )
+    kept = sorted(by_weight[:_MAX_GROUPS], key=lambda n: (not state_groups[n].at_bottom, n))
+    edges: dict[int, Iterable[int]] = {n: [m for m in state_groups[n].waits_for if m in kept] for n in kept}
     order: list[int] = list(networkx.dfs_postorder_nodes(networkx.from_dict_of_lists(edges, networkx.DiGraph)))[::-1]
-    return tuple(replace(parties[n], ranks=(), waits_for=tuple(map(order.index, edges[n]))) for n in order)
+    return tuple(replace(state_groups[n], ranks=(), waits_for=tuple(map(order.index, edges[n]))) for n in order)
 
 
 def _checks(evidence: Evidence) -> Iterator[Check]:

@@ -41,18 +41,18 @@ def _blocks(contents: Contents) -> Iterator[str]:
         yield from ("### What slows it down", _list(contents.stragglers))
     if contents.notes:
         yield from ("### Worth knowing", _list(contents.notes))
-    if parties := contents.parties:
+    if state_groups := contents.state_groups:
         rows = (
             [
-                f"**{_prose(party.label)}**" if party.at_bottom else _prose(party.label),
-                _prose(party.doing),
-                _code(party.at.place) if party.at else "",
-                _prose("; ".join(parties[other].label for other in party.waits_for)),
+                f"**{_prose(state_group.label)}**" if state_group.at_bottom else _prose(state_group.label),
+                _prose(state_group.doing),
+                _code(state_group.at.place) if state_group.at else "",
+                _prose("; ".join(state_groups[other].label for other in state_group.waits_for)),
             ]
-            for party in parties
+            for state_group in state_groups
         )
         yield from ("### Who waits for whom", _table(("Who", "Doing", "Where", "Waits for"), rows))
-        yield from _more(contents.more_parties)
+        yield from _more(contents.more_state_groups)
     if contents.timeline:
         yield from _timeline(contents.timeline)
     if contents.checks:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from rich.table import Table
 from rich.text import Text
 
-from whyhang.model import Diagnosis, Party
+from whyhang.model import DescribedGroup, Diagnosis
 from whyhang.report.contents import verdict_word
 from whyhang.report.text import printable
 
 
-def rank_table(rows: Sequence[tuple[Party, int | None]], diagnosis: Diagnosis | None) -> Table:
+def rank_table(rows: Sequence[tuple[DescribedGroup, int | None]], diagnosis: Diagnosis | None) -> Table:
     """`diagnosis` is None until there is one."""
     caption = "Watching; Ctrl-C ends this, and not the job."
     if diagnosis:
@@ -19,10 +19,10 @@ def rank_table(rows: Sequence[tuple[Party, int | None]], diagnosis: Diagnosis | 
         "who", "state", "place", "step", box=None, caption=_text(caption), caption_justify="left", expand=True
     )
     is_stuck = diagnosis is not None and diagnosis.verdict == "hung"
-    for party, step in rows:
-        place = f"{party.at.place} {party.at.function}" if party.at else ""
-        cells = (party.label, party.doing, place, "" if step is None else f"{step:,}")
-        table.add_row(*map(_text, cells), style="red" if is_stuck and party.at_bottom else None)
+    for state_group, step in rows:
+        place = f"{state_group.at.place} {state_group.at.function}" if state_group.at else ""
+        cells = (state_group.label, state_group.doing, place, "" if step is None else f"{step:,}")
+        table.add_row(*map(_text, cells), style="red" if is_stuck and state_group.at_bottom else None)
     return table
 
 

@@ -4,7 +4,18 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from whyhang.model import Block, Conclusion, Crowd, Diagnosis, Explanation, Fact, Finding, Frame, Job, Party
+from whyhang.model import (
+    Block,
+    Conclusion,
+    DescribedGroup,
+    Diagnosis,
+    Explanation,
+    Fact,
+    Finding,
+    Frame,
+    Job,
+    StateGroup,
+)
 from whyhang.model.ranks import name_ranks
 from whyhang.wording import (
     of_collectives,
@@ -35,7 +46,9 @@ def in_words(conclusion: Conclusion) -> Diagnosis:
     if healthy and conclusion.comparison.lacks:
         gaps += (of_stragglers.gap_for(conclusion.comparison.lacks, evidence.paces),)
     findings = tuple(_finding(explanation, conclusion) for explanation in conclusion.explanations)
-    parties = (_origin(c, findings[0]) if c.states[0].kind == "origin" else party_of(c) for c in conclusion.crowds)
+    state_groups = (
+        _origin(c, findings[0]) if c.states[0].kind == "origin" else describe_group(c) for c in conclusion.state_groups
+    )
     return Diagnosis(
         conclusion.verdict,
         findings,
@@ -44,7 +57,7 @@ def in_words(conclusion: Conclusion) -> Diagnosis:
         conclusion.quiet_for_s,
         conclusion.idle_for_s,
         evidence.recoveries,
-        tuple(parties),
+        tuple(state_groups),
         (*notes, *(() if healthy else between_ranks(evidence))),
         tuple(map(of_stragglers.in_words, conclusion.comparison.stragglers)),
     )
@@ -88,16 +101,16 @@ def _excerpt(job: Job, frame: Frame | None, branch: Block | None) -> tuple[tuple
     return tuple(sorted({**lines, snippet.line: snippet.text}.items())) if snippet.text else ()
 
 
-def _origin(crowd: Crowd, finding: Finding) -> Party:
+def _origin(state_group: StateGroup, finding: Finding) -> DescribedGroup:
     ranks = finding.culprit_ranks
     name = name_ranks(ranks) if ranks else _ORIGINS.get(finding.cause, "no rank that can be named")
-    return Party(name, finding.summary, ranks, crowd.at, True)
+    return DescribedGroup(name, finding.summary, ranks, state_group.at, True)
 
 
-def party_of(crowd: Crowd) -> Party:
-    first, more = crowd.states[0], len(crowd.states) - 1
+def describe_group(state_group: StateGroup) -> DescribedGroup:
+    first, more = state_group.states[0], len(state_group.states) - 1
     name, ranks = who(first) + f" and {more} more" * bool(more), tuple[int, ...]()
     if first.rank is not None and who(first) == name_ranks([first.rank]):
-        ranks = tuple(sorted({state.rank for state in crowd.states if state.rank is not None}))
+        ranks = tuple(sorted({state.rank for state in state_group.states if state.rank is not None}))
         name = name_ranks(ranks)
-    return Party(name, label(first), ranks, crowd.at, crowd.at_bottom, crowd.waits_for)
+    return DescribedGroup(name, label(first), ranks, state_group.at, state_group.at_bottom, state_group.waits_for)

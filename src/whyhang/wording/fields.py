@@ -31,7 +31,7 @@ def field(fact: Fact, conclusion: Conclusion, name: str, form: str) -> str | Non
     fields: _Forms = {
         "ranks": lambda: _counted(name_ranks(fact.ranks), len(set(fact.ranks)), form),
         "others": lambda: _counted(name_ranks(fact.others), len(set(fact.others)), form),
-        "crowd": lambda: _counted(*nouns.crowd(fact.states), form) if fact.states else None,
+        "crowd": lambda: _counted(*nouns.state_group(fact.states), form) if fact.states else None,
         "who": lambda: _state(fact.states[:1], form),
         "whom": lambda: _state(fact.states[1:2], form),
         "pids": lambda: " ".join(str(p.pid) for p in processes[: 1 if form == "first" else 8] if p.pid) or None,

@@ -113,7 +113,7 @@ def _is_a_side_thread(states: Sequence[State]) -> bool:
     return len(states) == 1 and process is not None and bool(states[0].position) and thread is not process.trainer
 
 
-def crowd(states: Sequence[State]) -> tuple[str, int]:
+def state_group(states: Sequence[State]) -> tuple[str, int]:
     """Their name, and how many they are."""
     ranks = {state.rank for state in states if state.rank is not None}
     if ranks and all(state.rank is not None for state in states) and not _is_a_side_thread(states):
