@@ -159,7 +159,7 @@ def _probe_threads(pid: int, snapshot: Snapshot, tasks: Mapping[int, procfs.Stat
             has_deadline=seen.has_deadline,
             turns=seen.turns,
             origin=seen.origin,
-            owers=seen.owers,
+            future_owners=seen.future_owners,
             keys=seen.keys,
             rests_in_loop=seen.rests_in_loop,
             actors=tuple(

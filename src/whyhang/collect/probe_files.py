@@ -97,7 +97,7 @@ class SeenThread(msgspec.Struct):
     task_mark: int | None = None
     """The same, for the item that a pool or a loader has given the thread."""
     origin: Stack = ()
-    owers: tuple[int, ...] = ()
+    future_owners: tuple[int, ...] = ()
     keys: tuple[str, ...] = ()
     references: tuple[str, ...] = ()
     """Ray's ids of the objects that it waits for."""
@@ -114,7 +114,7 @@ class SeenTask(msgspec.Struct):
     alike: int = 1
     wanted: int | None = None
     """The `SeenLock.id` of the queue, event, lock or future that it awaits."""
-    owers: tuple[int, ...] = ()
+    future_owners: tuple[int, ...] = ()
     locks: list[dict[str, SeenLock]] = []
     turns: tuple[tuple[Frame, int], ...] = ()
     has_deadline: bool = False

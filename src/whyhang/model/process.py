@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec import field
+
 from whyhang.model.code import Frame, Stack
 from whyhang.model.history import History, Pending, Quote
 from whyhang.model.record import Record
@@ -104,7 +106,7 @@ class Thread(Record, frozen=True):
     """The head of each loop that counts, in the functions on its stack, and how far it has counted."""
     origin: Stack = ()
     """Where it was started."""
-    owers: tuple[int, ...] = ()
+    future_owners: tuple[int, ...] = field(default=(), name="owers")
     """The `ident`s of the threads and tasks that work on the future that it waits for. A loop's is its main task."""
     keys: tuple[str, ...] = ()
     """What it waits for in a store."""

@@ -80,18 +80,20 @@ def describe_tasks(threads: Frames, described: List[Json]) -> List[Json]:
     list_tasks = getattr(sys.modules.get("asyncio"), "all_tasks", lambda loop: ())
     tasks = [_Task(task, ident) for ident, loop in loops.items() for task in list(list_tasks(loop))[:_MAX_TASKS]]
     kept = _fold([task for task in tasks if task.frames])
-    owers: Dict[int, Set[int]] = {}
+    future_owners: Dict[int, Set[int]] = {}
     for task in tasks:
         for held in _held_by_callbacks(task.task):
-            owers.setdefault(id(held), set()).add(task.shown_as)
-    _add_pools(threads, owers)
-    main = id(getattr(sys.modules.get("asyncio.base_events"), "_run_until_complete_cb", owers))
+            future_owners.setdefault(id(held), set()).add(task.shown_as)
+    _add_pools(threads, future_owners)
+    main = id(getattr(sys.modules.get("asyncio.base_events"), "_run_until_complete_cb", future_owners))
     for thread in described:
         thread["rests_in_loop"] = thread["ident"] in loops and LOOPS[thread["ident"]].rests(threads[thread["ident"]])
         future = awaited_future(threads[thread["ident"]])
-        thread["owers"] += owers.get(id(future), ()) if future is not None else ()
-        thread["owers"] += [t.shown_as for t in kept if t.loop == thread["ident"] and t.shown_as in owers.get(main, ())]
-    entries = _describe(kept, {id(task.task): task.shown_as for task in tasks}, owers)
+        thread["future_owners"] += future_owners.get(id(future), ()) if future is not None else ()
+        thread["future_owners"] += [
+            t.shown_as for t in kept if t.loop == thread["ident"] and t.shown_as in future_owners.get(main, ())
+        ]
+    entries = _describe(kept, {id(task.task): task.shown_as for task in tasks}, future_owners)
     due = {ident: due_calls(loop) for ident, loop in loops.items()}
     _mark_deadlines(entries, {id(held) for ident in due for held in _held_by_timers(due[ident], loops[ident].time())})
     return entries + [entry for ident in due for entry in _callbacks(ident, due[ident])]
@@ -167,25 +169,25 @@ def _held_by_timers(calls: List[Due], now: float) -> Iterator[Any]:
             yield from (*_held_by(call.callback), *call.arguments)
 
 
-def _add_pools(threads: Frames, owers: Dict[int, Set[int]]) -> None:
+def _add_pools(threads: Frames, future_owners: Dict[int, Set[int]]) -> None:
     """`to_thread` and `run_in_executor` chain a pool's future to the loop's."""
     for ident in runners_of_futures(threads).values():
         item = local_of(threads[ident], "futures/thread.py", "_worker", "work_item")
         for callback in list(getattr(getattr(item, "future", None), "_done_callbacks", ())):
             for held in _held_by(callback):
-                owers.setdefault(id(held), set()).add(ident)
+                future_owners.setdefault(id(held), set()).add(ident)
 
 
-def _owers_of(waiter: Any, shown: Dict[int, int], owers: Dict[int, Set[int]]) -> Set[int]:
+def _owners_of(waiter: Any, shown: Dict[int, int], future_owners: Dict[int, Set[int]]) -> Set[int]:
     if id(waiter) in shown:
         return {shown[id(waiter)]}
-    found = set(owers.get(id(waiter), ())) if waiter is not None else set()
+    found = set(future_owners.get(id(waiter), ())) if waiter is not None else set()
     for child in list(getattr(waiter, "_children", None) or ()):  # A `gather` of futures that are no tasks.
-        found |= _owers_of(child, shown, owers)
+        found |= _owners_of(child, shown, future_owners)
     return found
 
 
-def _describe(tasks: List[_Task], shown: Dict[int, int], owers: Dict[int, Set[int]]) -> List[Json]:
+def _describe(tasks: List[_Task], shown: Dict[int, int], future_owners: Dict[int, Set[int]]) -> List[Json]:
     entries = []
     for task in tasks:
         inner = task.frames[0]
@@ -197,7 +199,9 @@ def _describe(tasks: List[_Task], shown: Dict[int, int], owers: Dict[int, Set[in
         entry.update(
             name=task.stack[-1][2] if not name or name.startswith("Task-") else name[:100],
             wanted=id(wanted),
-            owers=sorted(_owers_of(task.waiter, shown, owers) | _owers_of(wanted, shown, owers)),
+            future_owners=sorted(
+                _owners_of(task.waiter, shown, future_owners) | _owners_of(wanted, shown, future_owners)
+            ),
             locks=[locks_in(frame) if is_users(frame.f_code.co_filename) else {} for frame in task.frames],
             turns=[turn for frame in task.frames for turn in turns_in(frame)],
             has_deadline=type(timeout) in (int, float) and timeout < _SOON_S,
@@ -208,7 +212,7 @@ def _describe(tasks: List[_Task], shown: Dict[int, int], owers: Dict[int, Set[in
 
 def _mark_deadlines(entries: List[Json], timed: Set[int]) -> None:
     """Before Python 3.12, `wait_for` runs what it bounds as a task of its own."""
-    bounded = {ower for entry in entries if entry["has_deadline"] for ower in entry["owers"]}
+    bounded = {owner for entry in entries if entry["has_deadline"] for owner in entry["future_owners"]}
     for entry in entries:
         entry["has_deadline"] = entry["has_deadline"] or entry["ident"] in timed or entry["ident"] in bounded
 

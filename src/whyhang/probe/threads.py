@@ -49,7 +49,7 @@ def describe_threads(threads: Frames) -> List[Json]:
             "origin": _origins.get(thread, []) if thread and type(thread).__hash__ is object.__hash__ else [],
             "keys": STATE.keys.get(ident, []),
             "references": _references(frames),
-            "owers": [runners[id(future)] for future in _futures(frames) if id(future) in runners],
+            "future_owners": [runners[id(future)] for future in _futures(frames) if id(future) in runners],
         }
         if _last_seen.get(ident) == seen[ident]:  # What a moving thread's locals say would be out of date.
             entry["locks"] = [locks_in(frame) for frame in frames]

@@ -14,9 +14,9 @@ _STARTING_S = 30.0
 def actor(near: Surroundings, node: Node) -> bool:
     assert node.thread
     asked, others = node.thread.actors, [worker for worker in near.ray_workers if worker is not node.process]
-    owers = [worker for worker in others if (worker.actor or "") in asked]
+    future_owners = [worker for worker in others if (worker.actor or "") in asked]
     # An idle actor may not have been given its call yet, because that waits for another's result.
-    node.leads = [part for worker in owers for part in _serving(near, worker)] or busy_workers(near, node)
+    node.leads = [part for worker in future_owners for part in _serving(near, worker)] or busy_workers(near, node)
     # Or Ray is still starting, or installing a runtime environment. Later on, its daemons only keep house.
     starting = (p for p in near.ray_processes if not is_a_helper(p) or (p.age_s or 0) < _STARTING_S)
     needed = [lead.process for lead in node.leads] or [p for p in (*others, *starting) if p is not node.process]

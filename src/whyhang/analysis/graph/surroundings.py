@@ -53,9 +53,9 @@ class Surroundings:
         wanted, parts = set(idents), (*self.threads(node.process), *self.tasks(node.process))
         return [other for other in parts if other.thread and other.thread.ident in wanted and other is not node]
 
-    def owers(self, node: Node) -> list[Node]:
+    def future_owners(self, node: Node) -> list[Node]:
         """Of several, not those that only tick."""
-        found = self.by_ident(node, node.thread.owers if node.thread else ())
+        found = self.by_ident(node, node.thread.future_owners if node.thread else ())
         return [other for other in found if not other.routine] or found
 
     def in_own_code(self, process: Process | None) -> list[Node]:

@@ -13,8 +13,8 @@ def event_loop(near: Surroundings, node: Node) -> bool:
     near.anything(node)
     peers = near.other_ends(node, node.thread.syscall.files if node.thread.syscall else ())
     node.targets += [*tasks, *near.whole(peer for peer in peers if peer is not node.process)]
-    main = [task for task in near.owers(node) if task.frame and not task.routine]
-    node.leads = main or [task for task in tasks if task.frame and not task.routine] or near.owers(node)
+    main = [task for task in near.future_owners(node) if task.frame and not task.routine]
+    node.leads = main or [task for task in tasks if task.frame and not task.routine] or near.future_owners(node)
     # A native thread may be meant to complete a bare future, and those of a GPU's process are not looked at.
     is_understood = all(task.kind == "awaits" and task.wait.variety != "async_future" for task in tasks)
     return bool(tasks) and is_understood and not node.process.uses_gpu
@@ -22,7 +22,7 @@ def event_loop(near: Surroundings, node: Node) -> bool:
 
 def awaits(near: Surroundings, node: Node) -> bool:
     assert node.thread and node.process
-    node.leads = near.owers(node) or _holders(near, node)
+    node.leads = near.future_owners(node) or _holders(near, node)
     if not node.leads:
         sharers = near.by_ident(node, node.thread.sharers)
         node.polled = sharers or near.tasks(node.process)
@@ -49,4 +49,4 @@ def _not_behind(near: Surroundings, node: Node, others: list[Node]) -> list[Node
         return one.thread and one.thread.wants and one.thread.wants.key, one.wait.variety
 
     others = [other for other in others if wanted(other) != wanted(node)]
-    return [other for other in others if node not in reachable([other], near.owers)]
+    return [other for other in others if node not in reachable([other], near.future_owners)]

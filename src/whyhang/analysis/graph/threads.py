@@ -95,7 +95,7 @@ def signal(near: Surroundings, node: Node) -> bool:
     assert node.thread and node.process
     call, process = node.thread.syscall, node.process
     shared = has(library_part(node.stack), "multiprocessing/synchronize.py") or (call and not call.private)
-    node.targets, node.leads = near.siblings(node), near.owers(node) or near.blocked(node)
+    node.targets, node.leads = near.siblings(node), near.future_owners(node) or near.blocked(node)
     if shared:
         others = (p for p in near.job.processes if p.host == process.host and p is not process)
         node.targets += near.whole(p for p in others if p.state != "exited")

@@ -20,7 +20,7 @@ def _feeds(job: Job, process: Process, ident: int) -> bool:
     trainer = process.trainer
     if trainer is None or trainer.ident == ident:
         return True
-    if ident == trainer.joins or ident in trainer.owers:
+    if ident == trainer.joins or ident in trainer.future_owners:
         return True
     if process.pending or operation_in(trainer.stack):
         return False

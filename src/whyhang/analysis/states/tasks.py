@@ -36,7 +36,7 @@ def wait_of_loop(process: Process, thread: Thread) -> Wait:
 
 def state_of_task(job: Job, process: Process, task: Thread, rank: int | None) -> State:
     source = job.source(own_frame(task.stack))
-    wait = Wait("awaits", "results") if task.owers else wait_of_a_task(library_part(task.stack))
+    wait = Wait("awaits", "results") if task.future_owners else wait_of_a_task(library_part(task.stack))
     wait = wait or (Wait("socket") if syntax.receives(source.text) else Wait("awaits", "async_future"))
     blocks = [block for block in source.blocks if block.kind in ("loop", "except")]
     if wait.kind == "poll" and (not blocks or blocks[0].kind == "except"):
