@@ -58,10 +58,10 @@ def test_dumps_of_different_lives_are_not_compared(tmp_path):
     assert gist(read_dumps([write_dumps(dumps, tmp_path)])) == ("hung", [("rank_stuck", (1,))])
 
 
-def by_probe(op, life=1, finished=0):
+def by_probe(op, generation=1, finished=0):
     call = Call(op, (8,), "float32")
     log = GroupLog("0", None, "0-2", "nccl", 1, finished, pack_calls([0]), by_probe=True)
-    return History("probe", (call,), (log,), () if finished else (Pending("0", call, 1),), life=life)
+    return History("probe", (call,), (log,), () if finished else (Pending("0", call, 1),), generation=generation)
 
 
 def test_a_rank_that_is_still_in_its_first_life_is_slow_and_no_mismatch():
@@ -73,7 +73,10 @@ def test_a_rank_that_is_still_in_its_first_life_is_slow_and_no_mismatch():
 
 def test_a_rank_that_replaces_another_is_of_the_same_life():
     again = Rendezvous(joined=True, came_at=200.0, joined_at=201.0)
-    ranks = [waiting_in(op, by_probe(op, life)) for op, life in (("barrier", 2), ("barrier", 2), ("broadcast", 1))]
+    ranks = [
+        waiting_in(op, by_probe(op, generation))
+        for op, generation in (("barrier", 2), ("barrier", 2), ("broadcast", 1))
+    ]
     assert gist(job_of(*(replace(rank, rendezvous=again) for rank in ranks))) == (
         "hung",
         [("collective_mismatch", (2,))],

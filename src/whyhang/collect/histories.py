@@ -40,7 +40,7 @@ def live_history(folder: ProbeFolder, pid: int, facts: Facts, snapshot: Snapshot
     dumped = {group.name for group in own.groups if group.issued is None and group.backend in snapshot.dumps}
     known = all(log.completed is not None or log.name in dumped for log in kept)
     known = known and all(part.completion_known for part in parts)
-    return replace(history, completion_known=known and not snapshot.captured_collectives, life=facts.life)
+    return replace(history, completion_known=known and not snapshot.captured_collectives, generation=facts.generation)
 
 
 def _groups_of(kind: str, own: OwnHistory) -> list[OwnGroup]:
@@ -121,14 +121,14 @@ def timeout_history(folder: ProbeFolder, facts: Facts) -> History | None:
 def _read(
     folder: ProbeFolder, name: str, facts: Facts, now: float | None, reached: Mapping[str, Mapping[int, bool]] = {}
 ) -> History | None:
-    since = facts.came_at if facts.life > 1 else None
+    since = facts.came_at if facts.generation > 1 else None
     with contextlib.suppress(InputError):
         version = facts.versions.get("torch")
         dump = load_dump(folder.read(name), name)
         history = read_history(
             dump, facts.rank, facts.members, now=now, since=since, reached=reached, torch_version=version
         )
-        return replace(history, life=facts.life)
+        return replace(history, generation=facts.generation)
     return None
 
 

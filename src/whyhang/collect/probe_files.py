@@ -59,7 +59,7 @@ class Facts(msgspec.Struct):
     came_at: float = 0.0
     """When it came to the rendezvous. Every rank of one launch does so before any has joined."""
     joined_at: float = 0.0
-    life: int = 1
+    generation: int = 1
     """How often it has called `init_process_group`."""
     devices: list[str] = []
     """The UUIDs of the GPUs that it uses."""

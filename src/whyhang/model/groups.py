@@ -11,7 +11,7 @@ from whyhang.model.process import Process
 
 def comparable(processes: Sequence[Process]) -> tuple[Process, ...]:
     """The processes of one world, with histories in which equal names mean one group and equal numbers one call."""
-    current = _of_one_life(processes)
+    current = _of_one_generation(processes)
     members: dict[str, set[str | None]] = {}
     counters: dict[tuple[str, str | None], set[bool]] = {}
     for log in (log for process in current if process.history for log in process.history.groups):
@@ -32,17 +32,21 @@ def meeting_of(process: Process) -> Hashable:
     return process.world_size, address.rpartition(":")[2] if address else None
 
 
-def _of_one_life(processes: Sequence[Process]) -> list[Process]:
+def _of_one_generation(processes: Sequence[Process]) -> list[Process]:
     """A rank that is still in the groups of an earlier `init_process_group` has no record of the new ones."""
     living = [process for process in processes if process.state != "exited"]
-    life = max((process.history.life or 0 for process in living if process.history), default=0)
-    meetings = (p.rendezvous for p in living if p.history and p.history.life == life)
+    generation = max((process.history.generation or 0 for process in living if process.history), default=0)
+    meetings = (p.rendezvous for p in living if p.history and p.history.generation == generation)
     began = min((meeting.came_at for meeting in meetings if meeting and meeting.came_at), default=math.inf)
 
     def is_left_behind(process: Process) -> bool:
         # One that joined later has only started later, as when it replaces another.
         joined_at = (process.rendezvous and process.rendezvous.joined_at) or 0
-        return process.history is not None and (process.history.life or life) < life and joined_at < began
+        return (
+            process.history is not None
+            and (process.history.generation or generation) < generation
+            and joined_at < began
+        )
 
     return [replace(process, history=None) if is_left_behind(process) else process for process in processes]
 

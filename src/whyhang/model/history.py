@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Iterable
 from typing import Literal
 
+from msgspec import field
+
 from whyhang.model.code import Stack
 from whyhang.model.record import Record
 
@@ -89,7 +91,7 @@ class History(Record, frozen=True):
     """False where a device may still be working on operations that `pending` does not list."""
     order: bytes = b""
     """The last calls of all groups, sends and receives included, as `pack_calls` writes their places in `calls`."""
-    life: int | None = None
+    generation: int | None = field(default=None, name="life")
     """Higher for a rank that has called `init_process_group` again. Only its latest groups are listed."""
 
     def group(self, name: str) -> GroupLog | None:

@@ -150,7 +150,7 @@ def save(hung: bool, old_nccl: bool) -> List[str]:
     for kind, dumper in _dumpers().items():
         if (kind == "nccl") != old_nccl:
             continue
-        mark = (os.getpid(), STATE.life, _status(dumper))
+        mark = (os.getpid(), STATE.generation, _status(dumper))
         # A status trails its entries briefly, so the same one has to be seen twice before the dump can be spared.
         if not mark[-1] or _saved.get(kind) != (mark, mark):
             with _without_inductor():

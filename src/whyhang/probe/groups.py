@@ -36,7 +36,7 @@ def _note_rendezvous(function: Function, args: Any, kwargs: Json) -> None:
     STATE.world_size = _number(given.get("world_size"), "WORLD_SIZE")
     STATE.trainer, STATE.joined, STATE.lost_count = threading.get_ident(), False, False
     STATE.new_groups, STATE.members, STATE.came_at = [], {}, time.time()
-    STATE.life, STATE.captured_collectives = STATE.life + 1, False
+    STATE.generation, STATE.captured_collectives = STATE.generation + 1, False
     recorder.RECORDER.reset()
     address, store = given.get("init_method") or "env://", given.get("store")
     if store is not None:

@@ -46,7 +46,7 @@ class State:
         self.address: Optional[str] = None
         self.joined = self.lost_count = self.nests_optimizers = False
         self.came_at = self.joined_at = 0.0
-        self.life = 0
+        self.generation = 0
         self.new_groups: List[List[int]] = []
         self.members: Dict[str, List[int]] = {}
         self.making: Dict[int, float] = {}
@@ -75,7 +75,7 @@ class State:
         if self.pid != os.getpid():  # Python 3.6 has no fork hooks.
             self.reset()
         self.unsaved = False
-        names = ("rank", "world_size", "address", "joined", "came_at", "joined_at", "life", "finished_at")
+        names = ("rank", "world_size", "address", "joined", "came_at", "joined_at", "generation", "finished_at")
         facts = {name: getattr(self, name) for name in names}
         facts.update(
             parent=os.getppid(),

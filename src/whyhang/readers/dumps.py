@@ -59,9 +59,9 @@ def _with_default_members(history: History, everyone: str) -> History:
 def _reopen_failed(histories: dict[int | None, History]) -> dict[int | None, History]:
     """Gloo files an operation that timed out as finished. One that the members disagree on was not."""
     last_calls: dict[str, dict[int | None, tuple[GroupLog, Call]]] = {}
-    life = max((history.life or 0 for history in histories.values()), default=0)
+    generation = max((history.generation or 0 for history in histories.values()), default=0)
     for rank, history in histories.items():
-        for log in history.groups if (history.life or life) == life else ():
+        for log in history.groups if (history.generation or generation) == generation else ():
             if log.backend in SYNCHRONOUS_BACKENDS and log.recent:
                 last_calls.setdefault(log.name, {})[rank] = log, history.calls[unpack_calls(log.recent[-2:])[0]]
     reopened = dict(histories)

@@ -49,7 +49,7 @@ def read_history(
         everything = _entries(dump)
         if not everything and not dump.get("pg_status"):
             return History("flight_recorder")
-        by_group, life = _latest_life(dump, everything, since)
+        by_group, generation = _latest_generation(dump, everything, since)
         entries = everything
         if sum(map(len, by_group.values())) < len(everything):
             kept = {id(entry) for own in by_group.values() for entry in own}
@@ -66,7 +66,7 @@ def read_history(
             logs.append(group.log(table))
             unfinished.update({id(entry): group.pending(entry, table, now) for entry in group.unfinished})
         # A group gets its status with its first entry, and keeps it when the ring wraps.
-        status = dump.get("pg_status") if life != 2 else None
+        status = dump.get("pg_status") if generation != 2 else None
         unused = 0 if status and len(status) == len(by_group) else None
         # A hook's status holds `op_id`, which is no collective's number.
         counts = _counts(dump, by_group) if status and not hooked else {}
@@ -87,7 +87,9 @@ def read_history(
         doubts_batches = torch_version is None or torch_version.startswith(_VERSION_WITH_EARLY_BATCHES)
         known = not (doubts_batches and any(map(last_finished_is_batched, by_group.values())))
         calls = tuple(table.calls)
-        return History("flight_recorder", calls, tuple(logs), pending, completion_known=known, order=order, life=life)
+        return History(
+            "flight_recorder", calls, tuple(logs), pending, completion_known=known, order=order, generation=generation
+        )
 
 
 def _is_from_a_hook(dump: Dump, entries: list[Entry]) -> bool:
@@ -98,7 +100,9 @@ def _is_from_a_hook(dump: Dump, entries: list[Entry]) -> bool:
     return dump.get("comm_lib_version") == "" and bool(names) and "" not in names
 
 
-def _latest_life(dump: Dump, entries: list[Entry], since: float | None) -> tuple[dict[Any, list[Entry]], int | None]:
+def _latest_generation(
+    dump: Dump, entries: list[Entry], since: float | None
+) -> tuple[dict[Any, list[Entry]], int | None]:
     """The entries by group; and 1 for the process's first default group, 2 for a later one, or None.
 
     `destroy_process_group` lets names be used again, and their entries stay. `pg_id` counts on (torch 2.9 to 2.14).
@@ -114,8 +118,8 @@ def _latest_life(dump: Dump, entries: list[Entry], since: float | None) -> tuple
     return latest, 2 if again else None if first is None else 1
 
 
-def _pg_id(life: tuple[tuple[Any, Any], list[Entry]]) -> int:
-    return number(life[0][1])
+def _pg_id(generation: tuple[tuple[Any, Any], list[Entry]]) -> int:
+    return number(generation[0][1])
 
 
 def read_members(dump: Dump) -> dict[str, tuple[int, ...]]:

@@ -150,7 +150,7 @@ def _one_history_each(recorders: Mapping[int, _Recorders]) -> dict[int, History]
         parts = [_renamed(own[backend], backend, names) for backend in sorted(own, reverse=True)]
         if parts := [part for part in parts if part.groups]:
             is_known = all(part.completion_known for part in parts)
-            histories[pid] = replace(joined(parts), completion_known=is_known, life=parts[0].life)
+            histories[pid] = replace(joined(parts), completion_known=is_known, generation=parts[0].generation)
     return histories
 
 
