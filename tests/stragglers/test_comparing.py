@@ -49,7 +49,7 @@ def test_renumbering_the_ranks_only_renumbers_the_answer(order):
     ],
 )
 def test_ranks_that_hardly_wait_advance_if_all_go_round_and_one_is_seen_to_train(ranks, advances):
-    windows = [SampleWindow(0.0, 2.0, 80, turns, inside=inside) for turns, inside in ranks]
+    windows = [SampleWindow(0.0, 2.0, 80, iterations, inside=inside) for iterations, inside in ranks]
     assert all_go_round([Pace(rank, 2, windows=(window, window)) for rank, window in enumerate(windows)]) == advances
 
 

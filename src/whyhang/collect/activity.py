@@ -85,7 +85,7 @@ class _Track:
     advanced_at: float | None = None
     strained_at: float | None = None
     turned_at: float | None = None
-    turns: set[Hashable] = dataclasses.field(default_factory=set)
+    iterations: set[Hashable] = dataclasses.field(default_factory=set)
     has_moved: bool = False
     awaited: Hashable = None
     pace: int = 0
@@ -114,14 +114,14 @@ class Meter:
                     track.still_since, track.has_moved = now, True
                 track.awaited = what or track.awaited
 
-    def note_turns(self, now: float, turns: Mapping[int, Hashable]) -> None:
+    def note_iterations(self, now: float, iterations: Mapping[int, Hashable]) -> None:
         """By thread, where it is in its loops. Only a new turn counts: a poller may go through one list for ever."""
-        for tid, turn in turns.items():
+        for tid, iteration in iterations.items():
             track = self._tracks.get(tid)
-            if track and turn and turn not in track.turns:
-                if track.turns:
+            if track and iteration and iteration not in track.iterations:
+                if track.iterations:
                     track.turned_at = now
-                track.turns.add(turn)
+                track.iterations.add(iteration)
 
     def measure(
         self,

@@ -24,7 +24,7 @@ _RARE = 0.03
 
 class Seen(NamedTuple):
     samples: int
-    turns: int
+    iterations: int
     inside: dict[Doing, float]
     hotspots: Hotspots
     trains_on_main: bool
@@ -62,7 +62,7 @@ def read_traces(pid: int, traces: Sequence[Trace]) -> Seen:
     common = {hotspot: times / count for hotspot, times in hotspots.most_common(_MAX_HOTSPOTS)}
     fetching = [not awaits_orders(stack) for trace in traces for stack in trace.stacks if in_loader_worker(stack)]
     busy = round(sum(fetching) / len(fetching), 2) if fetching else None
-    return Seen(count, _turns(trainer.stacks), shares, common, trainer.main or len(own) == 1, busy)
+    return Seen(count, _iterations(trainer.stacks), shares, common, trainer.main or len(own) == 1, busy)
 
 
 def _trains(trace: Trace) -> bool:
@@ -72,7 +72,7 @@ def _trains(trace: Trace) -> bool:
     return any(own_code(stack) and in_training(stack) for stack in set(trace.stacks))
 
 
-def _turns(stacks: Sequence[Stack]) -> int:
+def _iterations(stacks: Sequence[Stack]) -> int:
     """How often the outermost function that moves came back to its commonest line. It stands in for counters."""
     for depth in range(1, max(map(len, stacks)) + 1):
         frames = [stack[-depth:][0] for stack in stacks]

@@ -11,18 +11,18 @@ from whyhang.model import Frame, Snippet
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
-def turn_of(thread: SeenThread, sources: Sources) -> Hashable:
+def iteration_of(thread: SeenThread, sources: Sources) -> Hashable:
     """Equal for the same turn of the same loops, and None where nothing is known."""
     marks = dict(thread.loop_marks)
-    turn: list[Hashable] = [] if thread.task_mark is None else [thread.task_mark]
+    iteration: list[Hashable] = [] if thread.task_mark is None else [thread.task_mark]
     for frame in own_code(thread.stack) if marks else ():
         path = sources.path(frame)
         snippet = read_snippet(path, frame.file, frame.line) if path else None
         for line in _lines_that_end_loops(frame, snippet) if snippet else ():
             place = Frame(frame.file, line, frame.function)
             if place in marks:
-                turn.append((place, marks[place]))
-    return tuple(turn) or None
+                iteration.append((place, marks[place]))
+    return tuple(iteration) or None
 
 
 def _lines_that_end_loops(frame: Frame, snippet: Snippet) -> list[int]:

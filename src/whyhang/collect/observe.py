@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from whyhang.collect import live_environment, procfs
 from whyhang.collect.activity import Counters, Meter, read_counters, read_positions, with_childrens_bytes
 from whyhang.collect.locks import with_locks
-from whyhang.collect.loops import turn_of
+from whyhang.collect.loops import iteration_of
 from whyhang.collect.probe_files import Snapshot
 from whyhang.collect.sockets import Socket
 from whyhang.collect.source import Sources
@@ -80,8 +80,8 @@ def observe(
     awaited = {seen.ident: (*seen.keys, *seen.references) for seen in seen_threads}
     meter.note_waits(now, {t.tid: awaited.get(t.ident or 0) for t in threads if t.tid and (t.main or t.trains)})
     sources = Sources(directory, procfs.age_s(entry), cells)
-    turns = {seen.ident: turn_of(seen, sources) for seen in seen_threads}
-    meter.note_turns(now, {t.tid: turns.get(t.ident or 0) for t in threads if t.tid})
+    iterations = {seen.ident: iteration_of(seen, sources) for seen in seen_threads}
+    meter.note_iterations(now, {t.tid: iterations.get(t.ident or 0) for t in threads if t.tid})
     counters: dict[int, Counters] = {tid: read_counters(pid, task, tid) for tid, task in tasks.items()}
     if counters.keys() == {pid} and snapshot is None:
         counters[pid] = with_childrens_bytes(pid, counters[pid])
@@ -157,7 +157,7 @@ def _probe_threads(pid: int, snapshot: Snapshot, tasks: Mapping[int, procfs.Stat
             joins=seen.joins,
             awaits_transfer=seen.ident in transferring,
             has_deadline=seen.has_deadline,
-            turns=seen.turns,
+            iterations=seen.iterations,
             origin=seen.origin,
             future_owners=seen.future_owners,
             keys=seen.keys,

@@ -31,7 +31,7 @@ RawCall = tuple[str, tuple[int, ...] | None, str | None, Stack]
 class Status(msgspec.Struct, frozen=True):
     steps: int
     batches: int
-    turns: int
+    iterations: int
     collectives: int
     passes: int = 0
     on_device: bool = False
@@ -91,7 +91,7 @@ class SeenThread(msgspec.Struct):
     locks: list[dict[str, SeenLock]] | None = None
     joins: int | None = None
     has_deadline: bool = False
-    turns: tuple[tuple[Frame, int], ...] = ()
+    iterations: tuple[tuple[Frame, int], ...] = ()
     loop_marks: tuple[tuple[Frame, int], ...] = ()
     """For each line that may be the head of a loop, a number that changes as the loop gets on."""
     task_mark: int | None = None
@@ -116,7 +116,7 @@ class SeenTask(msgspec.Struct):
     """The `SeenLock.id` of the queue, event, lock or future that it awaits."""
     future_owners: tuple[int, ...] = ()
     locks: list[dict[str, SeenLock]] = []
-    turns: tuple[tuple[Frame, int], ...] = ()
+    iterations: tuple[tuple[Frame, int], ...] = ()
     has_deadline: bool = False
 
 

@@ -30,7 +30,7 @@ class Progress:
             before, now = self.statuses.get(pid, _AT_START), self._probes.status(pid)
             if now is not None and now != before:
                 self.statuses[pid] = now
-                grew = now.turns > before.turns or now.collectives > before.collectives
+                grew = now.iterations > before.iterations or now.collectives > before.collectives
                 moved |= grew and not (doubt and _failed(self._probes.facts(pid)))
         return moved
 
@@ -47,7 +47,7 @@ class Progress:
     def turned_since_mark(self) -> bool:
         """The dying count too: unlike a collective, a batch or a step that fails is not counted as done."""
         self.advanced()
-        return any(now.turns > self._marked.get(pid, _AT_START).turns for pid, now in self.statuses.items())
+        return any(now.iterations > self._marked.get(pid, _AT_START).iterations for pid, now in self.statuses.items())
 
     def newly_ended(self) -> list[int]:
         ended = [pid for pid in self._first_seen if pid not in self._ended and not exists(pid)]

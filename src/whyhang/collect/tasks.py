@@ -51,7 +51,12 @@ def _task(task: SeenTask, activity: Activity, named: Mapping[int, Mapping[int, s
     sharers = tuple(ident for ident, objects in named.items() if task.wanted in objects and ident != task.ident)
     thread = Thread(task.stack, task.name, ident=task.ident, activity=activity, has_deadline=task.has_deadline)
     thread = replace(
-        thread, turns=task.turns, future_owners=task.future_owners, loop=task.loop, alike=task.alike, sharers=sharers
+        thread,
+        iterations=task.iterations,
+        future_owners=task.future_owners,
+        loop=task.loop,
+        alike=task.alike,
+        sharers=sharers,
     )
     frame, name = own_frame(task.stack), named[task.ident].get(task.wanted or 0, "")
     wants = Lock(str(task.wanted), name, frame, True, False) if frame and task.wanted else None

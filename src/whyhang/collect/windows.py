@@ -94,7 +94,7 @@ def _follow(watches: Sequence["_Watch"], rate: int, limit_s: float, cancelled: t
         for watch in watches:
             watch.calls[sleeps_in(watch.member.pid)] += 1
         if now >= due:
-            if all(watch.turns() >= _STEPS for watch in watches):
+            if all(watch.iterations() >= _STEPS for watch in watches):
                 break
             due = now + 0.25
     return time.monotonic() - began
@@ -115,17 +115,21 @@ class _Watch:
         """For how long its main thread has been ready to run, and had no core."""
         return sum(map(int, procfs.read(f"/proc/{self.member.pid}/schedstat").split()[1:2])) / 1e9
 
-    def turns(self) -> int:
+    def iterations(self) -> int:
         first, now = self.first, self._status()
         if first is None or now is None:
             return 0
-        return now.steps - first.steps if now.steps else now.turns - first.turns or now.collectives - first.collectives
+        return (
+            now.steps - first.steps
+            if now.steps
+            else now.iterations - first.iterations or now.collectives - first.collectives
+        )
 
     def window(self, at_s: float, length_s: float) -> SampleWindow:
         count, first, now = self.calls.total(), self.first, self._status()
         calls = {kind: round(times / count, 2) for kind, times in self.calls.items() if kind}
         window = SampleWindow(
-            round(at_s, 1), round(length_s, 1), 0, self.turns(), calls=None if None in self.calls else calls
+            round(at_s, 1), round(length_s, 1), 0, self.iterations(), calls=None if None in self.calls else calls
         )
         window = replace(window, awaits_core=round((self._delay_s() - self._delayed_s) / length_s, 2))
         if first is None or now is None:
@@ -156,7 +160,10 @@ def _reading(watch: _Watch, profiler: Profiler, window: SampleWindow, gpus: Sequ
     except OSError as error:
         return Reading(failure=error.strerror)
     window = replace(
-        window, samples=seen.samples, inside=seen.inside, turns=window.turns if watch.first else seen.turns
+        window,
+        samples=seen.samples,
+        inside=seen.inside,
+        iterations=window.iterations if watch.first else seen.iterations,
     )
     window = replace(window, workers_busy=seen.workers_busy)
     if not seen.trains_on_main:

@@ -131,14 +131,14 @@ class Team:
 
 def follow(rank: int, carry_out: Callable[[Order], Outcome], mailbox: Mailbox) -> int:
     """Carry out rank 0's orders until it sends the exit status."""
-    turn = 0
+    iteration = 0
     while True:
-        turn += 1
-        (order,) = mailbox.get([f"order/{turn}/{rank}"], Order | Dismissal, _LONGEST_TURN_S)
+        iteration += 1
+        (order,) = mailbox.get([f"order/{iteration}/{rank}"], Order | Dismissal, _LONGEST_TURN_S)
         if order is None:
             raise LostTouch("Rank 0 stopped answering.")
         if isinstance(order, Dismissal):
             with contextlib.suppress(LostTouch):  # Rank 0 leaves as soon as it has read this.
-                mailbox.put({f"reply/{turn}/{rank}": Outcome("passed")})
+                mailbox.put({f"reply/{iteration}/{rank}": Outcome("passed")})
             return order.status
-        mailbox.put({f"reply/{turn}/{rank}": carry_out(order)})
+        mailbox.put({f"reply/{iteration}/{rank}": carry_out(order)})

@@ -21,7 +21,7 @@ class SampleWindow(Record, frozen=True):
     """Since the job was first seen to train."""
     length_s: float
     samples: int
-    turns: int
+    iterations: int = field(name="turns")
     """How often it went round its loop."""
     steps: int | None = None
     inside: dict[Doing, float] = {}

@@ -102,7 +102,7 @@ class Thread(Record, frozen=True):
     quote: Quote | None = None
     has_deadline: bool = False
     """The loader that it waits for was given a time-out."""
-    turns: tuple[tuple[Frame, int], ...] = ()
+    iterations: tuple[tuple[Frame, int], ...] = field(default=(), name="turns")
     """The head of each loop that counts, in the functions on its stack, and how far it has counted."""
     origin: Stack = ()
     """Where it was started."""

@@ -33,7 +33,7 @@ class _Reporter:
         self._written: Optional[Json] = None
         self._unwritten: Optional[int] = None
         """While the counters cannot be written, a number that grows with them."""
-        self._turns: Optional[int] = None
+        self._iterations: Optional[int] = None
         self._answered = 0.0
         self._collectives = 0
         self._ticks_without_step = 0
@@ -82,9 +82,9 @@ class _Reporter:
             STATE.unsaved = True
 
     def _write_counters(self) -> None:
-        turns = _work() + STATE.transfers
-        self._ticks_without_step = self._ticks_without_step + 1 if turns == self._turns else 0
-        self._turns = turns
+        iterations = _work() + STATE.transfers
+        self._ticks_without_step = self._ticks_without_step + 1 if iterations == self._iterations else 0
+        self._iterations = iterations
         if STATE.joined and _may_poll():
             doubt = self._ticks_without_step >= 2
             self._collectives = _attempt("the Flight Recorder", lambda: flight.completed(doubt)) or 0
@@ -93,7 +93,7 @@ class _Reporter:
             "steps": STATE.steps,
             "batches": STATE.batches or side_batches,
             "passes": STATE.passes if STATE.batches else STATE.passes + STATE.side_passes,
-            "turns": turns,
+            "iterations": iterations,
             "collectives": self._collectives,
             "on_device": RECORDER.on_device,
             **timings.timings(),
@@ -104,7 +104,7 @@ class _Reporter:
             STATE.unsaved |= self._unwritten is not None
             self._written, self._unwritten = status, None
         else:  # No capture will say whose batches they are, so all count.
-            self._written, self._unwritten = None, turns + side_batches + self._collectives
+            self._written, self._unwritten = None, iterations + side_batches + self._collectives
 
     def _show_unwritten(self, name: counters.ThreadName) -> None:
         if self._unwritten is None:

@@ -17,7 +17,7 @@ from .handles import Due, due_calls
 from .patching import harmless
 from .state import MAX_FRAMES, Json, is_ours, place_of
 from .threads import Frames, awaited_future, runners_of_futures
-from .variables import is_of, local_of, locks_in, turns_in
+from .variables import is_of, iterations_in, local_of, locks_in
 
 _MAX_TASKS, _MAX_ALIKE, _MAX_DESCRIBED = 20_000, 4, 200
 _SOON_S = 30.0
@@ -203,7 +203,7 @@ def _describe(tasks: List[_Task], shown: Dict[int, int], future_owners: Dict[int
                 _owners_of(task.waiter, shown, future_owners) | _owners_of(wanted, shown, future_owners)
             ),
             locks=[locks_in(frame) if is_users(frame.f_code.co_filename) else {} for frame in task.frames],
-            turns=[turn for frame in task.frames for turn in turns_in(frame)],
+            iterations=[iteration for frame in task.frames for iteration in iterations_in(frame)],
             has_deadline=type(timeout) in (int, float) and timeout < _SOON_S,
         )
         entries.append(entry)

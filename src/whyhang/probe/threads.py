@@ -12,7 +12,7 @@ from .handling import note_handling
 from .loops import loop_marks_in, task_mark_in
 from .patching import Function, harmless, replace
 from .state import STATE, Json, Place, frames_from, has_a_gil, place_of
-from .variables import local_of, locks_in, turns_in
+from .variables import iterations_in, local_of, locks_in
 
 Frames = Dict[int, List[FrameType]]
 
@@ -56,7 +56,7 @@ def describe_threads(threads: Frames) -> List[Json]:
             entry["joins"] = getattr(local_of(frames[:3], threading.__file__, "join", "self"), "ident", None)
             # From torch 1.3 to 2.14 a loader's iterator keeps its time-out in `_timeout`.
             entry["has_deadline"] = bool(getattr(local_of(frames, "dataloader.py", "_get_data", "self"), "_timeout", 0))
-            entry["turns"] = [turn for frame in frames for turn in turns_in(frame)]
+            entry["iterations"] = [iteration for frame in frames for iteration in iterations_in(frame)]
             if ident in handled:
                 error = handled[ident]
                 note_handling(error[1] if isinstance(error, tuple) else error, "waiting", ident, 0)

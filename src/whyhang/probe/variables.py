@@ -28,7 +28,7 @@ def is_of(value: Any, *modules: str) -> bool:
     return any(kind.__module__ in modules for kind in type(value).__mro__)
 
 
-def turns_in(frame: types.FrameType) -> List[Any]:
+def iterations_in(frame: types.FrameType) -> List[Any]:
     """The only numbers that are taken from the job's variables."""
     code = frame.f_code
     counters = _counters_of(code) if is_users(code.co_filename) else []

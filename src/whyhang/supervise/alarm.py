@@ -42,10 +42,10 @@ class Alarm:
         exchange, (assessment, folder) = self._exchange, self._pending
         exchange.declare(alarmed=True)
         exchange.listen_again()
-        turn = exchange.is_our_turn(float("inf") if impatient else time.monotonic() - self._raised_at)
-        if turn is not None:
+        iteration = exchange.is_our_turn(float("inf") if impatient else time.monotonic() - self._raised_at)
+        if iteration is not None:
             self._pending = None
-        if turn and not self._knows_nothing(assessment):
+        if iteration and not self._knows_nothing(assessment):
             from whyhang.report.terminal import render_terminal
 
             self._sent = True

@@ -56,7 +56,7 @@ class PaceSampler:
         """Or there is nothing to sample for now: no rank has gone round in two spells."""
         recent = [window for pace in self._sample_history.paces for window in pace.windows[-2:]]
         return self._task.done or (
-            len(recent) > len(self._sample_history.paces) and not any(window.turns for window in recent)
+            len(recent) > len(self._sample_history.paces) and not any(window.iterations for window in recent)
         )
 
     @property

@@ -67,9 +67,11 @@ def may_have_jumped(job: Job, guard: Guard, stack: Stack, last: Stack, threads: 
     loop = next((block for block in job.source(guard.frame).blocks if block.kind == "loop"), None)
     if loop is None or loop not in job.source(now).blocks or guard.block.line < loop.line:
         return True
-    turns = [dict(thread.turns).get(Frame(guard.frame.file, loop.line, guard.frame.function)) for thread in threads]
-    if turns and None not in turns:
-        return len(set(turns)) > 1
+    iterations = [
+        dict(thread.iterations).get(Frame(guard.frame.file, loop.line, guard.frame.function)) for thread in threads
+    ]
+    if iterations and None not in iterations:
+        return len(set(iterations)) > 1
     # One more turn of an inner loop looks just like the next turn of this one.
     inner = (b for frame in own_code(stack) for b in job.source(frame).blocks if b.kind == "loop")
     return stack != last or next(inner, loop) == loop

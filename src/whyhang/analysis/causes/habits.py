@@ -52,10 +52,10 @@ def has_strayed(history: History) -> bool:
     """One of the rank's last calls has never before followed the call that it did, though others often have."""
     tokens = [token(history.calls[place]) for place in unpack_calls(history.order)]
     followers: dict[Hashable, collections.Counter[Hashable]] = collections.defaultdict(collections.Counter)
-    turns = list(itertools.pairwise(tokens))
-    for last, now in turns:
+    iterations = list(itertools.pairwise(tokens))
+    for last, now in iterations:
         followers[last][now] += 1
-    return any(followers[last][now] == 1 and followers[last].total() > HABIT for last, now in turns[-_LOOKBACK:])
+    return any(followers[last][now] == 1 and followers[last].total() > HABIT for last, now in iterations[-_LOOKBACK:])
 
 
 def added_call(history: History, peers: History) -> Call | None:

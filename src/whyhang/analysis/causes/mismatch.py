@@ -215,14 +215,14 @@ def _is_a_turn_behind(threads: Sequence[Thread]) -> bool:
     """Whether the second of two threads is in an earlier turn than the first, of a loop that both are in."""
     if len(threads) < 2:
         return False
-    ahead = dict(threads[0].turns)
-    return any(turn < ahead.get(loop, turn) for loop, turn in threads[1].turns)
+    ahead = dict(threads[0].iterations)
+    return any(iteration < ahead.get(loop, iteration) for loop, iteration in threads[1].iterations)
 
 
 def _has_yet_to_come(job: Scene, side: Side, other: Side) -> bool:
     """It is at an earlier line of the same turn of their loop, so it has not skipped the other's call."""
     trainers = (job.ranks[one.ranks[0]].trainer if one.ranks[0] in job.ranks else None for one in (side, other))
-    mine, theirs = (dict(trainer.turns) if trainer else {} for trainer in trainers)
+    mine, theirs = (dict(trainer.iterations) if trainer else {} for trainer in trainers)
     for frame, beside in own_part(_stack(job, side), _stack(job, other))[:1]:
         loops = [Frame(frame.file, b.line, frame.function) for b in job.source(frame).blocks if b.kind == "loop"]
         same_turn = bool(loops) and all(loop in mine and mine[loop] == theirs.get(loop) for loop in loops)

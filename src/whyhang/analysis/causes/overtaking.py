@@ -61,4 +61,4 @@ def is_ahead(job: Scene, one: Node, other: Node) -> bool | None:
 
 
 def _turn(node: Node, loop: Frame) -> int | None:
-    return dict(node.thread.turns).get(loop) if node.thread else None
+    return dict(node.thread.iterations).get(loop) if node.thread else None

@@ -17,7 +17,7 @@ from whyhang.model import Pace, SampleWindow, Straggler
 from whyhang.model.conclusion import Comparison
 from whyhang.model.pace import COMPARED_WINDOWS
 
-LEAST_WINDOWS, LEAST_TURNS = 4, 20
+LEAST_WINDOWS, LEAST_ITERATIONS = 4, 20
 _LEAST_SHARE, _LEAST_SURE_SHARE = 0.15, 0.05
 _LEAST_NOISE = 0.04
 """Of one spell's share. A few spells may agree better by luck."""
@@ -76,8 +76,8 @@ def _within(team: Sequence[Pace]) -> Comparison:
     # Workers are sampled in only one rank that is on time, which can be any of them.
     on_time = (p for p in ordered[len(team) // 2 :] if waits[usual.rank] - waits[p.rank] < _LEAST_SHARE)
     peers = [*ordered[: len(team) // 2][::-1], *on_time]
-    turns = [window.turns for window in usual.windows if window.turns]
-    if sum(turns) < LEAST_TURNS or len(turns) < LEAST_WINDOWS:
+    iterations = [window.iterations for window in usual.windows if window.iterations]
+    if sum(iterations) < LEAST_ITERATIONS or len(iterations) < LEAST_WINDOWS:
         return Comparison(lacks="samples", is_open=True)
     for pace in ordered[len(team) // 2 :]:
         pairs = _paired(pace, usual)
@@ -98,7 +98,7 @@ def _within(team: Sequence[Pace]) -> Comparison:
 def _paired(pace: Pace, usual: Pace) -> Pairs:
     """On two nodes, spells are not taken at once. One in which the usual rank never went round is of a stall."""
     nearest = {min(usual.windows, key=lambda other: abs(other.at_s - own.at_s)).at_s: own for own in pace.windows}
-    return [(nearest[theirs.at_s], theirs) for theirs in usual.windows if theirs.at_s in nearest and theirs.turns]
+    return [(nearest[theirs.at_s], theirs) for theirs in usual.windows if theirs.at_s in nearest and theirs.iterations]
 
 
 def _do_the_same(pairs: Pairs) -> bool:

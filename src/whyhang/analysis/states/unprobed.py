@@ -7,7 +7,7 @@ from whyhang.knowledge.stacks import in_training, operation_in, own_frame
 from whyhang.model import Pace, Process, SampleWindow, Thread
 from whyhang.model.states import RENDEZVOUS
 
-_OFTEN, _TURNS = 0.2, 4
+_OFTEN, _ITERATIONS = 0.2, 4
 
 
 def seems_to_advance(processes: Sequence[Process]) -> bool:
@@ -32,7 +32,7 @@ def all_go_round(paces: Sequence[Pace]) -> bool:
 
 
 def _goes_round(windows: Sequence[SampleWindow]) -> bool:
-    return sum(window.turns for window in windows) >= _TURNS and windows[-1].turns > 0
+    return sum(window.iterations for window in windows) >= _ITERATIONS and windows[-1].iterations > 0
 
 
 def _has_come_further(thread: Thread) -> bool:
