@@ -59,7 +59,7 @@ def mismatch(size, word=""):
     )  # fmt: skip
     state_groups = (
         DescribedGroup(
-            f"rank {odd}{word}", f"waits in all_gather 60{word}", (odd,), loss, at_bottom=True, waits_for=(1,)
+            f"rank {odd}{word}", f"waits in all_gather 60{word}", (odd,), loss, is_root_cause=True, waits_for=(1,)
         ),
         DescribedGroup(name_ranks(others), "waits in all_reduce 60", others, BACKWARD, waits_for=(0,)),
     )

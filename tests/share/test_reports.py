@@ -135,7 +135,7 @@ def test_the_page_refers_to_nothing_outside_itself():
 
 def test_waiters_are_drawn_above_what_they_wait_for():
     state_groups = (
-        DescribedGroup("c", "", at_bottom=True),
+        DescribedGroup("c", "", is_root_cause=True),
         DescribedGroup("a", "", waits_for=(2, 0)),
         DescribedGroup("b", "", waits_for=(0,)),
     )

@@ -46,8 +46,12 @@ def conclude(evidence: Evidence) -> Conclusion:
 
 def in_native_code(evidence: Evidence) -> list[Process]:
     """The processes whose native frames could say more than is known, the deepest first."""
-    bottoms = [b for world in each_world(evidence) for b in Graph(Scene(world)).bottoms if not b.proven]
-    nodes = [node for bottom in bottoms for node in (*bottom.nodes, *bottom.path[::-1], *bottom.waiters[:1])]
+    root_causes = [b for world in each_world(evidence) for b in Graph(Scene(world)).root_causes if not b.proven]
+    nodes = [
+        node
+        for root_cause in root_causes
+        for node in (*root_cause.nodes, *root_cause.path[::-1], *root_cause.waiters[:1])
+    ]
     return _living_pythons(n for n in nodes if n.kind in _UNCLEAR or (n.position and n.position.on_device))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from whyhang.analysis.graph import Graph, Node
-from whyhang.analysis.graph.bottoms import reachable
+from whyhang.analysis.graph.root_causes import reachable
 from whyhang.knowledge.stacks import place_of, stack_of
 from whyhang.model import Finding, State, StateGroup
 
@@ -12,27 +12,27 @@ _MAX_GROUPS = 24
 
 def fold(graph: Graph) -> list[StateGroup]:
     """Nodes in the same state become one crowd."""
-    bottom = {node for found in graph.bottoms for node in found.nodes}
-    followed = reachable(graph.roots, lambda node: node.leads)
+    root_cause = {node for found in graph.root_causes for node in found.nodes}
+    followed = reachable(graph.starts, lambda node: node.leads)
     alike: dict[Hashable, list[Node]] = {}
     for node in followed:
         if node.kind not in ("operation", "process"):
             state = node.position.call.op if node.position else node.kind
-            alike.setdefault((node not in bottom, state, place_of(stack_of(node))), []).append(node)
-    groups = sorted(alike.values(), key=lambda nodes: (nodes[0] not in bottom, -len(nodes)))[:_MAX_GROUPS]
+            alike.setdefault((node not in root_cause, state, place_of(stack_of(node))), []).append(node)
+    groups = sorted(alike.values(), key=lambda nodes: (nodes[0] not in root_cause, -len(nodes)))[:_MAX_GROUPS]
     places = {node: place for place, nodes in enumerate(groups) for node in nodes}
     state_groups = []
     for nodes in groups:
         steps = dict.fromkeys(lead for node in nodes for lead in node.leads)
         leads = {below for step in steps for below in (step.leads if step.kind in ("operation", "process") else [step])}
         waits_for = tuple(sorted({places[lead] for lead in leads if lead in places}))
-        state_groups.append(StateGroup(nodes, place_of(stack_of(nodes[0])), nodes[0] in bottom, waits_for))
+        state_groups.append(StateGroup(nodes, place_of(stack_of(nodes[0])), nodes[0] in root_cause, waits_for))
     return state_groups
 
 
 def aftermath(graph: Graph, finding: Finding) -> list[StateGroup]:
     """Of a job that is over, or known from its log: the ranks that waited or failed, and what they did so for."""
-    above = [node for bottom in (*graph.bottoms, *graph.origins[:1]) for node in bottom.waiters]
+    above = [node for root_cause in (*graph.root_causes, *graph.origins[:1]) for node in root_cause.waiters]
     known = {node.rank: node for node in sorted(above, key=lambda node: node.position is not None)}
     waiters = [known.get(rank) or State("victim", rank=rank) for rank in finding.waiting_ranks]
     alike: dict[Hashable, list[State]] = {}
@@ -46,6 +46,6 @@ def aftermath(graph: Graph, finding: Finding) -> list[StateGroup]:
 
 def roster(graph: Graph) -> list[StateGroup]:
     """Each rank, whether or not the job is stuck. A job without ranks has a row for each process that trains."""
-    nodes = [graph.trainer(process) for _, process in sorted(graph.job.ranks.items())] or graph.roots
-    bottom = {node for found in graph.bottoms for node in found.path}
-    return [StateGroup([node], place_of(node.stack), node in bottom) for node in nodes]
+    nodes = [graph.trainer(process) for _, process in sorted(graph.job.ranks.items())] or graph.starts
+    root_cause = {node for found in graph.root_causes for node in found.path}
+    return [StateGroup([node], place_of(node.stack), node in root_cause) for node in nodes]

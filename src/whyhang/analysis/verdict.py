@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from whyhang.analysis.graph import Bottom, Graph, Node
+from whyhang.analysis.graph import Graph, Node, RootCause
 from whyhang.analysis.states import Scene
 from whyhang.analysis.states.endings import is_left_hanging
 from whyhang.analysis.states.last_lines import ended_well
@@ -74,11 +74,11 @@ def _of_a_moment(graph: Graph) -> Judgement:
         return Judgement("unknown", is_of_a_stall=True)
     idle = graph.idle_for()
     if stall is None:
-        waits = job.log.time_outs or (graph.bottoms and graph.operations)
+        waits = job.log.time_outs or (graph.root_causes and graph.operations)
         return Judgement("hung" if waits else "unknown", is_of_a_stall=True)
     worker = _bystander_at_work(graph, stall)
     is_awaited = idle is not None and idle < lately_s(graph, stall)
-    if worker and any(map(_may_wait_for_anything, graph.bottoms)):
+    if worker and any(map(_may_wait_for_anything, graph.root_causes)):
         idle = worker.ago_s if idle is None else min(idle, worker.ago_s)
     verdict = _of_a_stall(graph, stall, idle)
     if verdict != "healthy" and job.elsewhere:  # Its silence says nothing about the job.
@@ -104,9 +104,9 @@ def _bystander_at_work(graph: Graph, stall: Stall) -> Worker | None:
     return None
 
 
-def _may_wait_for_anything(bottom: Bottom) -> bool:
+def _may_wait_for_anything(root_cause: RootCause) -> bool:
     """It polls, sleeps or waits for we know not what, so any work in the job may be what it waits for."""
-    return any(map(_is_vague, bottom.nodes))
+    return any(map(_is_vague, root_cause.nodes))
 
 
 def _is_vague(node: Node) -> bool:
@@ -123,28 +123,32 @@ def has_run_out_of_time(stall: Stall) -> bool:
 
 def is_beyond_doubt(graph: Graph, stall: Stall) -> bool:
     """There is a proof, or the job's own time-out has ended the wait."""
-    return any(bottom.proven for bottom in graph.bottoms) or stall.timed_out or is_left_hanging(graph.job)
+    return any(root_cause.proven for root_cause in graph.root_causes) or stall.timed_out or is_left_hanging(graph.job)
 
 
 def _of_a_stall(graph: Graph, stall: Stall, idle: float | None) -> Verdict:
     job = graph.job
-    if graph.roots and all(root.wait.variety == "notebook" for root in graph.roots):
+    if graph.starts and all(root.wait.variety == "notebook" for root in graph.starts):
         return "healthy"
     if is_beyond_doubt(graph, stall) or has_run_out_of_time(stall):
         return "hung"
     if not job.vantage.launched and (_all_advance(graph) or all_go_round(job.evidence.paces)):
         return "healthy"
-    out_of_sight = any(_is_out_of_sight(graph, bottom) for bottom in graph.bottoms)
-    seen = [bottom for bottom in graph.bottoms if bottom.nodes[0].kind not in ("unseen", "silent")]
+    out_of_sight = any(_is_out_of_sight(graph, root_cause) for root_cause in graph.root_causes)
+    seen = [root_cause for root_cause in graph.root_causes if root_cause.nodes[0].kind not in ("unseen", "silent")]
     if idle is not None and idle >= stall.patience_s and stall.quiet_for_s >= stall.patience_s:
         return "unknown" if out_of_sight else "hung"
     works = idle is not None and idle < lately_s(graph, stall)
     return "slow" if works and (seen or not out_of_sight) else "unknown"
 
 
-def _is_out_of_sight(graph: Graph, bottom: Bottom) -> bool:
-    job, kind = graph.job, bottom.nodes[0].kind
-    return not graph.never_started(bottom) if kind == "unseen" else kind == "silent" and len(job.ranks) < job.world_size
+def _is_out_of_sight(graph: Graph, root_cause: RootCause) -> bool:
+    job, kind = graph.job, root_cause.nodes[0].kind
+    return (
+        not graph.never_started(root_cause)
+        if kind == "unseen"
+        else kind == "silent" and len(job.ranks) < job.world_size
+    )
 
 
 def lately_s(graph: Graph, stall: Stall) -> float:
@@ -155,14 +159,14 @@ def lately_s(graph: Graph, stall: Stall) -> float:
 
 def _all_advance(graph: Graph) -> bool:
     """Without counters, training shows as every rank getting through backward passes or collectives."""
-    activities = [root.thread.activity if root.thread else None for root in graph.roots]
+    activities = [root.thread.activity if root.thread else None for root in graph.starts]
     return bool(activities) and all(a is not None and a.advanced_ago_s is not None for a in activities)
 
 
 def _is_being_torn_down(graph: Graph, stall: Stall, idle: float | None) -> bool:
     """The capture came after a time-out: every rank has failed or ended, and what is left is not stuck for good."""
     ranks = graph.job.ranks.values()
-    if not any(rank.fatal_error for rank in ranks) or any(bottom.proven for bottom in graph.bottoms):
+    if not any(rank.fatal_error for rank in ranks) or any(root_cause.proven for root_cause in graph.root_causes):
         return False
     is_over = all(rank.state == "exited" or rank.fatal_error for rank in ranks)
     return is_over and graph.job.timed_out and (idle or 0) < stall.patience_s
@@ -170,7 +174,7 @@ def _is_being_torn_down(graph: Graph, stall: Stall, idle: float | None) -> bool:
 
 def _urgency(judgement: Judgement, graph: Graph) -> tuple[bool, int, bool]:
     """Of one world among several. Short of a proof, a world that is idle may be waiting for one that works."""
-    bottoms = graph.bottoms if judgement.is_of_a_stall else []
-    proven = judgement.verdict == "hung" and any(bottom.proven for bottom in bottoms)
+    root_causes = graph.root_causes if judgement.is_of_a_stall else []
+    proven = judgement.verdict == "hung" and any(root_cause.proven for root_cause in root_causes)
     order = ("healthy", "slow", "unknown", "hung", "failed").index(judgement.verdict)
-    return not proven, order, not any(bottom.waiters for bottom in bottoms or graph.origins)
+    return not proven, order, not any(root_cause.waiters for root_cause in root_causes or graph.origins)

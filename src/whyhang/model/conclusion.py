@@ -52,7 +52,7 @@ class StateGroup(NamedTuple):
 
     states: Sequence[State]
     at: Frame | None
-    at_bottom: bool
+    is_root_cause: bool
     waits_for: tuple[int, ...] = ()
 
 

@@ -46,7 +46,7 @@ class DescribedGroup(Record, frozen=True):
     doing: str
     ranks: tuple[int, ...] = ()
     at: Frame | None = None
-    at_bottom: bool = False
+    is_root_cause: bool = False
     waits_for: tuple[int, ...] = ()
     """Places in `Diagnosis.parties`."""
 

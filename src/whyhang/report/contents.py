@@ -136,9 +136,9 @@ def account_of(finding: Finding) -> Account:
 def _chief_groups(state_groups: Sequence[DescribedGroup]) -> tuple[DescribedGroup, ...]:
     """The bottom of the graph and the largest of the rest, with every waiter before what it waits for."""
     by_weight = sorted(
-        range(len(state_groups)), key=lambda n: (not state_groups[n].at_bottom, -len(state_groups[n].ranks))
+        range(len(state_groups)), key=lambda n: (not state_groups[n].is_root_cause, -len(state_groups[n].ranks))
     )
-    kept = sorted(by_weight[:_MAX_GROUPS], key=lambda n: (not state_groups[n].at_bottom, n))
+    kept = sorted(by_weight[:_MAX_GROUPS], key=lambda n: (not state_groups[n].is_root_cause, n))
     edges: dict[int, Iterable[int]] = {n: [m for m in state_groups[n].waits_for if m in kept] for n in kept}
     order: list[int] = list(networkx.dfs_postorder_nodes(networkx.from_dict_of_lists(edges, networkx.DiGraph)))[::-1]
     return tuple(replace(state_groups[n], ranks=(), waits_for=tuple(map(order.index, edges[n]))) for n in order)

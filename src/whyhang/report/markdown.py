@@ -44,7 +44,7 @@ def _blocks(contents: Contents) -> Iterator[str]:
     if state_groups := contents.state_groups:
         rows = (
             [
-                f"**{_prose(state_group.label)}**" if state_group.at_bottom else _prose(state_group.label),
+                f"**{_prose(state_group.label)}**" if state_group.is_root_cause else _prose(state_group.label),
                 _prose(state_group.doing),
                 _code(state_group.at.place) if state_group.at else "",
                 _prose("; ".join(state_groups[other].label for other in state_group.waits_for)),

@@ -22,7 +22,7 @@ def rank_table(rows: Sequence[tuple[DescribedGroup, int | None]], diagnosis: Dia
     for state_group, step in rows:
         place = f"{state_group.at.place} {state_group.at.function}" if state_group.at else ""
         cells = (state_group.label, state_group.doing, place, "" if step is None else f"{step:,}")
-        table.add_row(*map(_text, cells), style="red" if is_stuck and state_group.at_bottom else None)
+        table.add_row(*map(_text, cells), style="red" if is_stuck and state_group.is_root_cause else None)
     return table
 
 

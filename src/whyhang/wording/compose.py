@@ -113,4 +113,4 @@ def describe_group(state_group: StateGroup) -> DescribedGroup:
     if first.rank is not None and who(first) == name_ranks([first.rank]):
         ranks = tuple(sorted({state.rank for state in state_group.states if state.rank is not None}))
         name = name_ranks(ranks)
-    return DescribedGroup(name, label(first), ranks, state_group.at, state_group.at_bottom, state_group.waits_for)
+    return DescribedGroup(name, label(first), ranks, state_group.at, state_group.is_root_cause, state_group.waits_for)

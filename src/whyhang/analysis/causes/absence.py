@@ -4,7 +4,7 @@ from whyhang.analysis.causes.aborts import explain_abort
 from whyhang.analysis.causes.branches import guard_of, later_break, loop_left
 from whyhang.analysis.causes.clues import Clue, call_site, held_up, others_than, waiting
 from whyhang.analysis.causes.groups import settings_that_differ
-from whyhang.analysis.graph import Bottom, Graph
+from whyhang.analysis.graph import Graph, RootCause
 from whyhang.analysis.states import Scene, ranks_of
 from whyhang.analysis.states.endings import death_of, failure, is_victim, node_lost
 from whyhang.knowledge.faults import ABORTED
@@ -13,45 +13,47 @@ from whyhang.knowledge.stacks import stack_of
 from whyhang.model import Cause, Fact
 
 
-def explain_absence(graph: Graph, bottom: Bottom) -> Clue:
+def explain_absence(graph: Graph, root_cause: RootCause) -> Clue:
     """The nodes of `bottom` are all of one kind."""
-    job, kind, ranks = graph.job, bottom.nodes[0].kind, ranks_of(bottom.nodes)
-    at = call_site(bottom.waiters[0] if bottom.waiters else bottom.path[0])
-    clue = Clue("rank_died", [*held_up(bottom, ranks), *waiting(bottom.waiters)], ranks, stuck_at=at)
+    job, kind, ranks = graph.job, root_cause.nodes[0].kind, ranks_of(root_cause.nodes)
+    at = call_site(root_cause.waiters[0] if root_cause.waiters else root_cause.path[0])
+    clue = Clue("rank_died", [*held_up(root_cause, ranks), *waiting(root_cause.waiters)], ranks, stuck_at=at)
     if kind == "exited":
-        return _exited(job, bottom, clue)
+        return _exited(job, root_cause, clue)
     if kind == "stopped":
-        return _stopped(bottom, clue)
+        return _stopped(root_cause, clue)
     if kind == "silent" and len(job.ranks) >= job.world_size:
         return clue._replace(facts=[*node_lost(job).facts, *clue.facts])
-    if kind == "unseen" and graph.never_started(bottom):
+    if kind == "unseen" and graph.never_started(root_cause):
         return _never_started(job, clue)
     if kind == "unseen" and not job.vantage.live and len(ranks) * 2 <= job.world_size:
         return clue._replace(cause="rank_stuck", facts=[Fact("no_record", ranks), *clue.facts], basis="inferred")
-    return Clue("unknown", [Fact("out_of_sight", ranks), *waiting(bottom.waiters)], stuck_at=at, basis="inferred")
+    return Clue("unknown", [Fact("out_of_sight", ranks), *waiting(root_cause.waiters)], stuck_at=at, basis="inferred")
 
 
-def _exited(job: Scene, bottom: Bottom, clue: Clue) -> Clue:
-    node, process = bottom.nodes[0], bottom.nodes[0].process
+def _exited(job: Scene, root_cause: RootCause, clue: Clue) -> Clue:
+    node, process = root_cause.nodes[0], root_cause.nodes[0].process
     assert process
-    if are_victims(job, bottom):
-        facts = [Fact("ended_later", clue.suspects, states=[node]), *waiting(bottom.waiters)]
+    if are_victims(job, root_cause):
+        facts = [Fact("ended_later", clue.suspects, states=[node]), *waiting(root_cause.waiters)]
         return Clue("unknown", facts, stuck_at=clue.stuck_at, basis="inferred")
     if process.finished and not process.status and not process.fatal_error:
-        return finished_early(job, bottom, clue)
+        return finished_early(job, root_cause, clue)
     death = death_of(process, clue.suspects)
     first = death.facts[0] if process.rank is not None else death.facts[0]._replace(ranks=(), states=[node])
     cause = "uneven_work" if process.status == 0 else SIGNS[death.kind].cause
     facts = [first, *clue.facts, *death.facts[1:], Fact("end_the_others")]
     clue = Clue(cause, facts, death.points_at, death.at, clue.stuck_at, death.basis)
     if process.status == ABORTED and process.rank is not None and not failure(process):
-        return explain_abort(job, death._replace(states=bottom.nodes), clue)
+        return explain_abort(job, death._replace(states=root_cause.nodes), clue)
     return clue
 
 
-def are_victims(job: Scene, bottom: Bottom) -> bool:
+def are_victims(job: Scene, root_cause: RootCause) -> bool:
     """Exited ranks that lost a peer, or that were ended when another rank, or their whole node, was."""
-    gone = [node.process for node in bottom.nodes if node.kind == "exited" and node.process and node.rank is not None]
+    gone = [
+        node.process for node in root_cause.nodes if node.kind == "exited" and node.process and node.rank is not None
+    ]
     if not gone or not job.vantage.live or not all(map(is_victim, gone)):
         return False
     exited = [process for process in job.ranks.values() if process.state == "exited"]
@@ -60,28 +62,28 @@ def are_victims(job: Scene, bottom: Bottom) -> bool:
     return all(map(failure, gone)) or lost_out_of_sight or not all(map(is_victim, exited))
 
 
-def are_dying_victims(bottom: Bottom) -> bool:
+def are_dying_victims(root_cause: RootCause) -> bool:
     """Ranks that have raised a time-out or lost a peer, and are still shutting down."""
-    living = [node.process for node in bottom.path[:1] if node.process and node.process.state == "alive"]
+    living = [node.process for node in root_cause.path[:1] if node.process and node.process.state == "alive"]
     return any(process.rank is not None and process.fatal_error and is_victim(process) for process in living)
 
 
-def finished_early(job: Scene, bottom: Bottom, clue: Clue) -> Clue:
-    stack = stack_of(bottom.waiters[0]) if bottom.waiters else ()
+def finished_early(job: Scene, root_cause: RootCause, clue: Clue) -> Clue:
+    stack = stack_of(root_cause.waiters[0]) if root_cause.waiters else ()
     guard, loop = guard_of(job, stack, ()), loop_left(job, stack, (), None)
-    sides = (side[0] for side in (clue.suspects, others_than(bottom.waiters, clue.suspects)) if side)
+    sides = (side[0] for side in (clue.suspects, others_than(root_cause.waiters, clue.suspects)) if side)
     steps = [Fact("made", [r], number=job.ranks[r].step) for r in sides if r in job.ranks and job.ranks[r].step]
     facts = [Fact("finished_early", clue.suspects), *[Fact("steps", parts=steps)] * (len(steps) > 1), *clue.facts]
     facts += [Fact("stop_together", block=guard.block if guard else None), *later_break(job, stack, loop)]
     return clue._replace(cause="uneven_work", facts=facts, went_wrong_at=guard.frame if guard else loop)
 
 
-def _stopped(bottom: Bottom, clue: Clue) -> Clue:
-    node = bottom.nodes[0]
+def _stopped(root_cause: RootCause, clue: Clue) -> Clue:
+    node = root_cause.nodes[0]
     ranks = clue.suspects if node.process and node.process.rank is not None else ()
-    facts = [Fact("stopped", ranks, states=bottom.nodes, stack=node.stack), *clue.facts]
-    cause: Cause = "dataloader" if any(above.kind == "loader" for above in bottom.path) else "rank_stopped"
-    stuck_at = bottom.path[0].frame if bottom.path[0] is not node else clue.stuck_at
+    facts = [Fact("stopped", ranks, states=root_cause.nodes, stack=node.stack), *clue.facts]
+    cause: Cause = "dataloader" if any(above.kind == "loader" for above in root_cause.path) else "rank_stopped"
+    stuck_at = root_cause.path[0].frame if root_cause.path[0] is not node else clue.stuck_at
     return Clue(cause, facts, clue.suspects, node.frame if node.frame != clue.stuck_at else None, stuck_at)
 
 

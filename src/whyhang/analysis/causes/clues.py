@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from whyhang.analysis.graph import Bottom, Node
+from whyhang.analysis.graph import Node, RootCause
 from whyhang.analysis.states import ranks_of
 from whyhang.knowledge.stacks import in_backward, operation_in, own_code, own_frame, place_of, stack_of
 from whyhang.model import Basis, Block, Cause, Divergence, Fact, Frame
@@ -96,16 +96,16 @@ def _waiting_in(nodes: list[Node]) -> Fact:
     return fact._replace(group=pending.group, number=pending.seq) if pending else fact
 
 
-def held_up(bottom: Bottom, suspects: Iterable[int]) -> list[Fact]:
+def held_up(root_cause: RootCause, suspects: Iterable[int]) -> list[Fact]:
     blamed = set(suspects)
-    others = [node for node in bottom.waiters if node.rank not in blamed and node.position]
+    others = [node for node in root_cause.waiters if node.rank not in blamed and node.position]
     ops = dict.fromkeys(node.position.call.op for node in others if node.position)
     return [Fact("held_up", states=others, names=list(ops)[:2])] * bool(others)
 
 
-def blameless(bottom: Bottom, cause: Cause, kind: str) -> Clue:
-    at = call_site(bottom.waiters[0]) if bottom.waiters else None
-    return Clue(cause, [Fact(kind), *waiting(bottom.waiters)], stuck_at=at, basis="inferred")
+def blameless(root_cause: RootCause, cause: Cause, kind: str) -> Clue:
+    at = call_site(root_cause.waiters[0]) if root_cause.waiters else None
+    return Clue(cause, [Fact(kind), *waiting(root_cause.waiters)], stuck_at=at, basis="inferred")
 
 
 def others_than(nodes: Iterable[Node], ranks: Iterable[int]) -> tuple[int, ...]:

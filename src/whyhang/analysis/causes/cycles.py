@@ -9,7 +9,7 @@ from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, call_site, waiting
 from whyhang.analysis.causes.habits import Lapse, lapse_of, token
 from whyhang.analysis.causes.overtaking import Odd, is_ahead, overtaken
 from whyhang.analysis.causes.streams import in_transfer
-from whyhang.analysis.graph import Bottom, Node, Operation
+from whyhang.analysis.graph import Node, Operation, RootCause
 from whyhang.analysis.states import Scene, ranks_of, signature
 from whyhang.knowledge.frameworks import framework_call
 from whyhang.knowledge.stacks import own_frame, place_of, stack_of
@@ -21,32 +21,32 @@ _MAX_COMPARED = 8
 _MAX_SUSPECTS = 256
 
 
-def explain_cycle(job: Scene, bottom: Bottom) -> Clue:
-    lapses = _lapses(bottom)
+def explain_cycle(job: Scene, root_cause: RootCause) -> Clue:
+    lapses = _lapses(root_cause)
     for node, lapse in lapses.items():
         if node.position and node.position.on_device and not lapse.postponed:
-            return _skipped(job, bottom, [other for other in lapses if lapses[other] == lapse], lapse.expected)
-    for node in bottom.operations:
+            return _skipped(job, root_cause, [other for other in lapses if lapses[other] == lapse], lapse.expected)
+    for node in root_cause.operations:
         if node.operation and not lapses and (ahead := _went_past(job, node.operation, node.targets)):
-            return _passed_over(job, bottom, node.operation, ahead)
-    core = _core(bottom.operations)
+            return _passed_over(job, root_cause, node.operation, ahead)
+    core = _core(root_cause.operations)
     operations = [node.operation for node in core if node.operation]
     awaited, in_core = {target for node in core for target in node.targets}, set(core)
     awaited.update(lead for node in tuple(awaited) if node.is_a_relay for lead in node.leads)
-    inside = [node for node in bottom.nodes if node.kind == "collective"]
+    inside = [node for node in root_cause.nodes if node.kind == "collective"]
     inside = [node for node in inside if node in awaited and node.targets[0] in in_core] or inside
     transfers = any(operation.op in TRANSFERS for operation in operations)
     odd = _started_alone(job, inside) or (None if lapses else overtaken(job, core[:_MAX_COMPARED]))
     if odd is None and not transfers:
         odd = _odd_one_out(job, inside, operations, lapses)
     elif odd is None and not lapses:
-        odd = _in_a_framework(job, bottom) or _left_waiting(job, inside)
+        odd = _in_a_framework(job, root_cause) or _left_waiting(job, inside)
     suspects, skipped, added_at = odd or Odd(ranks_of(lapses or inside))
     first = next((node for node in inside if node.rank in suspects), inside[0])
-    if ran_out := _ran_out(job, bottom, inside):
+    if ran_out := _ran_out(job, root_cause, inside):
         return ran_out
     if skipped and added_at and not transfers:
-        return _one_sided(job, bottom, inside, Odd(suspects, skipped, added_at), first)
+        return _one_sided(job, root_cause, inside, Odd(suspects, skipped, added_at), first)
     links = [_link(node) for node in inside[:MAX_GROUPS]]
     at, guard, advice = None, None, Fact("pair_transfers" if transfers else "one_order")
     if skipped:
@@ -61,12 +61,12 @@ def explain_cycle(job: Scene, bottom: Bottom) -> Clue:
     if queued := _held_back_by_one_queue(inside[:_MAX_COMPARED]):
         advice = queued
     more = len(inside) - len(links) or None
-    facts = [Fact("cycle", ranks_of(inside), parts=links, number=more), *waiting(bottom.waiters)]
+    facts = [Fact("cycle", ranks_of(inside), parts=links, number=more), *waiting(root_cause.waiters)]
     framed = [stack for node in (first, *inside[:MAX_GROUPS]) if framework_call(stack := stack_of(node), "")]
     # The user does not write a framework's transfers.
     facts += [advice] * (not framed or guard is not None) + [Fact("framework", stack=s, names=[""]) for s in framed[:1]]
     cause: Cause = "collective_mismatch" if guard and not guard.about_rank else "group_cycle"
-    is_guessed = not bottom.proven and any(_is_guessed(job, node) for node in core)
+    is_guessed = not root_cause.proven and any(_is_guessed(job, node) for node in core)
     return Clue(cause, facts, suspects, at, call_site(first), "inferred" if is_guessed else "observed")
 
 
@@ -90,20 +90,20 @@ def _held_back_by_one_queue(inside: list[Node]) -> Fact | None:
     return None
 
 
-def _one_sided(job: Scene, bottom: Bottom, inside: list[Node], odd: Odd, culprit: Node) -> Clue:
+def _one_sided(job: Scene, root_cause: RootCause, inside: list[Node], odd: Odd, culprit: Node) -> Clue:
     """One side made a call that the other never will. That they wait in two groups is only the result."""
     assert odd.passed_over
     makers, operation = odd.passed_over.waiters, odd.passed_over
     lacking = [node for node in inside if node not in makers] or inside
     fact = Fact("added" if culprit in makers else "skipped", ranks_of(makers), ranks_of(lacking), group=operation.group)
     fact = fact._replace(call=operation.position.call)
-    clue = _mismatch(job, bottom, fact, odd.suspects, stack_of(makers[0]), lacking[0], culprit)
+    clue = _mismatch(job, root_cause, fact, odd.suspects, stack_of(makers[0]), lacking[0], culprit)
     return clue._replace(went_wrong_at=odd.at, stuck_at=call_site(culprit))
 
 
-def _ran_out(job: Scene, bottom: Bottom, inside: list[Node]) -> Clue | None:
+def _ran_out(job: Scene, root_cause: RootCause, inside: list[Node]) -> Clue | None:
     """One rank is past the loop that the others wait in, and which it had been in itself."""
-    everyone = [node for node in bottom.nodes if node.kind == "collective"][:_MAX_SUSPECTS]
+    everyone = [node for node in root_cause.nodes if node.kind == "collective"][:_MAX_SUSPECTS]
     for past in inside[:_MAX_COMPARED]:
         history, rest = past.process.history if past.process else None, [n for n in everyone if n.rank != past.rank]
         order = unpack_calls(history.order) if history else []
@@ -117,7 +117,7 @@ def _ran_out(job: Scene, bottom: Bottom, inside: list[Node]) -> Clue | None:
                 continue  # It may have skipped this one call, in the last turn.
             fact = Fact("ran_out", ranks_of(rest), ranks_of([past]), other_call=past.position.call)
             remedy = Fact("leave_together", block=guards[0].block) if guards else Fact("same_batches")
-            return Clue("uneven_work", [fact, remedy, *waiting(bottom.waiters)], fact.others, loop, call_site(past))
+            return Clue("uneven_work", [fact, remedy, *waiting(root_cause.waiters)], fact.others, loop, call_site(past))
     return None
 
 
@@ -130,9 +130,9 @@ def _is_guessed(job: Scene, node: Node) -> bool:
     return not operation.needs_all or operation.position.presumed or bool(lost and operation.position.on_device)
 
 
-def _lapses(bottom: Bottom) -> dict[Node, Lapse]:
+def _lapses(root_cause: RootCause) -> dict[Node, Lapse]:
     """The members that have left their own patterns by a call that the cycle waits for, unless all have."""
-    suspects = [node for node in bottom.nodes if node.kind == "collective"][:_MAX_SUSPECTS]
+    suspects = [node for node in root_cause.nodes if node.kind == "collective"][:_MAX_SUSPECTS]
     positions = [node.position for node in suspects if node.position]
     awaited = {token(position.call) for position in positions}
     peers = {position.peer for position in positions}
@@ -146,9 +146,9 @@ def _lapses(bottom: Bottom) -> dict[Node, Lapse]:
     return lapses if len(lapses) < len(suspects) else {}
 
 
-def _skipped(job: Scene, bottom: Bottom, nodes: list[Node], call: Call) -> Clue:
+def _skipped(job: Scene, root_cause: RootCause, nodes: list[Node], call: Call) -> Clue:
     fact = Fact("left_its_pattern", ranks_of(nodes), call=call)
-    clue = _mismatch(job, bottom, fact, ranks_of(nodes), call.stack, nodes[0], nodes[0])
+    clue = _mismatch(job, root_cause, fact, ranks_of(nodes), call.stack, nodes[0], nodes[0])
     return clue._replace(cause="group_cycle") if call.op in TRANSFERS else clue
 
 
@@ -199,7 +199,7 @@ def _is_reordered(one: Sequence[Pending], other: Sequence[Pending]) -> bool:
     return False
 
 
-def _passed_over(job: Scene, bottom: Bottom, operation: Operation, ahead: list[Node]) -> Clue:
+def _passed_over(job: Scene, root_cause: RootCause, operation: Operation, ahead: list[Node]) -> Clue:
     call, lacking, makers = operation.position.call, ranks_of(ahead), tuple(sorted(operation.ranks))
     history = job.ranks[lacking[0]].history
     habit = history is not None and bool(call.stack) and site(call) in map(site, history.calls)
@@ -208,16 +208,16 @@ def _passed_over(job: Scene, bottom: Bottom, operation: Operation, ahead: list[N
     if len(lacking) >= len(makers) and not _others_made_it(job, operation):
         fact, suspects = fact._replace(kind="added"), makers if len(makers) < len(lacking) and not habit else ()
     stuck = next((node for node in (*ahead, *operation.waiters) if node.rank in suspects), ahead[0])
-    return _mismatch(job, bottom, fact, suspects, stack_of(operation.waiters[0]), ahead[0], stuck)
+    return _mismatch(job, root_cause, fact, suspects, stack_of(operation.waiters[0]), ahead[0], stuck)
 
 
 def _mismatch(
-    job: Scene, bottom: Bottom, fact: Fact, suspects: Sequence[int], stack: Stack, lacking: Node, stuck: Node
+    job: Scene, root_cause: RootCause, fact: Fact, suspects: Sequence[int], stack: Stack, lacking: Node, stuck: Node
 ) -> Clue:
     """`stack` is of the call that `lacking` did not make."""
     guard = guard_of(job, stack, stack_of(lacking))
     at, block = (guard.frame, guard.block) if guard else (own_frame(stack), None)
-    facts = [fact, *waiting(bottom.waiters), Fact("same_branch", block=block)]
+    facts = [fact, *waiting(root_cause.waiters), Fact("same_branch", block=block)]
     facts.append(Fact("framework", stack=stack, names=[fact.kind]))
     return Clue("collective_mismatch", facts, suspects, at, place_of(stuck.stack or stack_of(stuck)), branch=block)
 
@@ -236,9 +236,9 @@ def _started_alone(job: Scene, inside: list[Node]) -> Odd | None:
     return Odd(ranks_of(aside), aside[0].targets[0].operation, guard.frame) if guard and guard.about_rank else None
 
 
-def _in_a_framework(job: Scene, bottom: Bottom) -> Odd | None:
+def _in_a_framework(job: Scene, root_cause: RootCause) -> Odd | None:
     """Every rank has to make such a call, as with a pipeline's `step`. The fewer are the odd ones, in it or past it."""
-    everyone = [node for node in bottom.waiters if node.position and not node.position.on_device]
+    everyone = [node for node in root_cause.waiters if node.position and not node.position.on_device]
     past = [node for node in everyone if not framework_call(stack_of(node), "")]
     within = [node for node in everyone if node not in past and node.position and node.position.call.op in TRANSFERS]
     if not within or not past or len(ranks_of(everyone)) < job.world_size:

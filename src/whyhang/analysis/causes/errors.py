@@ -2,7 +2,7 @@
 
 from whyhang.analysis.causes.actors import left_idle
 from whyhang.analysis.causes.clues import Clue, held_up, is_cut_off
-from whyhang.analysis.graph import Bottom
+from whyhang.analysis.graph import RootCause
 from whyhang.analysis.states.endings import on_its_way_out
 from whyhang.knowledge.errors import role_of
 from whyhang.knowledge.reasons import is_out_of_memory
@@ -13,34 +13,36 @@ _RECENT_S = 10.0
 _WOKEN_BY_OTHERS = frozenset({"signal", "lock", "poll", "loader", "pipe", "join", "awaits", "event_loop"})
 
 
-def with_errors(job: Job, bottom: Bottom, clue: Clue) -> Clue:
+def with_errors(job: Job, root_cause: RootCause, clue: Clue) -> Clue:
     """The clue as a `swallowed_exception`, if an error aborted what the others are waiting for."""
-    handled = _being_handled(bottom)
+    handled = _being_handled(root_cause)
     if held_up_errors := [pair for pair in handled if _is_the_cause(job, clue, handled, *pair)]:
-        return _swallowed(job, bottom, clue, held_up_errors, "error_held_up")
+        return _swallowed(job, root_cause, clue, held_up_errors, "error_held_up")
     for process, error in handled[:1]:
         ranks = [process.rank] if process.rank is not None else []
         clue = clue._replace(facts=[*clue.facts, Fact("handling", ranks, error=error, stack=error.stack)])
-    if idle := left_idle(bottom):
+    if idle := left_idle(root_cause):
         parked = ((node.process, e) for node in idle if node.process for e in node.process.errors if e.fate == "parked")
         found = [(process, error) for process, error in parked if (error.time or 0) >= _stall_began(job)]
-        return _swallowed(job, bottom, _bare(clue), found, "error_in_reference") if found else clue
+        return _swallowed(job, root_cause, _bare(clue), found, "error_in_reference") if found else clue
     if clue.cause in ("collective_mismatch", "uneven_work", "group_cycle"):
-        found = _skipped_by_error(job, bottom, clue)
+        found = _skipped_by_error(job, root_cause, clue)
     elif clue.cause in ("rank_stuck", "lock_deadlock", "dataloader", "blocked_io"):
-        found = _abandoned_by_error(job, bottom)
+        found = _abandoned_by_error(job, root_cause)
     else:
         return clue
     if not found:  # The allocator knows of errors that no hook saw.
         ranks = [rank for rank in clue.suspects if rank in job.ranks and job.ranks[rank].out_of_memory_count]
         counts = [Fact("allocator", ranks, number=job.ranks[rank].out_of_memory_count) for rank in ranks[:1]]
         return clue._replace(facts=[*counts, *clue.facts])
-    return _swallowed(job, bottom, clue, found, f"error_{found[0][1].fate}")
+    return _swallowed(job, root_cause, clue, found, f"error_{found[0][1].fate}")
 
 
-def _being_handled(bottom: Bottom) -> list[tuple[Process, Error]]:
+def _being_handled(root_cause: RootCause) -> list[tuple[Process, Error]]:
     """By the threads at the bottom and on the way to it. What torch says of a peer explains nothing."""
-    threads = {id(n.thread): (n.process, n.thread) for n in (*bottom.path, *bottom.nodes) if n.process and n.thread}
+    threads = {
+        id(n.thread): (n.process, n.thread) for n in (*root_cause.path, *root_cause.nodes) if n.process and n.thread
+    }
     found = [(p, e) for p, thread in threads.values() for e in p.errors if e.during and e.ident == thread.ident]
     return [(process, error) for process, error in found if role_of(error) == "own"]
 
@@ -53,7 +55,7 @@ def _is_the_cause(job: Job, clue: Clue, handled: list[tuple[Process, Error]], pr
     return are_parted and (process.rank in clue.suspects or (not clue.suspects and len(handled) == 1))
 
 
-def _swallowed(job: Job, bottom: Bottom, clue: Clue, found: list[tuple[Process, Error]], fate: str) -> Clue:
+def _swallowed(job: Job, root_cause: RootCause, clue: Clue, found: list[tuple[Process, Error]], fate: str) -> Clue:
     error = found[0][1]
     ranks = sorted({rank for p, _ in found if (rank := job.rank_of(p)) is not None})
     frame, block = (None if error.during else _handler(job, error)) or (None, None)
@@ -61,7 +63,7 @@ def _swallowed(job: Job, bottom: Bottom, clue: Clue, found: list[tuple[Process, 
     owner = [State("process", process, rank=job.rank_of(process))] * (process.rank is None and not process.step)
     facts = [Fact("had_error", () if owner else ranks, states=owner, error=error)]
     facts += [Fact("out_of_memory")] * is_out_of_memory(error)
-    facts += [Fact(fate), *held_up(bottom, ranks)]
+    facts += [Fact(fate), *held_up(root_cause, ranks)]
     times = error.count if error.count > 1 else None
     facts.append(Fact("origin", error=error, stack=error.stack, at=frame, block=block, number=times))
     facts.append(Fact("evidence_of", parts=clue.facts))
@@ -75,7 +77,7 @@ def _handler(job: Job, error: Error) -> tuple[Frame, Block] | None:
     return next(((f, block) for f in frames for block in job.source(f).blocks if block.kind == "try"), None)
 
 
-def _skipped_by_error(job: Job, bottom: Bottom, clue: Clue) -> list[tuple[Process, Error]]:
+def _skipped_by_error(job: Job, root_cause: RootCause, clue: Clue) -> list[tuple[Process, Error]]:
     """An error that only some ranks had, whose handler can pass over a collective that the others are in."""
     ranks = {*clue.suspects, *clue.involved}
     processes = [job.ranks[rank] for rank in sorted(ranks) if rank in job.ranks]
@@ -83,7 +85,7 @@ def _skipped_by_error(job: Job, bottom: Bottom, clue: Clue) -> list[tuple[Proces
     for process in processes:
         for error in process.errors:
             counts.setdefault((error.type, own_frame(error.stack)), {})[process.rank] = error.count
-    calls = {frame for waiter in bottom.waiters for frame in own_code(stack_of(waiter))}
+    calls = {frame for waiter in root_cause.waiters for frame in own_code(stack_of(waiter))}
     if clue.went_wrong_at:
         calls.add(clue.went_wrong_at)
     found = []
@@ -112,10 +114,10 @@ def _covers(job: Job, error: Error, calls: set[Frame]) -> bool:
     return False
 
 
-def _abandoned_by_error(job: Job, bottom: Bottom) -> list[tuple[Process, Error]]:
+def _abandoned_by_error(job: Job, root_cause: RootCause) -> list[tuple[Process, Error]]:
     """An error that ended the thread or task which the bottom would have been woken by."""
-    nodes = [n for n in bottom.threads if n.kind in _WOKEN_BY_OTHERS or n.wait.variety == "torch_future"]
-    lonely = [node for node in bottom.threads if is_cut_off(node)]
+    nodes = [n for n in root_cause.threads if n.kind in _WOKEN_BY_OTHERS or n.wait.variety == "torch_future"]
+    lonely = [node for node in root_cause.threads if is_cut_off(node)]
     processes = {id(p): p for n in nodes if n.process for p in (n.process, *job.children(n.process))}
     hosts = {node.process.host for node in lonely if node.process}
     processes |= {id(p): p for p in job.processes if p.host in hosts and p.rank is None and p.state == "exited"}

@@ -6,7 +6,7 @@ from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, waiting
 from whyhang.analysis.causes.cycles import explain_cycle
 from whyhang.analysis.causes.mismatch import explain_mismatch
 from whyhang.analysis.causes.streams import explain_arrived
-from whyhang.analysis.graph import Bottom, Operation
+from whyhang.analysis.graph import Operation, RootCause
 from whyhang.analysis.states import Scene
 from whyhang.knowledge.stacks import place_of
 from whyhang.model import Fact
@@ -14,23 +14,23 @@ from whyhang.model.ranks import format_ranks, parse_ranks
 from whyhang.model.states import RENDEZVOUS, TRANSFERS
 
 
-def explain_operations(job: Scene, bottom: Bottom) -> Clue:
-    operations = [node.operation for node in bottom.operations if node.operation]
+def explain_operations(job: Scene, root_cause: RootCause) -> Clue:
+    operations = [node.operation for node in root_cause.operations if node.operation]
     if rendezvous := [operation for operation in operations if operation.op in RENDEZVOUS]:
-        return _rendezvous(job, bottom, rendezvous, operations)
+        return _rendezvous(job, root_cause, rendezvous, operations)
     if clashing := [operation for operation in operations if operation.rivals]:
         first = min(clashing, key=lambda operation: operation.seq or 0)
         rivals = set(first.rivals)
-        return explain_mismatch(job, bottom, [first, *(op for op in operations if not rivals.isdisjoint(op.ranks))])
-    if not any(node.targets for node in bottom.nodes):
-        return explain_arrived(job, bottom, operations)
+        return explain_mismatch(job, root_cause, [first, *(op for op in operations if not rivals.isdisjoint(op.ranks))])
+    if not any(node.targets for node in root_cause.nodes):
+        return explain_arrived(job, root_cause, operations)
     inferred = any(operation.group is None for operation in operations)
     if inferred and len(operations) > 1 and not any(operation.op in TRANSFERS for operation in operations):
-        return explain_mismatch(job, bottom, operations)
-    return explain_cycle(job, bottom)
+        return explain_mismatch(job, root_cause, operations)
+    return explain_cycle(job, root_cause)
 
 
-def _rendezvous(job: Scene, bottom: Bottom, meetings: list[Operation], operations: list[Operation]) -> Clue:
+def _rendezvous(job: Scene, root_cause: RootCause, meetings: list[Operation], operations: list[Operation]) -> Clue:
     call, parties = meetings[0].position.call, sorted(operations, key=lambda operation: len(operation.waiters))
     suspects: Sequence[int] = ()
     if len(parties) == 1:
@@ -52,7 +52,7 @@ def _rendezvous(job: Scene, bottom: Bottom, meetings: list[Operation], operation
                 suspects, details[-1] = (), Fact("count_together")
     meeting = next((m for m in meetings if set(m.ranks) & set(suspects)), meetings[0])
     stuck = next((w for party in parties for w in party.waiters if w.rank in suspects), meeting.waiters[0])
-    facts = [fact, *waiting(bottom.waiters), *details]
+    facts = [fact, *waiting(root_cause.waiters), *details]
     return Clue("rendezvous", facts, suspects, place_of(meeting.position.call.stack), place_of(stuck.stack))
 
 

@@ -22,7 +22,7 @@ from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, blameless, is_unplac
 from whyhang.analysis.causes.habits import HABIT, is_one_turn_too_many
 from whyhang.analysis.causes.own_gpu import explain_blocked_hosts
 from whyhang.analysis.causes.races import explain_race
-from whyhang.analysis.graph import Bottom, Operation
+from whyhang.analysis.graph import Operation, RootCause
 from whyhang.analysis.states import Scene
 from whyhang.knowledge.frameworks import framework_call
 from whyhang.knowledge.stacks import (
@@ -53,12 +53,12 @@ class _Reading:
     candidates: Sequence[Guard] = ()
 
 
-def explain_mismatch(job: Scene, bottom: Bottom, operations: Sequence[Operation]) -> Clue:
+def explain_mismatch(job: Scene, root_cause: RootCause, operations: Sequence[Operation]) -> Clue:
     numbered = [op for op in operations if op.rivals][:1] or [op for op in operations if op.seq is not None]
     blocked = min(numbered, key=lambda op: op.seq or 0, default=None)
     if blocked and any(op.op in ("wait", GPU_WAIT) for op in operations) and not blocked.rivals:
-        return _explain_unrecorded(job, bottom, blocked, operations)
-    if blocked and (race := explain_race(job, bottom, blocked)):
+        return _explain_unrecorded(job, root_cause, blocked, operations)
+    if blocked and (race := explain_race(job, root_cause, blocked)):
         return race
     parting = first_parting(job, blocked.group or "", blocked.seq or 0) if blocked else None
     parting = parting or _parting_by_waits(job, operations, blocked)
@@ -66,9 +66,9 @@ def explain_mismatch(job: Scene, bottom: Bottom, operations: Sequence[Operation]
     if any(is_unplaced(waiter) for operation in operations for waiter in operation.waiters):
         reading = _without_lines(parting.sides[0], parting.sides[1])
     if not blocked and reading.how != "ran_out" and any(side.call.op == GPU_WAIT for side in parting.sides):
-        return _explain_hosts_apart(job, bottom, parting.sides)
+        return _explain_hosts_apart(job, root_cause, parting.sides)
     if not blocked and _stacks_cannot_tell(job, parting.sides, bool(reading.guard and reading.guard.about_rank)):
-        return blameless(bottom, "collective_mismatch", "waiting_apart")
+        return blameless(root_cause, "collective_mismatch", "waiting_apart")
     suspects = reading.culprit.ranks if reading.culprit else []
     if reading.culprit is parting.sides[1]:
         suspects = [rank for side in parting.sides[1:] for rank in side.ranks]
@@ -86,29 +86,29 @@ def explain_mismatch(job: Scene, bottom: Bottom, operations: Sequence[Operation]
         parted = Fact("parted", group=group, number=parting.seq)
         facts += [parted._replace(ranks=s.ranks, call=s.call, stack=s.call.stack) for s in parting.sides[:MAX_GROUPS]]
         facts.append(Fact("paired_wrongly", number=silent))
-    facts += [*waiting(bottom.waiters), *[Fact("history_wrapped")] * parting.wrapped]
+    facts += [*waiting(root_cause.waiters), *[Fact("history_wrapped")] * parting.wrapped]
     cause: Cause = "uneven_work" if reading.how == "ran_out" else "collective_mismatch"
     stuck_at, basis = place_of(stuck.stack or stack_of(stuck)), _basis(operations, parting, reading)
     divergence = Divergence(group, parting.seq) if blocked and parting.seq else None
     return Clue(cause, facts, suspects, reading.at, stuck_at, basis, (), guard.block if guard else None, divergence)
 
 
-def _explain_unrecorded(job: Scene, bottom: Bottom, missed: Operation, operations: Sequence[Operation]) -> Clue:
+def _explain_unrecorded(job: Scene, root_cause: RootCause, missed: Operation, operations: Sequence[Operation]) -> Clue:
     """Some members wait in something that left no record, and have not issued the collective `missed`."""
     unrecorded = [operation for operation in operations if operation.group is None]
-    if clue := explain_blocked_hosts(job, bottom, missed, unrecorded):
+    if clue := explain_blocked_hosts(job, root_cause, missed, unrecorded):
         return clue
     # What left no record may be a collective too, and the right one.
     in_syncs = any(operation.op == GPU_WAIT for operation in unrecorded)
-    return blameless(bottom, "collective_mismatch", "hosts_apart" if in_syncs else "waiting_apart")
+    return blameless(root_cause, "collective_mismatch", "hosts_apart" if in_syncs else "waiting_apart")
 
 
-def _explain_hosts_apart(job: Scene, bottom: Bottom, sides: Sequence[Side]) -> Clue:
+def _explain_hosts_apart(job: Scene, root_cause: RootCause, sides: Sequence[Side]) -> Clue:
     """Some hosts wait for their GPUs. That is no collective, so nobody has skipped or added it.
 
     A lone dissenter is a lead, unless a test of the rank has put it there, as when only rank 0 logs the loss.
     """
-    clue = blameless(bottom, "collective_mismatch", "hosts_apart")
+    clue = blameless(root_cause, "collective_mismatch", "hosts_apart")
     many, few = sides[:2]
     if len(sides) > 2 or len(few.ranks) > 1 or len(many.ranks) == 1:
         return clue

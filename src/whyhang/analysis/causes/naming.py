@@ -14,7 +14,7 @@ from whyhang.analysis.causes.silence import explain_lost_peer, explain_time_out
 from whyhang.analysis.causes.streams import explain_idle
 from whyhang.analysis.causes.threads import explain_threads
 from whyhang.analysis.causes.unclear import explain_blindly, explain_stacks
-from whyhang.analysis.graph import Bottom, Graph
+from whyhang.analysis.graph import Graph, RootCause
 from whyhang.analysis.states import Scene, Sign, ranks_of
 from whyhang.analysis.states.comparisons import launched
 from whyhang.analysis.states.endings import is_victim
@@ -36,15 +36,19 @@ def name_waits(graph: Graph, works_within_s: float | None) -> list[Clue]:
         return [explain_blindly(job)]
     if obstacle := "blurred" if job.is_blurred else job.elsewhere:
         return [Clue("unknown", [Fact(obstacle)], basis="inferred")]
-    alike = _alike([bottom for bottom in graph.bottoms if not are_dying_victims(bottom)] or graph.bottoms)
-    ranked = sorted([bottoms for bottoms in alike if not are_victims(job, bottoms[0])] or alike, key=_weakness)
+    alike = _alike(
+        [root_cause for root_cause in graph.root_causes if not are_dying_victims(root_cause)] or graph.root_causes
+    )
+    ranked = sorted(
+        [root_causes for root_causes in alike if not are_victims(job, root_causes[0])] or alike, key=_weakness
+    )
     clues = []
-    for bottoms in ranked[:_MAX_NAMED]:
-        idle = graph.idle_for(node for bottom in bottoms[:8] for node in bottom.path)
+    for root_causes in ranked[:_MAX_NAMED]:
+        idle = graph.idle_for(node for root_cause in root_causes[:8] for node in root_cause.path)
         working = works_within_s is not None and idle is not None and idle < works_within_s
-        is_lead = _weakness(bottoms)[1:3] > _weakness(ranked[0])[1:3] and not bottoms[0].proven
+        is_lead = _weakness(root_causes)[1:3] > _weakness(ranked[0])[1:3] and not root_causes[0].proven
         is_aside = working != (works_within_s is not None)
-        clues.append(_name(graph, bottoms, working)._replace(is_lead=is_lead, is_aside=is_aside))
+        clues.append(_name(graph, root_causes, working)._replace(is_lead=is_lead, is_aside=is_aside))
     return clues or [Clue("unknown", [Fact("nothing_seen")], basis="inferred")]
 
 
@@ -58,19 +62,22 @@ def with_worker(clues: list[Clue], worker: Worker, is_slow: bool) -> list[Clue]:
     return [first._replace(facts=facts, suspects=(), involved=involved, basis="inferred")]
 
 
-def name_signs(graph: Graph, origins: Sequence[Bottom]) -> list[Clue]:
-    return [_name(graph, bottoms, False)._replace(sign=bottoms[0].sign) for bottoms in _alike(origins)[:_MAX_NAMED]]
+def name_signs(graph: Graph, origins: Sequence[RootCause]) -> list[Clue]:
+    return [
+        _name(graph, root_causes, False)._replace(sign=root_causes[0].sign)
+        for root_causes in _alike(origins)[:_MAX_NAMED]
+    ]
 
 
-def _alike(bottoms: Sequence[Bottom]) -> list[list[Bottom]]:
-    alike: dict[Hashable, list[Bottom]] = {}
-    for bottom in bottoms:
-        alike.setdefault((bottom.sign, _likeness(bottom)), []).append(bottom)
+def _alike(root_causes: Sequence[RootCause]) -> list[list[RootCause]]:
+    alike: dict[Hashable, list[RootCause]] = {}
+    for root_cause in root_causes:
+        alike.setdefault((root_cause.sign, _likeness(root_cause)), []).append(root_cause)
     return list(alike.values())
 
 
-def _likeness(bottom: Bottom) -> Hashable:
-    node = bottom.nodes[0]
+def _likeness(root_cause: RootCause) -> Hashable:
+    node = root_cause.nodes[0]
     if node.kind == "unseen":
         return node.kind
     if node.kind in _ABSENT:
@@ -78,25 +85,25 @@ def _likeness(bottom: Bottom) -> Hashable:
         return node.kind, gone and (gone.status, gone.finished, is_victim(gone))
     if node.operation and not node.targets:
         return node.operation.op in ("send", "recv"), bool(node.operation.finished_by)
-    if bottom.operations or node.sign:
-        return id(bottom)
-    return tuple((node.kind, own_code(node.stack)[:1]) for node in (bottom.path[0], *bottom.nodes))
+    if root_cause.operations or node.sign:
+        return id(root_cause)
+    return tuple((node.kind, own_code(node.stack)[:1]) for node in (root_cause.path[0], *root_cause.nodes))
 
 
-def _weakness(bottoms: list[Bottom]) -> tuple[bool, bool, bool, int]:
-    waiters = max(len(bottom.waiters) for bottom in bottoms)
-    is_vague = all(node.kind in ("poll", "store", "unseen", "idle_actor") for node in bottoms[0].nodes)
-    return not bottoms[0].proven, waiters == 0, is_vague, -waiters
+def _weakness(root_causes: list[RootCause]) -> tuple[bool, bool, bool, int]:
+    waiters = max(len(root_cause.waiters) for root_cause in root_causes)
+    is_vague = all(node.kind in ("poll", "store", "unseen", "idle_actor") for node in root_causes[0].nodes)
+    return not root_causes[0].proven, waiters == 0, is_vague, -waiters
 
 
-def _name(graph: Graph, bottoms: list[Bottom], working: bool) -> Clue:
-    job, first = graph.job, bottoms[0]
-    waiters = list(dict.fromkeys(waiter for bottom in bottoms for waiter in bottom.waiters))
-    bottom = Bottom(first.nodes, first.path, waiters, all(other.proven for other in bottoms))
-    together = Bottom([other.nodes[0] for other in bottoms], first.path, waiters, bottom.proven)
+def _name(graph: Graph, root_causes: list[RootCause], working: bool) -> Clue:
+    job, first = graph.job, root_causes[0]
+    waiters = list(dict.fromkeys(waiter for root_cause in root_causes for waiter in root_cause.waiters))
+    root_cause = RootCause(first.nodes, first.path, waiters, all(other.proven for other in root_causes))
+    together = RootCause([other.nodes[0] for other in root_causes], first.path, waiters, root_cause.proven)
     node, alike = first.nodes[0], tuple[int, ...]()
     if node.sign:
-        clue = _name_sign(job, bottom, node.sign)
+        clue = _name_sign(job, root_cause, node.sign)
         hints = (sign.facts[0] for sign in host_tables(job.log) if sign.kind != first.sign and first.sign in SYMPTOMS)
         clue = clue._replace(facts=[*clue.facts, *(Fact("also", parts=[h], events=h.events[:1]) for h in hints)])
     elif node.kind in _ABSENT:
@@ -110,32 +117,32 @@ def _name(graph: Graph, bottoms: list[Bottom], working: bool) -> Clue:
     elif node.kind == "store" and all_wait_for_keys(graph) and not working:
         clue = explain_keys(graph)
     elif left_idle(first) and not working:
-        clue = explain_idle_actors(bottom)
+        clue = explain_idle_actors(root_cause)
     elif first.threads or not first.operations:
-        clue = explain_threads(graph, bottom, working)
-        alike = ranks_of(node for other in bottoms for node in (*other.nodes, *other.path[:1]))
+        clue = explain_threads(graph, root_cause, working)
+        alike = ranks_of(node for other in root_causes for node in (*other.nodes, *other.path[:1]))
     elif working:  # Ranks are not sampled at one instant, so those of a job that moves may be seen anywhere.
-        clue = blameless(bottom, "unknown", "lately_moving")
+        clue = blameless(root_cause, "unknown", "lately_moving")
     else:
-        clue = explain_operations(job, bottom)
-        alike = ranks_of(w for b in bottoms for n in b.operations if n.operation for w in n.operation.waiters)
-    if bottoms[1:] and clue.suspects and (others := sorted(set(alike) - set(clue.suspects))):
+        clue = explain_operations(job, root_cause)
+        alike = ranks_of(w for b in root_causes for n in b.operations if n.operation for w in n.operation.waiters)
+    if root_causes[1:] and clue.suspects and (others := sorted(set(alike) - set(clue.suspects))):
         clue = _with_others(clue, others)
-    involved, facts = (*clue.involved, *ranks_of(waiters)), [*clue.facts, *_read_natively(bottom)]
-    clue = clue._replace(involved=involved, facts=facts, proven=bottom.proven)
+    involved, facts = (*clue.involved, *ranks_of(waiters)), [*clue.facts, *_read_natively(root_cause)]
+    clue = clue._replace(involved=involved, facts=facts, proven=root_cause.proven)
     if first.sign and not node.sign:
-        clue = _as_reported(job, bottom, clue)
+        clue = _as_reported(job, root_cause, clue)
     if job.vantage.reported:
         clue = with_failed_allocations(job.log, clue)
     if (working or first.sign == "blocked") and len(clue.suspects) > 1 and not others_than(waiters, clue.suspects):
         # Nobody waits for anybody.
         return clue._replace(suspects=(), involved=()) if len(clue.suspects) >= job.world_size else clue
-    return clue if working else with_errors(job, bottom, clue)
+    return clue if working else with_errors(job, root_cause, clue)
 
 
-def _read_natively(bottom: Bottom) -> list[Fact]:
+def _read_natively(root_cause: RootCause) -> list[Fact]:
     """For threads in collectives. The others' waits are already named by these frames."""
-    read = {node.wait.variety: node for node in bottom.waiters[::-1] if node.wait.variety in VARIETIES}
+    read = {node.wait.variety: node for node in root_cause.waiters[::-1] if node.wait.variety in VARIETIES}
     return [Fact("native_wait", states=[node]) for node in read.values()]
 
 
@@ -146,24 +153,24 @@ def _with_others(clue: Clue, others: list[int]) -> Clue:
     return clue._replace(suspects=everyone, facts=[*clue.facts, Fact("same_for", others)])
 
 
-def _name_sign(job: Scene, bottom: Bottom, sign: Sign) -> Clue:
+def _name_sign(job: Scene, root_cause: RootCause, sign: Sign) -> Clue:
     if sign.kind == "timed_out":
         return explain_time_out(job, sign)
     if sign.kind == "lost_peer":
         return explain_lost_peer(job, sign)
     if sign.kind.startswith("stacks_"):
         return explain_stacks(job, sign)
-    meaning, followers = SIGNS[sign.kind], others_than(bottom.waiters, sign.points_at)
+    meaning, followers = SIGNS[sign.kind], others_than(root_cause.waiters, sign.points_at)
     followed = bool(followers and sign.points_at and meaning.shows == "end")
-    facts = [*sign.facts, *[Fact("followed", followers)] * followed, *waiting(bottom.waiters)]
+    facts = [*sign.facts, *[Fact("followed", followers)] * followed, *waiting(root_cause.waiters)]
     basis = sign.basis if meaning.firm else "inferred"
     clue = Clue(meaning.cause, facts, sign.points_at, sign.at, None, basis, sign.waiting)
     return explain_abort(job, sign, clue) if sign.kind == "aborted" and job.world_size > 1 else clue
 
 
-def _as_reported(job: Scene, bottom: Bottom, clue: Clue) -> Clue:
+def _as_reported(job: Scene, root_cause: RootCause, clue: Clue) -> Clue:
     """A wait that a log shows: with its lines, and no surer than a log can be."""
-    if bottom.nodes[0].thread:
+    if root_cause.nodes[0].thread:
         return clue
     named, timed_out = clue.suspects, bool(job.log.of("timeout"))
     outnumbered = len(set(clue.involved) - set(named)) >= 2 * len(named) and not job.log.of("folded")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from whyhang.analysis.causes.clues import Clue, call_site, held_up, waiting
-from whyhang.analysis.graph import Bottom, Node, Operation
+from whyhang.analysis.graph import Node, Operation, RootCause
 from whyhang.analysis.states import Scene, ranks_of
 from whyhang.knowledge.devices import known_gpus
 from whyhang.knowledge.stacks import place_of
@@ -11,7 +11,9 @@ from whyhang.model import Fact
 from whyhang.model.states import GPU_WAIT
 
 
-def explain_blocked_hosts(job: Scene, bottom: Bottom, missed: Operation, syncs: Sequence[Operation]) -> Clue | None:
+def explain_blocked_hosts(
+    job: Scene, root_cause: RootCause, missed: Operation, syncs: Sequence[Operation]
+) -> Clue | None:
     """Name the hosts that wait in `syncs` for their GPUs, have nothing unfinished, and have not issued `missed`.
 
     What such a GPU runs is not on record. It may be a collective that torch did not make, in which the rank is right to
@@ -24,10 +26,10 @@ def explain_blocked_hosts(job: Scene, bottom: Bottom, missed: Operation, syncs: 
     if not all(map(_has_nothing_unfinished, blocked)) and not _shared_gpu(job, blocked, missed.waiters):
         return None
     ranks = ranks_of(blocked)
-    others = [node for node in bottom.waiters if node.rank not in ranks]
+    others = [node for node in root_cause.waiters if node.rank not in ranks]
     facts = [
         Fact("blocked_on_own_gpu", ranks, call=missed.position.call),
-        *held_up(bottom, ranks),
+        *held_up(root_cause, ranks),
         Fact("waits_for_gpu", states=blocked, stack=blocked[0].stack),
         *waiting(others),
         Fact("gpus", states=[*blocked, *others]),
@@ -36,14 +38,14 @@ def explain_blocked_hosts(job: Scene, bottom: Bottom, missed: Operation, syncs: 
     return Clue("rank_stuck", facts, ranks, stuck_at=place_of(blocked[0].stack), basis="inferred")
 
 
-def explain_late_kernels(job: Scene, bottom: Bottom, late: Sequence[Node], running: Sequence[Node]) -> Clue:
+def explain_late_kernels(job: Scene, root_cause: RootCause, late: Sequence[Node], running: Sequence[Node]) -> Clue:
     """Name the ranks that have issued an operation whose kernel has begun only on the `running` ones."""
     position = late[0].position
     assert position
     ranks = ranks_of(late)
     facts = [
         Fact("never_began", ranks, ranks_of(running), call=position.call),
-        *waiting(bottom.waiters),
+        *waiting(root_cause.waiters),
         Fact("gpus", states=[*late, *running]),
         *_remedies(job, late, running),
     ]

@@ -1,13 +1,13 @@
 """Two threads that use one group, and whose calls reached it in different orders. That is no rank's fault."""
 
 from whyhang.analysis.causes.clues import Clue, call_site, waiting
-from whyhang.analysis.graph import Bottom, Operation
+from whyhang.analysis.graph import Operation, RootCause
 from whyhang.analysis.states import Scene
 from whyhang.knowledge.stacks import own_frame, with_origin
 from whyhang.model import Call, Divergence, Fact, State
 
 
-def explain_race(job: Scene, bottom: Bottom, blocked: Operation) -> Clue | None:
+def explain_race(job: Scene, root_cause: RootCause, blocked: Operation) -> Clue | None:
     """Where a side thread's call on some ranks has met the trainer's on others."""
     trainers: dict[int, Call] = {}
     aside: dict[int, tuple[State, Call]] = {}
@@ -28,7 +28,7 @@ def explain_race(job: Scene, bottom: Bottom, blocked: Operation) -> Clue | None:
     facts = [
         Fact("differs", sorted(aside), sorted(trainers), call=call, other_call=usual),
         Fact("two_threads", states=[state], call=call, group=blocked.group, number=blocked.seq, stack=stack),
-        *waiting(bottom.waiters),
+        *waiting(root_cause.waiters),
     ]
     stuck_at = own_frame(usual.stack) or call_site(blocked.waiters[0])
     divergence = Divergence(blocked.group or "", blocked.seq or 0)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from whyhang.analysis.causes.clues import Clue, call_site, waiting
 from whyhang.analysis.causes.habits import is_new
 from whyhang.analysis.causes.own_gpu import explain_late_kernels
-from whyhang.analysis.graph import Bottom, Node, Operation
+from whyhang.analysis.graph import Node, Operation, RootCause
 from whyhang.analysis.states import ROOTED, Scene, ranks_of
 from whyhang.knowledge.stacks import own_frame
 from whyhang.model import Fact
@@ -15,27 +15,27 @@ from whyhang.model.states import GPU_WAIT, TRANSFERS
 _MAX_DESCRIBED = 2
 
 
-def explain_arrived(job: Scene, bottom: Bottom, operations: Sequence[Operation]) -> Clue:
+def explain_arrived(job: Scene, root_cause: RootCause, operations: Sequence[Operation]) -> Clue:
     """Each of the operations has all of its members."""
     first = operations[0]
     position, waiters = first.position, [waiter for operation in operations for waiter in operation.waiters]
     if first.finished_by and position.on_device and first.op not in ROOTED:
-        return _overtaken(job, bottom, operations, waiters)
+        return _overtaken(job, root_cause, operations, waiters)
     if position.on_device and (pair := _unequal_transfer(waiters)):
-        return _wrong_size(bottom, *pair)
+        return _wrong_size(root_cause, *pair)
     at, call = call_site(waiters[0]), position.call
-    facts = [*waiting(bottom.waiters), Fact("gpus", states=waiters), *_checks(job) * (first.group is not None)]
+    facts = [*waiting(root_cause.waiters), Fact("gpus", states=waiters), *_checks(job) * (first.group is not None)]
     if first.group is None or position.presumed:
         facts.insert(0, Fact("all_wait", call=None if first.op == GPU_WAIT else call))
         facts += [Fact("get_inside")] * (first.group is None)
         return Clue("unknown" if first.group is None else "transport", facts, stuck_at=at, basis="inferred")
-    some = ranks_of(waiters) if first.op in TRANSFERS or len(waiters) < len(ranks_of(bottom.waiters)) else ()
+    some = ranks_of(waiters) if first.op in TRANSFERS or len(waiters) < len(ranks_of(root_cause.waiters)) else ()
     if first.op in TRANSFERS and all(_may_precede_its_other_half(waiter, first.op) for waiter in waiters):
         return Clue("unknown", [Fact("order_unknown", some, call=call), *facts], stuck_at=at, basis="inferred")
     running = [waiter for waiter in waiters if _has_begun(waiter)]
     late = [waiter for waiter in waiters if _has_begun(waiter) is False]
     if late and running:
-        return explain_late_kernels(job, bottom, late, running)
+        return explain_late_kernels(job, root_cause, late, running)
     if len(late) == len(waiters):
         facts = [Fact("none_began", call=call), *facts, Fact("find_the_kernel", states=waiters)]
         return Clue("unknown", facts, stuck_at=at, basis="inferred")
@@ -81,13 +81,13 @@ def _unequal_transfer(waiters: list[Node]) -> tuple[Node, Node] | None:
     return None
 
 
-def _wrong_size(bottom: Bottom, sender: Node, receiver: Node) -> Clue:
+def _wrong_size(root_cause: RootCause, sender: Node, receiver: Node) -> Clue:
     ends = {node: node.position for node in (sender, receiver) if node.position}
     changed = [node for node, end in ends.items() if node.process and is_new(node.process.history, end.call)]
     suspects = ranks_of(changed) if len(changed) == 1 else ()
     at = call_site(changed[0] if suspects else sender)
     fact = Fact("unequal_transfer", parts=[in_transfer(node, "is_in") for node in ends])
-    return Clue("collective_mismatch", [fact, *waiting(bottom.waiters)], suspects, at, at)
+    return Clue("collective_mismatch", [fact, *waiting(root_cause.waiters)], suspects, at, at)
 
 
 def in_transfer(node: Node, kind: str) -> Fact:
@@ -96,13 +96,17 @@ def in_transfer(node: Node, kind: str) -> Fact:
     return Fact(kind, ranks_of([node]), () if peer is None else [peer], call=node.position.call)
 
 
-def _overtaken(job: Scene, bottom: Bottom, operations: Sequence[Operation], behind: list[Node]) -> Clue:
+def _overtaken(job: Scene, root_cause: RootCause, operations: Sequence[Operation], behind: list[Node]) -> Clue:
     ranks, at = ranks_of(behind), call_site(behind[0])
     facts = [
         Fact("finished_by", one.finished_by, one.ranks, call=one.position.call, group=one.group, number=one.seq)
         for one in operations[:_MAX_DESCRIBED]
     ]
-    facts += [*waiting([w for w in bottom.waiters if w.rank not in ranks]), Fact("gpus", states=behind), *_checks(job)]
+    facts += [
+        *waiting([w for w in root_cause.waiters if w.rank not in ranks]),
+        Fact("gpus", states=behind),
+        *_checks(job),
+    ]
     if all(len(operation.waiters) > len(operation.finished_by) + 1 for operation in operations):
         facts = [Fact("finished_on_some", call=operations[0].position.call), *facts, Fact("links")]
         return Clue("transport", facts, stuck_at=at, basis="inferred")
@@ -113,15 +117,15 @@ def _overtaken(job: Scene, bottom: Bottom, operations: Sequence[Operation], behi
     return Clue("gpu_fault", facts, ranks, stuck_at=at, basis="observed" if few else "inferred")
 
 
-def explain_idle(job: Scene, bottom: Bottom) -> Clue:
+def explain_idle(job: Scene, root_cause: RootCause) -> Clue:
     """The nodes of `bottom` are ranks with no stack, whose records hold nothing unfinished."""
-    ranks, idle = ranks_of(bottom.nodes), set(bottom.nodes)
-    awaited = {waiter.targets[0]: None for waiter in bottom.waiters}
+    ranks, idle = ranks_of(root_cause.nodes), set(root_cause.nodes)
+    awaited = {waiter.targets[0]: None for waiter in root_cause.waiters}
     missed = [node.operation for node in awaited if node.operation and not idle.isdisjoint(node.targets)]
     missed.sort(key=lambda operation: (operation.op in TRANSFERS, len(job.members(operation.group or ""))))
     call = missed[0].position.call if missed else None
     facts = [Fact("never_answered" if call and call.op in TRANSFERS else "never_issued", ranks, call=call)]
-    for node in sorted(bottom.nodes, key=lambda node: node.rank or 0)[:_MAX_DESCRIBED]:
+    for node in sorted(root_cause.nodes, key=lambda node: node.rank or 0)[:_MAX_DESCRIBED]:
         history = node.process.history if node.process else None
         logs = (history.group(operation.group or "") for operation in missed if history and operation.seq)
         if history and (log := next(filter(None, logs), None)) and log.issued:
@@ -129,4 +133,4 @@ def explain_idle(job: Scene, bottom: Bottom) -> Clue:
             fact = Fact("last_issued", ranks_of([node]), call=last, group=log.name, number=log.issued)
             facts.append(fact._replace(stack=last.stack) if last and own_frame(last.stack) else fact)
     at = call_site(missed[0].waiters[0]) if missed else None
-    return Clue("rank_stuck", [*facts, *waiting(bottom.waiters)], ranks, stuck_at=at)
+    return Clue("rank_stuck", [*facts, *waiting(root_cause.waiters)], ranks, stuck_at=at)

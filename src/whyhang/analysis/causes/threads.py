@@ -2,7 +2,7 @@
 
 from whyhang.analysis.causes.absence import finished_early
 from whyhang.analysis.causes.clues import Clue, held_up, is_cut_off, others_than, waiting
-from whyhang.analysis.graph import Bottom, Graph, Node
+from whyhang.analysis.graph import Graph, Node, RootCause
 from whyhang.analysis.states import Scene, ranks_of
 from whyhang.analysis.states.gpu_waits import computes_on_the_host, may_be_spinning
 from whyhang.knowledge.devices import is_spinning, may_use_gpu
@@ -14,41 +14,45 @@ _LOCKS = frozenset({"async_lock", "heap_lock", "loader_lock", "python_lock"})
 _POLLED_FILES = frozenset({"file", "lock_file", "extension_lock"})
 
 
-def explain_threads(graph: Graph, bottom: Bottom, working: bool) -> Clue:
+def explain_threads(graph: Graph, root_cause: RootCause, working: bool) -> Clue:
     job = graph.job
-    threads = bottom.threads or bottom.nodes
-    passed = (node for node in bottom.path if node.kind not in ("process", "idle_actor") and not node.is_a_relay)
+    threads = root_cause.threads or root_cause.nodes
+    passed = (node for node in root_cause.path if node.kind not in ("process", "idle_actor") and not node.is_a_relay)
     above = [node for node in passed if node not in threads]
     involved = [node for node in (*above, *threads) if node.kind != "collective"]
     top = next((node for node in involved if node.frame), involved[0])
     deepest = next((node for node in threads[::-1] if node.frame and node is not top), None) or threads[-1]
     if working and (busiest := graph.busiest_below(deepest)) not in involved:
         involved, deepest = [*involved, busiest], busiest
-    suspects = _suspects(bottom, threads)
+    suspects = _suspects(root_cause, threads)
     cause = _cause(involved, threads, deepest, working)
-    holders = [node for node in bottom.nodes if node.kind == "collective" and node.rank in suspects]
+    holders = [node for node in root_cause.nodes if node.kind == "collective" and node.rank in suspects]
     lowest = deepest if deepest.frame else next((node for node in involved[::-1] if node.frame), top)
     at = next((node.frame for node in (lowest, *holders) if node.frame not in (None, top.frame)), None)
     subject = lowest if cause == "dataloader" and lowest is not top else deepest
     at_work = working and deepest.kind != "prompt"
     summary = _summary(cause, top, subject, threads, at_work)
     if not top.stack and top.kind == "unknown":
-        summary = Fact("never_arrived" if bottom.waiters else "no_stack", states=[top])
-    facts = [summary, *held_up(bottom, suspects), *_describe(involved)]
-    facts += [*_dead_children(job, deepest), *waiting(bottom.waiters), Fact("gpus", states=[top, *bottom.waiters])]
-    clue = Clue(cause, facts, suspects, at, place_of(top.stack), _basis(job, bottom, top), ranks_of(threads))
-    if cause == "exit_hang" and others_than([*bottom.waiters, *threads], suspects):
-        return finished_early(job, bottom, clue._replace(facts=facts[1:]))
+        summary = Fact("never_arrived" if root_cause.waiters else "no_stack", states=[top])
+    facts = [summary, *held_up(root_cause, suspects), *_describe(involved)]
+    facts += [
+        *_dead_children(job, deepest),
+        *waiting(root_cause.waiters),
+        Fact("gpus", states=[top, *root_cause.waiters]),
+    ]
+    clue = Clue(cause, facts, suspects, at, place_of(top.stack), _basis(job, root_cause, top), ranks_of(threads))
+    if cause == "exit_hang" and others_than([*root_cause.waiters, *threads], suspects):
+        return finished_early(job, root_cause, clue._replace(facts=facts[1:]))
     if at_work and not job.vantage.launched and may_be_spinning(job, deepest):  # `run` has read its native frames.
         return clue._replace(facts=[*facts, Fact("may_be_spinning", states=[deepest])], basis="inferred")
     return clue if at_work else clue._replace(facts=facts + _remedies(job, cause, involved, threads, deepest))
 
 
-def _suspects(bottom: Bottom, threads: list[Node]) -> tuple[int, ...]:
+def _suspects(root_cause: RootCause, threads: list[Node]) -> tuple[int, ...]:
     # A rank that is idle, or that asks a server or an actor which is no part of it, is only held up.
-    is_elsewhere = any(node.kind in ("idle_actor", "actor", "socket") for node in bottom.path[:-1])
-    blocked = ranks_of(threads) or (() if is_elsewhere else ranks_of(bottom.path))
-    holders = others_than(bottom.nodes, blocked)
+    is_elsewhere = any(node.kind in ("idle_actor", "actor", "socket") for node in root_cause.path[:-1])
+    blocked = ranks_of(threads) or (() if is_elsewhere else ranks_of(root_cause.path))
+    holders = others_than(root_cause.nodes, blocked)
     if holders and len(holders) < len(blocked) and any(node.kind == "store" for node in threads):
         return holders  # One rank went on without setting what the others wait for.
     if holders and any(node.kind == "file_lock" for node in threads):
@@ -95,11 +99,11 @@ def _moves_data(thread: Thread | None) -> bool:
     return thread is not None and thread.activity is not None and thread.activity.moved_data_ago_s is not None
 
 
-def _basis(job: Scene, bottom: Bottom, top: Node) -> Basis:
+def _basis(job: Scene, root_cause: RootCause, top: Node) -> Basis:
     """A host whose device may have unfinished collectives can stand on any line, and one with no stack anywhere."""
     process, history = top.process, top.process.history if top.process else None
     if top.basis != "observed":
-        is_alone = not bottom.waiters and not job.log.of("thread")  # One Ctrl-C finds a job anywhere.
+        is_alone = not root_cause.waiters and not job.log.of("thread")  # One Ctrl-C finds a job anywhere.
         return "inferred" if is_alone or top.wait.variety == "logging" else top.basis
     if _may_hide_a_gpu_wait(job, top):
         return "inferred"

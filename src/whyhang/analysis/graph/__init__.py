@@ -1,7 +1,7 @@
 """Who waits for whom, and what lies at the bottom."""
 
-from whyhang.analysis.graph.bottoms import Bottom
 from whyhang.analysis.graph.build import Graph
 from whyhang.analysis.graph.nodes import Node, Operation
+from whyhang.analysis.graph.root_causes import RootCause
 
-__all__ = ["Bottom", "Graph", "Node", "Operation"]
+__all__ = ["Graph", "Node", "Operation", "RootCause"]

@@ -6,8 +6,8 @@ that may be it. So a bottom need not be a rank: it can be a GPU, a link, or a pe
 
 from collections.abc import Sequence
 
-from whyhang.analysis.graph.bottoms import Bottom, bottoms_under
 from whyhang.analysis.graph.nodes import Node
+from whyhang.analysis.graph.root_causes import RootCause, root_causes_under
 from whyhang.analysis.states import ROOTED, Scene, Sign
 from whyhang.analysis.states.endings import is_victim
 from whyhang.knowledge.faults import ABORTED
@@ -19,7 +19,7 @@ _BLOCKING = frozenset({"loader", "pipe", "socket", "poll", "lock"})
 """A stack alone shows these waits. A join or an event may be the normal state of a thread that works."""
 
 
-def origins(job: Scene, waits: Sequence[Bottom], is_over: bool) -> list[Bottom]:
+def origins(job: Scene, waits: Sequence[RootCause], is_over: bool) -> list[RootCause]:
     """`waits` are the bottoms of the job's collectives. A log's count where they rest on what it shows."""
     nodes = [Node("sign", sign=sign) for sign in job.signs(is_over)]
     dumped = list(map(Node.of, job.dumped()))
@@ -41,10 +41,14 @@ def origins(job: Scene, waits: Sequence[Bottom], is_over: bool) -> list[Bottom]:
     for node in followers:
         node.kind, node.leads = "collective" if node.position else "victim", [origin]
     machine = (node for node in nodes if _kind(node) in OF_THE_MACHINE)
-    bottoms = [bottom for bottom in bottoms_under([*followers, *origin.leads, *machine]) if bottom.nodes != [origin]]
-    for bottom in bottoms:
-        bottom.sign = _kind(bottom.nodes[0])
-    return sorted([*bottoms, *firm], key=lambda bottom: DEPTH[bottom.sign])
+    root_causes = [
+        root_cause
+        for root_cause in root_causes_under([*followers, *origin.leads, *machine])
+        if root_cause.nodes != [origin]
+    ]
+    for root_cause in root_causes:
+        root_cause.sign = _kind(root_cause.nodes[0])
+    return sorted([*root_causes, *firm], key=lambda root_cause: DEPTH[root_cause.sign])
 
 
 def _kind(node: Node) -> str:
@@ -75,16 +79,16 @@ def _blocked(job: Scene, trainers: list[Node]) -> list[Node]:
     return lone if lone[0].rank is not None or not job.log.time_outs else []
 
 
-def _firm(job: Scene, waits: Sequence[Bottom]) -> list[Bottom]:
+def _firm(job: Scene, waits: Sequence[RootCause]) -> list[RootCause]:
     """Ranks that disagree, or that are seen to lag. A rank that is missing from a log may only be left out."""
-    operations = (bottom.nodes[0].operation for bottom in waits if not bottom.nodes[0].targets)
+    operations = (root_cause.nodes[0].operation for root_cause in waits if not root_cause.nodes[0].targets)
     overtaken = [one for one in operations if one and one.finished_by and one.op not in ROOTED]
     is_one_rank = sum(len(one.waiters) for one in overtaken) == 1 and len(job.ranks) > 2
-    for bottom in waits:
-        first = bottom.nodes[0]
+    for root_cause in waits:
+        first = root_cause.nodes[0]
         is_idle = first.process and first.process.history and first.process.history.groups and not first.position
-        if any(node.operation and node.operation.rivals for node in bottom.nodes):
-            bottom.sign = "counters_clash"
+        if any(node.operation and node.operation.rivals for node in root_cause.nodes):
+            root_cause.sign = "counters_clash"
         elif is_idle or (is_one_rank and first.operation is overtaken[0]):
-            bottom.sign = "counters_lag"
-    return [bottom for bottom in waits if bottom.sign]
+            root_cause.sign = "counters_lag"
+    return [root_cause for root_cause in waits if root_cause.sign]

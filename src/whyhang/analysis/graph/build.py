@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterable
 
 from whyhang.analysis.graph.aftermath import origins
-from whyhang.analysis.graph.bottoms import Bottom, bottoms_under, reachable
 from whyhang.analysis.graph.links import link_task, link_thread, link_whole
 from whyhang.analysis.graph.nodes import Node
 from whyhang.analysis.graph.operations import link_operations
 from whyhang.analysis.graph.proofs import doomed_among, has_loose_operations
+from whyhang.analysis.graph.root_causes import RootCause, reachable, root_causes_under
 from whyhang.analysis.graph.surroundings import Surroundings
 from whyhang.analysis.graph.work import Work
 from whyhang.analysis.states import Scene
@@ -37,7 +37,7 @@ class Graph:
                 node.stand_ins = [near.whole([t.process])[0] if t.position else t for t in node.targets]
                 if any(has_loose_operations(near.threads(t.process)) for t in node.targets if t.position):
                     node.certain = node.certain and any(target.kind == "exited" for target in node.targets)
-        self.roots = self._find_roots()
+        self.starts = self._find_starts()
 
     def issuer(self, rank: int, group: str | None = None, like: Node | None = None) -> Node:
         """The thread that would issue a rank's next operation. `like` has issued its own half of it."""
@@ -66,7 +66,7 @@ class Graph:
         outside = (p for p in self.job.processes if p.state == "alive" and self.job.rank_of(p) is None)
         return self._near.whole(outside)
 
-    def _find_roots(self) -> list[Node]:
+    def _find_starts(self) -> list[Node]:
         job = self.job
         ranks = [self.trainer(process) for process in job.ranks.values()]
         if not job.vantage.live:
@@ -87,13 +87,13 @@ class Graph:
     @functools.cached_property
     def involved(self) -> list[Node]:
         """Whatever the job may be waiting for."""
-        return reachable(self.roots, lambda node: node.needs)
+        return reachable(self.starts, lambda node: node.needs)
 
     @functools.cached_property
     def considered(self) -> list[Node]:
         """Whatever a proof has to account for."""
-        above = (whole for root in self.roots if not root.position for whole in self._overseers(root))
-        return reachable([*self.roots, *above], lambda node: node.enders)
+        above = (whole for root in self.starts if not root.position for whole in self._overseers(root))
+        return reachable([*self.starts, *above], lambda node: node.enders)
 
     def _overseers(self, node: Node) -> list[Node]:
         """The processes above it that may end it and go on, as a launcher does not."""
@@ -102,25 +102,27 @@ class Graph:
         return self._near.whole(living)
 
     @functools.cached_property
-    def bottoms(self) -> list[Bottom]:
+    def root_causes(self) -> list[RootCause]:
         """Of the waits that are going on."""
         doomed = doomed_among(self.considered)
-        bottoms = bottoms_under(self.roots, doomed)
-        for bottom in bottoms:
-            if bottom.proven and not bottom.waiters:  # Nobody is seen to need it, so it may be left to be ended.
-                bottom.proven = doomed.issuperset(self._overseers(bottom.path[0]))
-        return bottoms
+        root_causes = root_causes_under(self.starts, doomed)
+        for root_cause in root_causes:
+            if (
+                root_cause.proven and not root_cause.waiters
+            ):  # Nobody is seen to need it, so it may be left to be ended.
+                root_cause.proven = doomed.issuperset(self._overseers(root_cause.path[0]))
+        return root_causes
 
     @functools.cached_property
-    def origins(self) -> list[Bottom]:
+    def origins(self) -> list[RootCause]:
         """Of a job that is over, the deepest first."""
-        return origins(self.job, self.bottoms, is_over=True)
+        return origins(self.job, self.root_causes, is_over=True)
 
-    def never_started(self, bottom: Bottom) -> bool:
+    def never_started(self, root_cause: RootCause) -> bool:
         """A rank is absent, and not just unseen, only if it would have to be on a machine that we see."""
         evidence = self.job.evidence
         sees_every_node = evidence.node_count is not None and len(evidence.peers or ()) + 1 >= evidence.node_count
-        meeting = (n.process for n in bottom.waiters if n.position and n.position.call.op in RENDEZVOUS)
+        meeting = (n.process for n in root_cause.waiters if n.position and n.position.call.op in RENDEZVOUS)
         meetings = (process.rendezvous for process in meeting if process and process.rendezvous)
         return any(not meeting.joined and (meeting.local or sees_every_node) for meeting in meetings)
 
@@ -131,7 +133,7 @@ class Graph:
 
     @functools.cached_property
     def _work(self) -> Work:
-        return Work(self.job, self.roots, self.involved)
+        return Work(self.job, self.starts, self.involved)
 
     def idle_for(self, nodes: Iterable[Node] | None = None) -> float | None:
         """The time since anything that the job waits for last worked. None where there is no telling."""

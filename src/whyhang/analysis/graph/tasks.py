@@ -1,8 +1,8 @@
 """The edges of an event loop, and of a task that awaits other tasks, a queue, an event, a lock or a future."""
 
 from whyhang.analysis.graph.actors import busy_workers
-from whyhang.analysis.graph.bottoms import reachable
 from whyhang.analysis.graph.nodes import Node
+from whyhang.analysis.graph.root_causes import reachable
 from whyhang.analysis.graph.surroundings import Surroundings
 
 

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Sequence
 
-from whyhang.analysis.graph.bottoms import reachable
 from whyhang.analysis.graph.nodes import Node, Operation
+from whyhang.analysis.graph.root_causes import reachable
 from whyhang.analysis.states import Scene
 from whyhang.analysis.states.routine import is_routine
 from whyhang.analysis.states.threads import idle_for
@@ -19,16 +19,16 @@ _ERRAND_S = 10.0
 
 
 class Work:
-    def __init__(self, job: Scene, roots: Sequence[Node], involved: Sequence[Node]) -> None:
+    def __init__(self, job: Scene, starts: Sequence[Node], involved: Sequence[Node]) -> None:
         self._job = job
         routine = {node for node in involved if node.routine or node.is_a_task}
         errands = [lead for node in routine for lead in node.leads if _is_an_errand(node, lead)]
         routine.update(thread for errand in errands for thread in errand.targets)
-        awaited = [*roots, *(node for node in involved if node.thread and node not in routine)] if routine else []
+        awaited = [*starts, *(node for node in involved if node.thread and node not in routine)] if routine else []
         # A process that is ending waits for its monitor only because nobody has told that to stop.
         seen = reachable(awaited, lambda node: () if node.kind == "shutdown" and node.certain else _awaited_by(node))
         self._housekeeping = routine.difference(seen)
-        self._roots = roots
+        self._roots = starts
 
     def idle_for(self, node: Node) -> float | None:
         return _least(self._since_it_worked(node), self._since_it_turned(node))

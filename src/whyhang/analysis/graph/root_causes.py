@@ -8,11 +8,11 @@ import networkx
 
 from whyhang.analysis.graph.nodes import Node
 
-_MAX_BOTTOMS_TRACED = _MAX_PATH = 32
+_MAX_TRACED = _MAX_PATH = 32
 
 
 @dataclasses.dataclass(eq=False)
-class Bottom:
+class RootCause:
     """One node that waits for nothing we can follow, or a cycle."""
 
     nodes: list[Node]
@@ -45,7 +45,7 @@ def reachable(starts: Iterable[Node], edges: Callable[[Node], Iterable[Node]]) -
     return list(found)
 
 
-def bottoms_under(roots: Sequence[Node], doomed: Collection[Node] = ()) -> list[Bottom]:
+def root_causes_under(roots: Sequence[Node], doomed: Collection[Node] = ()) -> list[RootCause]:
     followed = reachable(roots, lambda node: node.leads)
     graph: networkx.DiGraph[Node] = networkx.DiGraph()
     graph.add_nodes_from(followed)
@@ -60,12 +60,12 @@ def bottoms_under(roots: Sequence[Node], doomed: Collection[Node] = ()) -> list[
     ]
     found.sort(key=lambda nodes: order[nodes[0]])
     starts = set(roots)
-    return [_trace(graph, nodes, starts, doomed, place < _MAX_BOTTOMS_TRACED) for place, nodes in enumerate(found)]
+    return [_trace(graph, nodes, starts, doomed, place < _MAX_TRACED) for place, nodes in enumerate(found)]
 
 
 def _trace(
     graph: "networkx.DiGraph[Node]", nodes: list[Node], roots: set[Node], doomed: Collection[Node], everyone: bool
-) -> Bottom:
+) -> RootCause:
     first = nodes[0]
     if everyone:
         above = reachable(nodes, graph.predecessors)
@@ -77,7 +77,7 @@ def _trace(
         proven = proven and any(node in doomed for node in graph.predecessors(first))
     clashes = (node.operation for node in nodes if node.operation and node.operation.rivals)
     proven = proven or any(w in doomed and w in roots for clash in clashes for w in clash.waiters)
-    return Bottom(nodes, path, [node for node in above if node.kind in ("collective", "victim")], proven)
+    return RootCause(nodes, path, [node for node in above if node.kind in ("collective", "victim")], proven)
 
 
 def _path_to(graph: "networkx.DiGraph[Node]", last: Node, roots: set[Node]) -> list[Node]:
