@@ -41,8 +41,8 @@ class _Leftovers:
         if self._vigil.is_hurried:
             say(f"Stopping the job: TERM, and KILL in {self._vigil.stop_grace_s:g} s.")
             return end_everything(self._vigil)
-        if doomed := self._ours(self._family()):
-            say(f"Process {doomed[0].pid} ({doomed[0].name}) neither works nor ends. Killing what the command left.")
+        if to_stop := self._ours(self._family()):
+            say(f"Process {to_stop[0].pid} ({to_stop[0].name}) neither works nor ends. Killing what the command left.")
         return self._vigil.tree.kill(lambda: self._ours(self._family()))
 
     def _family(self) -> Family:

@@ -90,10 +90,10 @@ class Tree:
             if self.status is None and not (reached_our_group and os.getpgid(self.pid) == os.getpgrp()):
                 os.kill(self.pid, number)
 
-    def kill(self, doomed: Callable[[], Sequence[procfs.Stat]]) -> list[int]:
+    def kill(self, to_stop: Callable[[], Sequence[procfs.Stat]]) -> list[int]:
         """Until `doomed` lists none. Returns those that not even KILL could end."""
         deadline = time.monotonic() + _KILL_DEADLINE_S
-        while (living := doomed()) and time.monotonic() < deadline:
+        while (living := to_stop()) and time.monotonic() < deadline:
             for entry in living:
                 send(entry, signal.SIGKILL)
             time.sleep(0.05)

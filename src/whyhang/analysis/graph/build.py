@@ -7,7 +7,7 @@ from whyhang.analysis.graph.aftermath import origins
 from whyhang.analysis.graph.links import link_task, link_thread, link_whole
 from whyhang.analysis.graph.nodes import Node
 from whyhang.analysis.graph.operations import link_operations
-from whyhang.analysis.graph.proofs import doomed_among, has_loose_operations
+from whyhang.analysis.graph.proofs import deadlocked_among, has_loose_operations
 from whyhang.analysis.graph.root_causes import RootCause, reachable, root_causes_under
 from whyhang.analysis.graph.surroundings import Surroundings
 from whyhang.analysis.graph.work import Work
@@ -104,13 +104,13 @@ class Graph:
     @functools.cached_property
     def root_causes(self) -> list[RootCause]:
         """Of the waits that are going on."""
-        doomed = doomed_among(self.considered)
-        root_causes = root_causes_under(self.starts, doomed)
+        deadlocked = deadlocked_among(self.considered)
+        root_causes = root_causes_under(self.starts, deadlocked)
         for root_cause in root_causes:
             if (
                 root_cause.proven and not root_cause.waiters
             ):  # Nobody is seen to need it, so it may be left to be ended.
-                root_cause.proven = doomed.issuperset(self._overseers(root_cause.path[0]))
+                root_cause.proven = deadlocked.issuperset(self._overseers(root_cause.path[0]))
         return root_causes
 
     @functools.cached_property

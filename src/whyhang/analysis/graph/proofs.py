@@ -32,11 +32,11 @@ def has_loose_operations(threads: Sequence[Node]) -> bool:
     return any(p.group not in awaited for thread in threads[:1] if thread.process for p in thread.process.pending)
 
 
-def doomed_among(nodes: Iterable[Node]) -> set[Node]:
-    doomed = {node for node in nodes if node.certain and node.basis == "observed"}
+def deadlocked_among(nodes: Iterable[Node]) -> set[Node]:
+    deadlocked = {node for node in nodes if node.certain and node.basis == "observed"}
     waiters: dict[Node, list[Node]] = {}
-    left = {node: sum(target in doomed for target in node.enders) for node in doomed}
-    for node in doomed:
+    left = {node: sum(target in deadlocked for target in node.enders) for node in deadlocked}
+    for node in deadlocked:
         for target in node.enders:
             waiters.setdefault(target, []).append(node)
 
@@ -45,13 +45,13 @@ def doomed_among(nodes: Iterable[Node]) -> set[Node]:
             return not node.operation.rivals and left[node] == 0
         return left[node] < len(node.enders)
 
-    queue = [node for node in doomed if may_advance(node)]
+    queue = [node for node in deadlocked if may_advance(node)]
     while queue:
         node = queue.pop()
-        if node in doomed:
-            doomed.remove(node)
+        if node in deadlocked:
+            deadlocked.remove(node)
             for waiter in waiters.get(node, ()):
                 left[waiter] -= 1
-                if waiter in doomed and may_advance(waiter):
+                if waiter in deadlocked and may_advance(waiter):
                     queue.append(waiter)
-    return doomed
+    return deadlocked

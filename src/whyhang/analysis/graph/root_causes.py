@@ -45,7 +45,7 @@ def reachable(starts: Iterable[Node], edges: Callable[[Node], Iterable[Node]]) -
     return list(found)
 
 
-def root_causes_under(roots: Sequence[Node], doomed: Collection[Node] = ()) -> list[RootCause]:
+def root_causes_under(roots: Sequence[Node], deadlocked: Collection[Node] = ()) -> list[RootCause]:
     followed = reachable(roots, lambda node: node.leads)
     graph: networkx.DiGraph[Node] = networkx.DiGraph()
     graph.add_nodes_from(followed)
@@ -60,11 +60,11 @@ def root_causes_under(roots: Sequence[Node], doomed: Collection[Node] = ()) -> l
     ]
     found.sort(key=lambda nodes: order[nodes[0]])
     starts = set(roots)
-    return [_trace(graph, nodes, starts, doomed, place < _MAX_TRACED) for place, nodes in enumerate(found)]
+    return [_trace(graph, nodes, starts, deadlocked, place < _MAX_TRACED) for place, nodes in enumerate(found)]
 
 
 def _trace(
-    graph: "networkx.DiGraph[Node]", nodes: list[Node], roots: set[Node], doomed: Collection[Node], everyone: bool
+    graph: "networkx.DiGraph[Node]", nodes: list[Node], roots: set[Node], deadlocked: Collection[Node], everyone: bool
 ) -> RootCause:
     first = nodes[0]
     if everyone:
@@ -72,11 +72,11 @@ def _trace(
     else:
         above = [w for node in graph.predecessors(first) if node.operation for w in node.operation.waiters[:1]]
     path = _path_to(graph, first, roots)
-    proven = all(node in doomed for node in path) and any(node in doomed for node in nodes)
+    proven = all(node in deadlocked for node in path) and any(node in deadlocked for node in nodes)
     if first.kind == "exited":  # That it is gone proves nothing, unless a wait is known to need it.
-        proven = proven and any(node in doomed for node in graph.predecessors(first))
+        proven = proven and any(node in deadlocked for node in graph.predecessors(first))
     clashes = (node.operation for node in nodes if node.operation and node.operation.rivals)
-    proven = proven or any(w in doomed and w in roots for clash in clashes for w in clash.waiters)
+    proven = proven or any(w in deadlocked and w in roots for clash in clashes for w in clash.waiters)
     return RootCause(nodes, path, [node for node in above if node.kind in ("collective", "victim")], proven)
 
 
