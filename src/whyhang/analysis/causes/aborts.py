@@ -8,7 +8,7 @@ import itertools
 from typing import NamedTuple
 
 from whyhang.analysis.causes.alignment import site
-from whyhang.analysis.causes.clues import Clue
+from whyhang.analysis.causes.candidates import Candidate
 from whyhang.analysis.causes.habits import HABIT, has_strayed
 from whyhang.analysis.states import Scene, Sign, ranks_of, signature
 from whyhang.analysis.states.endings import failure
@@ -33,7 +33,7 @@ class _Witness(NamedTuple):
         return self.usual is not None and signature(self.usual) == signature(self.call)
 
 
-def explain_abort(job: Scene, sign: Sign, crash: Clue) -> Clue:
+def explain_abort(job: Scene, sign: Sign, crash: Candidate) -> Candidate:
     """`crash` suspects the aborted rank, and stands only if every other rank is seen to have kept in step."""
     if any(state.process and state.process.finished for state in sign.states[:1]):
         return crash
@@ -46,9 +46,11 @@ def explain_abort(job: Scene, sign: Sign, crash: Clue) -> Clue:
     if len(odd) == 1 and (peers := [one for one in witnesses if one.is_usual and _clash(one, odd[0])]):
         first = Fact("size", [odd[0].rank], [one.rank for one in peers], call=odd[0].call, other_call=peers[0].call)
         facts = [first, _last_call(odd[0]), _last_call(peers[0]), Fact("received_too_much", aborted)]
-        return Clue("collective_mismatch", facts, [odd[0].rank], place_of(odd[0].call.stack), involved=list(job.ranks))
+        return Candidate(
+            "collective_mismatch", facts, [odd[0].rank], place_of(odd[0].call.stack), involved=list(job.ranks)
+        )
     facts = [Fact("aborted", aborted), Fact("read_its_log"), *map(_last_call, (odd or witnesses)[:2]), *crash.facts[1:]]
-    return Clue("rank_died", facts, basis="inferred")
+    return Candidate("rank_died", facts, basis="inferred")
 
 
 def _witness(rank: int, process: Process) -> _Witness | None:

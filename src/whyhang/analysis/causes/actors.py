@@ -1,6 +1,6 @@
 """A Ray actor that was never given the call in which its peers wait for it."""
 
-from whyhang.analysis.causes.clues import Clue, call_site, waiting
+from whyhang.analysis.causes.candidates import Candidate, call_site, waiting
 from whyhang.analysis.graph import Node, RootCause
 from whyhang.analysis.states import ranks_of
 from whyhang.knowledge.stacks import name_of, own_code
@@ -11,7 +11,7 @@ def left_idle(root_cause: RootCause) -> list[Node]:
     return [target for node in root_cause.operations for target in node.targets if target.kind == "idle_actor"]
 
 
-def explain_idle_actors(root_cause: RootCause) -> Clue:
+def explain_idle_actors(root_cause: RootCause) -> Candidate:
     """Whoever makes the calls has left it out, so no rank is to blame."""
     idle, waiters = (
         left_idle(root_cause),
@@ -26,4 +26,4 @@ def explain_idle_actors(root_cause: RootCause) -> Clue:
     ]
     facts += [Fact("thread", states=[node], stack=node.stack) for node in callers[:2]]
     at = callers[-1].frame if callers else None
-    return Clue("collective_mismatch", facts, (), at, call_site(waiters[0]), involved=ranks_of(idle))
+    return Candidate("collective_mismatch", facts, (), at, call_site(waiters[0]), involved=ranks_of(idle))

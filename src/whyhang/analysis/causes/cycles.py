@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from whyhang.analysis.causes.alignment import site
 from whyhang.analysis.causes.branches import guard_of, loop_left
-from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, call_site, waiting
+from whyhang.analysis.causes.candidates import MAX_GROUPS, Candidate, call_site, waiting
 from whyhang.analysis.causes.habits import Lapse, lapse_of, token
 from whyhang.analysis.causes.overtaking import Odd, is_ahead, overtaken
 from whyhang.analysis.causes.streams import in_transfer
@@ -21,7 +21,7 @@ _MAX_COMPARED = 8
 _MAX_SUSPECTS = 256
 
 
-def explain_cycle(job: Scene, root_cause: RootCause) -> Clue:
+def explain_cycle(job: Scene, root_cause: RootCause) -> Candidate:
     lapses = _lapses(root_cause)
     for node, lapse in lapses.items():
         if node.position and node.position.on_device and not lapse.postponed:
@@ -67,7 +67,7 @@ def explain_cycle(job: Scene, root_cause: RootCause) -> Clue:
     facts += [advice] * (not framed or guard is not None) + [Fact("framework", stack=s, names=[""]) for s in framed[:1]]
     cause: Cause = "collective_mismatch" if guard and not guard.about_rank else "group_cycle"
     is_guessed = not root_cause.proven and any(_is_guessed(job, node) for node in core)
-    return Clue(cause, facts, suspects, at, call_site(first), "inferred" if is_guessed else "observed")
+    return Candidate(cause, facts, suspects, at, call_site(first), "inferred" if is_guessed else "observed")
 
 
 def _held_back_by_one_queue(inside: list[Node]) -> Fact | None:
@@ -90,18 +90,18 @@ def _held_back_by_one_queue(inside: list[Node]) -> Fact | None:
     return None
 
 
-def _one_sided(job: Scene, root_cause: RootCause, inside: list[Node], odd: Odd, culprit: Node) -> Clue:
+def _one_sided(job: Scene, root_cause: RootCause, inside: list[Node], odd: Odd, culprit: Node) -> Candidate:
     """One side made a call that the other never will. That they wait in two groups is only the result."""
     assert odd.passed_over
     makers, operation = odd.passed_over.waiters, odd.passed_over
     lacking = [node for node in inside if node not in makers] or inside
     fact = Fact("added" if culprit in makers else "skipped", ranks_of(makers), ranks_of(lacking), group=operation.group)
     fact = fact._replace(call=operation.position.call)
-    clue = _mismatch(job, root_cause, fact, odd.suspects, stack_of(makers[0]), lacking[0], culprit)
-    return clue._replace(went_wrong_at=odd.at, stuck_at=call_site(culprit))
+    candidate = _mismatch(job, root_cause, fact, odd.suspects, stack_of(makers[0]), lacking[0], culprit)
+    return candidate._replace(went_wrong_at=odd.at, stuck_at=call_site(culprit))
 
 
-def _ran_out(job: Scene, root_cause: RootCause, inside: list[Node]) -> Clue | None:
+def _ran_out(job: Scene, root_cause: RootCause, inside: list[Node]) -> Candidate | None:
     """One rank is past the loop that the others wait in, and which it had been in itself."""
     everyone = [node for node in root_cause.nodes if node.kind == "collective"][:_MAX_SUSPECTS]
     for past in inside[:_MAX_COMPARED]:
@@ -117,7 +117,9 @@ def _ran_out(job: Scene, root_cause: RootCause, inside: list[Node]) -> Clue | No
                 continue  # It may have skipped this one call, in the last turn.
             fact = Fact("ran_out", ranks_of(rest), ranks_of([past]), other_call=past.position.call)
             remedy = Fact("leave_together", block=guards[0].block) if guards else Fact("same_batches")
-            return Clue("uneven_work", [fact, remedy, *waiting(root_cause.waiters)], fact.others, loop, call_site(past))
+            return Candidate(
+                "uneven_work", [fact, remedy, *waiting(root_cause.waiters)], fact.others, loop, call_site(past)
+            )
     return None
 
 
@@ -146,10 +148,10 @@ def _lapses(root_cause: RootCause) -> dict[Node, Lapse]:
     return lapses if len(lapses) < len(suspects) else {}
 
 
-def _skipped(job: Scene, root_cause: RootCause, nodes: list[Node], call: Call) -> Clue:
+def _skipped(job: Scene, root_cause: RootCause, nodes: list[Node], call: Call) -> Candidate:
     fact = Fact("left_its_pattern", ranks_of(nodes), call=call)
-    clue = _mismatch(job, root_cause, fact, ranks_of(nodes), call.stack, nodes[0], nodes[0])
-    return clue._replace(cause="group_cycle") if call.op in TRANSFERS else clue
+    candidate = _mismatch(job, root_cause, fact, ranks_of(nodes), call.stack, nodes[0], nodes[0])
+    return candidate._replace(cause="group_cycle") if call.op in TRANSFERS else candidate
 
 
 def _core(operations: list[Node]) -> list[Node]:
@@ -199,7 +201,7 @@ def _is_reordered(one: Sequence[Pending], other: Sequence[Pending]) -> bool:
     return False
 
 
-def _passed_over(job: Scene, root_cause: RootCause, operation: Operation, ahead: list[Node]) -> Clue:
+def _passed_over(job: Scene, root_cause: RootCause, operation: Operation, ahead: list[Node]) -> Candidate:
     call, lacking, makers = operation.position.call, ranks_of(ahead), tuple(sorted(operation.ranks))
     history = job.ranks[lacking[0]].history
     habit = history is not None and bool(call.stack) and site(call) in map(site, history.calls)
@@ -213,13 +215,13 @@ def _passed_over(job: Scene, root_cause: RootCause, operation: Operation, ahead:
 
 def _mismatch(
     job: Scene, root_cause: RootCause, fact: Fact, suspects: Sequence[int], stack: Stack, lacking: Node, stuck: Node
-) -> Clue:
+) -> Candidate:
     """`stack` is of the call that `lacking` did not make."""
     guard = guard_of(job, stack, stack_of(lacking))
     at, block = (guard.frame, guard.block) if guard else (own_frame(stack), None)
     facts = [fact, *waiting(root_cause.waiters), Fact("same_branch", block=block)]
     facts.append(Fact("framework", stack=stack, names=[fact.kind]))
-    return Clue("collective_mismatch", facts, suspects, at, place_of(stuck.stack or stack_of(stuck)), branch=block)
+    return Candidate("collective_mismatch", facts, suspects, at, place_of(stuck.stack or stack_of(stuck)), branch=block)
 
 
 def _link(node: Node) -> Fact:

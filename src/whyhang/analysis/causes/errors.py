@@ -1,7 +1,7 @@
 """Errors that were caught or parked, and that explain what the wait graph found."""
 
 from whyhang.analysis.causes.actors import left_idle
-from whyhang.analysis.causes.clues import Clue, held_up, is_cut_off
+from whyhang.analysis.causes.candidates import Candidate, held_up, is_cut_off
 from whyhang.analysis.graph import RootCause
 from whyhang.analysis.states.endings import on_its_way_out
 from whyhang.knowledge.errors import role_of
@@ -13,29 +13,31 @@ _RECENT_S = 10.0
 _WOKEN_BY_OTHERS = frozenset({"signal", "lock", "poll", "loader", "pipe", "join", "awaits", "event_loop"})
 
 
-def with_errors(job: Job, root_cause: RootCause, clue: Clue) -> Clue:
+def with_errors(job: Job, root_cause: RootCause, candidate: Candidate) -> Candidate:
     """The clue as a `swallowed_exception`, if an error aborted what the others are waiting for."""
     handled = _being_handled(root_cause)
-    if held_up_errors := [pair for pair in handled if _is_the_cause(job, clue, handled, *pair)]:
-        return _swallowed(job, root_cause, clue, held_up_errors, "error_held_up")
+    if held_up_errors := [pair for pair in handled if _is_the_cause(job, candidate, handled, *pair)]:
+        return _swallowed(job, root_cause, candidate, held_up_errors, "error_held_up")
     for process, error in handled[:1]:
         ranks = [process.rank] if process.rank is not None else []
-        clue = clue._replace(facts=[*clue.facts, Fact("handling", ranks, error=error, stack=error.stack)])
+        candidate = candidate._replace(
+            facts=[*candidate.facts, Fact("handling", ranks, error=error, stack=error.stack)]
+        )
     if idle := left_idle(root_cause):
         parked = ((node.process, e) for node in idle if node.process for e in node.process.errors if e.fate == "parked")
         found = [(process, error) for process, error in parked if (error.time or 0) >= _stall_began(job)]
-        return _swallowed(job, root_cause, _bare(clue), found, "error_in_reference") if found else clue
-    if clue.cause in ("collective_mismatch", "uneven_work", "group_cycle"):
-        found = _skipped_by_error(job, root_cause, clue)
-    elif clue.cause in ("rank_stuck", "lock_deadlock", "dataloader", "blocked_io"):
+        return _swallowed(job, root_cause, _bare(candidate), found, "error_in_reference") if found else candidate
+    if candidate.cause in ("collective_mismatch", "uneven_work", "group_cycle"):
+        found = _skipped_by_error(job, root_cause, candidate)
+    elif candidate.cause in ("rank_stuck", "lock_deadlock", "dataloader", "blocked_io"):
         found = _abandoned_by_error(job, root_cause)
     else:
-        return clue
+        return candidate
     if not found:  # The allocator knows of errors that no hook saw.
-        ranks = [rank for rank in clue.suspects if rank in job.ranks and job.ranks[rank].out_of_memory_count]
+        ranks = [rank for rank in candidate.suspects if rank in job.ranks and job.ranks[rank].out_of_memory_count]
         counts = [Fact("allocator", ranks, number=job.ranks[rank].out_of_memory_count) for rank in ranks[:1]]
-        return clue._replace(facts=[*counts, *clue.facts])
-    return _swallowed(job, root_cause, clue, found, f"error_{found[0][1].fate}")
+        return candidate._replace(facts=[*counts, *candidate.facts])
+    return _swallowed(job, root_cause, candidate, found, f"error_{found[0][1].fate}")
 
 
 def _being_handled(root_cause: RootCause) -> list[tuple[Process, Error]]:
@@ -47,15 +49,21 @@ def _being_handled(root_cause: RootCause) -> list[tuple[Process, Error]]:
     return [(process, error) for process, error in found if role_of(error) == "own"]
 
 
-def _is_the_cause(job: Job, clue: Clue, handled: list[tuple[Process, Error]], process: Process, error: Error) -> bool:
+def _is_the_cause(
+    job: Job, candidate: Candidate, handled: list[tuple[Process, Error]], process: Process, error: Error
+) -> bool:
     """A handler may well wait, or make collectives, if all ranks run it. It is at fault where it parts them."""
     if on_its_way_out(job, error):
-        return clue.cause != "busy_loop"
-    are_parted = clue.cause in ("collective_mismatch", "uneven_work", "group_cycle") and len(handled) < len(job.ranks)
-    return are_parted and (process.rank in clue.suspects or (not clue.suspects and len(handled) == 1))
+        return candidate.cause != "busy_loop"
+    are_parted = candidate.cause in ("collective_mismatch", "uneven_work", "group_cycle") and len(handled) < len(
+        job.ranks
+    )
+    return are_parted and (process.rank in candidate.suspects or (not candidate.suspects and len(handled) == 1))
 
 
-def _swallowed(job: Job, root_cause: RootCause, clue: Clue, found: list[tuple[Process, Error]], fate: str) -> Clue:
+def _swallowed(
+    job: Job, root_cause: RootCause, candidate: Candidate, found: list[tuple[Process, Error]], fate: str
+) -> Candidate:
     error = found[0][1]
     ranks = sorted({rank for p, _ in found if (rank := job.rank_of(p)) is not None})
     frame, block = (None if error.during else _handler(job, error)) or (None, None)
@@ -66,9 +74,11 @@ def _swallowed(job: Job, root_cause: RootCause, clue: Clue, found: list[tuple[Pr
     facts += [Fact(fate), *held_up(root_cause, ranks)]
     times = error.count if error.count > 1 else None
     facts.append(Fact("origin", error=error, stack=error.stack, at=frame, block=block, number=times))
-    facts.append(Fact("evidence_of", parts=clue.facts))
-    clue = clue._replace(involved=(*clue.involved, *clue.suspects), went_wrong_at=place_of(error.stack), branch=None)
-    return clue._replace(cause="swallowed_exception", facts=facts, suspects=ranks)
+    facts.append(Fact("evidence_of", parts=candidate.facts))
+    candidate = candidate._replace(
+        involved=(*candidate.involved, *candidate.suspects), went_wrong_at=place_of(error.stack), branch=None
+    )
+    return candidate._replace(cause="swallowed_exception", facts=facts, suspects=ranks)
 
 
 def _handler(job: Job, error: Error) -> tuple[Frame, Block] | None:
@@ -77,28 +87,28 @@ def _handler(job: Job, error: Error) -> tuple[Frame, Block] | None:
     return next(((f, block) for f in frames for block in job.source(f).blocks if block.kind == "try"), None)
 
 
-def _skipped_by_error(job: Job, root_cause: RootCause, clue: Clue) -> list[tuple[Process, Error]]:
+def _skipped_by_error(job: Job, root_cause: RootCause, candidate: Candidate) -> list[tuple[Process, Error]]:
     """An error that only some ranks had, whose handler can pass over a collective that the others are in."""
-    ranks = {*clue.suspects, *clue.involved}
+    ranks = {*candidate.suspects, *candidate.involved}
     processes = [job.ranks[rank] for rank in sorted(ranks) if rank in job.ranks]
     counts: dict[tuple[str, Frame | None], dict[int | None, int]] = {}
     for process in processes:
         for error in process.errors:
             counts.setdefault((error.type, own_frame(error.stack)), {})[process.rank] = error.count
     calls = {frame for waiter in root_cause.waiters for frame in own_code(stack_of(waiter))}
-    if clue.went_wrong_at:
-        calls.add(clue.went_wrong_at)
+    if candidate.went_wrong_at:
+        calls.add(candidate.went_wrong_at)
     found = []
     for process in processes:
         for error in process.errors:
             seen = counts[error.type, own_frame(error.stack)]
             if error.fate != "caught" or (len(seen) == len(processes) and error.count == min(seen.values())):
                 continue
-            if is_out_of_memory(error) or (process.rank in clue.suspects and _covers(job, error, calls)):
+            if is_out_of_memory(error) or (process.rank in candidate.suspects and _covers(job, error, calls)):
                 found.append((process, error))
-    blamed = [pair for pair in found if pair[0].rank in clue.suspects]
+    blamed = [pair for pair in found if pair[0].rank in candidate.suspects]
     # An error on a rank that did nothing else wrong counts only where nobody else could be named.
-    return sorted(blamed or ([] if clue.suspects else found), key=lambda pair: -(pair[1].time or 0))
+    return sorted(blamed or ([] if candidate.suspects else found), key=lambda pair: -(pair[1].time or 0))
 
 
 def _covers(job: Job, error: Error, calls: set[Frame]) -> bool:
@@ -141,9 +151,9 @@ def _stall_began(job: Job) -> float:
     return now - stall.quiet_for_s - _RECENT_S if stall and now else 0
 
 
-def _bare(clue: Clue) -> Clue:
+def _bare(candidate: Candidate) -> Candidate:
     """Without its own account of what happened."""
-    return clue._replace(facts=clue.facts[1:])
+    return candidate._replace(facts=candidate.facts[1:])
 
 
 def _may_have_abandoned(process: Process, error: Error) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, waiting
+from whyhang.analysis.causes.candidates import MAX_GROUPS, Candidate, waiting
 from whyhang.analysis.causes.cycles import explain_cycle
 from whyhang.analysis.causes.mismatch import explain_mismatch
 from whyhang.analysis.causes.streams import explain_arrived
@@ -14,7 +14,7 @@ from whyhang.model.ranks import format_ranks, parse_ranks
 from whyhang.model.states import RENDEZVOUS, TRANSFERS
 
 
-def explain_operations(job: Scene, root_cause: RootCause) -> Clue:
+def explain_operations(job: Scene, root_cause: RootCause) -> Candidate:
     operations = [node.operation for node in root_cause.operations if node.operation]
     if rendezvous := [operation for operation in operations if operation.op in RENDEZVOUS]:
         return _rendezvous(job, root_cause, rendezvous, operations)
@@ -30,7 +30,7 @@ def explain_operations(job: Scene, root_cause: RootCause) -> Clue:
     return explain_cycle(job, root_cause)
 
 
-def _rendezvous(job: Scene, root_cause: RootCause, meetings: list[Operation], operations: list[Operation]) -> Clue:
+def _rendezvous(job: Scene, root_cause: RootCause, meetings: list[Operation], operations: list[Operation]) -> Candidate:
     call, parties = meetings[0].position.call, sorted(operations, key=lambda operation: len(operation.waiters))
     suspects: Sequence[int] = ()
     if len(parties) == 1:
@@ -53,7 +53,7 @@ def _rendezvous(job: Scene, root_cause: RootCause, meetings: list[Operation], op
     meeting = next((m for m in meetings if set(m.ranks) & set(suspects)), meetings[0])
     stuck = next((w for party in parties for w in party.waiters if w.rank in suspects), meeting.waiters[0])
     facts = [fact, *waiting(root_cause.waiters), *details]
-    return Clue("rendezvous", facts, suspects, place_of(meeting.position.call.stack), place_of(stuck.stack))
+    return Candidate("rendezvous", facts, suspects, place_of(meeting.position.call.stack), place_of(stuck.stack))
 
 
 def _members_asked_for(meeting: Operation) -> str | None:

@@ -18,7 +18,7 @@ from whyhang.analysis.causes.branches import (
     own_part,
     try_around,
 )
-from whyhang.analysis.causes.clues import MAX_GROUPS, Clue, blameless, is_unplaced, waiting
+from whyhang.analysis.causes.candidates import MAX_GROUPS, Candidate, blameless, is_unplaced, waiting
 from whyhang.analysis.causes.habits import HABIT, is_one_turn_too_many
 from whyhang.analysis.causes.own_gpu import explain_blocked_hosts
 from whyhang.analysis.causes.races import explain_race
@@ -53,7 +53,7 @@ class _Reading:
     candidates: Sequence[Guard] = ()
 
 
-def explain_mismatch(job: Scene, root_cause: RootCause, operations: Sequence[Operation]) -> Clue:
+def explain_mismatch(job: Scene, root_cause: RootCause, operations: Sequence[Operation]) -> Candidate:
     numbered = [op for op in operations if op.rivals][:1] or [op for op in operations if op.seq is not None]
     blocked = min(numbered, key=lambda op: op.seq or 0, default=None)
     if blocked and any(op.op in ("wait", GPU_WAIT) for op in operations) and not blocked.rivals:
@@ -90,32 +90,36 @@ def explain_mismatch(job: Scene, root_cause: RootCause, operations: Sequence[Ope
     cause: Cause = "uneven_work" if reading.how == "ran_out" else "collective_mismatch"
     stuck_at, basis = place_of(stuck.stack or stack_of(stuck)), _basis(operations, parting, reading)
     divergence = Divergence(group, parting.seq) if blocked and parting.seq else None
-    return Clue(cause, facts, suspects, reading.at, stuck_at, basis, (), guard.block if guard else None, divergence)
+    return Candidate(
+        cause, facts, suspects, reading.at, stuck_at, basis, (), guard.block if guard else None, divergence
+    )
 
 
-def _explain_unrecorded(job: Scene, root_cause: RootCause, missed: Operation, operations: Sequence[Operation]) -> Clue:
+def _explain_unrecorded(
+    job: Scene, root_cause: RootCause, missed: Operation, operations: Sequence[Operation]
+) -> Candidate:
     """Some members wait in something that left no record, and have not issued the collective `missed`."""
     unrecorded = [operation for operation in operations if operation.group is None]
-    if clue := explain_blocked_hosts(job, root_cause, missed, unrecorded):
-        return clue
+    if candidate := explain_blocked_hosts(job, root_cause, missed, unrecorded):
+        return candidate
     # What left no record may be a collective too, and the right one.
     in_syncs = any(operation.op == GPU_WAIT for operation in unrecorded)
     return blameless(root_cause, "collective_mismatch", "hosts_apart" if in_syncs else "waiting_apart")
 
 
-def _explain_hosts_apart(job: Scene, root_cause: RootCause, sides: Sequence[Side]) -> Clue:
+def _explain_hosts_apart(job: Scene, root_cause: RootCause, sides: Sequence[Side]) -> Candidate:
     """Some hosts wait for their GPUs. That is no collective, so nobody has skipped or added it.
 
     A lone dissenter is a lead, unless a test of the rank has put it there, as when only rank 0 logs the loss.
     """
-    clue = blameless(root_cause, "collective_mismatch", "hosts_apart")
+    candidate = blameless(root_cause, "collective_mismatch", "hosts_apart")
     many, few = sides[:2]
     if len(sides) > 2 or len(few.ranks) > 1 or len(many.ranks) == 1:
-        return clue
+        return candidate
     if any(guard.about_rank for guard in (*_guards(job, few, many), *_guards(job, many, few))):
-        return clue
-    facts = [Fact("hosts_apart", few.ranks), *clue.facts[1:]]
-    return clue._replace(facts=facts, suspects=few.ranks, stuck_at=place_of(few.call.stack))
+        return candidate
+    facts = [Fact("hosts_apart", few.ranks), *candidate.facts[1:]]
+    return candidate._replace(facts=facts, suspects=few.ranks, stuck_at=place_of(few.call.stack))
 
 
 def _stacks_cannot_tell(job: Scene, sides: Sequence[Side], by_rank: bool) -> bool:

@@ -6,7 +6,7 @@ from whyhang.analysis.causes.aborts import explain_abort
 from whyhang.analysis.causes.absence import are_dying_victims, are_victims, explain_absence
 from whyhang.analysis.causes.actors import explain_idle_actors, left_idle
 from whyhang.analysis.causes.allocations import with_failed_allocations
-from whyhang.analysis.causes.clues import Clue, blameless, others_than, waiting
+from whyhang.analysis.causes.candidates import Candidate, blameless, others_than, waiting
 from whyhang.analysis.causes.errors import with_errors
 from whyhang.analysis.causes.groups import explain_operations
 from whyhang.analysis.causes.keys import all_wait_for_keys, explain_keys
@@ -29,40 +29,43 @@ _MAX_NAMED = 16
 _ABSENT = frozenset({"exited", "stopped", "silent", "unseen"})
 
 
-def name_waits(graph: Graph, works_within_s: float | None) -> list[Clue]:
+def name_waits(graph: Graph, works_within_s: float | None) -> list[Candidate]:
     """With `works_within_s`, a bottom that has worked more recently than that is described as working."""
     job = graph.job
     if job.is_blind:
         return [explain_blindly(job)]
     if obstacle := "blurred" if job.is_blurred else job.elsewhere:
-        return [Clue("unknown", [Fact(obstacle)], basis="inferred")]
+        return [Candidate("unknown", [Fact(obstacle)], basis="inferred")]
     alike = _alike(
         [root_cause for root_cause in graph.root_causes if not are_dying_victims(root_cause)] or graph.root_causes
     )
     ranked = sorted(
         [root_causes for root_causes in alike if not are_victims(job, root_causes[0])] or alike, key=_weakness
     )
-    clues = []
+    candidates = []
     for root_causes in ranked[:_MAX_NAMED]:
         idle = graph.idle_for(node for root_cause in root_causes[:8] for node in root_cause.path)
         working = works_within_s is not None and idle is not None and idle < works_within_s
         is_lead = _weakness(root_causes)[1:3] > _weakness(ranked[0])[1:3] and not root_causes[0].proven
         is_aside = working != (works_within_s is not None)
-        clues.append(_name(graph, root_causes, working)._replace(is_lead=is_lead, is_aside=is_aside))
-    return clues or [Clue("unknown", [Fact("nothing_seen")], basis="inferred")]
+        candidates.append(_name(graph, root_causes, working)._replace(is_lead=is_lead, is_aside=is_aside))
+    return candidates or [Candidate("unknown", [Fact("nothing_seen")], basis="inferred")]
 
 
-def with_worker(clues: list[Clue], worker: Worker, is_slow: bool) -> list[Clue]:
+def with_worker(candidates: list[Candidate], worker: Worker, is_slow: bool) -> list[Candidate]:
     """Name what works though nothing is seen to wait for it. Where that keeps the job slow, nobody is to blame."""
     if not is_slow:
-        return [clue._replace(facts=[*clue.facts, Fact("works_aside", states=[worker.state])]) for clue in clues]
-    first = clues[0]
+        return [
+            candidate._replace(facts=[*candidate.facts, Fact("works_aside", states=[worker.state])])
+            for candidate in candidates
+        ]
+    first = candidates[0]
     facts = [first.facts[0], Fact("may_be_awaited", states=[worker.state])]
     involved = (*first.involved, *first.suspects)
     return [first._replace(facts=facts, suspects=(), involved=involved, basis="inferred")]
 
 
-def name_signs(graph: Graph, origins: Sequence[RootCause]) -> list[Clue]:
+def name_signs(graph: Graph, origins: Sequence[RootCause]) -> list[Candidate]:
     return [
         _name(graph, root_causes, False)._replace(sign=root_causes[0].sign)
         for root_causes in _alike(origins)[:_MAX_NAMED]
@@ -96,48 +99,61 @@ def _weakness(root_causes: list[RootCause]) -> tuple[bool, bool, bool, int]:
     return not root_causes[0].proven, waiters == 0, is_vague, -waiters
 
 
-def _name(graph: Graph, root_causes: list[RootCause], working: bool) -> Clue:
+def _name(graph: Graph, root_causes: list[RootCause], working: bool) -> Candidate:
     job, first = graph.job, root_causes[0]
     waiters = list(dict.fromkeys(waiter for root_cause in root_causes for waiter in root_cause.waiters))
     root_cause = RootCause(first.nodes, first.path, waiters, all(other.proven for other in root_causes))
     together = RootCause([other.nodes[0] for other in root_causes], first.path, waiters, root_cause.proven)
     node, alike = first.nodes[0], tuple[int, ...]()
     if node.sign:
-        clue = _name_sign(job, root_cause, node.sign)
+        candidate = _name_sign(job, root_cause, node.sign)
         hints = (sign.facts[0] for sign in host_tables(job.log) if sign.kind != first.sign and first.sign in SYMPTOMS)
-        clue = clue._replace(facts=[*clue.facts, *(Fact("also", parts=[h], events=h.events[:1]) for h in hints)])
+        candidate = candidate._replace(
+            facts=[*candidate.facts, *(Fact("also", parts=[h], events=h.events[:1]) for h in hints)]
+        )
     elif node.kind in _ABSENT:
-        clue = explain_absence(graph, together)
+        candidate = explain_absence(graph, together)
     elif first.operations and not node.targets:
-        clue = explain_operations(job, together)
-        if working and clue.cause in ("transport", "rank_stuck", "unknown") and node.operation and node.operation.group:
-            clue = clue._replace(facts=[Fact("still_running"), *waiting(waiters), Fact("gpus", states=waiters)])
+        candidate = explain_operations(job, together)
+        if (
+            working
+            and candidate.cause in ("transport", "rank_stuck", "unknown")
+            and node.operation
+            and node.operation.group
+        ):
+            candidate = candidate._replace(
+                facts=[Fact("still_running"), *waiting(waiters), Fact("gpus", states=waiters)]
+            )
     elif not job.vantage.live and not first.operations and not node.stack:
-        clue = explain_idle(job, together)
+        candidate = explain_idle(job, together)
     elif node.kind == "store" and all_wait_for_keys(graph) and not working:
-        clue = explain_keys(graph)
+        candidate = explain_keys(graph)
     elif left_idle(first) and not working:
-        clue = explain_idle_actors(root_cause)
+        candidate = explain_idle_actors(root_cause)
     elif first.threads or not first.operations:
-        clue = explain_threads(graph, root_cause, working)
+        candidate = explain_threads(graph, root_cause, working)
         alike = ranks_of(node for other in root_causes for node in (*other.nodes, *other.path[:1]))
     elif working:  # Ranks are not sampled at one instant, so those of a job that moves may be seen anywhere.
-        clue = blameless(root_cause, "unknown", "lately_moving")
+        candidate = blameless(root_cause, "unknown", "lately_moving")
     else:
-        clue = explain_operations(job, root_cause)
+        candidate = explain_operations(job, root_cause)
         alike = ranks_of(w for b in root_causes for n in b.operations if n.operation for w in n.operation.waiters)
-    if root_causes[1:] and clue.suspects and (others := sorted(set(alike) - set(clue.suspects))):
-        clue = _with_others(clue, others)
-    involved, facts = (*clue.involved, *ranks_of(waiters)), [*clue.facts, *_read_natively(root_cause)]
-    clue = clue._replace(involved=involved, facts=facts, proven=root_cause.proven)
+    if root_causes[1:] and candidate.suspects and (others := sorted(set(alike) - set(candidate.suspects))):
+        candidate = _with_others(candidate, others)
+    involved, facts = (*candidate.involved, *ranks_of(waiters)), [*candidate.facts, *_read_natively(root_cause)]
+    candidate = candidate._replace(involved=involved, facts=facts, proven=root_cause.proven)
     if first.sign and not node.sign:
-        clue = _as_reported(job, root_cause, clue)
+        candidate = _as_reported(job, root_cause, candidate)
     if job.vantage.reported:
-        clue = with_failed_allocations(job.log, clue)
-    if (working or first.sign == "blocked") and len(clue.suspects) > 1 and not others_than(waiters, clue.suspects):
+        candidate = with_failed_allocations(job.log, candidate)
+    if (
+        (working or first.sign == "blocked")
+        and len(candidate.suspects) > 1
+        and not others_than(waiters, candidate.suspects)
+    ):
         # Nobody waits for anybody.
-        return clue._replace(suspects=(), involved=()) if len(clue.suspects) >= job.world_size else clue
-    return clue if working else with_errors(job, root_cause, clue)
+        return candidate._replace(suspects=(), involved=()) if len(candidate.suspects) >= job.world_size else candidate
+    return candidate if working else with_errors(job, root_cause, candidate)
 
 
 def _read_natively(root_cause: RootCause) -> list[Fact]:
@@ -146,14 +162,14 @@ def _read_natively(root_cause: RootCause) -> list[Fact]:
     return [Fact("native_wait", states=[node]) for node in read.values()]
 
 
-def _with_others(clue: Clue, others: list[int]) -> Clue:
-    everyone, first = [*clue.suspects, *others], clue.facts[0]
+def _with_others(candidate: Candidate, others: list[int]) -> Candidate:
+    everyone, first = [*candidate.suspects, *others], candidate.facts[0]
     if first.kind == "working" and first.ranks:
-        return clue._replace(suspects=everyone, facts=[first._replace(ranks=everyone), *clue.facts[1:]])
-    return clue._replace(suspects=everyone, facts=[*clue.facts, Fact("same_for", others)])
+        return candidate._replace(suspects=everyone, facts=[first._replace(ranks=everyone), *candidate.facts[1:]])
+    return candidate._replace(suspects=everyone, facts=[*candidate.facts, Fact("same_for", others)])
 
 
-def _name_sign(job: Scene, root_cause: RootCause, sign: Sign) -> Clue:
+def _name_sign(job: Scene, root_cause: RootCause, sign: Sign) -> Candidate:
     if sign.kind == "timed_out":
         return explain_time_out(job, sign)
     if sign.kind == "lost_peer":
@@ -164,20 +180,26 @@ def _name_sign(job: Scene, root_cause: RootCause, sign: Sign) -> Clue:
     followed = bool(followers and sign.points_at and meaning.shows == "end")
     facts = [*sign.facts, *[Fact("followed", followers)] * followed, *waiting(root_cause.waiters)]
     basis = sign.basis if meaning.firm else "inferred"
-    clue = Clue(meaning.cause, facts, sign.points_at, sign.at, None, basis, sign.waiting)
-    return explain_abort(job, sign, clue) if sign.kind == "aborted" and job.world_size > 1 else clue
+    candidate = Candidate(meaning.cause, facts, sign.points_at, sign.at, None, basis, sign.waiting)
+    return explain_abort(job, sign, candidate) if sign.kind == "aborted" and job.world_size > 1 else candidate
 
 
-def _as_reported(job: Scene, root_cause: RootCause, clue: Clue) -> Clue:
+def _as_reported(job: Scene, root_cause: RootCause, candidate: Candidate) -> Candidate:
     """A wait that a log shows: with its lines, and no surer than a log can be."""
     if root_cause.nodes[0].thread:
-        return clue
-    named, timed_out = clue.suspects, bool(job.log.of("timeout"))
-    outnumbered = len(set(clue.involved) - set(named)) >= 2 * len(named) and not job.log.of("folded")
-    few = timed_out and clue.divergence and not outnumbered
-    shown = (job.ranks[rank].history for rank in (*named[:1], *sorted(clue.involved)) if rank in job.ranks)
+        return candidate
+    named, timed_out = candidate.suspects, bool(job.log.of("timeout"))
+    outnumbered = len(set(candidate.involved) - set(named)) >= 2 * len(named) and not job.log.of("folded")
+    few = timed_out and candidate.divergence and not outnumbered
+    shown = (job.ranks[rank].history for rank in (*named[:1], *sorted(candidate.involved)) if rank in job.ranks)
     quotes = [quote for history in shown if history and (quote := (history.pending or history.groups)[0].quote)]
-    facts = [*clue.facts, *(() if timed_out else launched(job.log, clue.divergence)), Fact("counted", quotes=quotes)]
+    facts = [
+        *candidate.facts,
+        *(() if timed_out else launched(job.log, candidate.divergence)),
+        Fact("counted", quotes=quotes),
+    ]
     # Without a time-out, a rank that is behind may only have written its log later.
-    is_sure = clue.cause == "collective_mismatch" or (timed_out and clue.cause == "rank_stuck")
-    return clue._replace(facts=facts, suspects=() if few else named, basis=clue.basis if is_sure else "inferred")
+    is_sure = candidate.cause == "collective_mismatch" or (timed_out and candidate.cause == "rank_stuck")
+    return candidate._replace(
+        facts=facts, suspects=() if few else named, basis=candidate.basis if is_sure else "inferred"
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from whyhang.analysis.causes.clues import Clue, call_site, held_up, waiting
+from whyhang.analysis.causes.candidates import Candidate, call_site, held_up, waiting
 from whyhang.analysis.graph import Node, Operation, RootCause
 from whyhang.analysis.states import Scene, ranks_of
 from whyhang.knowledge.devices import known_gpus
@@ -13,7 +13,7 @@ from whyhang.model.states import GPU_WAIT
 
 def explain_blocked_hosts(
     job: Scene, root_cause: RootCause, missed: Operation, syncs: Sequence[Operation]
-) -> Clue | None:
+) -> Candidate | None:
     """Name the hosts that wait in `syncs` for their GPUs, have nothing unfinished, and have not issued `missed`.
 
     What such a GPU runs is not on record. It may be a collective that torch did not make, in which the rank is right to
@@ -35,10 +35,10 @@ def explain_blocked_hosts(
         Fact("gpus", states=[*blocked, *others]),
         *_remedies(job, blocked, others),
     ]
-    return Clue("rank_stuck", facts, ranks, stuck_at=place_of(blocked[0].stack), basis="inferred")
+    return Candidate("rank_stuck", facts, ranks, stuck_at=place_of(blocked[0].stack), basis="inferred")
 
 
-def explain_late_kernels(job: Scene, root_cause: RootCause, late: Sequence[Node], running: Sequence[Node]) -> Clue:
+def explain_late_kernels(job: Scene, root_cause: RootCause, late: Sequence[Node], running: Sequence[Node]) -> Candidate:
     """Name the ranks that have issued an operation whose kernel has begun only on the `running` ones."""
     position = late[0].position
     assert position
@@ -49,7 +49,7 @@ def explain_late_kernels(job: Scene, root_cause: RootCause, late: Sequence[Node]
         Fact("gpus", states=[*late, *running]),
         *_remedies(job, late, running),
     ]
-    return Clue("rank_stuck", facts, ranks, stuck_at=call_site(late[0]))
+    return Candidate("rank_stuck", facts, ranks, stuck_at=call_site(late[0]))
 
 
 def _has_nothing_unfinished(node: Node) -> bool:

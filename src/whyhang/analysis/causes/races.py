@@ -1,13 +1,13 @@
 """Two threads that use one group, and whose calls reached it in different orders. That is no rank's fault."""
 
-from whyhang.analysis.causes.clues import Clue, call_site, waiting
+from whyhang.analysis.causes.candidates import Candidate, call_site, waiting
 from whyhang.analysis.graph import Operation, RootCause
 from whyhang.analysis.states import Scene
 from whyhang.knowledge.stacks import own_frame, with_origin
 from whyhang.model import Call, Divergence, Fact, State
 
 
-def explain_race(job: Scene, root_cause: RootCause, blocked: Operation) -> Clue | None:
+def explain_race(job: Scene, root_cause: RootCause, blocked: Operation) -> Candidate | None:
     """Where a side thread's call on some ranks has met the trainer's on others."""
     trainers: dict[int, Call] = {}
     aside: dict[int, tuple[State, Call]] = {}
@@ -32,4 +32,4 @@ def explain_race(job: Scene, root_cause: RootCause, blocked: Operation) -> Clue 
     ]
     stuck_at = own_frame(usual.stack) or call_site(blocked.waiters[0])
     divergence = Divergence(blocked.group or "", blocked.seq or 0)
-    return Clue("collective_mismatch", facts, (), own_frame(stack), stuck_at, divergence=divergence)
+    return Candidate("collective_mismatch", facts, (), own_frame(stack), stuck_at, divergence=divergence)

@@ -5,7 +5,7 @@ A silent rank is a suspect when everyone else is accounted for.
 
 import re
 
-from whyhang.analysis.causes.clues import Clue
+from whyhang.analysis.causes.candidates import Candidate
 from whyhang.analysis.causes.no_rank_missing import explain_when_all_timed_out
 from whyhang.analysis.states import ROOTED, Log, Scene, Sign, ranks_of
 from whyhang.analysis.states.reported_waits import COALESCED
@@ -16,7 +16,7 @@ from whyhang.model import Cause, Event, Fact, Stack
 from whyhang.model.states import TRANSFERS
 
 
-def explain_time_out(job: Scene, sign: Sign) -> Clue:
+def explain_time_out(job: Scene, sign: Sign) -> Candidate:
     log = job.log
     events = log.of("timeout") or log.of("gloo_timeout", "counters", "barrier_reached") or log.errors("wait")
     events = [event for event in events if "repeat" not in event.values] or events or log.of("dump_signal")
@@ -72,7 +72,7 @@ def explain_time_out(job: Scene, sign: Sign) -> Clue:
     facts += [Fact("gil_kept", ranks_of(log.of("gil_held")), events=[event]) for event in log.of("gil_held")[:1]]
     facts += [Fact("sizes_differ", number=sizes)] * (sizes > 1 and alike and one_group) + [Fact("wait_place", at=at)]
     facts += [Fact("last_progress", events=[event]) for event in progress[-1:]]
-    return Clue(cause, facts, suspects, None, None if suspects else at, "inferred")
+    return Candidate(cause, facts, suspects, None, None if suspects else at, "inferred")
 
 
 def _in_gloo_too(log: Log, silent: set[int]) -> list[Event]:
@@ -127,7 +127,7 @@ def _long_bars(log: Log, time_outs: list[Event]) -> list[Event]:
     return [bar for bar in reversed(log.of("bar")) if 0.8 * limit_s < elapsed_s(bar) < 1.2 * limit_s]
 
 
-def explain_lost_peer(job: Scene, sign: Sign) -> Clue:
+def explain_lost_peer(job: Scene, sign: Sign) -> Candidate:
     log = job.log
     events = log.of("peer_gone") or log.errors("peer", "network") or log.of("key_timeout")
     silent = log.silent(log.waiting)
@@ -135,7 +135,7 @@ def explain_lost_peer(job: Scene, sign: Sign) -> Clue:
     suspects = [rank for rank in silent if lone and _was_gone(job, rank)]
     facts = [Fact("lost_peer", sorted(log.waiting), suspects, events=events), *sign.facts]
     facts += [Fact("its_end", [rank], number=job.ranks[rank].status) for rank in suspects if job.vantage.live]
-    return Clue("rank_died", facts, suspects, basis="inferred")
+    return Candidate("rank_died", facts, suspects, basis="inferred")
 
 
 def _was_gone(job: Scene, rank: int) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from whyhang.analysis.causes.clues import Clue, call_site, waiting
+from whyhang.analysis.causes.candidates import Candidate, call_site, waiting
 from whyhang.analysis.causes.habits import is_new
 from whyhang.analysis.causes.own_gpu import explain_late_kernels
 from whyhang.analysis.graph import Node, Operation, RootCause
@@ -15,7 +15,7 @@ from whyhang.model.states import GPU_WAIT, TRANSFERS
 _MAX_DESCRIBED = 2
 
 
-def explain_arrived(job: Scene, root_cause: RootCause, operations: Sequence[Operation]) -> Clue:
+def explain_arrived(job: Scene, root_cause: RootCause, operations: Sequence[Operation]) -> Candidate:
     """Each of the operations has all of its members."""
     first = operations[0]
     position, waiters = first.position, [waiter for operation in operations for waiter in operation.waiters]
@@ -28,25 +28,25 @@ def explain_arrived(job: Scene, root_cause: RootCause, operations: Sequence[Oper
     if first.group is None or position.presumed:
         facts.insert(0, Fact("all_wait", call=None if first.op == GPU_WAIT else call))
         facts += [Fact("get_inside")] * (first.group is None)
-        return Clue("unknown" if first.group is None else "transport", facts, stuck_at=at, basis="inferred")
+        return Candidate("unknown" if first.group is None else "transport", facts, stuck_at=at, basis="inferred")
     some = ranks_of(waiters) if first.op in TRANSFERS or len(waiters) < len(ranks_of(root_cause.waiters)) else ()
     if first.op in TRANSFERS and all(_may_precede_its_other_half(waiter, first.op) for waiter in waiters):
-        return Clue("unknown", [Fact("order_unknown", some, call=call), *facts], stuck_at=at, basis="inferred")
+        return Candidate("unknown", [Fact("order_unknown", some, call=call), *facts], stuck_at=at, basis="inferred")
     running = [waiter for waiter in waiters if _has_begun(waiter)]
     late = [waiter for waiter in waiters if _has_begun(waiter) is False]
     if late and running:
         return explain_late_kernels(job, root_cause, late, running)
     if len(late) == len(waiters):
         facts = [Fact("none_began", call=call), *facts, Fact("find_the_kernel", states=waiters)]
-        return Clue("unknown", facts, stuck_at=at, basis="inferred")
+        return Candidate("unknown", facts, stuck_at=at, basis="inferred")
     if first.op in ROOTED:
         facts.append(Fact("rooted", call=call))
     facts.append(Fact("links"))
     if len(running) == len(waiters):
         summary = Fact("both_posted" if first.op in TRANSFERS else "all_entered", some, call=call)
-        return Clue("transport", [summary, *facts], stuck_at=at)
+        return Candidate("transport", [summary, *facts], stuck_at=at)
     summary = Fact("transfer_or_kernel" if first.op in TRANSFERS else "link_or_kernel", some, call=call)
-    return Clue("transport", [summary, *facts], stuck_at=at, basis="inferred")
+    return Candidate("transport", [summary, *facts], stuck_at=at, basis="inferred")
 
 
 def _may_precede_its_other_half(waiter: Node, op: str) -> bool:
@@ -81,13 +81,13 @@ def _unequal_transfer(waiters: list[Node]) -> tuple[Node, Node] | None:
     return None
 
 
-def _wrong_size(root_cause: RootCause, sender: Node, receiver: Node) -> Clue:
+def _wrong_size(root_cause: RootCause, sender: Node, receiver: Node) -> Candidate:
     ends = {node: node.position for node in (sender, receiver) if node.position}
     changed = [node for node, end in ends.items() if node.process and is_new(node.process.history, end.call)]
     suspects = ranks_of(changed) if len(changed) == 1 else ()
     at = call_site(changed[0] if suspects else sender)
     fact = Fact("unequal_transfer", parts=[in_transfer(node, "is_in") for node in ends])
-    return Clue("collective_mismatch", [fact, *waiting(root_cause.waiters)], suspects, at, at)
+    return Candidate("collective_mismatch", [fact, *waiting(root_cause.waiters)], suspects, at, at)
 
 
 def in_transfer(node: Node, kind: str) -> Fact:
@@ -96,7 +96,7 @@ def in_transfer(node: Node, kind: str) -> Fact:
     return Fact(kind, ranks_of([node]), () if peer is None else [peer], call=node.position.call)
 
 
-def _overtaken(job: Scene, root_cause: RootCause, operations: Sequence[Operation], behind: list[Node]) -> Clue:
+def _overtaken(job: Scene, root_cause: RootCause, operations: Sequence[Operation], behind: list[Node]) -> Candidate:
     ranks, at = ranks_of(behind), call_site(behind[0])
     facts = [
         Fact("finished_by", one.finished_by, one.ranks, call=one.position.call, group=one.group, number=one.seq)
@@ -109,15 +109,15 @@ def _overtaken(job: Scene, root_cause: RootCause, operations: Sequence[Operation
     ]
     if all(len(operation.waiters) > len(operation.finished_by) + 1 for operation in operations):
         facts = [Fact("finished_on_some", call=operations[0].position.call), *facts, Fact("links")]
-        return Clue("transport", facts, stuck_at=at, basis="inferred")
+        return Candidate("transport", facts, stuck_at=at, basis="inferred")
     ops = list(dict.fromkeys(operation.op for operation in operations))[:2]
     # Even if no member that we cannot see has finished it.
     few = any(2 * len(one.finished_by) + 1 >= len(job.members(one.group or "")) for one in operations)
     facts.insert(0, Fact("overtaken", ranks, states=behind, names=ops))
-    return Clue("gpu_fault", facts, ranks, stuck_at=at, basis="observed" if few else "inferred")
+    return Candidate("gpu_fault", facts, ranks, stuck_at=at, basis="observed" if few else "inferred")
 
 
-def explain_idle(job: Scene, root_cause: RootCause) -> Clue:
+def explain_idle(job: Scene, root_cause: RootCause) -> Candidate:
     """The nodes of `bottom` are ranks with no stack, whose records hold nothing unfinished."""
     ranks, idle = ranks_of(root_cause.nodes), set(root_cause.nodes)
     awaited = {waiter.targets[0]: None for waiter in root_cause.waiters}
@@ -133,4 +133,4 @@ def explain_idle(job: Scene, root_cause: RootCause) -> Clue:
             fact = Fact("last_issued", ranks_of([node]), call=last, group=log.name, number=log.issued)
             facts.append(fact._replace(stack=last.stack) if last and own_frame(last.stack) else fact)
     at = call_site(missed[0].waiters[0]) if missed else None
-    return Clue("rank_stuck", [*facts, *waiting(root_cause.waiters)], ranks, stuck_at=at)
+    return Candidate("rank_stuck", [*facts, *waiting(root_cause.waiters)], ranks, stuck_at=at)

@@ -1,7 +1,7 @@
 """Bottoms made of threads: locks, loaders, I/O, loops and shutdown."""
 
 from whyhang.analysis.causes.absence import finished_early
-from whyhang.analysis.causes.clues import Clue, held_up, is_cut_off, others_than, waiting
+from whyhang.analysis.causes.candidates import Candidate, held_up, is_cut_off, others_than, waiting
 from whyhang.analysis.graph import Graph, Node, RootCause
 from whyhang.analysis.states import Scene, ranks_of
 from whyhang.analysis.states.gpu_waits import computes_on_the_host, may_be_spinning
@@ -14,7 +14,7 @@ _LOCKS = frozenset({"async_lock", "heap_lock", "loader_lock", "python_lock"})
 _POLLED_FILES = frozenset({"file", "lock_file", "extension_lock"})
 
 
-def explain_threads(graph: Graph, root_cause: RootCause, working: bool) -> Clue:
+def explain_threads(graph: Graph, root_cause: RootCause, working: bool) -> Candidate:
     job = graph.job
     threads = root_cause.threads or root_cause.nodes
     passed = (node for node in root_cause.path if node.kind not in ("process", "idle_actor") and not node.is_a_relay)
@@ -40,12 +40,14 @@ def explain_threads(graph: Graph, root_cause: RootCause, working: bool) -> Clue:
         *waiting(root_cause.waiters),
         Fact("gpus", states=[top, *root_cause.waiters]),
     ]
-    clue = Clue(cause, facts, suspects, at, place_of(top.stack), _basis(job, root_cause, top), ranks_of(threads))
+    candidate = Candidate(
+        cause, facts, suspects, at, place_of(top.stack), _basis(job, root_cause, top), ranks_of(threads)
+    )
     if cause == "exit_hang" and others_than([*root_cause.waiters, *threads], suspects):
-        return finished_early(job, root_cause, clue._replace(facts=facts[1:]))
+        return finished_early(job, root_cause, candidate._replace(facts=facts[1:]))
     if at_work and not job.vantage.launched and may_be_spinning(job, deepest):  # `run` has read its native frames.
-        return clue._replace(facts=[*facts, Fact("may_be_spinning", states=[deepest])], basis="inferred")
-    return clue if at_work else clue._replace(facts=facts + _remedies(job, cause, involved, threads, deepest))
+        return candidate._replace(facts=[*facts, Fact("may_be_spinning", states=[deepest])], basis="inferred")
+    return candidate if at_work else candidate._replace(facts=facts + _remedies(job, cause, involved, threads, deepest))
 
 
 def _suspects(root_cause: RootCause, threads: list[Node]) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from whyhang.analysis.causes.clues import Clue, waiting
+from whyhang.analysis.causes.candidates import Candidate, waiting
 from whyhang.analysis.graph import Node
 from whyhang.analysis.states import Scene, Sign, ranks_of
 from whyhang.analysis.states.reported_waits import SOME_COLLECTIVE
@@ -13,15 +13,15 @@ from whyhang.model.states import GPU_WAIT, RENDEZVOUS, TRANSFERS
 _ABSENCES: dict[str, Cause] = {"exited": "rank_died", "stopped": "rank_stopped"}
 
 
-def explain_blindly(job: Scene) -> Clue:
+def explain_blindly(job: Scene) -> Candidate:
     alike: dict[str, list[State]] = {}
     for process in job.ranks.values() or job.processes:
         alike.setdefault(_sleep_of(process), []).append(State("process", process, rank=process.rank))
     facts = [Fact("sleeping", states=states, names=[sleep]) for sleep, states in alike.items()]
     for state, cause in _ABSENCES.items():
         if ranks := ranks_of(alike.get(state, ())):
-            return Clue(cause, [Fact("blind", ranks, names=[state]), *facts], ranks, basis="inferred")
-    return Clue("unknown", [Fact("blind"), *facts], basis="inferred")
+            return Candidate(cause, [Fact("blind", ranks, names=[state]), *facts], ranks, basis="inferred")
+    return Candidate("unknown", [Fact("blind"), *facts], basis="inferred")
 
 
 def _sleep_of(process: Process) -> str:
@@ -31,7 +31,7 @@ def _sleep_of(process: Process) -> str:
     return "running" if any(thread.computes for thread in process.threads) else call.kind if call else "other"
 
 
-def explain_stacks(job: Scene, sign: Sign) -> Clue:
+def explain_stacks(job: Scene, sign: Sign) -> Candidate:
     nodes = list(map(Node.of, sign.states))
     ops = Counter(node.position.call.op for node in nodes if node.position)
     first = next((node for node in nodes if node.position), nodes[0])
@@ -53,12 +53,12 @@ def explain_stacks(job: Scene, sign: Sign) -> Clue:
         kind = "stacks_waiting"
     facts = [Fact(kind, states=nodes, names=list(ops)), *waiting(nodes)]
     if not dissenter or not dissenter.position or len(nodes) < (job.log.size or 0):
-        return Clue(cause, facts, stuck_at=place_of(first.stack), basis="inferred")
+        return Candidate(cause, facts, stuck_at=place_of(first.stack), basis="inferred")
     facts.insert(1, Fact("dissents", states=[dissenter], call=dissenter.position.call))
     # One that waits for its device may be in the others' collective, and the stages of a pipeline differ by design.
     basis: Basis = "reported" if dissenter.position.call.op in collectives and not TRANSFERS & set(ops) else "inferred"
     stuck_at = next(place_of(node.stack) for node in nodes if node is not dissenter)
-    return Clue(cause, facts, ranks_of([dissenter]), place_of(dissenter.stack), stuck_at, basis)
+    return Candidate(cause, facts, ranks_of([dissenter]), place_of(dissenter.stack), stuck_at, basis)
 
 
 def _dissenter(nodes: list[Node]) -> Node | None:

@@ -13,7 +13,7 @@ from whyhang.model import Basis, Block, Cause, Divergence, Fact, Frame
 MAX_GROUPS = 4
 
 
-class Clue(NamedTuple):
+class Candidate(NamedTuple):
     cause: Cause
     facts: Sequence[Fact]
     suspects: Sequence[int] = ()
@@ -103,9 +103,9 @@ def held_up(root_cause: RootCause, suspects: Iterable[int]) -> list[Fact]:
     return [Fact("held_up", states=others, names=list(ops)[:2])] * bool(others)
 
 
-def blameless(root_cause: RootCause, cause: Cause, kind: str) -> Clue:
+def blameless(root_cause: RootCause, cause: Cause, kind: str) -> Candidate:
     at = call_site(root_cause.waiters[0]) if root_cause.waiters else None
-    return Clue(cause, [Fact(kind), *waiting(root_cause.waiters)], stuck_at=at, basis="inferred")
+    return Candidate(cause, [Fact(kind), *waiting(root_cause.waiters)], stuck_at=at, basis="inferred")
 
 
 def others_than(nodes: Iterable[Node], ranks: Iterable[int]) -> tuple[int, ...]:
