@@ -14,41 +14,53 @@ _OPEN_ENDED = {"rank_died": DEPTH["died"], **dict.fromkeys(("transport", "gpu_fa
 """A wait of one of these causes may follow from a sign that stands above that depth."""
 
 
-def blame(waits: Sequence[Candidate], signs: Sequence[Candidate]) -> list[Explanation]:
+def blame(waits: Sequence[Candidate], failure_signals: Sequence[Candidate]) -> list[Explanation]:
     """`waits` name the waits that are going on, the weightiest first. `signs` name what is over, the deepest first."""
     ranked = sorted(waits, key=lambda candidate: (candidate.is_aside, _level(candidate)))
-    best = ranked[0] if ranked else signs[0]
+    best = ranked[0] if ranked else failure_signals[0]
     if ranked and best.cause in _OPEN_ENDED:
-        deeper = [candidate for candidate in signs if DEPTH[candidate.sign] < _OPEN_ENDED[best.cause]]
-        best = min([*(c for c in deeper if c.sign not in SYMPTOMS or c.sign in OF_THE_MACHINE), best], key=_level)
-    best = next((candidate._replace(is_lead=True) for candidate in signs if _singles_out(candidate, best)), best)
+        deeper = [
+            candidate for candidate in failure_signals if DEPTH[candidate.failure_signal] < _OPEN_ENDED[best.cause]
+        ]
+        best = min(
+            [*(c for c in deeper if c.failure_signal not in SYMPTOMS or c.failure_signal in OF_THE_MACHINE), best],
+            key=_level,
+        )
+    best = next(
+        (candidate._replace(is_lead=True) for candidate in failure_signals if _singles_out(candidate, best)), best
+    )
     # The other signs may be effects of the best, so they accuse no other rank, unless they are of its machine.
     leads = {
-        (candidate.cause, candidate.sign in OF_THE_MACHINE and tuple(candidate.suspects)): candidate
-        for candidate in reversed(signs)
+        (candidate.cause, candidate.failure_signal in OF_THE_MACHINE and tuple(candidate.suspects)): candidate
+        for candidate in reversed(failure_signals)
         if (candidate.cause != best.cause and set(candidate.suspects) <= set(best.suspects))
         or (
             ranked
             and candidate.facts is not best.facts
-            and candidate.sign in OF_THE_MACHINE
+            and candidate.failure_signal in OF_THE_MACHINE
             and _is_news(candidate, best)
         )
     }
-    floor = _level(best) if best.sign else 0
+    floor = _level(best) if best.failure_signal else 0
     others = [_explanation(candidate, max(_level(candidate), floor)) for candidate in ranked if candidate is not best]
     others += (_explanation(candidate, CONFIDENCES.index("possible")) for candidate in reversed(leads.values()))
     return [_explanation(best, _level(best)), *others][:MAX_FINDINGS]
 
 
-def _singles_out(sign: Candidate, wait: Candidate) -> bool:
+def _singles_out(failure_signal: Candidate, wait: Candidate) -> bool:
     """NCCL's launch counts tell one rank from the rest, where all hosts wait alike.
 
     Of two ranks, the other may as well have made a call too many.
     """
-    if sign.sign != "ras_behind" or len(sign.suspects) != 1 or wait.sign or CONFIDENCES[_level(wait)] != "possible":
+    if (
+        failure_signal.failure_signal != "ras_behind"
+        or len(failure_signal.suspects) != 1
+        or wait.failure_signal
+        or CONFIDENCES[_level(wait)] != "possible"
+    ):
         return False
     alike = set(wait.suspects or wait.involved)
-    return len(alike) > 2 and sign.suspects[0] in alike
+    return len(alike) > 2 and failure_signal.suspects[0] in alike
 
 
 def _is_news(candidate: Candidate, best: Candidate) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from whyhang.analysis.blame import blame
-from whyhang.analysis.causes.naming import name_signs, name_waits, with_worker
+from whyhang.analysis.causes.naming import name_failure_signals, name_waits, with_worker
 from whyhang.analysis.graph import Graph
 from whyhang.analysis.graph.aftermath import origins
 from whyhang.analysis.pace import compare
@@ -33,8 +33,10 @@ def conclude(evidence: Evidence) -> Conclusion:
     waits = [] if judgement.is_over else name_waits(graph, judgement.works_within_s)
     if judgement.worker:
         waits = with_worker(waits, judgement.worker, judgement.is_slow)
-    signs = name_signs(graph, graph.origins if judgement.is_over else origins(job, (), is_over=False))
-    conclusion = conclusion._replace(explanations=blame(waits, signs))
+    failure_signals = name_failure_signals(
+        graph, graph.origins if judgement.is_over else origins(job, (), is_over=False)
+    )
+    conclusion = conclusion._replace(explanations=blame(waits, failure_signals))
     state_groups = [] if judgement.is_over or job.is_blind or job.is_blurred or job.elsewhere else fold(graph)
     if not state_groups and judgement.is_over:
         state_groups = aftermath(graph, conclusion.explanations[0].finding)
@@ -76,5 +78,8 @@ def _notes(graph: Graph, judgement: Judgement, worlds: int) -> list[Fact]:
         return notes + [Fact("foreign_fault", events=[event]) for event in foreign_faults(log)[:2]]
     if not job.vantage.reported:
         return notes
-    ending, faults = ended_well(log), (sign for sign in job.signs(False) if sign.kind in OF_THE_MACHINE)
+    ending, faults = (
+        ended_well(log),
+        (failure_signal for failure_signal in job.failure_signals(False) if failure_signal.kind in OF_THE_MACHINE),
+    )
     return [*notes, Fact("ends_well", events=[ending]) if ending else Fact("advances"), *(s.facts[0] for s in faults)]

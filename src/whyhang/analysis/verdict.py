@@ -58,12 +58,12 @@ def judge(graph: Graph) -> Judgement:
 
 def _of_a_log(graph: Graph) -> Verdict:
     log, origin = graph.job.log, graph.origins[0]
-    verdict = _SHOWN[SIGNS[origin.sign].shows]
+    verdict = _SHOWN[SIGNS[origin.failure_signal].shows]
     if graph.job.timed_out:
         return "hung"
-    if ended_well(log) and (verdict == "unknown" or origin.sign in OF_THE_MACHINE):
+    if ended_well(log) and (verdict == "unknown" or origin.failure_signal in OF_THE_MACHINE):
         return "healthy"
-    return "healthy" if origin.sign == "ends_training" and log.of("recovered") else verdict
+    return "healthy" if origin.failure_signal == "ends_training" and log.of("recovered") else verdict
 
 
 def _of_a_moment(graph: Graph) -> Judgement:

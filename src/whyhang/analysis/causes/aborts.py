@@ -10,7 +10,7 @@ from typing import NamedTuple
 from whyhang.analysis.causes.alignment import site
 from whyhang.analysis.causes.candidates import Candidate
 from whyhang.analysis.causes.habits import HABIT, has_strayed
-from whyhang.analysis.states import Scene, Sign, ranks_of, signature
+from whyhang.analysis.states import FailureSignal, Scene, ranks_of, signature
 from whyhang.analysis.states.endings import failure
 from whyhang.knowledge.stacks import place_of
 from whyhang.model import Call, Fact, Process
@@ -33,16 +33,16 @@ class _Witness(NamedTuple):
         return self.usual is not None and signature(self.usual) == signature(self.call)
 
 
-def explain_abort(job: Scene, sign: Sign, crash: Candidate) -> Candidate:
+def explain_abort(job: Scene, failure_signal: FailureSignal, crash: Candidate) -> Candidate:
     """`crash` suspects the aborted rank, and stands only if every other rank is seen to have kept in step."""
-    if any(state.process and state.process.finished for state in sign.states[:1]):
+    if any(state.process and state.process.finished for state in failure_signal.states[:1]):
         return crash
     witnesses = [found for rank in sorted(job.ranks) if (found := _witness(rank, job.ranks[rank]))]
     calls = {(one.collective, site(one.call), signature(one.call)) for one in witnesses}
     in_step = (len(witnesses) > 1 and len(calls) == 1) or all(one.is_usual and not one.strayed for one in witnesses)
     if len(witnesses) == job.world_size - 1 and in_step:
         return crash._replace(facts=[Fact("read_its_log"), *crash.facts])
-    aborted, odd = ranks_of(sign.states), [one for one in witnesses if one.usual and not one.is_usual]
+    aborted, odd = ranks_of(failure_signal.states), [one for one in witnesses if one.usual and not one.is_usual]
     if len(odd) == 1 and (peers := [one for one in witnesses if one.is_usual and _clash(one, odd[0])]):
         first = Fact("size", [odd[0].rank], [one.rank for one in peers], call=odd[0].call, other_call=peers[0].call)
         facts = [first, _last_call(odd[0]), _last_call(peers[0]), Fact("received_too_much", aborted)]

@@ -134,7 +134,11 @@ def _first_shift(one: list[Hashable], other: list[Hashable]) -> tuple[int, int] 
         # Lists that agree again at once may differ by one swapped call, so then a shift has to fit to the very end.
         ahead = slice(place + 1, place + 1 + _LOOKAHEAD)
         reach = len(one) if one[ahead] == other[ahead] else _LOOKAHEAD
-        shifts = (sign * size for size in range(1, min(_MAX_SHIFT, len(one) - place - 1) + 1) for sign in (1, -1))
+        shifts = (
+            failure_signal * size
+            for size in range(1, min(_MAX_SHIFT, len(one) - place - 1) + 1)
+            for failure_signal in (1, -1)
+        )
         if fitting := [shift for shift in shifts if _fits(one, other, place, shift, reach)]:
             # In a loop of two calls, skipping one looks like adding the other until the end.
             rivals = [shift for shift in fitting if abs(shift) <= abs(fitting[0]) + _LOOKAHEAD]

@@ -26,7 +26,7 @@ class Candidate(NamedTuple):
     branch: Block | None = None
     divergence: Divergence | None = None
     proven: bool = False
-    sign: str = ""
+    failure_signal: str = ""
     is_lead: bool = False
     """Nobody is seen to wait for it, or it may itself be waiting for the others."""
     is_aside: bool = False

@@ -15,7 +15,7 @@ from whyhang.analysis.causes.streams import explain_idle
 from whyhang.analysis.causes.threads import explain_threads
 from whyhang.analysis.causes.unclear import explain_blindly, explain_stacks
 from whyhang.analysis.graph import Graph, RootCause
-from whyhang.analysis.states import Scene, Sign, ranks_of
+from whyhang.analysis.states import FailureSignal, Scene, ranks_of
 from whyhang.analysis.states.comparisons import launched
 from whyhang.analysis.states.endings import is_victim
 from whyhang.analysis.states.machine import host_tables
@@ -65,9 +65,9 @@ def with_worker(candidates: list[Candidate], worker: Worker, is_slow: bool) -> l
     return [first._replace(facts=facts, suspects=(), involved=involved, basis="inferred")]
 
 
-def name_signs(graph: Graph, origins: Sequence[RootCause]) -> list[Candidate]:
+def name_failure_signals(graph: Graph, origins: Sequence[RootCause]) -> list[Candidate]:
     return [
-        _name(graph, root_causes, False)._replace(sign=root_causes[0].sign)
+        _name(graph, root_causes, False)._replace(failure_signal=root_causes[0].failure_signal)
         for root_causes in _alike(origins)[:_MAX_NAMED]
     ]
 
@@ -75,7 +75,7 @@ def name_signs(graph: Graph, origins: Sequence[RootCause]) -> list[Candidate]:
 def _alike(root_causes: Sequence[RootCause]) -> list[list[RootCause]]:
     alike: dict[Hashable, list[RootCause]] = {}
     for root_cause in root_causes:
-        alike.setdefault((root_cause.sign, _likeness(root_cause)), []).append(root_cause)
+        alike.setdefault((root_cause.failure_signal, _likeness(root_cause)), []).append(root_cause)
     return list(alike.values())
 
 
@@ -88,7 +88,7 @@ def _likeness(root_cause: RootCause) -> Hashable:
         return node.kind, gone and (gone.status, gone.finished, is_victim(gone))
     if node.operation and not node.targets:
         return node.operation.op in ("send", "recv"), bool(node.operation.finished_by)
-    if root_cause.operations or node.sign:
+    if root_cause.operations or node.failure_signal:
         return id(root_cause)
     return tuple((node.kind, own_code(node.stack)[:1]) for node in (root_cause.path[0], *root_cause.nodes))
 
@@ -105,9 +105,13 @@ def _name(graph: Graph, root_causes: list[RootCause], working: bool) -> Candidat
     root_cause = RootCause(first.nodes, first.path, waiters, all(other.proven for other in root_causes))
     together = RootCause([other.nodes[0] for other in root_causes], first.path, waiters, root_cause.proven)
     node, alike = first.nodes[0], tuple[int, ...]()
-    if node.sign:
-        candidate = _name_sign(job, root_cause, node.sign)
-        hints = (sign.facts[0] for sign in host_tables(job.log) if sign.kind != first.sign and first.sign in SYMPTOMS)
+    if node.failure_signal:
+        candidate = _name_failure_signal(job, root_cause, node.failure_signal)
+        hints = (
+            failure_signal.facts[0]
+            for failure_signal in host_tables(job.log)
+            if failure_signal.kind != first.failure_signal and first.failure_signal in SYMPTOMS
+        )
         candidate = candidate._replace(
             facts=[*candidate.facts, *(Fact("also", parts=[h], events=h.events[:1]) for h in hints)]
         )
@@ -142,12 +146,12 @@ def _name(graph: Graph, root_causes: list[RootCause], working: bool) -> Candidat
         candidate = _with_others(candidate, others)
     involved, facts = (*candidate.involved, *ranks_of(waiters)), [*candidate.facts, *_read_natively(root_cause)]
     candidate = candidate._replace(involved=involved, facts=facts, proven=root_cause.proven)
-    if first.sign and not node.sign:
+    if first.failure_signal and not node.failure_signal:
         candidate = _as_reported(job, root_cause, candidate)
     if job.vantage.reported:
         candidate = with_failed_allocations(job.log, candidate)
     if (
-        (working or first.sign == "blocked")
+        (working or first.failure_signal == "blocked")
         and len(candidate.suspects) > 1
         and not others_than(waiters, candidate.suspects)
     ):
@@ -169,19 +173,25 @@ def _with_others(candidate: Candidate, others: list[int]) -> Candidate:
     return candidate._replace(suspects=everyone, facts=[*candidate.facts, Fact("same_for", others)])
 
 
-def _name_sign(job: Scene, root_cause: RootCause, sign: Sign) -> Candidate:
-    if sign.kind == "timed_out":
-        return explain_time_out(job, sign)
-    if sign.kind == "lost_peer":
-        return explain_lost_peer(job, sign)
-    if sign.kind.startswith("stacks_"):
-        return explain_stacks(job, sign)
-    meaning, followers = SIGNS[sign.kind], others_than(root_cause.waiters, sign.points_at)
-    followed = bool(followers and sign.points_at and meaning.shows == "end")
-    facts = [*sign.facts, *[Fact("followed", followers)] * followed, *waiting(root_cause.waiters)]
-    basis = sign.basis if meaning.firm else "inferred"
-    candidate = Candidate(meaning.cause, facts, sign.points_at, sign.at, None, basis, sign.waiting)
-    return explain_abort(job, sign, candidate) if sign.kind == "aborted" and job.world_size > 1 else candidate
+def _name_failure_signal(job: Scene, root_cause: RootCause, failure_signal: FailureSignal) -> Candidate:
+    if failure_signal.kind == "timed_out":
+        return explain_time_out(job, failure_signal)
+    if failure_signal.kind == "lost_peer":
+        return explain_lost_peer(job, failure_signal)
+    if failure_signal.kind.startswith("stacks_"):
+        return explain_stacks(job, failure_signal)
+    meaning, followers = SIGNS[failure_signal.kind], others_than(root_cause.waiters, failure_signal.points_at)
+    followed = bool(followers and failure_signal.points_at and meaning.shows == "end")
+    facts = [*failure_signal.facts, *[Fact("followed", followers)] * followed, *waiting(root_cause.waiters)]
+    basis = failure_signal.basis if meaning.firm else "inferred"
+    candidate = Candidate(
+        meaning.cause, facts, failure_signal.points_at, failure_signal.at, None, basis, failure_signal.waiting
+    )
+    return (
+        explain_abort(job, failure_signal, candidate)
+        if failure_signal.kind == "aborted" and job.world_size > 1
+        else candidate
+    )
 
 
 def _as_reported(job: Scene, root_cause: RootCause, candidate: Candidate) -> Candidate:

@@ -7,7 +7,7 @@ import re
 
 from whyhang.analysis.causes.candidates import Candidate
 from whyhang.analysis.causes.no_rank_missing import explain_when_all_timed_out
-from whyhang.analysis.states import ROOTED, Log, Scene, Sign, ranks_of
+from whyhang.analysis.states import ROOTED, FailureSignal, Log, Scene, ranks_of
 from whyhang.analysis.states.reported_waits import COALESCED
 from whyhang.knowledge.errors import role_of
 from whyhang.knowledge.faults import ABORTED, SENT_BY_LAUNCHERS
@@ -16,7 +16,7 @@ from whyhang.model import Cause, Event, Fact, Stack
 from whyhang.model.states import TRANSFERS
 
 
-def explain_time_out(job: Scene, sign: Sign) -> Candidate:
+def explain_time_out(job: Scene, failure_signal: FailureSignal) -> Candidate:
     log = job.log
     events = log.of("timeout") or log.of("gloo_timeout", "counters", "barrier_reached") or log.errors("wait")
     events = [event for event in events if "repeat" not in event.values] or events or log.of("dump_signal")
@@ -67,7 +67,7 @@ def explain_time_out(job: Scene, sign: Sign) -> Candidate:
         facts.append(Fact("dumps_name_calls"))
         # Torch 2.16 aborts the call some seconds before the process, and the host runs on in between.
         progress = log.not_after(progress, log.of("timeout"))
-    facts += [reading, *sign.facts]
+    facts += [reading, *failure_signal.facts]
     facts.append(Fact("lines", events=(log.of("counters") or log.of("dump_signal"))[:1]))
     facts += [Fact("gil_kept", ranks_of(log.of("gil_held")), events=[event]) for event in log.of("gil_held")[:1]]
     facts += [Fact("sizes_differ", number=sizes)] * (sizes > 1 and alike and one_group) + [Fact("wait_place", at=at)]
@@ -127,13 +127,13 @@ def _long_bars(log: Log, time_outs: list[Event]) -> list[Event]:
     return [bar for bar in reversed(log.of("bar")) if 0.8 * limit_s < elapsed_s(bar) < 1.2 * limit_s]
 
 
-def explain_lost_peer(job: Scene, sign: Sign) -> Candidate:
+def explain_lost_peer(job: Scene, failure_signal: FailureSignal) -> Candidate:
     log = job.log
     events = log.of("peer_gone") or log.errors("peer", "network") or log.of("key_timeout")
     silent = log.silent(log.waiting)
     lone = len(silent) == 1 and (len(log.waiting) > 1 or (log.size_is_stated and log.waiting)) and not log.of("folded")
     suspects = [rank for rank in silent if lone and _was_gone(job, rank)]
-    facts = [Fact("lost_peer", sorted(log.waiting), suspects, events=events), *sign.facts]
+    facts = [Fact("lost_peer", sorted(log.waiting), suspects, events=events), *failure_signal.facts]
     facts += [Fact("its_end", [rank], number=job.ranks[rank].status) for rank in suspects if job.vantage.live]
     return Candidate("rank_died", facts, suspects, basis="inferred")
 

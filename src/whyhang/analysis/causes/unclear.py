@@ -4,7 +4,7 @@ from collections import Counter
 
 from whyhang.analysis.causes.candidates import Candidate, waiting
 from whyhang.analysis.graph import Node
-from whyhang.analysis.states import Scene, Sign, ranks_of
+from whyhang.analysis.states import FailureSignal, Scene, ranks_of
 from whyhang.analysis.states.reported_waits import SOME_COLLECTIVE
 from whyhang.knowledge.stacks import has, place_of
 from whyhang.model import Basis, Cause, Fact, Process, State
@@ -31,8 +31,8 @@ def _sleep_of(process: Process) -> str:
     return "running" if any(thread.computes for thread in process.threads) else call.kind if call else "other"
 
 
-def explain_stacks(job: Scene, sign: Sign) -> Candidate:
-    nodes = list(map(Node.of, sign.states))
+def explain_stacks(job: Scene, failure_signal: FailureSignal) -> Candidate:
+    nodes = list(map(Node.of, failure_signal.states))
     ops = Counter(node.position.call.op for node in nodes if node.position)
     first = next((node for node in nodes if node.position), nodes[0])
     collectives = set(ops) - {"backward", "wait", GPU_WAIT, SOME_COLLECTIVE}

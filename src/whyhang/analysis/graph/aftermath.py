@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from whyhang.analysis.graph.nodes import Node
 from whyhang.analysis.graph.root_causes import RootCause, root_causes_under
-from whyhang.analysis.states import ROOTED, Scene, Sign
+from whyhang.analysis.states import ROOTED, FailureSignal, Scene
 from whyhang.analysis.states.endings import is_victim
 from whyhang.knowledge.faults import ABORTED
 from whyhang.knowledge.signs import DEPTH, EXPLANATIONS, OF_THE_MACHINE
@@ -21,12 +21,14 @@ _BLOCKING = frozenset({"loader", "pipe", "socket", "poll", "lock"})
 
 def origins(job: Scene, waits: Sequence[RootCause], is_over: bool) -> list[RootCause]:
     """`waits` are the bottoms of the job's collectives. A log's count where they rest on what it shows."""
-    nodes = [Node("sign", sign=sign) for sign in job.signs(is_over)]
+    nodes = [Node("sign", failure_signal=failure_signal) for failure_signal in job.failure_signals(is_over)]
     dumped = list(map(Node.of, job.dumped()))
     trainers = [node for node in dumped if not in_loader_worker(node.stack)]
     if trainers:
         waits_on = any(node.position or has(node.stack, "parallel/parallel_apply.py") for node in trainers)
-        nodes.append(Node("sign", sign=Sign("stacks_wait" if waits_on else "stacks_work", states=trainers)))
+        nodes.append(
+            Node("sign", failure_signal=FailureSignal("stacks_wait" if waits_on else "stacks_work", states=trainers))
+        )
     blocked = _blocked(job, trainers)
     for node in blocked:
         if node.kind == "loader":
@@ -47,12 +49,12 @@ def origins(job: Scene, waits: Sequence[RootCause], is_over: bool) -> list[RootC
         if root_cause.nodes != [origin]
     ]
     for root_cause in root_causes:
-        root_cause.sign = _kind(root_cause.nodes[0])
-    return sorted([*root_causes, *firm], key=lambda root_cause: DEPTH[root_cause.sign])
+        root_cause.failure_signal = _kind(root_cause.nodes[0])
+    return sorted([*root_causes, *firm], key=lambda root_cause: DEPTH[root_cause.failure_signal])
 
 
 def _kind(node: Node) -> str:
-    return node.sign.kind if node.sign else "blocked"
+    return node.failure_signal.kind if node.failure_signal else "blocked"
 
 
 def _victims(job: Scene, is_over: bool) -> list[Node]:
@@ -88,7 +90,7 @@ def _firm(job: Scene, waits: Sequence[RootCause]) -> list[RootCause]:
         first = root_cause.nodes[0]
         is_idle = first.process and first.process.history and first.process.history.groups and not first.position
         if any(node.operation and node.operation.rivals for node in root_cause.nodes):
-            root_cause.sign = "counters_clash"
+            root_cause.failure_signal = "counters_clash"
         elif is_idle or (is_one_rank and first.operation is overtaken[0]):
-            root_cause.sign = "counters_lag"
-    return [root_cause for root_cause in waits if root_cause.sign]
+            root_cause.failure_signal = "counters_lag"
+    return [root_cause for root_cause in waits if root_cause.failure_signal]

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from whyhang.analysis.states import Sign
+from whyhang.analysis.states import FailureSignal
 from whyhang.knowledge.stacks import own_frame
 from whyhang.model import Frame, Position, State
 
@@ -23,7 +23,7 @@ class Node(State):
     certain: bool = False
     """The wait was observed, it cannot time out into more work, and `targets` and `others` are complete."""
     operation: "Operation | None" = None
-    sign: Sign | None = None
+    failure_signal: FailureSignal | None = None
 
     @classmethod
     def of(cls, state: State) -> "Node":

@@ -21,7 +21,7 @@ class RootCause:
     waiters: list[Node]
     """The threads in collectives that it holds up, and the ranks that failed for it."""
     proven: bool = False
-    sign: str = ""
+    failure_signal: str = ""
     """The row of `knowledge/signs.py` that it is, where the wait is over."""
 
     @property

@@ -69,11 +69,11 @@ def _place(
     under: dict[Frame, float] = collections.defaultdict(float)
     on: dict[Frame, float] = collections.defaultdict(float)
     depths: dict[Frame, int] = {}
-    for table, sign in ((own, 1), (theirs, -1)):
+    for table, failure_signal in ((own, 1), (theirs, -1)):
         for hotspot, share in table.items():
             for place, frame in enumerate(dict.fromkeys(hotspot.stack)):
-                under[frame] += sign * share
-                on[frame] += sign * share * (place == 0)
+                under[frame] += failure_signal * share
+                on[frame] += failure_signal * share * (place == 0)
                 depths[frame] = max(depths.get(frame, 0), len(hotspot.stack) - place)
     everything = sum(hotspot.share for hotspot in hotspots if hotspot.where == "trainer")
 

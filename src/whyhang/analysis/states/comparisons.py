@@ -4,13 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from whyhang.analysis.states.log import Log, Sign, ranks_of, said
+from whyhang.analysis.states.log import FailureSignal, Log, ranks_of, said
 from whyhang.model import Divergence, Event, Fact
 
 _MAX_CAMPS = 4
 
 
-def fingerprints(log: Log) -> Iterator[Sign]:
+def fingerprints(log: Log) -> Iterator[FailureSignal]:
     """Each rank names itself first, so only numbers can single one out."""
     prints = log.of("fingerprint")
     # A rank's view of a peer's call may lack its shape, or be garbage; its view of its own, printed first, is whole.
@@ -22,10 +22,10 @@ def fingerprints(log: Log) -> Iterator[Sign]:
         odd = ranks_of(camps[0]) if len(camps) == 2 and len(camps[0]) == 1 < len(camps[1]) else ()
         parts = [Fact("fingerprint_of", ranks_of(camp), events=camp) for camp in camps[:_MAX_CAMPS]]
         fact = Fact("fingerprint", odd, parts=parts, events=prints)
-        yield Sign("fingerprint", [fact], odd, waiting=ranks_of(camps[1]) if odd else ())
+        yield FailureSignal("fingerprint", [fact], odd, waiting=ranks_of(camps[1]) if odd else ())
 
 
-def late_ranks(log: Log) -> Iterator[Sign]:
+def late_ranks(log: Log) -> Iterator[FailureSignal]:
     late, joined = log.of("desync_late"), log.of("desync_joined")
     # Where ranks are stuck in the collective before, those that finished it are not the laggards.
     if late and all(event.values.get("seq") == late[0].values.get("seq") for event in joined):
@@ -48,7 +48,7 @@ def _listed(event: Event) -> tuple[int, ...]:
     return tuple(sorted({int(part) for part in map(str.strip, numbers) if part.isdecimal() and len(part) < 7}))
 
 
-def _late(log: Log, kind: str, ranks: tuple[int, ...], events: list[Event]) -> Sign:
+def _late(log: Log, kind: str, ranks: tuple[int, ...], events: list[Event]) -> FailureSignal:
     if any(e.rank is not None and e.number("member") not in (None, e.rank) for e in log.time_outs):
         return said(kind, events, ranks, Fact("numbered_in_group"))._replace(points_at=())
     return said(kind, events, ranks)
@@ -78,7 +78,7 @@ def launched(log: Log, divergence: Divergence | None) -> list[Fact]:
     ]
 
 
-def unranked_calls(log: Log) -> Iterator[Sign]:
+def unranked_calls(log: Log) -> Iterator[FailureSignal]:
     """An excerpt without the start-up lines has pids but no ranks. It compares if each process has one communicator."""
     comms = [comm for comm in log.of("comm") if "recent" in comm.values]
     sizes = {comm.number("size") for comm in comms}
@@ -90,6 +90,8 @@ def unranked_calls(log: Log) -> Iterator[Sign]:
         for seq, call in _launches(comm).items():
             seen[seq].add(tuple(call[:3]))
     if first := min((seq for seq, calls in seen.items() if len(calls) > 1), default=None):
-        yield Sign("calls_differ", [Fact("calls_differ", number=first - 1), *launched(log, Divergence("", first))])
+        yield FailureSignal(
+            "calls_differ", [Fact("calls_differ", number=first - 1), *launched(log, Divergence("", first))]
+        )
     elif len({comm.values.get("issued") for comm in comms}) > 1:
         yield said("calls_lag", [min(comms, key=lambda comm: comm.number("issued") or 0)], (), *launched(log, None))

@@ -4,7 +4,7 @@ import math
 import signal
 from collections.abc import Iterator, Sequence
 
-from whyhang.analysis.states.log import Sign, ranks_of
+from whyhang.analysis.states.log import FailureSignal, ranks_of
 from whyhang.knowledge.errors import is_echo, is_time_out, lost_its_parent, may_follow_a_death, role_of
 from whyhang.knowledge.faults import ABORTED, CRASHES, SENT_BY_LAUNCHERS
 from whyhang.knowledge.reasons import failure_of, held_by_others, reason_in_nccl, reason_of
@@ -98,46 +98,50 @@ def advice(error: Error) -> Fact:
     return Fact(reason_of(error))
 
 
-def raised(error: Error, ranks: Sequence[int], events: Sequence[Event] = ()) -> Sign:
+def raised(error: Error, ranks: Sequence[int], events: Sequence[Event] = ()) -> FailureSignal:
     """Ranks died of an error that is no echo, as we saw or as a log says."""
     kind = failure_of(error)
     facts = (Fact("raised", ranks, error=error, stack=error.stack, events=events), advice(error))
     c10d = "distributed/distributed_c10d.py"
     if kind.endswith(("_differs", "_mismatch")):
-        return Sign(kind, facts)
+        return FailureSignal(kind, facts)
     if has(error.stack, c10d, *_RECEIVING_OBJECTS) and not has(error.stack, c10d, "_object_to_tensor"):
-        return Sign("died", (facts[0], Fact("received_object")), basis="inferred")
-    return Sign(kind, facts, ranks, "reported" if events else "observed", at=place_of(error.stack))
+        return FailureSignal("died", (facts[0], Fact("received_object")), basis="inferred")
+    return FailureSignal(kind, facts, ranks, "reported" if events else "observed", at=place_of(error.stack))
 
 
-def nccl_failed(error: Error, ranks: Sequence[int], events: Sequence[Event] = (), more: Sequence[Event] = ()) -> Sign:
+def nccl_failed(
+    error: Error, ranks: Sequence[int], events: Sequence[Event] = (), more: Sequence[Event] = ()
+) -> FailureSignal:
     """`more` are NCCL's own lines about it."""
     reason = reason_in_nccl(error)
     kind = "nccl_misused" if reason == "nccl_misused" else "nccl_error"
     facts = [Fact(kind, ranks, error=error, events=events), Fact("lines", events=more[-2:])]
     facts += [Fact("last_error", events=[event]) for event in more if event.kind == "nccl_last"][:1]
-    return Sign(kind, facts + [Fact("cuda_in_nccl")] * (reason == "cuda_in_nccl"))
+    return FailureSignal(kind, facts + [Fact("cuda_in_nccl")] * (reason == "cuda_in_nccl"))
 
 
-def ended(status: int | None, ranks: Sequence[int], events: Sequence[Event] = ()) -> Sign:
+def ended(status: int | None, ranks: Sequence[int], events: Sequence[Event] = ()) -> FailureSignal:
     """Ranks ended without an error."""
     kind = "killed" if (status or 0) < 0 else "exited"
     fact = Fact("ended", ranks, number=status, total=status if kind == "killed" else None, events=events)
     facts = (fact, Fact(_KILLS.get(status or 0, kind)))
-    return Sign(kind, facts, ranks, "reported" if events else "observed")
+    return FailureSignal(kind, facts, ranks, "reported" if events else "observed")
 
 
-def death_of(process: Process, ranks: Sequence[int]) -> Sign:
+def death_of(process: Process, ranks: Sequence[int]) -> FailureSignal:
     error = failure(process)
     return raised(error, ranks) if error else ended(process.status, ranks)
 
 
-def node_lost(job: Job) -> Sign:
+def node_lost(job: Job) -> FailureSignal:
     ranks = sorted(rank for rank, process in job.ranks.items() if process.host in job.silent_hosts)
-    return Sign("node_lost", [Fact("node_lost", ranks, names=sorted(map(str, job.silent_hosts)))], ranks, "observed")
+    return FailureSignal(
+        "node_lost", [Fact("node_lost", ranks, names=sorted(map(str, job.silent_hosts)))], ranks, "observed"
+    )
 
 
-def of_processes(job: Job) -> Iterator[Sign]:
+def of_processes(job: Job) -> Iterator[FailureSignal]:
     """For a job that has ended with an error."""
     # A tool without torch may have failed long ago, and to no harm.
     known = (p for p in job.processes if p.probed or p.rank is not None or not p.errors)
@@ -159,15 +163,15 @@ def of_processes(job: Job) -> Iterator[Sign]:
         yield death_of(aborted[0], ranks_of(states[:1]))._replace(kind="aborted", states=states)
     elif echoes and (early := [r for r, p in job.ranks.items() if p.finished and p.exit and not p.fatal_error]):
         first = [min(early, key=lambda rank: _failed_at(job.ranks[rank]))]
-        yield Sign("finished_early", [Fact("finished_early", first), Fact("end_together")], first, "observed")
+        yield FailureSignal("finished_early", [Fact("finished_early", first), Fact("end_together")], first, "observed")
     for process, error in echoes[:2]:
         role, facts = role_of(error), [Fact("echo", states=[State("exited", process, rank=process.rank)])]
         kind = {"wait": "timed_out", "rendezvous": "join_failed"}.get(role, "lost_peer")
-        sign = Sign(kind, [Fact(kind, [process.rank or 0], error=error)] * (kind == "join_failed"))
-        sign = nccl_failed(error, [process.rank or 0]) if role == "nccl" else sign
-        yield sign._replace(facts=[*sign.facts, *facts])
+        failure_signal = FailureSignal(kind, [Fact(kind, [process.rank or 0], error=error)] * (kind == "join_failed"))
+        failure_signal = nccl_failed(error, [process.rank or 0]) if role == "nccl" else failure_signal
+        yield failure_signal._replace(facts=[*failure_signal.facts, *facts])
     ending = job.evidence.ending
-    yield Sign("job_failed", [Fact("job_failed", number=ending.status if ending else None)])
+    yield FailureSignal("job_failed", [Fact("job_failed", number=ending.status if ending else None)])
 
 
 def _is_own(process: Process) -> bool:
@@ -185,7 +189,7 @@ def _failed_at(process: Process) -> float:
     return (error and _first_seen(error)) or (process.exit.time if process.exit else None) or float("inf")
 
 
-def _unwinding(job: Job) -> Sign | None:
+def _unwinding(job: Job) -> FailureSignal | None:
     """A rank that was tidying up after an error of its own, when it or its peers were ended."""
     found: list[tuple[Error, int]] = []
     for rank, process in job.ranks.items():
@@ -197,7 +201,7 @@ def _unwinding(job: Job) -> Sign | None:
     return raised(first, ranks) if first else None
 
 
-def _first_death(job: Job, failed: list[Process]) -> Sign:
+def _first_death(job: Job, failed: list[Process]) -> FailureSignal:
     """With those that cannot have followed from it. `failed` are in the order of their deaths."""
     too_late = _failed_at(failed[0]) + _TOGETHER_S  # Launchers end those that outlive their TERM with KILL.
     failed = [p for p in failed if p.status != -signal.SIGKILL or failure(p) or not too_late < _failed_at(p) < math.inf]
@@ -210,13 +214,15 @@ def _first_death(job: Job, failed: list[Process]) -> Sign:
         error = failure(process)
         alike.setdefault((error.type, error.message) if error else id(process), []).append(process)
     faults = [group for group in alike.values() if group[0] is first or _is_independent(group[0], first)]
-    sign, *more = (death_of(group[0], sorted({p.rank for p in group if p.rank is not None})) for group in faults)
-    if more := [other for other in more if other.points_at and sign.points_at]:
-        ranks = sorted({rank for one in (sign, *more) for rank in one.points_at})
-        deaths = [one.facts[0] for one in (sign, *more)][:_MAX_FAULTS]
-        sign = sign._replace(facts=[*deaths, Fact("several_faults", ranks)], points_at=ranks)
+    failure_signal, *more = (
+        death_of(group[0], sorted({p.rank for p in group if p.rank is not None})) for group in faults
+    )
+    if more := [other for other in more if other.points_at and failure_signal.points_at]:
+        ranks = sorted({rank for one in (failure_signal, *more) for rank in one.points_at})
+        deaths = [one.facts[0] for one in (failure_signal, *more)][:_MAX_FAULTS]
+        failure_signal = failure_signal._replace(facts=[*deaths, Fact("several_faults", ranks)], points_at=ranks)
     is_sure = _is_plain(first) or (len(failed) == 1 and len(job.ranks) >= job.world_size)
-    return sign if is_sure else sign._replace(basis="inferred")
+    return failure_signal if is_sure else failure_signal._replace(basis="inferred")
 
 
 def _is_independent(process: Process, first: Process) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 
-from whyhang.analysis.states.log import Log, Sign, ranks_of, said
+from whyhang.analysis.states.log import FailureSignal, Log, ranks_of, said
 from whyhang.model import Event, Fact
 
 _TIME = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)[T ](\d\d):(\d\d):(\d\d)")
@@ -30,7 +30,7 @@ def after_a_failed_task(log: Log) -> list[Event]:
     return [event for event in log.of("cancelled") if event.values.get("why", "").startswith("TASK")]
 
 
-def ended_from_outside(log: Log) -> Iterator[Sign]:
+def ended_from_outside(log: Log) -> Iterator[FailureSignal]:
     if failed := after_a_failed_task(log):
         yield said("task_failed", failed[:1])
         return
@@ -47,7 +47,7 @@ def ended_from_outside(log: Log) -> Iterator[Sign]:
         kind = "cancelled" + ("" if quiet_s is None else "_at_work" if quiet_s < _LONG_SILENCE_S else "_when_quiet")
         out_of_time = kind == "cancelled_at_work" and events[0].values.get("why") == "TIME LIMIT"
         fact = Fact(kind, number=max(quiet_s or 0, 0), events=[*events, *last])
-        yield Sign(kind, [fact, *[Fact("out_of_time")] * out_of_time])
+        yield FailureSignal(kind, [fact, *[Fact("out_of_time")] * out_of_time])
     elif event := signals.get("1") or signals.get("SIGHUP"):
         yield said("hung_up", [event])
     elif not log.interrupts and (event := signals.get("15") or signals.get("SIGTERM")):
@@ -64,7 +64,7 @@ def _seconds_between(earlier: str, later: str) -> float | None:
     return (times[1] - times[0]).total_seconds()
 
 
-def how_far(log: Log) -> Iterator[Sign]:
+def how_far(log: Log) -> Iterator[FailureSignal]:
     comms = log.of("comm")
     starting, aborted = ([c for c in comms if c.values.get("state") == s] for s in ("initstart", "abortcomplete"))
     size = (starting[0].number("size") or 0) if starting else 0

@@ -17,7 +17,7 @@ _TIME_OUTS = ("timeout", "gloo_timeout", "watchdog_stuck", "barrier_late", "barr
               "desync_late", "desync_joined", "horovod_missing", "horovod_ready", "engine_stuck")  # fmt: skip
 
 
-class Sign(NamedTuple):
+class FailureSignal(NamedTuple):
     """A row of `knowledge/signs.py` that the evidence bears out."""
 
     kind: str
@@ -29,9 +29,9 @@ class Sign(NamedTuple):
     states: Sequence[State] = ()
 
 
-def said(kind: str, events: Sequence[Event], points_at: Sequence[int] = (), *more: Fact) -> Sign:
+def said(kind: str, events: Sequence[Event], points_at: Sequence[int] = (), *more: Fact) -> FailureSignal:
     """A sign whose first fact, of the same kind, is that these events were reported by their ranks."""
-    return Sign(kind, (Fact(kind, ranks_of(events), points_at, events=events), *more), points_at)
+    return FailureSignal(kind, (Fact(kind, ranks_of(events), points_at, events=events), *more), points_at)
 
 
 def ranks_of(things: Iterable[Event | State]) -> tuple[int, ...]:
@@ -61,13 +61,13 @@ class Log:
         """In the order of the log."""
         return [self.evidence.events[p] for p in sorted(p for kind in kinds for p in self._places.get(kind, ()))]
 
-    def not_after(self, events: list[Event], others: list[Event], sign: int = 1) -> list[Event]:
+    def not_after(self, events: list[Event], others: list[Event], failure_signal: int = 1) -> list[Event]:
         """Those of `events` that none of `others` precedes in their own file. Across files, order means nothing."""
         first: dict[str | None, float] = defaultdict(lambda: math.inf)
         for other in others:
             file = _file(other)
-            first[file] = min(first[file], sign * self._order[id(other)])
-        return [e for e in events if sign * self._order[id(e)] <= first[_file(e)]]
+            first[file] = min(first[file], failure_signal * self._order[id(other)])
+        return [e for e in events if failure_signal * self._order[id(e)] <= first[_file(e)]]
 
     def not_before(self, events: list[Event], others: list[Event]) -> list[Event]:
         return self.not_after(events, others, -1)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from whyhang.analysis.states.log import Log, Sign, ranks_of, said
+from whyhang.analysis.states.log import FailureSignal, Log, ranks_of, said
 from whyhang.knowledge.devices import known_gpus, visible_gpus
 from whyhang.knowledge.faults import XIDS, bus_of, xid_of
 from whyhang.model import Event, Evidence, Fact, Machine
@@ -12,7 +12,7 @@ _MAX_GPUS = 4
 _SPINNING_PERCENT = 95
 
 
-def gpu_faults(log: Log) -> Iterator[Sign]:
+def gpu_faults(log: Log) -> Iterator[FailureSignal]:
     evidence, by_gpu = log.evidence, dict[tuple[str | None, str], list[Event]]()
     for event in sorted(_faults(log), key=lambda event: (list(XIDS).index(xid_of(event)), event.kind != "xid")):
         if _is_the_jobs(evidence, event) is not False:
@@ -23,7 +23,9 @@ def gpu_faults(log: Log) -> Iterator[Sign]:
         facts = [Fact("gpu_fault", ranks, parts=[Fact(f"xid_{what}")], events=events), Fact(f"repair_{repair}")]
         # The program that raised a restartable code may have been another one.
         is_grave = repair != "restart" and _is_the_jobs(evidence, events[0])
-        yield Sign("gpu_fault" if is_grave else "gpu_trouble", facts + [Fact("undated")] * bool(events[0].quote), ranks)
+        yield FailureSignal(
+            "gpu_fault" if is_grave else "gpu_trouble", facts + [Fact("undated")] * bool(events[0].quote), ranks
+        )
 
 
 def foreign_faults(log: Log) -> list[Event]:
@@ -67,7 +69,7 @@ def _ranks_on(evidence: Evidence, host: str | None, bus: str) -> tuple[int, ...]
     return tuple(sorted(ranks))
 
 
-def ras(log: Log) -> Iterator[Sign]:
+def ras(log: Log) -> Iterator[FailureSignal]:
     missing, behind, ahead = log.of("ras_missing"), log.of("ras_behind"), log.of("ras_ahead")
     if missing:
         kind = "ras_dead" if all("dead" in event.values for event in missing) else "ras_missing"
@@ -76,14 +78,14 @@ def ras(log: Log) -> Iterator[Sign]:
     if behind and (ahead or (len({event.values.get("comm") for event in behind}) > 1 and len(ranks_of(behind)) != 1)):
         yield said("ras_uneven", [*ahead, *behind])
     elif behind:
-        sign = said("ras_behind", behind, ranks_of(behind))
-        is_one_reading = behind[0].quote and len(sign.points_at) != 1
-        yield sign._replace(kind="ras_several_behind") if is_one_reading or missing else sign
+        failure_signal = said("ras_behind", behind, ranks_of(behind))
+        is_one_reading = behind[0].quote and len(failure_signal.points_at) != 1
+        yield failure_signal._replace(kind="ras_several_behind") if is_one_reading or missing else failure_signal
     elif odd := ahead or log.of("ras_status"):
         yield said("ras_mismatch", odd)
 
 
-def host_tables(log: Log) -> Iterator[Sign]:
+def host_tables(log: Log) -> Iterator[FailureSignal]:
     for state, kind in (("T", "suspended"), ("D", "in_kernel"), ("Z", "defunct")):
         if events := [event for event in log.of("ps") if event.values.get("state") == state]:
             yield said(kind, events)
@@ -97,6 +99,6 @@ def host_tables(log: Log) -> Iterator[Sign]:
     busy = [event for event in gpus if (event.number("busy") or 0) >= _SPINNING_PERCENT]
     idle = [event for event in gpus if event.number("busy") == 0 and (event.number("used") or 0) > 200]
     if busy and len(idle) == 1:
-        yield Sign("idle_gpu", [Fact("idle_gpu", number=len(busy), events=idle + busy)])
+        yield FailureSignal("idle_gpu", [Fact("idle_gpu", number=len(busy), events=idle + busy)])
     elif len(busy) > 1 and all((e.number("power") or 0) * 2 < (e.number("limit") or 0) for e in busy):
-        yield Sign("spinning_gpus", [Fact("spinning_gpus", number=len(busy), events=busy)])
+        yield FailureSignal("spinning_gpus", [Fact("spinning_gpus", number=len(busy), events=busy)])

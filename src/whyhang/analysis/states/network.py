@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from whyhang.analysis.states.endings import advice
-from whyhang.analysis.states.log import Log, Sign, error_of, ranks_of, said
+from whyhang.analysis.states.log import FailureSignal, Log, error_of, ranks_of, said
 from whyhang.knowledge.reasons import failure_of
 from whyhang.knowledge.signs import SIGNS
 from whyhang.model import Event, Fact
@@ -13,7 +13,7 @@ _DOCKER_BRIDGE = re.compile(r"172\.1[78]\.0\.")
 _RETRIES_EXCEEDED = 12
 
 
-def warnings(log: Log) -> Iterator[Sign]:
+def warnings(log: Log) -> Iterator[FailureSignal]:
     """Signs that are one kind of line, and NCCL's warnings that need a closer look."""
     # Where even NCCL's start-up lines follow the time-outs, its output was buffered and the order says nothing.
     time_outs = log.not_before(log.of("timeout"), log.of("link", "version"))
@@ -26,7 +26,7 @@ def warnings(log: Log) -> Iterator[Sign]:
         yield _cuda_failure(events)
     if events := log.not_after(log.of("ib_event"), time_outs):
         hosts = sorted({event.host for event in events if event.host})
-        yield Sign("ib_event", [Fact("ib_event", names=hosts[:4], events=events)], ranks_of(events))
+        yield FailureSignal("ib_event", [Fact("ib_event", names=hosts[:4], events=events)], ranks_of(events))
     if events := log.not_after(log.of("ib_completion"), time_outs):
         events.sort(key=lambda event: event.number("code") != _RETRIES_EXCEEDED)  # The others are mostly its flush.
         yield said("ib_timeout" if events[0].number("code") == _RETRIES_EXCEEDED else "ib_completion", events)
@@ -36,21 +36,21 @@ def warnings(log: Log) -> Iterator[Sign]:
         yield said("nccl_connect", events, (), *[Fact("docker_bridge")] * is_bridge)
 
 
-def _cuda_failure(events: list[Event]) -> Sign:
+def _cuda_failure(events: list[Event]) -> FailureSignal:
     error = error_of(events[0])
     if re.search("peer (?:access|mapping)", error.message):
         return said("nccl_peer", events)
     is_full = failure_of(error) == "out_of_memory"
-    sign = said("nccl_cuda", events, (), Fact("room_for_nccl") if is_full else advice(error))
-    return sign if failure_of(error) == "cuda_error" else sign._replace(kind="nccl_cuda_bug")
+    failure_signal = said("nccl_cuda", events, (), Fact("room_for_nccl") if is_full else advice(error))
+    return failure_signal if failure_of(error) == "cuda_error" else failure_signal._replace(kind="nccl_cuda_bug")
 
 
-def rendezvous(log: Log) -> Iterator[Sign]:
-    for sign in _meetings(log):
-        yield sign._replace(waiting=sign.facts[0].ranks)
+def rendezvous(log: Log) -> Iterator[FailureSignal]:
+    for failure_signal in _meetings(log):
+        yield failure_signal._replace(waiting=failure_signal.facts[0].ranks)
 
 
-def _meetings(log: Log) -> Iterator[Sign]:
+def _meetings(log: Log) -> Iterator[FailureSignal]:
     for kind in ("store_timeout", "store_wait"):
         if events := log.of(kind):
             yield _head_count(log, kind, events)
@@ -69,16 +69,18 @@ def _meetings(log: Log) -> Iterator[Sign]:
         kind = "agents_timeout" if events[0].values.get("how") == "Timeout" else "agents_lost"
         yield said("agents", events)._replace(kind=kind)
     if (events := log.errors("rendezvous")) and not log.of("key_timeout", "store_wait", "connect_retry"):
-        yield Sign("join_failed", [Fact("join_failed", ranks_of(events), error=error_of(events[0]), events=events)])
+        yield FailureSignal(
+            "join_failed", [Fact("join_failed", ranks_of(events), error=error_of(events[0]), events=events)]
+        )
     if (events := log.of("member_started")) and len(ranks_of(events)) < (events[-1].number("world") or 0):
         yield said("member_started", events)
 
 
-def _head_count(log: Log, kind: str, events: list[Event]) -> Sign:
+def _head_count(log: Log, kind: str, events: list[Event]) -> FailureSignal:
     joined, world = events[-1].number("joined") or 0, events[-1].number("world") or 0
     if joined > world:
-        return Sign(kind, [Fact("stale_store", number=joined, total=world, events=events[-2:])])
+        return FailureSignal(kind, [Fact("stale_store", number=joined, total=world, events=events[-2:])])
     present = ranks_of([*events, *log.of("store_wait")])
     is_one_short = len(present) == joined == world - 1 and not log.of("folded")
     absent = tuple(set(range(world)) - set(present))[:1] if is_one_short else ()
-    return Sign(kind, [Fact("head_count", present, absent, number=joined, total=world, events=events)], absent)
+    return FailureSignal(kind, [Fact("head_count", present, absent, number=joined, total=world, events=events)], absent)

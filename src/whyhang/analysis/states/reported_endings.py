@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from whyhang.analysis.states.endings import advice, ended, nccl_failed, raised
 from whyhang.analysis.states.last_lines import after_a_failed_task
-from whyhang.analysis.states.log import Log, Sign, error_of, ranks_of, said
+from whyhang.analysis.states.log import FailureSignal, Log, error_of, ranks_of, said
 from whyhang.knowledge.faults import ABORTED, CRASHES
 from whyhang.knowledge.reasons import reason_of
 from whyhang.knowledge.stacks import is_launcher, own_frame
@@ -18,7 +18,7 @@ from whyhang.model.history import DEFAULT_GROUP
 _DETAILS = ("bad_index", "loader_shm", "forked_cuda", "amd_bug")
 
 
-def own_failures(log: Log) -> Iterator[Sign]:
+def own_failures(log: Log) -> Iterator[FailureSignal]:
     """Only what comes before the first time-out or the launcher's clean-up: the rest follows from those."""
     aftermath = [*log.time_outs, *log.of("stopped", "signalled", "cancelled", "preempted"), *log.interrupts]
     errors = log.errors("own")
@@ -31,7 +31,7 @@ def own_failures(log: Log) -> Iterator[Sign]:
     if loader := log.not_after(log.of("loader_died", "loader_timeout"), aftermath):
         kind, ranks = loader[0].kind, ranks_of(loader)
         facts = [Fact(kind.replace("loader", "worker"), ranks, events=loader), _why(words, advice(error_of(loader[0])))]
-        yield Sign(kind, facts, ranks)
+        yield FailureSignal(kind, facts, ranks)
     if lines := log.not_after(log.of("out_of_memory", "cuda_error"), aftermath):
         yield _error(log, [event for event in lines if event.kind == lines[0].kind], errors, words)
     elif not loader and (first := errors or words):
@@ -45,7 +45,7 @@ def _why(words: list[Event], otherwise: Fact) -> Fact:
     return advice(error_of(known[0]))._replace(events=known[:1]) if known else otherwise._replace(events=words[:1])
 
 
-def _error(log: Log, events: list[Event], errors: list[Event], words: list[Event]) -> Sign:
+def _error(log: Log, events: list[Event], errors: list[Event], words: list[Event]) -> FailureSignal:
     """`events` are lines about one kind of error. Those of `errors` are the last lines of tracebacks."""
     first, lines = events[0], {event.quote and (event.quote.file, event.quote.line) for event in events}
     traced = [e for e in errors if e.quote and (e.quote.file, e.quote.line) in lines]
@@ -58,19 +58,25 @@ def _error(log: Log, events: list[Event], errors: list[Event], words: list[Event
     fatal = first.kind in ("cuda_error", "last_words") or any("uncaught" in event.values for event in traced)
     is_unended = not ends and (not traced or bool(error.stack and log.time_outs))
     caught = not fatal and (bool(lived_on & set(ranks)) or is_unended or "thread" in first.values)
-    sign = raised(error, ranks, events[:2])
+    failure_signal = raised(error, ranks, events[:2])
     shown = replace(error, message=traced[0].values.get("message", "")) if traced and error.type else error
     causes = [Fact("because", events=[event]) for event in traced[:1] if "because" in event.values]
-    sign = sign._replace(facts=[sign.facts[0]._replace(error=shown), _why(words, sign.facts[1]), *causes])
+    failure_signal = failure_signal._replace(
+        facts=[failure_signal.facts[0]._replace(error=shown), _why(words, failure_signal.facts[1]), *causes]
+    )
     if caught and (log.time_outs or not (traced or log.of("exit"))):
         kind, guess = "caught" if log.time_outs else "caught_last", () if ranks else log.lone_silent
         sure = log.waiting and not guess and not log.waiting & set(ranks)
         had = Fact("had_error", ranks, error=shown, events=events[:2])
-        facts = [had, Fact(kind, sorted(log.waiting - set(ranks)), guess), *sign.facts[1:]]
-        sign = Sign(kind, facts, ranks or guess, "reported" if sure else "inferred", at=own_frame(error.stack))
+        facts = [had, Fact(kind, sorted(log.waiting - set(ranks)), guess), *failure_signal.facts[1:]]
+        failure_signal = FailureSignal(
+            kind, facts, ranks or guess, "reported" if sure else "inferred", at=own_frame(error.stack)
+        )
     if len(ranks) > 1 and len(ranks) >= (log.size or 0):
-        sign = sign._replace(points_at=(), facts=[*sign.facts, Fact("every_rank")])
-    return sign._replace(facts=[*sign.facts, Fact("lines", events=[*(ends or log.of("exit"))[:1], *log.time_outs[:1]])])
+        failure_signal = failure_signal._replace(points_at=(), facts=[*failure_signal.facts, Fact("every_rank")])
+    return failure_signal._replace(
+        facts=[*failure_signal.facts, Fact("lines", events=[*(ends or log.of("exit"))[:1], *log.time_outs[:1]])]
+    )
 
 
 def _sole_failures(log: Log) -> tuple[int, ...]:
@@ -80,7 +86,7 @@ def _sole_failures(log: Log) -> tuple[int, ...]:
     return () if echoes else failed
 
 
-def kills(log: Log) -> Iterator[Sign]:
+def kills(log: Log) -> Iterator[FailureSignal]:
     exits = log.of("exit")
     by_launcher = {event.values.get("pid") for event in log.of("stopped", "forced")} - {None}
     crashed = [e for e in exits if e.number("status") in CRASHES and e.values.get("pid") not in by_launcher]
@@ -98,24 +104,34 @@ def kills(log: Log) -> Iterator[Sign]:
     if crashed:
         status = crashed[0].number("status")
         crashed = [event for event in crashed if event.number("status") == status]
-        sign = ended(status, ranks_of(crashed), crashed)
+        failure_signal = ended(status, ranks_of(crashed), crashed)
         is_for_memory = memory and status == -signal.SIGKILL
-        yield sign._replace(facts=[sign.facts[0], Fact("host_oom", events=memory[:2])]) if is_for_memory else sign
+        yield (
+            failure_signal._replace(facts=[failure_signal.facts[0], Fact("host_oom", events=memory[:2])])
+            if is_for_memory
+            else failure_signal
+        )
     elif memory:
         lines = [*memory[:2], *(event for event in exits if "word" in event.values), *log.time_outs]
-        sign = said("host_oom", lines, log.lone_silent)
-        yield sign if (exits or log.of("host_oom")) and not log.lone_silent else sign._replace(basis="inferred")
+        failure_signal = said("host_oom", lines, log.lone_silent)
+        yield (
+            failure_signal
+            if (exits or log.of("host_oom")) and not log.lone_silent
+            else failure_signal._replace(basis="inferred")
+        )
     elif crashes := log.not_after(log.of("crash"), [*log.time_outs, *log.of("size_mismatch")]):
         yield said("crash", crashes, ranks_of(crashes))
 
 
-def echoes(log: Log) -> Iterator[Sign]:
+def echoes(log: Log) -> Iterator[FailureSignal]:
     """The launcher's "Root Cause" is only the first process that it saw end, so it is named and not blamed."""
     if log.of("timeout", "gloo_timeout", "counters", "barrier_reached", "dump_signal") or log.errors("wait"):
-        yield Sign("timed_out")
+        yield FailureSignal("timed_out")
     if events := log.of("remote_error"):
         group = {events[0].values.get("guid", "?")} - {DEFAULT_GROUP}
-        yield Sign("remote_error", [Fact("remote_error", names=list(group), events=events)], waiting=ranks_of(events))
+        yield FailureSignal(
+            "remote_error", [Fact("remote_error", names=list(group), events=events)], waiting=ranks_of(events)
+        )
     outside = [*log.of("preempted", "signalled"), *(event for event in log.of("cancelled") if "why" in event.values)]
     from_within = after_a_failed_task(log)
     outside = [event for event in outside if event not in from_within]
@@ -123,7 +139,7 @@ def echoes(log: Log) -> Iterator[Sign]:
     if events := log.not_after(log.of("worker_lost"), [*outside, *lost]):
         yield said("worker_lost", events[:1], ranks_of(events[:1]))
     if log.not_after(lost, outside):
-        yield Sign("lost_peer")
+        yield FailureSignal("lost_peer")
     if events := log.errors("nccl"):
         yield nccl_failed(
             error_of(events[0], whole=True), ranks_of(events), events[:2], log.of("nccl_last", "nccl_warning")
@@ -131,11 +147,13 @@ def echoes(log: Log) -> Iterator[Sign]:
     if events := [event for event in log.errors("launcher") if not is_launcher(event.stack)]:
         error = error_of(events[0])
         known = [advice(error)] * (reason_of(error) != "died")
-        yield Sign("relayed", [Fact("relayed", error=error, events=events[:1]), *(known or [Fact("no_reason")])])
+        yield FailureSignal(
+            "relayed", [Fact("relayed", error=error, events=events[:1]), *(known or [Fact("no_reason")])]
+        )
     if events := [event for event in log.of("cut_off") if "last" in event.values]:
         yield said("cut_off", events)
     if exits := [event for event in log.of("exit") if event.number("status")]:
         status = exits[0].number("status") or 0
         facts = [Fact("ended", ranks_of(exits[:1]), number=status, events=exits), Fact("no_reason")]
         facts += [Fact("watchdog_abort")] * (status == ABORTED)
-        yield Sign("exit_status" if status > 0 else "exit_signal", facts)
+        yield FailureSignal("exit_status" if status > 0 else "exit_signal", facts)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from whyhang.analysis.states import comparisons, endings, last_lines, machine, network, reported_endings
 from whyhang.analysis.states.collectives import Positions
 from whyhang.analysis.states.frontier import Frontier
-from whyhang.analysis.states.log import Log, Sign
+from whyhang.analysis.states.log import FailureSignal, Log
 from whyhang.analysis.states.reported_waits import counted_ranks, dumped_threads
 from whyhang.analysis.states.routine import is_routine
 from whyhang.analysis.states.tasks import state_of_task
@@ -64,13 +64,13 @@ class Scene(Job):
     def dumped(self) -> list[State]:
         return dumped_threads(self, self.log) if self.vantage.reported else []
 
-    def signs(self, is_over: bool) -> list[Sign]:
+    def failure_signals(self, is_over: bool) -> list[FailureSignal]:
         """The deepest first. While a job is there to be seen, how some of its processes ended is part of the graph."""
         found = [*self._endings()] if is_over else []
-        found += (sign for read in _READINGS if self.evidence.events for sign in read(self.log))
-        return sorted(found, key=lambda sign: DEPTH[sign.kind])
+        found += (failure_signal for read in _READINGS if self.evidence.events for failure_signal in read(self.log))
+        return sorted(found, key=lambda failure_signal: DEPTH[failure_signal.kind])
 
-    def _endings(self) -> Iterator[Sign]:
+    def _endings(self) -> Iterator[FailureSignal]:
         return last_lines.how_far(self.log) if self.vantage.reported else endings.of_processes(self)
 
     @functools.cached_property

@@ -24,8 +24,12 @@ def idle_for(thread: Thread, *, spinning: bool = False) -> float | None:
     activity = thread.activity
     if activity is None:
         return None
-    signs = (activity.moved_data_ago_s, activity.advanced_ago_s, None if spinning else activity.computed_ago_s)
-    return min([activity.still_for_s, *(ago for ago in signs if ago is not None)])
+    failure_signals = (
+        activity.moved_data_ago_s,
+        activity.advanced_ago_s,
+        None if spinning else activity.computed_ago_s,
+    )
+    return min([activity.still_for_s, *(ago for ago in failure_signals if ago is not None)])
 
 
 def wait_of(job: Job, process: Process, thread: Thread) -> Wait:
