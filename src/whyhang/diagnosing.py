@@ -3,7 +3,7 @@
 from whyhang.analysis.diagnose import conclude
 from whyhang.analysis.graph import Graph
 from whyhang.analysis.picture import roster
-from whyhang.analysis.states import Scene
+from whyhang.analysis.states import JobView
 from whyhang.model import DescribedGroup, Diagnosis, Evidence
 from whyhang.wording.compose import describe_group, in_words
 
@@ -14,7 +14,7 @@ def diagnose(evidence: Evidence) -> Diagnosis:
 
 def each_rank(evidence: Evidence) -> list[tuple[DescribedGroup, int | None]]:
     """What it is doing, and its step."""
-    state_groups = roster(Graph(Scene(evidence)))
+    state_groups = roster(Graph(JobView(evidence)))
     return [
         (describe_group(state_group), process.step)
         for state_group in state_groups

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from whyhang.analysis.graph import Graph
 from whyhang.analysis.graph.links import RULES
-from whyhang.analysis.states import Scene
+from whyhang.analysis.states import JobView
 from whyhang.cluster.merge import combine
 from whyhang.diagnosing import diagnose
 from whyhang.knowledge.syntax import tests_the_rank as holds_the_rank
@@ -151,7 +151,7 @@ def test_renaming_a_variable_changes_no_cause_culprit_or_remedy(case):
 
 @pytest.fixture(scope="module")
 def saved_waits():
-    return {node.kind for case in CASES for node in Graph(Scene(evidence_of(case))).involved}
+    return {node.kind for case in CASES for node in Graph(JobView(evidence_of(case))).involved}
 
 
 @pytest.mark.parametrize("kind", typing.get_args(WaitKind))

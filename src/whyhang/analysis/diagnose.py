@@ -8,7 +8,7 @@ from whyhang.analysis.graph import Graph
 from whyhang.analysis.graph.aftermath import origins
 from whyhang.analysis.pace import compare
 from whyhang.analysis.picture import aftermath, fold
-from whyhang.analysis.states import Scene
+from whyhang.analysis.states import JobView
 from whyhang.analysis.states.gpu_waits import may_be_spinning
 from whyhang.analysis.states.last_lines import ended_well
 from whyhang.analysis.states.machine import foreign_faults
@@ -48,7 +48,7 @@ def conclude(evidence: Evidence) -> Conclusion:
 
 def in_native_code(evidence: Evidence) -> list[Process]:
     """The processes whose native frames could say more than is known, the deepest first."""
-    root_causes = [b for world in each_world(evidence) for b in Graph(Scene(world)).root_causes if not b.proven]
+    root_causes = [b for world in each_world(evidence) for b in Graph(JobView(world)).root_causes if not b.proven]
     nodes = [
         node
         for root_cause in root_causes
@@ -59,7 +59,7 @@ def in_native_code(evidence: Evidence) -> list[Process]:
 
 def possibly_spinning(evidence: Evidence) -> list[Process]:
     """The processes that the job waits for, and of which only native frames can tell whether they work or wait."""
-    graphs = [Graph(Scene(world)) for world in each_world(evidence)]
+    graphs = [Graph(JobView(world)) for world in each_world(evidence)]
     return _living_pythons(node for graph in graphs for node in graph.involved if may_be_spinning(graph.job, node))
 
 

@@ -6,7 +6,7 @@ It knows nothing of the wait graph, of names or of libraries, so that it does no
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from whyhang.analysis.states import Scene
+from whyhang.analysis.states import JobView
 from whyhang.knowledge.devices import is_computing
 from whyhang.knowledge.stacks import operation_in
 from whyhang.model import Process, State
@@ -27,7 +27,7 @@ class Worker(NamedTuple):
         return self.ago_s == 0 or call is None or call.timed
 
 
-def workers_in(job: Scene) -> list[Worker]:
+def workers_in(job: JobView) -> list[Worker]:
     """Whatever has worked during the stall, the latest first."""
     workers: list[Worker] = []
     for process in job.processes:
@@ -37,7 +37,7 @@ def workers_in(job: Scene) -> list[Worker]:
     return sorted(workers, key=lambda worker: worker.ago_s)
 
 
-def _threads_at_work(job: Scene, process: Process) -> Iterator[Worker]:
+def _threads_at_work(job: JobView, process: Process) -> Iterator[Worker]:
     activities = [thread.activity for thread in process.threads if thread.activity]
     if all(activity.strained_ago_s is None for activity in activities):
         return  # Most processes end here, which spares reading their states again.
@@ -57,7 +57,7 @@ def _may_spin(state: State) -> bool:
     return state.kind in ("collective", "device") or operation_in(state.stack) not in (None, "backward")
 
 
-def _gpu_at_work(job: Scene, process: Process) -> Iterator[Worker]:
+def _gpu_at_work(job: JobView, process: Process) -> Iterator[Worker]:
     ago_s = 0.0 if process.uses_gpu and is_computing(job, process) else process.gpu_worked_ago_s
     if ago_s is not None:
         yield Worker(State("process", process, rank=job.rank_of(process)), ago_s)

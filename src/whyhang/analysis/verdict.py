@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from whyhang.analysis.graph import Graph, Node, RootCause
-from whyhang.analysis.states import Scene
+from whyhang.analysis.states import JobView
 from whyhang.analysis.states.endings import is_left_hanging
 from whyhang.analysis.states.last_lines import ended_well
 from whyhang.analysis.states.unprobed import all_go_round
@@ -37,7 +37,7 @@ class Judgement(NamedTuple):
 
 def judge_worlds(evidence: Evidence) -> tuple[Judgement, Graph, int]:
     """The judgement and the graph of the world that matters most, and how many worlds there are."""
-    graphs = [Graph(Scene(world)) for world in each_world(evidence)]
+    graphs = [Graph(JobView(world)) for world in each_world(evidence)]
     judged = [(judge(graph), graph) for graph in graphs]
     judgement, graph = min(judged, key=lambda pair: _urgency(*pair)) if judged[1:] else judged[0]
     return judgement, graph, len(graphs)

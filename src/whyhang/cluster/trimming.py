@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from msgspec.structs import replace
 
 from whyhang.analysis.graph import Graph
-from whyhang.analysis.states import Scene
+from whyhang.analysis.states import JobView
 from whyhang.knowledge.stacks import own_code
 from whyhang.model import Activity, Evidence, Gap, History, Machine, Process, Stack, Thread
 from whyhang.model.history import pack_calls, unpack_calls
@@ -22,7 +22,7 @@ def ever_smaller(evidence: Evidence) -> Iterator[Evidence]:
     """The last holds little more than the node's name."""
     if not evidence.processes:
         yield evidence
-    graph = Graph(Scene(evidence))
+    graph = Graph(JobView(evidence))
     workers = [worker.state.process for worker in graph.workers[:_MAX_WORKERS] if worker.state.process]
     involved = {id(node.process) for node in graph.considered} | set(map(id, workers))
     needed = [_rounded(p) for p in evidence.processes if p.rank is not None or id(p) in involved or p.errors or p.exit]

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from whyhang.analysis.states import Scene
+from whyhang.analysis.states import JobView
 from whyhang.analysis.states.endings import died_waiting, is_left_hanging, timed_out
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import name_of, own_stack
@@ -32,7 +32,7 @@ def ended_in_a_time_out(stall: Evidence, remains: Evidence) -> bool:
 
 def before_the_time_out(previous: Evidence, capture: Evidence) -> Evidence:
     """Ranks that died of waiting no longer show what they waited for, so the capture before stands in."""
-    kept, job = replace(previous, stall=capture.stall), Scene(capture)
+    kept, job = replace(previous, stall=capture.stall), JobView(capture)
     if is_left_hanging(job):
         return marked_as_timed_out(kept)
     known = {process.pid for process in previous.processes}

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from whyhang.analysis.diagnose import in_native_code, possibly_spinning
 from whyhang.analysis.graph import Graph
-from whyhang.analysis.states import Scene
+from whyhang.analysis.states import JobView
 from whyhang.analysis.states.endings import lost_a_peer, timed_out
 from whyhang.analysis.states.side_threads import feed_the_job
 from whyhang.analysis.states.unprobed import seems_to_advance
@@ -77,7 +77,7 @@ class StallMonitor:
 
     def shows_work(self, evidence: Evidence) -> bool:
         """A first sample cannot show that there is none."""
-        return self.samples < 2 or Graph(Scene(evidence)).idle_for() == 0
+        return self.samples < 2 or Graph(JobView(evidence)).idle_for() == 0
 
     def judge(self, evidence: Evidence, view: ClusterView = _ALONE) -> Assessment:
         if self._previous and came_too_early(self._previous, evidence):

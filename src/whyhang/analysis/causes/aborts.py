@@ -10,7 +10,7 @@ from typing import NamedTuple
 from whyhang.analysis.causes.alignment import site
 from whyhang.analysis.causes.candidates import Candidate
 from whyhang.analysis.causes.habits import HABIT, has_strayed
-from whyhang.analysis.states import FailureSignal, Scene, ranks_of, signature
+from whyhang.analysis.states import FailureSignal, JobView, ranks_of, signature
 from whyhang.analysis.states.endings import failure
 from whyhang.knowledge.stacks import place_of
 from whyhang.model import Call, Fact, Process
@@ -33,7 +33,7 @@ class _Witness(NamedTuple):
         return self.usual is not None and signature(self.usual) == signature(self.call)
 
 
-def explain_abort(job: Scene, failure_signal: FailureSignal, crash: Candidate) -> Candidate:
+def explain_abort(job: JobView, failure_signal: FailureSignal, crash: Candidate) -> Candidate:
     """`crash` suspects the aborted rank, and stands only if every other rank is seen to have kept in step."""
     if any(state.process and state.process.finished for state in failure_signal.states[:1]):
         return crash

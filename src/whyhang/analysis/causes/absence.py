@@ -5,7 +5,7 @@ from whyhang.analysis.causes.branches import guard_of, later_break, loop_left
 from whyhang.analysis.causes.candidates import Candidate, call_site, held_up, others_than, waiting
 from whyhang.analysis.causes.groups import settings_that_differ
 from whyhang.analysis.graph import Graph, RootCause
-from whyhang.analysis.states import Scene, ranks_of
+from whyhang.analysis.states import JobView, ranks_of
 from whyhang.analysis.states.endings import death_of, failure, is_victim, node_lost
 from whyhang.knowledge.faults import ABORTED
 from whyhang.knowledge.signs import SIGNS
@@ -35,7 +35,7 @@ def explain_absence(graph: Graph, root_cause: RootCause) -> Candidate:
     )
 
 
-def _exited(job: Scene, root_cause: RootCause, candidate: Candidate) -> Candidate:
+def _exited(job: JobView, root_cause: RootCause, candidate: Candidate) -> Candidate:
     node, process = root_cause.nodes[0], root_cause.nodes[0].process
     assert process
     if are_victims(job, root_cause):
@@ -53,7 +53,7 @@ def _exited(job: Scene, root_cause: RootCause, candidate: Candidate) -> Candidat
     return candidate
 
 
-def are_victims(job: Scene, root_cause: RootCause) -> bool:
+def are_victims(job: JobView, root_cause: RootCause) -> bool:
     """Exited ranks that lost a peer, or that were ended when another rank, or their whole node, was."""
     gone = [
         node.process for node in root_cause.nodes if node.kind == "exited" and node.process and node.rank is not None
@@ -72,7 +72,7 @@ def are_dying_victims(root_cause: RootCause) -> bool:
     return any(process.rank is not None and process.fatal_error and is_victim(process) for process in living)
 
 
-def finished_early(job: Scene, root_cause: RootCause, candidate: Candidate) -> Candidate:
+def finished_early(job: JobView, root_cause: RootCause, candidate: Candidate) -> Candidate:
     stack = stack_of(root_cause.waiters[0]) if root_cause.waiters else ()
     guard, loop = guard_of(job, stack, ()), loop_left(job, stack, (), None)
     sides = (side[0] for side in (candidate.suspects, others_than(root_cause.waiters, candidate.suspects)) if side)
@@ -97,7 +97,7 @@ def _stopped(root_cause: RootCause, candidate: Candidate) -> Candidate:
     )
 
 
-def _never_started(job: Scene, candidate: Candidate) -> Candidate:
+def _never_started(job: JobView, candidate: Candidate) -> Candidate:
     odd, differences = settings_that_differ(job)
     numbers = [process.rank for process in job.processes if process.rank is not None and process.state != "exited"]
     twice = sorted({rank for rank in numbers if numbers.count(rank) > 1})

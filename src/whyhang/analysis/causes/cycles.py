@@ -10,7 +10,7 @@ from whyhang.analysis.causes.habits import Lapse, lapse_of, token
 from whyhang.analysis.causes.overtaking import Odd, is_ahead, overtaken
 from whyhang.analysis.causes.streams import in_transfer
 from whyhang.analysis.graph import Node, Operation, RootCause
-from whyhang.analysis.states import Scene, ranks_of, signature
+from whyhang.analysis.states import JobView, ranks_of, signature
 from whyhang.knowledge.frameworks import framework_call
 from whyhang.knowledge.stacks import own_frame, place_of, stack_of
 from whyhang.model import Call, Cause, Fact, Pending, Stack
@@ -21,7 +21,7 @@ _MAX_COMPARED = 8
 _MAX_SUSPECTS = 256
 
 
-def explain_cycle(job: Scene, root_cause: RootCause) -> Candidate:
+def explain_cycle(job: JobView, root_cause: RootCause) -> Candidate:
     lapses = _lapses(root_cause)
     for node, lapse in lapses.items():
         if node.position and node.position.on_device and not lapse.postponed:
@@ -90,7 +90,7 @@ def _held_back_by_one_queue(inside: list[Node]) -> Fact | None:
     return None
 
 
-def _one_sided(job: Scene, root_cause: RootCause, inside: list[Node], odd: Odd, culprit: Node) -> Candidate:
+def _one_sided(job: JobView, root_cause: RootCause, inside: list[Node], odd: Odd, culprit: Node) -> Candidate:
     """One side made a call that the other never will. That they wait in two groups is only the result."""
     assert odd.passed_over
     makers, operation = odd.passed_over.waiters, odd.passed_over
@@ -101,7 +101,7 @@ def _one_sided(job: Scene, root_cause: RootCause, inside: list[Node], odd: Odd, 
     return candidate._replace(went_wrong_at=odd.at, stuck_at=call_site(culprit))
 
 
-def _ran_out(job: Scene, root_cause: RootCause, inside: list[Node]) -> Candidate | None:
+def _ran_out(job: JobView, root_cause: RootCause, inside: list[Node]) -> Candidate | None:
     """One rank is past the loop that the others wait in, and which it had been in itself."""
     everyone = [node for node in root_cause.nodes if node.kind == "collective"][:_MAX_SUSPECTS]
     for past in inside[:_MAX_COMPARED]:
@@ -123,7 +123,7 @@ def _ran_out(job: Scene, root_cause: RootCause, inside: list[Node]) -> Candidate
     return None
 
 
-def _is_guessed(job: Scene, node: Node) -> bool:
+def _is_guessed(job: JobView, node: Node) -> bool:
     """A member whose numbers are lost may have finished the operation."""
     operation = node.operation
     assert operation
@@ -148,7 +148,7 @@ def _lapses(root_cause: RootCause) -> dict[Node, Lapse]:
     return lapses if len(lapses) < len(suspects) else {}
 
 
-def _skipped(job: Scene, root_cause: RootCause, nodes: list[Node], call: Call) -> Candidate:
+def _skipped(job: JobView, root_cause: RootCause, nodes: list[Node], call: Call) -> Candidate:
     fact = Fact("left_its_pattern", ranks_of(nodes), call=call)
     candidate = _mismatch(job, root_cause, fact, ranks_of(nodes), call.stack, nodes[0], nodes[0])
     return candidate._replace(cause="group_cycle") if call.op in TRANSFERS else candidate
@@ -165,7 +165,7 @@ def _queue(node: Node) -> tuple[Pending, ...]:
     return node.process.pending if node.process else ()
 
 
-def _went_past(job: Scene, operation: Operation, absent: list[Node]) -> list[Node]:
+def _went_past(job: JobView, operation: Operation, absent: list[Node]) -> list[Node]:
     """Members that lack this call, and have queued one that its waiters queued behind it."""
     pending = operation.position.pending
     if pending is None or pending.seq is None or not operation.position.on_device:
@@ -201,7 +201,7 @@ def _is_reordered(one: Sequence[Pending], other: Sequence[Pending]) -> bool:
     return False
 
 
-def _passed_over(job: Scene, root_cause: RootCause, operation: Operation, ahead: list[Node]) -> Candidate:
+def _passed_over(job: JobView, root_cause: RootCause, operation: Operation, ahead: list[Node]) -> Candidate:
     call, lacking, makers = operation.position.call, ranks_of(ahead), tuple(sorted(operation.ranks))
     history = job.ranks[lacking[0]].history
     habit = history is not None and bool(call.stack) and site(call) in map(site, history.calls)
@@ -214,7 +214,7 @@ def _passed_over(job: Scene, root_cause: RootCause, operation: Operation, ahead:
 
 
 def _mismatch(
-    job: Scene, root_cause: RootCause, fact: Fact, suspects: Sequence[int], stack: Stack, lacking: Node, stuck: Node
+    job: JobView, root_cause: RootCause, fact: Fact, suspects: Sequence[int], stack: Stack, lacking: Node, stuck: Node
 ) -> Candidate:
     """`stack` is of the call that `lacking` did not make."""
     guard = guard_of(job, stack, stack_of(lacking))
@@ -230,7 +230,7 @@ def _link(node: Node) -> Fact:
     return in_transfer(node, "link")._replace(group=None if operation.op in TRANSFERS else operation.group)
 
 
-def _started_alone(job: Scene, inside: list[Node]) -> Odd | None:
+def _started_alone(job: JobView, inside: list[Node]) -> Odd | None:
     """A library's thread makes the call for its rank, and was started under a test of the rank."""
     aside = [node for node in inside if node.frame is None and node.thread and node.thread.origin]
     rest = [node for node in inside if node not in aside]
@@ -238,7 +238,7 @@ def _started_alone(job: Scene, inside: list[Node]) -> Odd | None:
     return Odd(ranks_of(aside), aside[0].targets[0].operation, guard.frame) if guard and guard.about_rank else None
 
 
-def _in_a_framework(job: Scene, root_cause: RootCause) -> Odd | None:
+def _in_a_framework(job: JobView, root_cause: RootCause) -> Odd | None:
     """Every rank has to make such a call, as with a pipeline's `step`. The fewer are the odd ones, in it or past it."""
     everyone = [node for node in root_cause.waiters if node.position and not node.position.on_device]
     past = [node for node in everyone if not framework_call(stack_of(node), "")]
@@ -251,7 +251,7 @@ def _in_a_framework(job: Scene, root_cause: RootCause) -> Odd | None:
     return Odd(ranks_of(within if len(within) <= len(past) else past), within[0].targets[0].operation)
 
 
-def _left_waiting(job: Scene, inside: list[Node]) -> Odd | None:
+def _left_waiting(job: JobView, inside: list[Node]) -> Odd | None:
     """A rank that went on to a collective, while its peer waits in a transfer that no condition of its own led to."""
     moving = [node for node in inside if node.position and node.position.call.op in TRANSFERS]
     gone = [node for node in inside if node not in moving]
@@ -263,7 +263,9 @@ def _left_waiting(job: Scene, inside: list[Node]) -> Odd | None:
     return None if guard and not guard.about_rank else Odd(ranks_of(gone), moving[0].targets[0].operation)
 
 
-def _odd_one_out(job: Scene, inside: list[Node], operations: list[Operation], lapses: dict[Node, Lapse]) -> Odd | None:
+def _odd_one_out(
+    job: JobView, inside: list[Node], operations: list[Operation], lapses: dict[Node, Lapse]
+) -> Odd | None:
     """The suspects, and the operation that they passed over, if the rest of the job shows which order is meant."""
     if lapses:
         expected = {token(lapse.expected) for lapse in lapses.values()}
@@ -284,7 +286,7 @@ def _odd_one_out(job: Scene, inside: list[Node], operations: list[Operation], la
     return None
 
 
-def _others_made_it(job: Scene, operation: Operation) -> bool:
+def _others_made_it(job: JobView, operation: Operation) -> bool:
     """Whether a rank outside the group has finished the same call, at the same number, in a group of its own."""
     members, wanted = set(job.members(operation.group or "")), site(operation.position.call)
     for rank, process in job.ranks.items():

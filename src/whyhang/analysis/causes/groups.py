@@ -7,14 +7,14 @@ from whyhang.analysis.causes.cycles import explain_cycle
 from whyhang.analysis.causes.mismatch import explain_mismatch
 from whyhang.analysis.causes.streams import explain_arrived
 from whyhang.analysis.graph import Operation, RootCause
-from whyhang.analysis.states import Scene
+from whyhang.analysis.states import JobView
 from whyhang.knowledge.stacks import place_of
 from whyhang.model import Fact
 from whyhang.model.ranks import format_ranks, parse_ranks
 from whyhang.model.states import RENDEZVOUS, TRANSFERS
 
 
-def explain_operations(job: Scene, root_cause: RootCause) -> Candidate:
+def explain_operations(job: JobView, root_cause: RootCause) -> Candidate:
     operations = [node.operation for node in root_cause.operations if node.operation]
     if rendezvous := [operation for operation in operations if operation.op in RENDEZVOUS]:
         return _rendezvous(job, root_cause, rendezvous, operations)
@@ -30,7 +30,9 @@ def explain_operations(job: Scene, root_cause: RootCause) -> Candidate:
     return explain_cycle(job, root_cause)
 
 
-def _rendezvous(job: Scene, root_cause: RootCause, meetings: list[Operation], operations: list[Operation]) -> Candidate:
+def _rendezvous(
+    job: JobView, root_cause: RootCause, meetings: list[Operation], operations: list[Operation]
+) -> Candidate:
     call, parties = meetings[0].position.call, sorted(operations, key=lambda operation: len(operation.waiters))
     suspects: Sequence[int] = ()
     if len(parties) == 1:
@@ -67,7 +69,7 @@ def _groups_asked_for(meetings: list[Operation]) -> list[Fact]:
     return [Fact("asked_for", ranks, parse_ranks(made[-1]), number=len(made)) for ranks, made in groups if made]
 
 
-def settings_that_differ(job: Scene) -> tuple[list[int], list[Fact]]:
+def settings_that_differ(job: JobView) -> tuple[list[int], list[Fact]]:
     """The minority, if the ranks disagree on where to meet or on how many they are, and what each was told."""
     told: dict[tuple[int | None, str | None], list[int]] = {}
     for rank, process in job.ranks.items():

@@ -23,7 +23,7 @@ from whyhang.analysis.causes.habits import HABIT, is_one_turn_too_many
 from whyhang.analysis.causes.own_gpu import explain_blocked_hosts
 from whyhang.analysis.causes.races import explain_race
 from whyhang.analysis.graph import Operation, RootCause
-from whyhang.analysis.states import Scene
+from whyhang.analysis.states import JobView
 from whyhang.knowledge.frameworks import framework_call
 from whyhang.knowledge.stacks import (
     has,
@@ -53,7 +53,7 @@ class _Reading:
     candidates: Sequence[Guard] = ()
 
 
-def explain_mismatch(job: Scene, root_cause: RootCause, operations: Sequence[Operation]) -> Candidate:
+def explain_mismatch(job: JobView, root_cause: RootCause, operations: Sequence[Operation]) -> Candidate:
     numbered = [op for op in operations if op.rivals][:1] or [op for op in operations if op.seq is not None]
     blocked = min(numbered, key=lambda op: op.seq or 0, default=None)
     if blocked and any(op.op in ("wait", GPU_WAIT) for op in operations) and not blocked.rivals:
@@ -96,7 +96,7 @@ def explain_mismatch(job: Scene, root_cause: RootCause, operations: Sequence[Ope
 
 
 def _explain_unrecorded(
-    job: Scene, root_cause: RootCause, missed: Operation, operations: Sequence[Operation]
+    job: JobView, root_cause: RootCause, missed: Operation, operations: Sequence[Operation]
 ) -> Candidate:
     """Some members wait in something that left no record, and have not issued the collective `missed`."""
     unrecorded = [operation for operation in operations if operation.group is None]
@@ -107,7 +107,7 @@ def _explain_unrecorded(
     return blameless(root_cause, "collective_mismatch", "hosts_apart" if in_syncs else "waiting_apart")
 
 
-def _explain_hosts_apart(job: Scene, root_cause: RootCause, sides: Sequence[Side]) -> Candidate:
+def _explain_hosts_apart(job: JobView, root_cause: RootCause, sides: Sequence[Side]) -> Candidate:
     """Some hosts wait for their GPUs. That is no collective, so nobody has skipped or added it.
 
     A lone dissenter is a lead, unless a test of the rank has put it there, as when only rank 0 logs the loss.
@@ -122,7 +122,7 @@ def _explain_hosts_apart(job: Scene, root_cause: RootCause, sides: Sequence[Side
     return candidate._replace(facts=facts, suspects=few.ranks, stuck_at=place_of(few.call.stack))
 
 
-def _stacks_cannot_tell(job: Scene, sides: Sequence[Side], by_rank: bool) -> bool:
+def _stacks_cannot_tell(job: JobView, sides: Sequence[Side], by_rank: bool) -> bool:
     """Stacks alone show a culprit only as the odd one of two sides. `by_rank`: a test of the rank parts them."""
     if len(sides) > 2 or any(side.call.op == "wait" for side in sides):
         return True  # It may be a receive, whose sender is the one at fault.
@@ -131,7 +131,7 @@ def _stacks_cannot_tell(job: Scene, sides: Sequence[Side], by_rank: bool) -> boo
     return not by_rank and (may_be_a_victim or len(sides[0].ranks) == len(sides[1].ranks) > 1)
 
 
-def _parting_by_waits(job: Scene, operations: Sequence[Operation], blocked: Operation | None) -> Parting:
+def _parting_by_waits(job: JobView, operations: Sequence[Operation], blocked: Operation | None) -> Parting:
     sides = [Side(op.ranks, op.position.call) for op in sorted(operations, key=lambda op: -len(op.waiters))]
     if blocked and blocked.rivals and len(sides) == 1:  # They have run on, and wait somewhere else.
         theirs = job.frontier.views(blocked.group or "")[blocked.rivals[0]].call(blocked.seq or 0)
@@ -145,7 +145,7 @@ def _basis(operations: Sequence[Operation], parting: Parting, reading: _Reading)
     return "observed" if any(operation.rivals for operation in operations) or (lone and on_hosts) else "inferred"
 
 
-def _stack(job: Scene, side: Side) -> Stack:
+def _stack(job: JobView, side: Side) -> Stack:
     """Autograd's threads record no frames, so the host's stand in. A library's thread has its origin's."""
     process, stack = job.ranks.get(side.ranks[0]), side.call.stack
     if process is None or process.trainer is None or own_frame(stack):
@@ -156,7 +156,7 @@ def _stack(job: Scene, side: Side) -> Stack:
     return with_origin(stack, next((thread for thread in process.threads if thread.ident in issuers), None))
 
 
-def _read(job: Scene, many: Side, few: Side) -> _Reading:
+def _read(job: JobView, many: Side, few: Side) -> _Reading:
     minority = few if len(few.ranks) < len(many.ranks) else None
     stacks = {many: _stack(job, many), few: _stack(job, few)}
     other = {many: few, few: many}
@@ -203,7 +203,7 @@ def _without_lines(many: Side, few: Side) -> _Reading:
     return _Reading("differs", minority, few, many)
 
 
-def _guards(job: Scene, side: Side, other: Side) -> list[Guard]:
+def _guards(job: JobView, side: Side, other: Side) -> list[Guard]:
     """A call inside a branch shows that it was taken. Of a jump, that has to be seen in the other side."""
     stack, last = _stack(job, other), other.before[-1].stack if other.before else ()
     trainers = [job.ranks[one.ranks[0]].trainer if one.ranks[0] in job.ranks else None for one in (other, side)]
@@ -223,7 +223,7 @@ def _is_a_turn_behind(threads: Sequence[Thread]) -> bool:
     return any(iteration < ahead.get(loop, iteration) for loop, iteration in threads[1].iterations)
 
 
-def _has_yet_to_come(job: Scene, side: Side, other: Side) -> bool:
+def _has_yet_to_come(job: JobView, side: Side, other: Side) -> bool:
     """It is at an earlier line of the same turn of their loop, so it has not skipped the other's call."""
     trainers = (job.ranks[one.ranks[0]].trainer if one.ranks[0] in job.ranks else None for one in (side, other))
     mine, theirs = (dict(trainer.iterations) if trainer else {} for trainer in trainers)
@@ -268,7 +268,7 @@ def _who_has_the_extra_call(
 
 
 def _ran_out(
-    job: Scene, many: Side, few: Side, stacks: dict[Side, Stack], guards: dict[Side, Guard | None]
+    job: JobView, many: Side, few: Side, stacks: dict[Side, Stack], guards: dict[Side, Guard | None]
 ) -> _Reading | None:
     for inside, past in ((many, few), (few, many)):
         previous = inside.before[-1].stack if inside.before and own_frame(inside.before[-1].stack) else None
@@ -292,7 +292,7 @@ def _ran_out(
     return None
 
 
-def _is_still_in_its_epoch(job: Scene, inside: Side, past: Side) -> bool:
+def _is_still_in_its_epoch(job: JobView, inside: Side, past: Side) -> bool:
     """In a framework's loop, a side may have had more batches because it evaluates, or has begun the next epoch."""
     passes, habit = [job.ranks[side.ranks[0]].passes or 0 for side in (inside, past)], _habits(inside, past)
     return passes[0] <= passes[1] and habit[inside] >= habit[past] and not is_an_errand(past.call.stack)

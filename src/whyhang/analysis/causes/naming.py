@@ -15,7 +15,7 @@ from whyhang.analysis.causes.streams import explain_idle
 from whyhang.analysis.causes.threads import explain_threads
 from whyhang.analysis.causes.unclear import explain_blindly, explain_stacks
 from whyhang.analysis.graph import Graph, RootCause
-from whyhang.analysis.states import FailureSignal, Scene, ranks_of
+from whyhang.analysis.states import FailureSignal, JobView, ranks_of
 from whyhang.analysis.states.comparisons import launched
 from whyhang.analysis.states.endings import is_victim
 from whyhang.analysis.states.machine import host_tables
@@ -173,7 +173,7 @@ def _with_others(candidate: Candidate, others: list[int]) -> Candidate:
     return candidate._replace(suspects=everyone, facts=[*candidate.facts, Fact("same_for", others)])
 
 
-def _name_failure_signal(job: Scene, root_cause: RootCause, failure_signal: FailureSignal) -> Candidate:
+def _name_failure_signal(job: JobView, root_cause: RootCause, failure_signal: FailureSignal) -> Candidate:
     if failure_signal.kind == "timed_out":
         return explain_time_out(job, failure_signal)
     if failure_signal.kind == "lost_peer":
@@ -194,7 +194,7 @@ def _name_failure_signal(job: Scene, root_cause: RootCause, failure_signal: Fail
     )
 
 
-def _as_reported(job: Scene, root_cause: RootCause, candidate: Candidate) -> Candidate:
+def _as_reported(job: JobView, root_cause: RootCause, candidate: Candidate) -> Candidate:
     """A wait that a log shows: with its lines, and no surer than a log can be."""
     if root_cause.nodes[0].thread:
         return candidate

@@ -8,7 +8,7 @@ from whyhang.analysis.causes.alignment import site
 from whyhang.analysis.causes.branches import guard_of
 from whyhang.analysis.causes.habits import added_call
 from whyhang.analysis.graph import Node, Operation
-from whyhang.analysis.states import Scene, ranks_of
+from whyhang.analysis.states import JobView, ranks_of
 from whyhang.knowledge.stacks import own_code, own_frame
 from whyhang.model import Frame
 from whyhang.model.states import TRANSFERS
@@ -20,7 +20,7 @@ class Odd(NamedTuple):
     at: Frame | None = None
 
 
-def overtaken(job: Scene, operations: list[Node]) -> Odd | None:
+def overtaken(job: JobView, operations: list[Node]) -> Odd | None:
     """A collective whose absent members are past it: they skipped it, unless those in it have added a call."""
     for node in operations:
         operation, ahead = node.operation, node.targets
@@ -42,7 +42,7 @@ def overtaken(job: Scene, operations: list[Node]) -> Odd | None:
     return None
 
 
-def is_ahead(job: Scene, one: Node, other: Node) -> bool | None:
+def is_ahead(job: JobView, one: Node, other: Node) -> bool | None:
     """By the counters of the loops that both are in, and then by their lines. None where that does not tell."""
     for mine, theirs in zip(own_code(one.stack)[::-1], own_code(other.stack)[::-1], strict=False):
         blocks, beside = job.source(mine).blocks, job.source(theirs).blocks

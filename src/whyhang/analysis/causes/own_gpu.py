@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from whyhang.analysis.causes.candidates import Candidate, call_site, held_up, waiting
 from whyhang.analysis.graph import Node, Operation, RootCause
-from whyhang.analysis.states import Scene, ranks_of
+from whyhang.analysis.states import JobView, ranks_of
 from whyhang.knowledge.devices import known_gpus
 from whyhang.knowledge.stacks import place_of
 from whyhang.model import Fact
@@ -12,7 +12,7 @@ from whyhang.model.states import GPU_WAIT
 
 
 def explain_blocked_hosts(
-    job: Scene, root_cause: RootCause, missed: Operation, syncs: Sequence[Operation]
+    job: JobView, root_cause: RootCause, missed: Operation, syncs: Sequence[Operation]
 ) -> Candidate | None:
     """Name the hosts that wait in `syncs` for their GPUs, have nothing unfinished, and have not issued `missed`.
 
@@ -38,7 +38,9 @@ def explain_blocked_hosts(
     return Candidate("rank_stuck", facts, ranks, stuck_at=place_of(blocked[0].stack), basis="inferred")
 
 
-def explain_late_kernels(job: Scene, root_cause: RootCause, late: Sequence[Node], running: Sequence[Node]) -> Candidate:
+def explain_late_kernels(
+    job: JobView, root_cause: RootCause, late: Sequence[Node], running: Sequence[Node]
+) -> Candidate:
     """Name the ranks that have issued an operation whose kernel has begun only on the `running` ones."""
     position = late[0].position
     assert position
@@ -57,13 +59,13 @@ def _has_nothing_unfinished(node: Node) -> bool:
     return history is not None and history.completion_known and not history.pending
 
 
-def _remedies(job: Scene, suspects: Sequence[Node], others: Sequence[Node]) -> list[Fact]:
+def _remedies(job: JobView, suspects: Sequence[Node], others: Sequence[Node]) -> list[Fact]:
     find_it = Fact("find_the_kernel", ranks_of(suspects), states=suspects)
     shared = _shared_gpu(job, suspects, others)
     return [shared, find_it] if shared else [find_it]
 
 
-def _shared_gpu(job: Scene, suspects: Sequence[Node], others: Sequence[Node]) -> Fact | None:
+def _shared_gpu(job: JobView, suspects: Sequence[Node], others: Sequence[Node]) -> Fact | None:
     """A GPU that a suspect uses, and on which another rank waits."""
     own = {gpu: suspect for suspect in suspects for gpu in _gpus_of(job, suspect)}
     for other in others:
@@ -73,7 +75,7 @@ def _shared_gpu(job: Scene, suspects: Sequence[Node], others: Sequence[Node]) ->
     return None
 
 
-def _gpus_of(job: Scene, node: Node) -> list[tuple[str | None, int]]:
+def _gpus_of(job: JobView, node: Node) -> list[tuple[str | None, int]]:
     process = node.process
     if process is None:
         return []

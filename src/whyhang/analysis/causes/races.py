@@ -2,12 +2,12 @@
 
 from whyhang.analysis.causes.candidates import Candidate, call_site, waiting
 from whyhang.analysis.graph import Operation, RootCause
-from whyhang.analysis.states import Scene
+from whyhang.analysis.states import JobView
 from whyhang.knowledge.stacks import own_frame, with_origin
 from whyhang.model import Call, Divergence, Fact, State
 
 
-def explain_race(job: Scene, root_cause: RootCause, blocked: Operation) -> Candidate | None:
+def explain_race(job: JobView, root_cause: RootCause, blocked: Operation) -> Candidate | None:
     """Where a side thread's call on some ranks has met the trainer's on others."""
     trainers: dict[int, Call] = {}
     aside: dict[int, tuple[State, Call]] = {}

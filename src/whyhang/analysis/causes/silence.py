@@ -7,7 +7,7 @@ import re
 
 from whyhang.analysis.causes.candidates import Candidate
 from whyhang.analysis.causes.no_rank_missing import explain_when_all_timed_out
-from whyhang.analysis.states import ROOTED, FailureSignal, Log, Scene, ranks_of
+from whyhang.analysis.states import ROOTED, FailureSignal, JobView, Log, ranks_of
 from whyhang.analysis.states.reported_waits import COALESCED
 from whyhang.knowledge.errors import role_of
 from whyhang.knowledge.faults import ABORTED, SENT_BY_LAUNCHERS
@@ -16,7 +16,7 @@ from whyhang.model import Cause, Event, Fact, Stack
 from whyhang.model.states import TRANSFERS
 
 
-def explain_time_out(job: Scene, failure_signal: FailureSignal) -> Candidate:
+def explain_time_out(job: JobView, failure_signal: FailureSignal) -> Candidate:
     log = job.log
     events = log.of("timeout") or log.of("gloo_timeout", "counters", "barrier_reached") or log.errors("wait")
     events = [event for event in events if "repeat" not in event.values] or events or log.of("dump_signal")
@@ -89,7 +89,7 @@ def _stacks(log: Log) -> list[Stack]:
     return [*(thread.stack for p in processes for thread in p.threads if thread.main and thread.quote), *raised]
 
 
-def _is_the_one_gap(job: Scene, events: list[Event], waiters: set[int], silent: set[int]) -> bool:
+def _is_the_one_gap(job: JobView, events: list[Event], waiters: set[int], silent: set[int]) -> bool:
     log = job.log
     nameless = sum(event.number("times") or 1 for event in events if event.rank is None)
     if len(silent) != 1 or nameless > len(waiters - log.waiting) or (job.vantage.live and silent - job.ranks.keys()):
@@ -127,7 +127,7 @@ def _long_bars(log: Log, time_outs: list[Event]) -> list[Event]:
     return [bar for bar in reversed(log.of("bar")) if 0.8 * limit_s < elapsed_s(bar) < 1.2 * limit_s]
 
 
-def explain_lost_peer(job: Scene, failure_signal: FailureSignal) -> Candidate:
+def explain_lost_peer(job: JobView, failure_signal: FailureSignal) -> Candidate:
     log = job.log
     events = log.of("peer_gone") or log.errors("peer", "network") or log.of("key_timeout")
     silent = log.silent(log.waiting)
@@ -138,7 +138,7 @@ def explain_lost_peer(job: Scene, failure_signal: FailureSignal) -> Candidate:
     return Candidate("rank_died", facts, suspects, basis="inferred")
 
 
-def _was_gone(job: Scene, rank: int) -> bool:
+def _was_gone(job: JobView, rank: int) -> bool:
     """NCCL says the same of a broken link as of a dead peer, and a rank that the launcher had to end was alive."""
     process = job.ranks.get(rank) if job.vantage.live else None
     if job.vantage.live and (process is None or process.state != "exited"):

@@ -7,7 +7,7 @@ from whyhang.analysis.causes.candidates import Candidate, call_site, waiting
 from whyhang.analysis.causes.habits import is_new
 from whyhang.analysis.causes.own_gpu import explain_late_kernels
 from whyhang.analysis.graph import Node, Operation, RootCause
-from whyhang.analysis.states import ROOTED, Scene, ranks_of
+from whyhang.analysis.states import ROOTED, JobView, ranks_of
 from whyhang.knowledge.stacks import own_frame
 from whyhang.model import Fact
 from whyhang.model.states import GPU_WAIT, TRANSFERS
@@ -15,7 +15,7 @@ from whyhang.model.states import GPU_WAIT, TRANSFERS
 _MAX_DESCRIBED = 2
 
 
-def explain_arrived(job: Scene, root_cause: RootCause, operations: Sequence[Operation]) -> Candidate:
+def explain_arrived(job: JobView, root_cause: RootCause, operations: Sequence[Operation]) -> Candidate:
     """Each of the operations has all of its members."""
     first = operations[0]
     position, waiters = first.position, [waiter for operation in operations for waiter in operation.waiters]
@@ -64,7 +64,7 @@ def _has_begun(waiter: Node) -> bool | None:
     return position.pending.started if position.pending else None
 
 
-def _checks(job: Scene) -> list[Fact]:
+def _checks(job: JobView) -> list[Fact]:
     checks = (c for machine in job.evidence.machines for c in machine.checks if c.status in ("problem", "warning"))
     return list({check.id: Fact("check", check=check) for check in checks}.values())[:3]
 
@@ -96,7 +96,7 @@ def in_transfer(node: Node, kind: str) -> Fact:
     return Fact(kind, ranks_of([node]), () if peer is None else [peer], call=node.position.call)
 
 
-def _overtaken(job: Scene, root_cause: RootCause, operations: Sequence[Operation], behind: list[Node]) -> Candidate:
+def _overtaken(job: JobView, root_cause: RootCause, operations: Sequence[Operation], behind: list[Node]) -> Candidate:
     ranks, at = ranks_of(behind), call_site(behind[0])
     facts = [
         Fact("finished_by", one.finished_by, one.ranks, call=one.position.call, group=one.group, number=one.seq)
@@ -117,7 +117,7 @@ def _overtaken(job: Scene, root_cause: RootCause, operations: Sequence[Operation
     return Candidate("gpu_fault", facts, ranks, stuck_at=at, basis="observed" if few else "inferred")
 
 
-def explain_idle(job: Scene, root_cause: RootCause) -> Candidate:
+def explain_idle(job: JobView, root_cause: RootCause) -> Candidate:
     """The nodes of `bottom` are ranks with no stack, whose records hold nothing unfinished."""
     ranks, idle = ranks_of(root_cause.nodes), set(root_cause.nodes)
     awaited = {waiter.targets[0]: None for waiter in root_cause.waiters}

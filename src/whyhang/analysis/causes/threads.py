@@ -3,7 +3,7 @@
 from whyhang.analysis.causes.absence import finished_early
 from whyhang.analysis.causes.candidates import Candidate, held_up, is_cut_off, others_than, waiting
 from whyhang.analysis.graph import Graph, Node, RootCause
-from whyhang.analysis.states import Scene, ranks_of
+from whyhang.analysis.states import JobView, ranks_of
 from whyhang.analysis.states.gpu_waits import computes_on_the_host, may_be_spinning
 from whyhang.knowledge.devices import is_spinning, may_use_gpu
 from whyhang.knowledge.stacks import function_at, has, in_exit_handler, in_shutdown, name_of, own_code, place_of
@@ -101,7 +101,7 @@ def _moves_data(thread: Thread | None) -> bool:
     return thread is not None and thread.activity is not None and thread.activity.moved_data_ago_s is not None
 
 
-def _basis(job: Scene, root_cause: RootCause, top: Node) -> Basis:
+def _basis(job: JobView, root_cause: RootCause, top: Node) -> Basis:
     """A host whose device may have unfinished collectives can stand on any line, and one with no stack anywhere."""
     process, history = top.process, top.process.history if top.process else None
     if top.basis != "observed":
@@ -116,7 +116,7 @@ def _basis(job: Scene, root_cause: RootCause, top: Node) -> Basis:
     return "inferred" if is_blank or (process.rank is not None and may_use_gpu(job, process)) else "observed"
 
 
-def _may_hide_a_gpu_wait(job: Scene, node: Node) -> bool:
+def _may_hide_a_gpu_wait(job: JobView, node: Node) -> bool:
     """A rank that is seen to wait for its GPU is only a possible culprit. Seeing less must not make that surer."""
     process = node.process
     if process is None or node.thread is None or process.rank is None or not may_use_gpu(job, process):
@@ -159,13 +159,13 @@ def _describe(nodes: list[Node]) -> list[Fact]:
     return facts if len(facts) <= 6 else facts[:3] + facts[-3:]
 
 
-def _dead_children(job: Scene, node: Node) -> list[Fact]:
+def _dead_children(job: JobView, node: Node) -> list[Fact]:
     waits_for_one = node.kind in ("signal", "pipe", "lock", "loader") or is_cut_off(node)
     dead = [child for child in job.children(node.process) if child.exit] if waits_for_one and node.process else []
     return [Fact("dead_child", states=[State("exited", child)]) for child in dead[-2:] if child.rank is None]
 
 
-def _remedies(job: Scene, cause: Cause, involved: list[Node], threads: list[Node], deepest: Node) -> list[Fact]:
+def _remedies(job: JobView, cause: Cause, involved: list[Node], threads: list[Node], deepest: Node) -> list[Fact]:
     """The circumstance that has a remedy of its own, or else the waits, which have theirs."""
     process, thread, is_lock = deepest.process, deepest.thread, deepest.kind == "lock"
     call, history = thread.syscall if thread else None, process.history if process else None

@@ -4,7 +4,7 @@ from collections import Counter
 
 from whyhang.analysis.causes.candidates import Candidate, waiting
 from whyhang.analysis.graph import Node
-from whyhang.analysis.states import FailureSignal, Scene, ranks_of
+from whyhang.analysis.states import FailureSignal, JobView, ranks_of
 from whyhang.analysis.states.reported_waits import SOME_COLLECTIVE
 from whyhang.knowledge.stacks import has, place_of
 from whyhang.model import Basis, Cause, Fact, Process, State
@@ -13,7 +13,7 @@ from whyhang.model.states import GPU_WAIT, RENDEZVOUS, TRANSFERS
 _ABSENCES: dict[str, Cause] = {"exited": "rank_died", "stopped": "rank_stopped"}
 
 
-def explain_blindly(job: Scene) -> Candidate:
+def explain_blindly(job: JobView) -> Candidate:
     alike: dict[str, list[State]] = {}
     for process in job.ranks.values() or job.processes:
         alike.setdefault(_sleep_of(process), []).append(State("process", process, rank=process.rank))
@@ -31,7 +31,7 @@ def _sleep_of(process: Process) -> str:
     return "running" if any(thread.computes for thread in process.threads) else call.kind if call else "other"
 
 
-def explain_stacks(job: Scene, failure_signal: FailureSignal) -> Candidate:
+def explain_stacks(job: JobView, failure_signal: FailureSignal) -> Candidate:
     nodes = list(map(Node.of, failure_signal.states))
     ops = Counter(node.position.call.op for node in nodes if node.position)
     first = next((node for node in nodes if node.position), nodes[0])

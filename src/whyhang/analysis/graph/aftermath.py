@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from whyhang.analysis.graph.nodes import Node
 from whyhang.analysis.graph.root_causes import RootCause, root_causes_under
-from whyhang.analysis.states import ROOTED, FailureSignal, Scene
+from whyhang.analysis.states import ROOTED, FailureSignal, JobView
 from whyhang.analysis.states.endings import is_victim
 from whyhang.knowledge.faults import ABORTED
 from whyhang.knowledge.signs import DEPTH, EXPLANATIONS, OF_THE_MACHINE
@@ -19,7 +19,7 @@ _BLOCKING = frozenset({"loader", "pipe", "socket", "poll", "lock"})
 """A stack alone shows these waits. A join or an event may be the normal state of a thread that works."""
 
 
-def origins(job: Scene, waits: Sequence[RootCause], is_over: bool) -> list[RootCause]:
+def origins(job: JobView, waits: Sequence[RootCause], is_over: bool) -> list[RootCause]:
     """`waits` are the bottoms of the job's collectives. A log's count where they rest on what it shows."""
     nodes = [Node("sign", failure_signal=failure_signal) for failure_signal in job.failure_signals(is_over)]
     dumped = list(map(Node.of, job.dumped()))
@@ -57,12 +57,12 @@ def _kind(node: Node) -> str:
     return node.failure_signal.kind if node.failure_signal else "blocked"
 
 
-def _victims(job: Scene, is_over: bool) -> list[Node]:
+def _victims(job: JobView, is_over: bool) -> list[Node]:
     ended = (rank for rank, p in job.ranks.items() if is_victim(p) or p.status == ABORTED)
     return [Node("victim", rank=rank) for rank in sorted({*job.log.waiting, *ended}) if is_over]
 
 
-def _blocked(job: Scene, trainers: list[Node]) -> list[Node]:
+def _blocked(job: JobView, trainers: list[Node]) -> list[Node]:
     """The smallest crowd of pasted stacks that waits for something other than its peers."""
     alike: dict[Stack, list[Node]] = {}
     for node in trainers:
@@ -81,7 +81,7 @@ def _blocked(job: Scene, trainers: list[Node]) -> list[Node]:
     return lone if lone[0].rank is not None or not job.log.time_outs else []
 
 
-def _firm(job: Scene, waits: Sequence[RootCause]) -> list[RootCause]:
+def _firm(job: JobView, waits: Sequence[RootCause]) -> list[RootCause]:
     """Ranks that disagree, or that are seen to lag. A rank that is missing from a log may only be left out."""
     operations = (root_cause.nodes[0].operation for root_cause in waits if not root_cause.nodes[0].targets)
     overtaken = [one for one in operations if one and one.finished_by and one.op not in ROOTED]

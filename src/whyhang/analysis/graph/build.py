@@ -11,7 +11,7 @@ from whyhang.analysis.graph.proofs import deadlocked_among, has_loose_operations
 from whyhang.analysis.graph.root_causes import RootCause, reachable, root_causes_under
 from whyhang.analysis.graph.surroundings import Surroundings
 from whyhang.analysis.graph.work import Work
-from whyhang.analysis.states import Scene
+from whyhang.analysis.states import JobView
 from whyhang.analysis.stillness import Worker, workers_in
 from whyhang.knowledge.stacks import is_launcher, own_code
 from whyhang.model import Process
@@ -19,7 +19,7 @@ from whyhang.model.states import RENDEZVOUS
 
 
 class Graph:
-    def __init__(self, job: Scene) -> None:
+    def __init__(self, job: JobView) -> None:
         self.job = job
         self._unseen: dict[int, Node] = {}
         self._near = near = Surroundings(job)

@@ -7,7 +7,7 @@ from typing import Protocol
 import networkx
 
 from whyhang.analysis.graph.nodes import Node, Operation
-from whyhang.analysis.states import ROOTED, Scene, signature
+from whyhang.analysis.states import ROOTED, JobView, signature
 from whyhang.analysis.states.collectives import can_pair, may_yet_pair
 from whyhang.analysis.states.time_outs import short_time_out_s
 from whyhang.knowledge.stacks import in_backward, own_code, own_frame
@@ -21,7 +21,7 @@ class Issuer(Protocol):
         """The node that would issue a rank's next operation on a group."""
 
 
-def link_operations(job: Scene, waiters: Iterable[Node], issuer: Issuer) -> list[Node]:
+def link_operations(job: JobView, waiters: Iterable[Node], issuer: Issuer) -> list[Node]:
     """Gather the waiters of each operation under one node, which waits for the members that are not there."""
     nodes: dict[Hashable, Node] = {}
     for waiter in sorted(waiters, key=lambda node: not (node.position and node.position.pending)):
@@ -43,7 +43,7 @@ def link_operations(job: Scene, waiters: Iterable[Node], issuer: Issuer) -> list
     return list(nodes.values())
 
 
-def _look_past_cycles(job: Scene, operations: list[Node], issuer: Issuer) -> None:
+def _look_past_cycles(job: JobView, operations: list[Node], issuer: Issuer) -> None:
     """A device runs each group on a stream of its own, so the oldest operation need not be what holds a rank back.
 
     Where the oldest ones form a cycle, its members also wait for any rank at rest that their later operations lack.
@@ -69,7 +69,7 @@ def _look_past_cycles(job: Scene, operations: list[Node], issuer: Issuer) -> Non
             node.targets = node.leads = list(dict.fromkeys((*node.targets, *resting)))
 
 
-def _yet_to_issue(job: Scene, group: str, seq: int | None, peer: int | None) -> list[int]:
+def _yet_to_issue(job: JobView, group: str, seq: int | None, peer: int | None) -> list[int]:
     if seq is None:
         return [] if peer is None else [peer]
     views = job.frontier.views(group)
@@ -88,7 +88,7 @@ def _key(waiter: Node, position: Position) -> Hashable:
     return call.op, own_code(call.stack)
 
 
-def _recorded_twin(job: Scene, waiter: Node, position: Position, nodes: dict[Hashable, Node]) -> Node | None:
+def _recorded_twin(job: JobView, waiter: Node, position: Position, nodes: dict[Hashable, Node]) -> Node | None:
     """A rank known only by its stack may well be in the operation that the others have on record."""
     if position.pending or position.call.op in TRANSFERS or position.call.op in RENDEZVOUS:
         return None
@@ -104,7 +104,7 @@ def _recorded_twin(job: Scene, waiter: Node, position: Position, nodes: dict[Has
     return None
 
 
-def _settled(job: Scene, waiter: Node) -> bool:
+def _settled(job: JobView, waiter: Node) -> bool:
     position = waiter.position
     if position is None or position.pending is None or position.merely_open:
         return False
@@ -115,7 +115,7 @@ def _settled(job: Scene, waiter: Node) -> bool:
     return is_still or (position.pending.age_s or 0) >= 3 * SETTLED_S
 
 
-def _absent(job: Scene, operation: Operation, issuer: Issuer) -> list[int]:
+def _absent(job: JobView, operation: Operation, issuer: Issuer) -> list[int]:
     position, present = operation.position, set(operation.ranks)
     if operation.op in TRANSFERS:
         return _absent_peers(job, operation, issuer)
@@ -157,7 +157,7 @@ def _absent(job: Scene, operation: Operation, issuer: Issuer) -> list[int]:
     return lacking or absent
 
 
-def _may_have_done_its_part(job: Scene, operation: Operation, rank: int) -> bool:
+def _may_have_done_its_part(job: JobView, operation: Operation, rank: int) -> bool:
     """It can finish this operation alone, and has left with no error and no record."""
     process = job.ranks.get(rank)
     if process is None or process.state != "exited" or process.status or process.fatal_error:
@@ -165,11 +165,11 @@ def _may_have_done_its_part(job: Scene, operation: Operation, rank: int) -> bool
     return operation.op in ROOTED and rank not in job.frontier.views(operation.group or "")
 
 
-def _is_silent(job: Scene, rank: int) -> bool:
+def _is_silent(job: JobView, rank: int) -> bool:
     return job.ranks[rank].host in job.silent_hosts
 
 
-def _absent_peers(job: Scene, operation: Operation, issuer: Issuer) -> list[int]:
+def _absent_peers(job: JobView, operation: Operation, issuer: Issuer) -> list[int]:
     waiter = operation.waiters[0]
     transfers = _open_transfers(waiter)
     if any(peer is None for _, peer in transfers):
@@ -196,7 +196,7 @@ def _same_batch(pending: Pending, head: Position) -> bool:
     return own_frame(pending.call.stack) == own_frame(head.call.stack)
 
 
-def _is_certain(job: Scene, operation: Operation, targets: list[Node]) -> bool:
+def _is_certain(job: JobView, operation: Operation, targets: list[Node]) -> bool:
     if operation.group is None or not targets:
         return False
     if operation.rivals:

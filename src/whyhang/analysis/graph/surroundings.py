@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from whyhang.analysis.graph.nodes import Node
 from whyhang.analysis.graph.proofs import may_serve
-from whyhang.analysis.states import Scene
+from whyhang.analysis.states import JobView
 from whyhang.knowledge import syntax
 from whyhang.knowledge.programs import is_a_fork_server, is_a_helper, is_a_ray_daemon, is_a_ray_worker, is_a_raylet
 from whyhang.knowledge.stacks import has, library_part
@@ -13,7 +13,7 @@ from whyhang.model import OpenFile, Process
 
 
 class Surroundings:
-    def __init__(self, job: Scene) -> None:
+    def __init__(self, job: JobView) -> None:
         self.job = job
         self._wholes: dict[int, Node] = {}
         self._threads: dict[int, list[Node]] = {}

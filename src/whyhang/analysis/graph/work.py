@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from whyhang.analysis.graph.nodes import Node, Operation
 from whyhang.analysis.graph.root_causes import reachable
-from whyhang.analysis.states import Scene
+from whyhang.analysis.states import JobView
 from whyhang.analysis.states.routine import is_routine
 from whyhang.analysis.states.threads import idle_for
 from whyhang.knowledge.devices import is_computing
@@ -19,7 +19,7 @@ _ERRAND_S = 10.0
 
 
 class Work:
-    def __init__(self, job: Scene, starts: Sequence[Node], involved: Sequence[Node]) -> None:
+    def __init__(self, job: JobView, starts: Sequence[Node], involved: Sequence[Node]) -> None:
         self._job = job
         routine = {node for node in involved if node.routine or node.is_a_task}
         errands = [lead for node in routine for lead in node.leads if _is_an_errand(node, lead)]

@@ -2,7 +2,7 @@
 
 from whyhang.analysis.states.collectives import signature
 from whyhang.analysis.states.frontier import ROOTED
+from whyhang.analysis.states.job_view import JobView
 from whyhang.analysis.states.log import FailureSignal, Log, ranks_of
-from whyhang.analysis.states.scene import Scene
 
-__all__ = ["ROOTED", "FailureSignal", "Log", "Scene", "ranks_of", "signature"]
+__all__ = ["ROOTED", "FailureSignal", "JobView", "Log", "ranks_of", "signature"]

@@ -27,7 +27,7 @@ _READINGS = (
 )  # fmt: skip
 
 
-class Scene(Job):
+class JobView(Job):
     def __init__(self, evidence: Evidence) -> None:
         """Where there are several worlds, it is of the largest."""
         evidence, source = each_world(evidence)[0], evidence.source
