@@ -26,7 +26,7 @@ def conclude(evidence: Evidence) -> Conclusion:
     logged = (event.number("step") for event in reversed(job.log.of("progress")))
     steps = (process.step - process.steps_ahead for process in job.processes if process.step)
     step = min(steps, default=next((n for n in logged if n is not None), None))
-    conclusion = Conclusion(judgement.verdict, job, job.vantage, step, notes=_notes(graph, judgement, worlds))
+    conclusion = Conclusion(judgement.verdict, job, job.evidence_source, step, notes=_notes(graph, judgement, worlds))
     conclusion = conclusion._replace(comparison=compare(evidence.paces))
     if judgement.verdict == "healthy":
         return conclusion
@@ -76,7 +76,7 @@ def _notes(graph: Graph, judgement: Judgement, worlds: int) -> list[Fact]:
         size = first[0].process.world_size if first and first[0].process else None
         notes[:0] = [Fact("worlds", states=first, number=worlds, total=size)] * (worlds > 1)
         return notes + [Fact("foreign_fault", events=[event]) for event in foreign_faults(log)[:2]]
-    if not job.vantage.reported:
+    if not job.evidence_source.reported:
         return notes
     ending, faults = (
         ended_well(log),

@@ -45,7 +45,7 @@ def judge_worlds(evidence: Evidence) -> tuple[Judgement, Graph, int]:
 
 def judge(graph: Graph) -> Judgement:
     job, ending = graph.job, graph.job.evidence.ending
-    if job.vantage.reported:
+    if job.evidence_source.reported:
         return Judgement(_of_a_log(graph), is_over=True)
     by_itself = ending is not None and not ending.signal and not ending.stopped_by_whyhang
     if by_itself and ending and ending.status == 0:
@@ -68,7 +68,7 @@ def _of_a_log(graph: Graph) -> Verdict:
 
 def _of_a_moment(graph: Graph) -> Judgement:
     job, stall = graph.job, graph.job.evidence.stall
-    if stall is None and job.vantage.live:
+    if stall is None and job.evidence_source.live:
         return Judgement("healthy")
     if job.is_blind or job.is_blurred:
         return Judgement("unknown", is_of_a_stall=True)
@@ -132,7 +132,7 @@ def _of_a_stall(graph: Graph, stall: Stall, idle: float | None) -> Verdict:
         return "healthy"
     if is_beyond_doubt(graph, stall) or has_run_out_of_time(stall):
         return "hung"
-    if not job.vantage.launched and (_all_advance(graph) or all_go_round(job.evidence.paces)):
+    if not job.evidence_source.launched and (_all_advance(graph) or all_go_round(job.evidence.paces)):
         return "healthy"
     out_of_sight = any(_is_out_of_sight(graph, root_cause) for root_cause in graph.root_causes)
     seen = [root_cause for root_cause in graph.root_causes if root_cause.nodes[0].kind not in ("unseen", "silent")]
@@ -154,7 +154,7 @@ def _is_out_of_sight(graph: Graph, root_cause: RootCause) -> bool:
 def lately_s(graph: Graph, stall: Stall) -> float:
     """A job is slow if it worked this recently. Between that and its patience, there is no telling yet."""
     span = min(stall.patience_s, stall.watched_for_s)
-    return span / 2 if graph.job.vantage.launched else span - 0.25
+    return span / 2 if graph.job.evidence_source.launched else span - 0.25
 
 
 def _all_advance(graph: Graph) -> bool:

@@ -1,7 +1,7 @@
 """Frozen types, and the versioned file format."""
 
 from whyhang.model.code import Block, Frame, Snippet, Stack
-from whyhang.model.conclusion import Conclusion, Explanation, Fact, StateGroup, Vantage
+from whyhang.model.conclusion import Conclusion, EvidenceSource, Explanation, Fact, StateGroup
 from whyhang.model.diagnosis import Cause, Confidence, DescribedGroup, Diagnosis, Divergence, Finding, Verdict
 from whyhang.model.errors import InputError, Unreadable
 from whyhang.model.evidence import Check, Ending, Event, Evidence, Gap, Gpu, Machine, Recovery, Stall
@@ -28,6 +28,7 @@ __all__ = [
     "Error",
     "Event",
     "Evidence",
+    "EvidenceSource",
     "Exit",
     "Explanation",
     "Fact",
@@ -61,7 +62,6 @@ __all__ = [
     "Syscall",
     "Thread",
     "Unreadable",
-    "Vantage",
     "Verdict",
     "Wait",
     "WaitKind",

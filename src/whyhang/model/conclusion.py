@@ -56,7 +56,7 @@ class StateGroup(NamedTuple):
     waits_for: tuple[int, ...] = ()
 
 
-class Vantage(NamedTuple):
+class EvidenceSource(NamedTuple):
     """How the job was seen."""
 
     live: bool
@@ -82,7 +82,7 @@ class Comparison(NamedTuple):
 class Conclusion(NamedTuple):
     verdict: Verdict
     job: Job
-    vantage: Vantage
+    evidence_source: EvidenceSource
     step: int | None = None
     explanations: Sequence[Explanation] = ()
     quiet_for_s: float | None = None

@@ -22,7 +22,11 @@ def cite(line: Event | Quote) -> str:
 
 def field(fact: Fact, conclusion: Conclusion, name: str, form: str) -> str | None:
     """A name that is not listed here, or has the form `any`, is a value of the fact's events."""
-    job, vantage, processes = conclusion.job, conclusion.vantage, [s.process for s in fact.states if s.process]
+    job, evidence_source, processes = (
+        conclusion.job,
+        conclusion.evidence_source,
+        [s.process for s in fact.states if s.process],
+    )
     hosts = sorted(filter(None, {*(p.host for p in processes), *(event.host for event in fact.events[:1])}))
     call, at, block = fact.other_call if name == "other_call" else fact.call, fact.at, fact.block
     calls = {"op": call.op, "a": nouns.a(call.op), "": nouns.describe_call(call)} if call else {}
@@ -54,10 +58,10 @@ def field(fact: Fact, conclusion: Conclusion, name: str, form: str) -> str | Non
         "framework": lambda: getattr(framework_call(fact.stack, fact.names[0]), form, "") or None,
         "tracing": lambda: next((gap.remedy for gap in job.evidence.gaps if gap.kind == "stacks"), None) or None,
         # These hold no text. They choose between sentences by how the job was seen.
-        "live": lambda: _when(vantage.live),
-        "launched": lambda: _when(vantage.launched or vantage.has_a_report),
-        "logged": lambda: _when(vantage.reported),
-        "all_probed": lambda: _when(vantage.launched and all(process.probed for process in job.ranks.values())),
+        "live": lambda: _when(evidence_source.live),
+        "launched": lambda: _when(evidence_source.launched or evidence_source.has_a_report),
+        "logged": lambda: _when(evidence_source.reported),
+        "all_probed": lambda: _when(evidence_source.launched and all(process.probed for process in job.ranks.values())),
         "nodes": lambda: _when(len(job.evidence.machines) > 1),
     }
     return fields[name]() if name in fields and form != "any" else _value(fact.events, name, form)

@@ -26,7 +26,7 @@ def explain_absence(graph: Graph, root_cause: RootCause) -> Candidate:
         return candidate._replace(facts=[*node_lost(job).facts, *candidate.facts])
     if kind == "unseen" and graph.never_started(root_cause):
         return _never_started(job, candidate)
-    if kind == "unseen" and not job.vantage.live and len(ranks) * 2 <= job.world_size:
+    if kind == "unseen" and not job.evidence_source.live and len(ranks) * 2 <= job.world_size:
         return candidate._replace(
             cause="rank_stuck", facts=[Fact("no_record", ranks), *candidate.facts], basis="inferred"
         )
@@ -58,7 +58,7 @@ def are_victims(job: JobView, root_cause: RootCause) -> bool:
     gone = [
         node.process for node in root_cause.nodes if node.kind == "exited" and node.process and node.rank is not None
     ]
-    if not gone or not job.vantage.live or not all(map(is_victim, gone)):
+    if not gone or not job.evidence_source.live or not all(map(is_victim, gone)):
         return False
     exited = [process for process in job.ranks.values() if process.state == "exited"]
     beside_victims = {p.host for p in gone} <= {p.host for p in exited if failure(p)}

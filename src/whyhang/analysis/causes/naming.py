@@ -128,7 +128,7 @@ def _name(graph: Graph, root_causes: list[RootCause], working: bool) -> Candidat
             candidate = candidate._replace(
                 facts=[Fact("still_running"), *waiting(waiters), Fact("gpus", states=waiters)]
             )
-    elif not job.vantage.live and not first.operations and not node.stack:
+    elif not job.evidence_source.live and not first.operations and not node.stack:
         candidate = explain_idle(job, together)
     elif node.kind == "store" and all_wait_for_keys(graph) and not working:
         candidate = explain_keys(graph)
@@ -148,7 +148,7 @@ def _name(graph: Graph, root_causes: list[RootCause], working: bool) -> Candidat
     candidate = candidate._replace(involved=involved, facts=facts, proven=root_cause.proven)
     if first.failure_signal and not node.failure_signal:
         candidate = _as_reported(job, root_cause, candidate)
-    if job.vantage.reported:
+    if job.evidence_source.reported:
         candidate = with_failed_allocations(job.log, candidate)
     if (
         (working or first.failure_signal == "blocked")

@@ -92,7 +92,11 @@ def _stacks(log: Log) -> list[Stack]:
 def _is_the_one_gap(job: JobView, events: list[Event], waiters: set[int], silent: set[int]) -> bool:
     log = job.log
     nameless = sum(event.number("times") or 1 for event in events if event.rank is None)
-    if len(silent) != 1 or nameless > len(waiters - log.waiting) or (job.vantage.live and silent - job.ranks.keys()):
+    if (
+        len(silent) != 1
+        or nameless > len(waiters - log.waiting)
+        or (job.evidence_source.live and silent - job.ranks.keys())
+    ):
         return False
     # A signal's counters are those of the default group, so they say nothing where another group timed out.
     seen_behind = set(ranks_of(log.of("dump_signal"))) - log.waiting if log.blocked_at else set()
@@ -134,14 +138,14 @@ def explain_lost_peer(job: JobView, failure_signal: FailureSignal) -> Candidate:
     lone = len(silent) == 1 and (len(log.waiting) > 1 or (log.size_is_stated and log.waiting)) and not log.of("folded")
     suspects = [rank for rank in silent if lone and _was_gone(job, rank)]
     facts = [Fact("lost_peer", sorted(log.waiting), suspects, events=events), *failure_signal.facts]
-    facts += [Fact("its_end", [rank], number=job.ranks[rank].status) for rank in suspects if job.vantage.live]
+    facts += [Fact("its_end", [rank], number=job.ranks[rank].status) for rank in suspects if job.evidence_source.live]
     return Candidate("rank_died", facts, suspects, basis="inferred")
 
 
 def _was_gone(job: JobView, rank: int) -> bool:
     """NCCL says the same of a broken link as of a dead peer, and a rank that the launcher had to end was alive."""
-    process = job.ranks.get(rank) if job.vantage.live else None
-    if job.vantage.live and (process is None or process.state != "exited"):
+    process = job.ranks.get(rank) if job.evidence_source.live else None
+    if job.evidence_source.live and (process is None or process.state != "exited"):
         return False
     roles = {role_of(p.fatal_error) for p in job.processes if p.fatal_error}
     closed = "peer" in roles or job.log.errors("peer") or any("peer" in e.values for e in job.log.of("peer_gone"))

@@ -45,7 +45,9 @@ def explain_threads(graph: Graph, root_cause: RootCause, working: bool) -> Candi
     )
     if cause == "exit_hang" and others_than([*root_cause.waiters, *threads], suspects):
         return finished_early(job, root_cause, candidate._replace(facts=facts[1:]))
-    if at_work and not job.vantage.launched and may_be_spinning(job, deepest):  # `run` has read its native frames.
+    if (
+        at_work and not job.evidence_source.launched and may_be_spinning(job, deepest)
+    ):  # `run` has read its native frames.
         return candidate._replace(facts=[*facts, Fact("may_be_spinning", states=[deepest])], basis="inferred")
     return candidate if at_work else candidate._replace(facts=facts + _remedies(job, cause, involved, threads, deepest))
 

@@ -33,7 +33,7 @@ def origins(job: JobView, waits: Sequence[RootCause], is_over: bool) -> list[Roo
     for node in blocked:
         if node.kind == "loader":
             node.leads = [worker for worker in dumped if in_loader_worker(worker.stack) and worker.frame][:1]
-    firm = _firm(job, waits) if job.vantage.reported else []
+    firm = _firm(job, waits) if job.evidence_source.reported else []
     nodes.sort(key=lambda node: DEPTH[_kind(node)])
     origin = Node("origin")
     explained = [*(node for node in nodes if _kind(node) in EXPLANATIONS), *blocked]

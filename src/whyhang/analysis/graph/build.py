@@ -33,7 +33,7 @@ class Graph:
             link_whole(near, node)
         self.operations = link_operations(job, (node for node in nodes if node.position), self.issuer)
         for node in self.operations:
-            if node.operation and not node.operation.rivals and job.vantage.live:
+            if node.operation and not node.operation.rivals and job.evidence_source.live:
                 node.stand_ins = [near.whole([t.process])[0] if t.position else t for t in node.targets]
                 if any(has_loose_operations(near.threads(t.process)) for t in node.targets if t.position):
                     node.certain = node.certain and any(target.kind == "exited" for target in node.targets)
@@ -69,7 +69,7 @@ class Graph:
     def _find_starts(self) -> list[Node]:
         job = self.job
         ranks = [self.trainer(process) for process in job.ranks.values()]
-        if not job.vantage.live:
+        if not job.evidence_source.live:
             waiting = [node for node in ranks if node.position]
             if any(node.position and node.position.on_device for node in waiting):
                 # Hosts run ahead of their devices, so one that lags with an empty queue is stuck, awaited yet or not.

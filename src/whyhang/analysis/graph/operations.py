@@ -108,7 +108,7 @@ def _settled(job: JobView, waiter: Node) -> bool:
     position = waiter.position
     if position is None or position.pending is None or position.merely_open:
         return False
-    if not job.vantage.live:
+    if not job.evidence_source.live:
         return True
     activity = waiter.thread.activity if waiter.thread else None
     is_still = activity is not None and activity.still_for_s >= SETTLED_S
@@ -203,7 +203,7 @@ def _is_certain(job: JobView, operation: Operation, targets: list[Node]) -> bool
         return operation.needs_all and not operation.may_pair
     if any(target.kind == "exited" for target in targets):
         return operation.needs_all and (operation.position.on_device or not job.has_orphaned_workers)
-    if job.vantage.live and any(short_time_out_s(job, waiter) for waiter in operation.waiters):
+    if job.evidence_source.live and any(short_time_out_s(job, waiter) for waiter in operation.waiters):
         return False
     # A host that only seems to wait on its device may yet issue what is missing.
     return not operation.position.presumed and not any(_may_yet_issue(target, operation) for target in targets)

@@ -17,7 +17,7 @@ from whyhang.analysis.states.threads import wait_of
 from whyhang.analysis.states.worlds import each_world
 from whyhang.knowledge.signs import DEPTH
 from whyhang.knowledge.stacks import awaits_orders, waits_for_other_nodes
-from whyhang.model import Basis, Evidence, Job, Process, State, Vantage, Wait
+from whyhang.model import Basis, Evidence, EvidenceSource, Job, Process, State, Wait
 from whyhang.model.states import Kind
 
 _READINGS = (
@@ -32,8 +32,10 @@ class JobView(Job):
         """Where there are several worlds, it is of the largest."""
         evidence, source = each_world(evidence)[0], evidence.source
         has_a_report = any(event.kind == "whyhang_report" for event in evidence.events)
-        self.vantage = Vantage(source in ("run", "attach"), source == "run", source == "logs", has_a_report)
-        reported = self.vantage.reported
+        self.evidence_source = EvidenceSource(
+            source in ("run", "attach"), source == "run", source == "logs", has_a_report
+        )
+        reported = self.evidence_source.reported
         waited = (p.rank for p in evidence.processes if p.fatal_error and not reported and endings.is_victim(p))
         self.log = Log(evidence, [rank for rank in waited if rank is not None])
         super().__init__(replace(evidence, processes=counted_ranks(self.log)) if reported else evidence)
@@ -42,8 +44,8 @@ class JobView(Job):
 
     def states_of(self, process: Process) -> tuple[State, list[State]]:
         """The process as a whole, and its threads and tasks, unless it has none that could act."""
-        rank, live, history = self.rank_of(process), self.vantage.live, process.history
-        basis: Basis = "reported" if self.vantage.reported else "observed"
+        rank, live, history = self.rank_of(process), self.evidence_source.live, process.history
+        basis: Basis = "reported" if self.evidence_source.reported else "observed"
         if process.host in self.silent_hosts:
             return State("silent", process, rank=rank), []
         if not live and history is None and not process.threads:
@@ -62,7 +64,7 @@ class JobView(Job):
         return State("process", process, rank=rank), threads + tasks
 
     def dumped(self) -> list[State]:
-        return dumped_threads(self, self.log) if self.vantage.reported else []
+        return dumped_threads(self, self.log) if self.evidence_source.reported else []
 
     def failure_signals(self, is_over: bool) -> list[FailureSignal]:
         """The deepest first. While a job is there to be seen, how some of its processes ended is part of the graph."""
@@ -71,11 +73,11 @@ class JobView(Job):
         return sorted(found, key=lambda failure_signal: DEPTH[failure_signal.kind])
 
     def _endings(self) -> Iterator[FailureSignal]:
-        return last_lines.how_far(self.log) if self.vantage.reported else endings.of_processes(self)
+        return last_lines.how_far(self.log) if self.evidence_source.reported else endings.of_processes(self)
 
     @functools.cached_property
     def timed_out(self) -> bool:
-        return bool(self.log.time_outs) or (not self.vantage.reported and endings.timed_out(self.evidence))
+        return bool(self.log.time_outs) or (not self.evidence_source.reported and endings.timed_out(self.evidence))
 
     @functools.cached_property
     def is_blind(self) -> bool:
