@@ -1,7 +1,7 @@
 """Made-up evidence and diagnoses, of any size, for the reports to render."""
 
 from whyhang.model.code import Frame, Snippet
-from whyhang.model.diagnosis import DescribedGroup, Diagnosis, Divergence, Finding
+from whyhang.model.diagnosis import CollectiveId, DescribedGroup, Diagnosis, Finding
 from whyhang.model.evidence import Check, Evidence, Gap, Gpu, Machine
 from whyhang.model.history import Call, GroupLog, History, Pending, pack_calls
 from whyhang.model.process import Error, Process, Thread
@@ -55,7 +55,7 @@ def mismatch(size, word=""):
         evidence=(f"At collective 31, rank {odd} called all_reduce instead.{word}",),
         next_steps=(f"Every rank must make this call. Move it out of the `if` at line 30.{word}",),
         source=((30, "    if positive.any():"), (31, line)),
-        divergence=Divergence("0", 31),
+        divergence=CollectiveId("0", 31),
     )  # fmt: skip
     state_groups = (
         DescribedGroup(

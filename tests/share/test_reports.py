@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 from share.made_up import CALLS, all_different, mismatch
 
-from whyhang.model.diagnosis import DescribedGroup, Diagnosis, Divergence
+from whyhang.model.diagnosis import CollectiveId, DescribedGroup, Diagnosis
 from whyhang.model.evidence import Evidence
 from whyhang.model.history import GroupLog, History, Pending, pack_calls
 from whyhang.model.process import Process
@@ -148,7 +148,7 @@ def test_waiters_are_drawn_above_what_they_wait_for():
 
 
 def test_the_timeline_shows_the_divergence_and_the_end():
-    timeline = build_timeline(mismatch(4)[0], Divergence("0", 31), [2])
+    timeline = build_timeline(mismatch(4)[0], CollectiveId("0", 31), [2])
     assert timeline.seqs == (28, 29, 30, 31, 32, 33, 59, 60)
     assert [(column.who, column.cells[3].call, column.cells[-1].state) for column in timeline.columns] == [
         ("rank 2", "all_reduce float32[1413]", "waiting"),

@@ -2,7 +2,7 @@
 
 from whyhang.model.code import Block, Frame, Snippet, Stack
 from whyhang.model.conclusion import Conclusion, EvidenceSource, Explanation, Fact, StateGroup
-from whyhang.model.diagnosis import Cause, Confidence, DescribedGroup, Diagnosis, Divergence, Finding, Verdict
+from whyhang.model.diagnosis import Cause, CollectiveId, Confidence, DescribedGroup, Diagnosis, Finding, Verdict
 from whyhang.model.errors import InputError, Unreadable
 from whyhang.model.evidence import Check, Ending, Event, Evidence, Gap, Gpu, Machine, Recovery, Stall
 from whyhang.model.history import Call, GroupLog, History, Pending, Quote
@@ -19,11 +19,11 @@ __all__ = [
     "Call",
     "Cause",
     "Check",
+    "CollectiveId",
     "Conclusion",
     "Confidence",
     "DescribedGroup",
     "Diagnosis",
-    "Divergence",
     "Ending",
     "Error",
     "Event",

@@ -17,7 +17,7 @@ Cause = Literal[
 ]  # fmt: skip
 
 
-class Divergence(Record, frozen=True):
+class CollectiveId(Record, frozen=True):
     """The first collective at which the members of a group differ."""
 
     group: str
@@ -36,7 +36,7 @@ class Finding(Record, frozen=True):
     next_steps: tuple[str, ...] = ()
     source: tuple[tuple[int, str], ...] = ()
     """Numbered lines around `went_wrong_at`, or else `stuck_at`."""
-    divergence: Divergence | None = None
+    divergence: CollectiveId | None = None
 
 
 class DescribedGroup(Record, frozen=True):

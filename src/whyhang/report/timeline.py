@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from whyhang.knowledge.packages import user_frame
-from whyhang.model import Call, Divergence, Evidence, GroupLog, History, Record
+from whyhang.model import Call, CollectiveId, Evidence, GroupLog, History, Record
 from whyhang.model.groups import comparable
 from whyhang.model.history import DEFAULT_GROUP, torch_name
 from whyhang.model.ranks import name_ranks, parse_ranks
@@ -38,7 +38,7 @@ class Timeline(Record, frozen=True):
     remarks: tuple[str, ...]
 
 
-def build_timeline(evidence: Evidence, divergence: Divergence | None, culprits: Collection[int]) -> Timeline | None:
+def build_timeline(evidence: Evidence, divergence: CollectiveId | None, culprits: Collection[int]) -> Timeline | None:
     processes = comparable(evidence.processes)
     histories = {p.rank: p.history for p in processes if p.history and p.history.groups and p.rank is not None}
     name = divergence.group if divergence else _group_of_interest(histories, frozenset(culprits))

@@ -27,7 +27,7 @@ class Side:
 
 
 @dataclasses.dataclass
-class Parting:
+class Divergence:
     sides: list[Side]
     """The largest first."""
     seq: int | None = None
@@ -46,7 +46,7 @@ def site(call: Call) -> Hashable:
     return call.op, own_stack(call.stack)
 
 
-def first_parting(job: Job, group: str, blocked_at: int) -> Parting | None:
+def first_divergence(job: Job, group: str, blocked_at: int) -> Divergence | None:
     """The earliest call after which the members stay out of step, or else the one that they are blocked in."""
     variants = _variants(job, group, blocked_at)
     if len(variants) < 2:
@@ -69,7 +69,7 @@ def first_parting(job: Job, group: str, blocked_at: int) -> Parting | None:
     seq = blocked_at - (length - 1 - place)
     ordered = sorted(sides.values(), key=lambda side: -len(side.ranks))
     wrapped = bool(surplus) and place < _LOOKAHEAD < blocked_at - length
-    return Parting(ordered, seq, wrapped) if ordered[1:] else None
+    return Divergence(ordered, seq, wrapped) if ordered[1:] else None
 
 
 def _variants(job: Job, group: str, last: int) -> list[_Variant]:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from whyhang.analysis.graph import Node, RootCause
 from whyhang.analysis.states import ranks_of
 from whyhang.knowledge.stacks import in_backward, operation_in, own_code, own_frame, place_of, stack_of
-from whyhang.model import Basis, Block, Cause, Divergence, Fact, Frame
+from whyhang.model import Basis, Block, Cause, CollectiveId, Fact, Frame
 
 MAX_GROUPS = 4
 
@@ -24,7 +24,7 @@ class Candidate(NamedTuple):
     involved: Sequence[int] = ()
     """Those that it holds up. `naming` adds the waiters of the bottom, and fills in the fields from `proven` on."""
     branch: Block | None = None
-    divergence: Divergence | None = None
+    divergence: CollectiveId | None = None
     proven: bool = False
     failure_signal: str = ""
     is_lead: bool = False

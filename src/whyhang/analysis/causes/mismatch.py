@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from whyhang.analysis.causes.alignment import Parting, Side, first_parting, site
+from whyhang.analysis.causes.alignment import Divergence, Side, first_divergence, site
 from whyhang.analysis.causes.branches import (
     Guard,
     break_before,
@@ -35,7 +35,7 @@ from whyhang.knowledge.stacks import (
     stack_of,
     with_origin,
 )
-from whyhang.model import Basis, Cause, Divergence, Fact, Frame, Stack, Thread
+from whyhang.model import Basis, Cause, CollectiveId, Fact, Frame, Stack, Thread
 from whyhang.model.states import GPU_WAIT
 
 _NAMES_A_GROUP = re.compile(r"[(,]\s*group\s*=")
@@ -60,20 +60,20 @@ def explain_mismatch(job: JobView, root_cause: RootCause, operations: Sequence[O
         return _explain_unrecorded(job, root_cause, blocked, operations)
     if blocked and (race := explain_race(job, root_cause, blocked)):
         return race
-    parting = first_parting(job, blocked.group or "", blocked.seq or 0) if blocked else None
-    parting = parting or _parting_by_waits(job, operations, blocked)
-    reading = _read(job, parting.sides[0], parting.sides[1])
+    divergence = first_divergence(job, blocked.group or "", blocked.seq or 0) if blocked else None
+    divergence = divergence or _divergence_by_waits(job, operations, blocked)
+    reading = _read(job, divergence.sides[0], divergence.sides[1])
     if any(is_unplaced(waiter) for operation in operations for waiter in operation.waiters):
-        reading = _without_lines(parting.sides[0], parting.sides[1])
-    if not blocked and reading.how != "ran_out" and any(side.call.op == GPU_WAIT for side in parting.sides):
-        return _explain_hosts_apart(job, root_cause, parting.sides)
-    if not blocked and _stacks_cannot_tell(job, parting.sides, bool(reading.guard and reading.guard.about_rank)):
+        reading = _without_lines(divergence.sides[0], divergence.sides[1])
+    if not blocked and reading.how != "ran_out" and any(side.call.op == GPU_WAIT for side in divergence.sides):
+        return _explain_hosts_apart(job, root_cause, divergence.sides)
+    if not blocked and _stacks_cannot_tell(job, divergence.sides, bool(reading.guard and reading.guard.about_rank)):
         return blameless(root_cause, "collective_mismatch", "waiting_apart")
     suspects = reading.culprit.ranks if reading.culprit else []
-    if reading.culprit is parting.sides[1]:
-        suspects = [rank for side in parting.sides[1:] for rank in side.ranks]
+    if reading.culprit is divergence.sides[1]:
+        suspects = [rank for side in divergence.sides[1:] for rank in side.ranks]
     stuck = next((w for op in operations for w in op.waiters if w.rank in suspects), operations[0].waiters[0])
-    silent = (blocked.seq or 0) - (parting.seq or 0) if blocked and parting.seq else 0
+    silent = (blocked.seq or 0) - (divergence.seq or 0) if blocked and divergence.seq else 0
     group, guard = blocked.group or "" if blocked else "", reading.guard
     facts = [_summary(reading, silent)]
     framework = framework_call(_stack(job, reading.extra), reading.how)
@@ -83,13 +83,15 @@ def explain_mismatch(job: JobView, root_cause: RootCause, operations: Sequence[O
         facts += later_break(job, _stack(job, reading.extra), reading.at)
     facts.append(Fact("framework", stack=_stack(job, reading.extra), names=[reading.how]))
     if silent:
-        parted = Fact("parted", group=group, number=parting.seq)
-        facts += [parted._replace(ranks=s.ranks, call=s.call, stack=s.call.stack) for s in parting.sides[:MAX_GROUPS]]
+        parted = Fact("parted", group=group, number=divergence.seq)
+        facts += [
+            parted._replace(ranks=s.ranks, call=s.call, stack=s.call.stack) for s in divergence.sides[:MAX_GROUPS]
+        ]
         facts.append(Fact("paired_wrongly", number=silent))
-    facts += [*waiting(root_cause.waiters), *[Fact("history_wrapped")] * parting.wrapped]
+    facts += [*waiting(root_cause.waiters), *[Fact("history_wrapped")] * divergence.wrapped]
     cause: Cause = "uneven_work" if reading.how == "ran_out" else "collective_mismatch"
-    stuck_at, basis = place_of(stuck.stack or stack_of(stuck)), _basis(operations, parting, reading)
-    divergence = Divergence(group, parting.seq) if blocked and parting.seq else None
+    stuck_at, basis = place_of(stuck.stack or stack_of(stuck)), _basis(operations, divergence, reading)
+    divergence = CollectiveId(group, divergence.seq) if blocked and divergence.seq else None
     return Candidate(
         cause, facts, suspects, reading.at, stuck_at, basis, (), guard.block if guard else None, divergence
     )
@@ -131,16 +133,16 @@ def _stacks_cannot_tell(job: JobView, sides: Sequence[Side], by_rank: bool) -> b
     return not by_rank and (may_be_a_victim or len(sides[0].ranks) == len(sides[1].ranks) > 1)
 
 
-def _parting_by_waits(job: JobView, operations: Sequence[Operation], blocked: Operation | None) -> Parting:
+def _divergence_by_waits(job: JobView, operations: Sequence[Operation], blocked: Operation | None) -> Divergence:
     sides = [Side(op.ranks, op.position.call) for op in sorted(operations, key=lambda op: -len(op.waiters))]
     if blocked and blocked.rivals and len(sides) == 1:  # They have run on, and wait somewhere else.
         theirs = job.frontier.views(blocked.group or "")[blocked.rivals[0]].call(blocked.seq or 0)
         sides = sorted([*sides, Side(blocked.rivals, theirs or sides[0].call)], key=lambda side: -len(side.ranks))
-    return Parting(sides, blocked.seq if blocked else None)
+    return Divergence(sides, blocked.seq if blocked else None)
 
 
-def _basis(operations: Sequence[Operation], parting: Parting, reading: _Reading) -> Basis:
-    lone = len(parting.sides) == 2 and (len(parting.sides[1].ranks) == 1 or reading.guard is not None)
+def _basis(operations: Sequence[Operation], divergence: Divergence, reading: _Reading) -> Basis:
+    lone = len(divergence.sides) == 2 and (len(divergence.sides[1].ranks) == 1 or reading.guard is not None)
     on_hosts = not any(operation.position.on_device for operation in operations)
     return "observed" if any(operation.rivals for operation in operations) or (lone and on_hosts) else "inferred"
 

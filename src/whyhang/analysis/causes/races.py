@@ -4,7 +4,7 @@ from whyhang.analysis.causes.candidates import Candidate, call_site, waiting
 from whyhang.analysis.graph import Operation, RootCause
 from whyhang.analysis.states import JobView
 from whyhang.knowledge.stacks import own_frame, with_origin
-from whyhang.model import Call, Divergence, Fact, State
+from whyhang.model import Call, CollectiveId, Fact, State
 
 
 def explain_race(job: JobView, root_cause: RootCause, blocked: Operation) -> Candidate | None:
@@ -31,5 +31,5 @@ def explain_race(job: JobView, root_cause: RootCause, blocked: Operation) -> Can
         *waiting(root_cause.waiters),
     ]
     stuck_at = own_frame(usual.stack) or call_site(blocked.waiters[0])
-    divergence = Divergence(blocked.group or "", blocked.seq or 0)
+    divergence = CollectiveId(blocked.group or "", blocked.seq or 0)
     return Candidate("collective_mismatch", facts, (), own_frame(stack), stuck_at, divergence=divergence)

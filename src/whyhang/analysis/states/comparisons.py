@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from whyhang.analysis.states.log import FailureSignal, Log, ranks_of, said
-from whyhang.model import Divergence, Event, Fact
+from whyhang.model import CollectiveId, Event, Fact
 
 _MAX_CAMPS = 4
 
@@ -61,7 +61,7 @@ def _launches(comm: Event) -> dict[int, list[str]]:
     return {seq: entry for seq, entry in enumerate(entries, first) if len(entry) == 4}
 
 
-def launched(log: Log, divergence: Divergence | None) -> list[Fact]:
+def launched(log: Log, divergence: CollectiveId | None) -> list[Fact]:
     """NCCL_DEBUG_SUBSYS=COLL says what was launched, and not what finished. The rarest call comes first."""
     comms = [comm for comm in log.of("comm") if "recent" in comm.values]
     if divergence is None:
@@ -91,7 +91,7 @@ def unranked_calls(log: Log) -> Iterator[FailureSignal]:
             seen[seq].add(tuple(call[:3]))
     if first := min((seq for seq, calls in seen.items() if len(calls) > 1), default=None):
         yield FailureSignal(
-            "calls_differ", [Fact("calls_differ", number=first - 1), *launched(log, Divergence("", first))]
+            "calls_differ", [Fact("calls_differ", number=first - 1), *launched(log, CollectiveId("", first))]
         )
     elif len({comm.values.get("issued") for comm in comms}) > 1:
         yield said("calls_lag", [min(comms, key=lambda comm: comm.number("issued") or 0)], (), *launched(log, None))
