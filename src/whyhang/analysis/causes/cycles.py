@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from whyhang.analysis.causes.alignment import site
 from whyhang.analysis.causes.branches import guard_of, loop_left
 from whyhang.analysis.causes.candidates import MAX_GROUPS, Candidate, call_site, waiting
-from whyhang.analysis.causes.habits import Lapse, lapse_of, token
+from whyhang.analysis.causes.habits import MissedCall, missed_call_of, token
 from whyhang.analysis.causes.overtaking import Odd, is_ahead, overtaken
 from whyhang.analysis.causes.streams import in_transfer
 from whyhang.analysis.graph import Node, Operation, RootCause
@@ -22,12 +22,17 @@ _MAX_SUSPECTS = 256
 
 
 def explain_cycle(job: JobView, root_cause: RootCause) -> Candidate:
-    lapses = _lapses(root_cause)
-    for node, lapse in lapses.items():
-        if node.position and node.position.on_device and not lapse.postponed:
-            return _skipped(job, root_cause, [other for other in lapses if lapses[other] == lapse], lapse.expected)
+    missed_calls = _missed_calls(root_cause)
+    for node, missed_call in missed_calls.items():
+        if node.position and node.position.on_device and not missed_call.postponed:
+            return _skipped(
+                job,
+                root_cause,
+                [other for other in missed_calls if missed_calls[other] == missed_call],
+                missed_call.expected,
+            )
     for node in root_cause.operations:
-        if node.operation and not lapses and (ahead := _went_past(job, node.operation, node.targets)):
+        if node.operation and not missed_calls and (ahead := _went_past(job, node.operation, node.targets)):
             return _passed_over(job, root_cause, node.operation, ahead)
     core = _core(root_cause.operations)
     operations = [node.operation for node in core if node.operation]
@@ -36,12 +41,12 @@ def explain_cycle(job: JobView, root_cause: RootCause) -> Candidate:
     inside = [node for node in root_cause.nodes if node.kind == "collective"]
     inside = [node for node in inside if node in awaited and node.targets[0] in in_core] or inside
     transfers = any(operation.op in TRANSFERS for operation in operations)
-    odd = _started_alone(job, inside) or (None if lapses else overtaken(job, core[:_MAX_COMPARED]))
+    odd = _started_alone(job, inside) or (None if missed_calls else overtaken(job, core[:_MAX_COMPARED]))
     if odd is None and not transfers:
-        odd = _odd_one_out(job, inside, operations, lapses)
-    elif odd is None and not lapses:
+        odd = _odd_one_out(job, inside, operations, missed_calls)
+    elif odd is None and not missed_calls:
         odd = _in_a_framework(job, root_cause) or _left_waiting(job, inside)
-    suspects, skipped, added_at = odd or Odd(ranks_of(lapses or inside))
+    suspects, skipped, added_at = odd or Odd(ranks_of(missed_calls or inside))
     first = next((node for node in inside if node.rank in suspects), inside[0])
     if ran_out := _ran_out(job, root_cause, inside):
         return ran_out
@@ -132,20 +137,20 @@ def _is_guessed(job: JobView, node: Node) -> bool:
     return not operation.needs_all or operation.position.presumed or bool(lost and operation.position.on_device)
 
 
-def _lapses(root_cause: RootCause) -> dict[Node, Lapse]:
+def _missed_calls(root_cause: RootCause) -> dict[Node, MissedCall]:
     """The members that have left their own patterns by a call that the cycle waits for, unless all have."""
     suspects = [node for node in root_cause.nodes if node.kind == "collective"][:_MAX_SUSPECTS]
     positions = [node.position for node in suspects if node.position]
     awaited = {token(position.call) for position in positions}
     peers = {position.peer for position in positions}
-    lapses = {
-        node: lapse
+    missed_calls = {
+        node: missed_call
         for node in suspects
         if node.process
-        and (lapse := lapse_of(node.process.history))
-        and (node.rank in peers if lapse.expected.op in TRANSFERS else token(lapse.expected) in awaited)
+        and (missed_call := missed_call_of(node.process.history))
+        and (node.rank in peers if missed_call.expected.op in TRANSFERS else token(missed_call.expected) in awaited)
     }
-    return lapses if len(lapses) < len(suspects) else {}
+    return missed_calls if len(missed_calls) < len(suspects) else {}
 
 
 def _skipped(job: JobView, root_cause: RootCause, nodes: list[Node], call: Call) -> Candidate:
@@ -264,12 +269,12 @@ def _left_waiting(job: JobView, inside: list[Node]) -> Odd | None:
 
 
 def _odd_one_out(
-    job: JobView, inside: list[Node], operations: list[Operation], lapses: dict[Node, Lapse]
+    job: JobView, inside: list[Node], operations: list[Operation], missed_calls: dict[Node, MissedCall]
 ) -> Odd | None:
     """The suspects, and the operation that they passed over, if the rest of the job shows which order is meant."""
-    if lapses:
-        expected = {token(lapse.expected) for lapse in lapses.values()}
-        return Odd(ranks_of(lapses), next((op for op in operations if token(op.position.call) in expected), None))
+    if missed_calls:
+        expected = {token(missed_call.expected) for missed_call in missed_calls.values()}
+        return Odd(ranks_of(missed_calls), next((op for op in operations if token(op.position.call) in expected), None))
     few = operations if len(operations) <= _MAX_COMPARED else []
     usual = [operation for operation in few if _others_made_it(job, operation)]
     if len(usual) == 1:

@@ -19,7 +19,7 @@ _LOOKBACK = 32
 """How many calls a rank may have finished since it left its pattern."""
 
 
-class Lapse(NamedTuple):
+class MissedCall(NamedTuple):
     expected: Call
     postponed: bool
     """It made the call after all, out of turn."""
@@ -29,7 +29,7 @@ def token(call: Call) -> Hashable:
     return site(call) if call.stack else signature(call)
 
 
-def lapse_of(history: History | None) -> Lapse | None:
+def missed_call_of(history: History | None) -> MissedCall | None:
     """A call that had always come next, and in whose place the rank lately made another of its usual ones."""
     if history is None:
         return None
@@ -43,7 +43,7 @@ def lapse_of(history: History | None) -> Lapse | None:
             ((expected, times),) = usual.items()
             if times >= HABIT and followers[now].total() >= HABIT:
                 rest_of_turn = itertools.takewhile(functools.partial(operator.ne, last), tokens[place:])
-                return Lapse(calls[tokens.index(expected)], expected in rest_of_turn)
+                return MissedCall(calls[tokens.index(expected)], expected in rest_of_turn)
         usual[now] += 1
     return None
 
