@@ -42,14 +42,21 @@ def explain_abort(job: JobView, failure_signal: FailureSignal, crash: Candidate)
     in_step = (len(witnesses) > 1 and len(calls) == 1) or all(one.is_usual and not one.strayed for one in witnesses)
     if len(witnesses) == job.world_size - 1 and in_step:
         return crash._replace(facts=[Fact("read_its_log"), *crash.facts])
-    aborted, odd = ranks_of(failure_signal.states), [one for one in witnesses if one.usual and not one.is_usual]
-    if len(odd) == 1 and (peers := [one for one in witnesses if one.is_usual and _clash(one, odd[0])]):
-        first = Fact("size", [odd[0].rank], [one.rank for one in peers], call=odd[0].call, other_call=peers[0].call)
-        facts = [first, _last_call(odd[0]), _last_call(peers[0]), Fact("received_too_much", aborted)]
-        return Candidate(
-            "collective_mismatch", facts, [odd[0].rank], place_of(odd[0].call.stack), involved=list(job.ranks)
+    aborted, outlier = ranks_of(failure_signal.states), [one for one in witnesses if one.usual and not one.is_usual]
+    if len(outlier) == 1 and (peers := [one for one in witnesses if one.is_usual and _clash(one, outlier[0])]):
+        first = Fact(
+            "size", [outlier[0].rank], [one.rank for one in peers], call=outlier[0].call, other_call=peers[0].call
         )
-    facts = [Fact("aborted", aborted), Fact("read_its_log"), *map(_last_call, (odd or witnesses)[:2]), *crash.facts[1:]]
+        facts = [first, _last_call(outlier[0]), _last_call(peers[0]), Fact("received_too_much", aborted)]
+        return Candidate(
+            "collective_mismatch", facts, [outlier[0].rank], place_of(outlier[0].call.stack), involved=list(job.ranks)
+        )
+    facts = [
+        Fact("aborted", aborted),
+        Fact("read_its_log"),
+        *map(_last_call, (outlier or witnesses)[:2]),
+        *crash.facts[1:],
+    ]
     return Candidate("rank_died", facts, basis="inferred")
 
 

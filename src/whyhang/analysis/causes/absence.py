@@ -98,10 +98,10 @@ def _stopped(root_cause: RootCause, candidate: Candidate) -> Candidate:
 
 
 def _never_started(job: JobView, candidate: Candidate) -> Candidate:
-    odd, differences = settings_that_differ(job)
+    outlier, differences = settings_that_differ(job)
     numbers = [process.rank for process in job.processes if process.rank is not None and process.state != "exited"]
     twice = sorted({rank for rank in numbers if numbers.count(rank) > 1})
     first = Fact("never_started", candidate.suspects, twice, number=len(job.ranks), total=job.world_size)
     return candidate._replace(
-        cause="rendezvous", facts=[first, *differences, *candidate.facts], suspects=odd or candidate.suspects
+        cause="rendezvous", facts=[first, *differences, *candidate.facts], suspects=outlier or candidate.suspects
     )

@@ -7,7 +7,7 @@ from whyhang.analysis.causes.alignment import site
 from whyhang.analysis.causes.branches import guard_of, loop_left
 from whyhang.analysis.causes.candidates import MAX_GROUPS, Candidate, call_site, waiting
 from whyhang.analysis.causes.habits import MissedCall, missed_call_of, token
-from whyhang.analysis.causes.overtaking import Odd, is_ahead, overtaken
+from whyhang.analysis.causes.overtaking import Outlier, is_ahead, overtaken
 from whyhang.analysis.causes.streams import in_transfer
 from whyhang.analysis.graph import Node, Operation, RootCause
 from whyhang.analysis.states import JobView, ranks_of, signature
@@ -41,17 +41,17 @@ def explain_cycle(job: JobView, root_cause: RootCause) -> Candidate:
     inside = [node for node in root_cause.nodes if node.kind == "collective"]
     inside = [node for node in inside if node in awaited and node.targets[0] in in_core] or inside
     transfers = any(operation.op in TRANSFERS for operation in operations)
-    odd = _started_alone(job, inside) or (None if missed_calls else overtaken(job, core[:_MAX_COMPARED]))
-    if odd is None and not transfers:
-        odd = _odd_one_out(job, inside, operations, missed_calls)
-    elif odd is None and not missed_calls:
-        odd = _in_a_framework(job, root_cause) or _left_waiting(job, inside)
-    suspects, skipped, added_at = odd or Odd(ranks_of(missed_calls or inside))
+    outlier = _started_alone(job, inside) or (None if missed_calls else overtaken(job, core[:_MAX_COMPARED]))
+    if outlier is None and not transfers:
+        outlier = _odd_one_out(job, inside, operations, missed_calls)
+    elif outlier is None and not missed_calls:
+        outlier = _in_a_framework(job, root_cause) or _left_waiting(job, inside)
+    suspects, skipped, added_at = outlier or Outlier(ranks_of(missed_calls or inside))
     first = next((node for node in inside if node.rank in suspects), inside[0])
     if ran_out := _ran_out(job, root_cause, inside):
         return ran_out
     if skipped and added_at and not transfers:
-        return _one_sided(job, root_cause, inside, Odd(suspects, skipped, added_at), first)
+        return _one_sided(job, root_cause, inside, Outlier(suspects, skipped, added_at), first)
     links = [_link(node) for node in inside[:MAX_GROUPS]]
     at, guard, advice = None, None, Fact("pair_transfers" if transfers else "one_order")
     if skipped:
@@ -95,15 +95,15 @@ def _held_back_by_one_queue(inside: list[Node]) -> Fact | None:
     return None
 
 
-def _one_sided(job: JobView, root_cause: RootCause, inside: list[Node], odd: Odd, culprit: Node) -> Candidate:
+def _one_sided(job: JobView, root_cause: RootCause, inside: list[Node], outlier: Outlier, culprit: Node) -> Candidate:
     """One side made a call that the other never will. That they wait in two groups is only the result."""
-    assert odd.passed_over
-    makers, operation = odd.passed_over.waiters, odd.passed_over
+    assert outlier.passed_over
+    makers, operation = outlier.passed_over.waiters, outlier.passed_over
     lacking = [node for node in inside if node not in makers] or inside
     fact = Fact("added" if culprit in makers else "skipped", ranks_of(makers), ranks_of(lacking), group=operation.group)
     fact = fact._replace(call=operation.position.call)
-    candidate = _mismatch(job, root_cause, fact, odd.suspects, stack_of(makers[0]), lacking[0], culprit)
-    return candidate._replace(went_wrong_at=odd.at, stuck_at=call_site(culprit))
+    candidate = _mismatch(job, root_cause, fact, outlier.suspects, stack_of(makers[0]), lacking[0], culprit)
+    return candidate._replace(went_wrong_at=outlier.at, stuck_at=call_site(culprit))
 
 
 def _ran_out(job: JobView, root_cause: RootCause, inside: list[Node]) -> Candidate | None:
@@ -235,15 +235,15 @@ def _link(node: Node) -> Fact:
     return in_transfer(node, "link")._replace(group=None if operation.op in TRANSFERS else operation.group)
 
 
-def _started_alone(job: JobView, inside: list[Node]) -> Odd | None:
+def _started_alone(job: JobView, inside: list[Node]) -> Outlier | None:
     """A library's thread makes the call for its rank, and was started under a test of the rank."""
     aside = [node for node in inside if node.frame is None and node.thread and node.thread.origin]
     rest = [node for node in inside if node not in aside]
     guard = guard_of(job, stack_of(aside[0]), stack_of(rest[0])) if aside and rest else None
-    return Odd(ranks_of(aside), aside[0].targets[0].operation, guard.frame) if guard and guard.about_rank else None
+    return Outlier(ranks_of(aside), aside[0].targets[0].operation, guard.frame) if guard and guard.about_rank else None
 
 
-def _in_a_framework(job: JobView, root_cause: RootCause) -> Odd | None:
+def _in_a_framework(job: JobView, root_cause: RootCause) -> Outlier | None:
     """Every rank has to make such a call, as with a pipeline's `step`. The fewer are the odd ones, in it or past it."""
     everyone = [node for node in root_cause.waiters if node.position and not node.position.on_device]
     past = [node for node in everyone if not framework_call(stack_of(node), "")]
@@ -253,10 +253,10 @@ def _in_a_framework(job: JobView, root_cause: RootCause) -> Odd | None:
     guard = guard_of(job, stack_of(within[0]), stack_of(past[0]))
     if len(within) == len(past) and not (guard and guard.about_rank):
         return None
-    return Odd(ranks_of(within if len(within) <= len(past) else past), within[0].targets[0].operation)
+    return Outlier(ranks_of(within if len(within) <= len(past) else past), within[0].targets[0].operation)
 
 
-def _left_waiting(job: JobView, inside: list[Node]) -> Odd | None:
+def _left_waiting(job: JobView, inside: list[Node]) -> Outlier | None:
     """A rank that went on to a collective, while its peer waits in a transfer that no condition of its own led to."""
     moving = [node for node in inside if node.position and node.position.call.op in TRANSFERS]
     gone = [node for node in inside if node not in moving]
@@ -265,29 +265,31 @@ def _left_waiting(job: JobView, inside: list[Node]) -> Odd | None:
     if is_ahead(job, gone[0], moving[0]) is False:
         return None
     guard = guard_of(job, stack_of(moving[0]), stack_of(gone[0]))
-    return None if guard and not guard.about_rank else Odd(ranks_of(gone), moving[0].targets[0].operation)
+    return None if guard and not guard.about_rank else Outlier(ranks_of(gone), moving[0].targets[0].operation)
 
 
 def _odd_one_out(
     job: JobView, inside: list[Node], operations: list[Operation], missed_calls: dict[Node, MissedCall]
-) -> Odd | None:
+) -> Outlier | None:
     """The suspects, and the operation that they passed over, if the rest of the job shows which order is meant."""
     if missed_calls:
         expected = {token(missed_call.expected) for missed_call in missed_calls.values()}
-        return Odd(ranks_of(missed_calls), next((op for op in operations if token(op.position.call) in expected), None))
+        return Outlier(
+            ranks_of(missed_calls), next((op for op in operations if token(op.position.call) in expected), None)
+        )
     few = operations if len(operations) <= _MAX_COMPARED else []
     usual = [operation for operation in few if _others_made_it(job, operation)]
     if len(usual) == 1:
-        return Odd(ranks_of(set(inside) - set(usual[0].waiters)), usual[0])
+        return Outlier(ranks_of(set(inside) - set(usual[0].waiters)), usual[0])
     if operations[0].position.on_device and len({len(job.members(op.group or "")) for op in operations}) > 1:
         return None  # A larger group gathers a larger crowd, whoever is wrong.
     crowds = collections.Counter(site(op.position.call) for op in operations for _ in op.waiters).most_common()
     if len(crowds) == 2 and crowds[0][1] > crowds[1][1]:
-        return Odd(ranks_of(n for n in inside if n.position and site(n.position.call) == crowds[1][0]))
+        return Outlier(ranks_of(n for n in inside if n.position and site(n.position.call) == crowds[1][0]))
     fewer, *more = sorted(operations, key=lambda operation: len(operation.waiters))
     is_one_team = len(more) == 1 and job.members(fewer.group or "") == job.members(more[0].group or "")
     if is_one_team and len(fewer.waiters) < len(more[0].waiters):
-        return Odd(ranks_of(fewer.waiters))
+        return Outlier(ranks_of(fewer.waiters))
     return None
 
 

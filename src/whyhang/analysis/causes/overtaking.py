@@ -14,13 +14,13 @@ from whyhang.model import Frame
 from whyhang.model.states import TRANSFERS
 
 
-class Odd(NamedTuple):
+class Outlier(NamedTuple):
     suspects: tuple[int, ...]
     passed_over: Operation | None = None
     at: Frame | None = None
 
 
-def overtaken(job: JobView, operations: list[Node]) -> Odd | None:
+def overtaken(job: JobView, operations: list[Node]) -> Outlier | None:
     """A collective whose absent members are past it: they skipped it, unless those in it have added a call."""
     for node in operations:
         operation, ahead = node.operation, node.targets
@@ -35,10 +35,10 @@ def overtaken(job: JobView, operations: list[Node]) -> Odd | None:
         if len(operation.waiters) <= len(ahead) and (call := added_call(mine, theirs)):
             guard = guard_of(job, call.stack, ahead[0].stack)
             if guard and guard.jumps and not guard.about_rank:  # Only a jump, and no choice of theirs, parts them.
-                return Odd(ranks_of(ahead), operation, replace(guard.frame, line=guard.block.line))
-            return Odd(ranks_of(operation.waiters), operation, own_frame(call.stack))
+                return Outlier(ranks_of(ahead), operation, replace(guard.frame, line=guard.block.line))
+            return Outlier(ranks_of(operation.waiters), operation, own_frame(call.stack))
         if len(operation.waiters) > len(ahead) or site(operation.position.call) in map(site, theirs.calls):
-            return Odd(ranks_of(ahead), operation)
+            return Outlier(ranks_of(ahead), operation)
     return None
 
 

@@ -19,10 +19,10 @@ def fingerprints(log: Log) -> Iterator[FailureSignal]:
     for event in {event.values.get("member"): event for event in [*prints, *own.values()]}.values():
         alike[tuple(map(event.values.get, ("op", "shape", "dtype", "seq")))].append(event)
     if camps := sorted(alike.values(), key=len):
-        odd = ranks_of(camps[0]) if len(camps) == 2 and len(camps[0]) == 1 < len(camps[1]) else ()
+        outlier = ranks_of(camps[0]) if len(camps) == 2 and len(camps[0]) == 1 < len(camps[1]) else ()
         parts = [Fact("fingerprint_of", ranks_of(camp), events=camp) for camp in camps[:_MAX_CAMPS]]
-        fact = Fact("fingerprint", odd, parts=parts, events=prints)
-        yield FailureSignal("fingerprint", [fact], odd, waiting=ranks_of(camps[1]) if odd else ())
+        fact = Fact("fingerprint", outlier, parts=parts, events=prints)
+        yield FailureSignal("fingerprint", [fact], outlier, waiting=ranks_of(camps[1]) if outlier else ())
 
 
 def late_ranks(log: Log) -> Iterator[FailureSignal]:

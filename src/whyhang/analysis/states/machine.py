@@ -81,8 +81,8 @@ def ras(log: Log) -> Iterator[FailureSignal]:
         failure_signal = said("ras_behind", behind, ranks_of(behind))
         is_one_reading = behind[0].quote and len(failure_signal.points_at) != 1
         yield failure_signal._replace(kind="ras_several_behind") if is_one_reading or missing else failure_signal
-    elif odd := ahead or log.of("ras_status"):
-        yield said("ras_mismatch", odd)
+    elif outlier := ahead or log.of("ras_status"):
+        yield said("ras_mismatch", outlier)
 
 
 def host_tables(log: Log) -> Iterator[FailureSignal]:
