@@ -23,7 +23,7 @@ from whyhang.readers.logs import (
 )
 from whyhang.readers.logs.assemble import assemble
 from whyhang.readers.logs.family import Family
-from whyhang.readers.logs.keeping import Sightings
+from whyhang.readers.logs.keeping import LogMatches
 from whyhang.readers.logs.lines import Speaker
 from whyhang.readers.logs.scan import Scanner
 from whyhang.readers.logs.sources import NotALog, list_files, name_of, read_blocks
@@ -59,18 +59,18 @@ def read_logs(
 ) -> Evidence:
     """Files, gzip files, folders, or `-` for standard input. `progress` gets the bytes read since its last call."""
     families = [family() for family in FAMILIES]
-    scanner, sightings = Scanner(families), Sightings()
+    scanner, log_matches = Scanner(families), LogMatches()
     files, passed_over = list_files(paths), []
     for path in files:
         named = _RANK_IN_NAME.search(path.name)
         try:
             blocks = tap(read_blocks(path, progress))
-            sightings.add(scanner.scan(blocks, Speaker(name_of(path), named and int(named[1]))))
+            log_matches.add(scanner.scan(blocks, Speaker(name_of(path), named and int(named[1]))))
         except NotALog as error:
             passed_over.append(str(error))
     for family in families:
-        sightings.add(family.finish())
-    evidence = assemble(sightings)
+        log_matches.add(family.finish())
+    evidence = assemble(log_matches)
     for family in families:
         evidence = family.amend(evidence)
     names = ", ".join(name_of(path) for path in paths[:3]) + ", ..." * (len(paths) > 3)

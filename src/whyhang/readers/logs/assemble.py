@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from whyhang.model import Error, Event, Evidence, Gap, Process, Quote, Thread
 from whyhang.model.secrets import scrub
-from whyhang.readers.logs.family import Sighting
+from whyhang.readers.logs.family import LogMatch
 from whyhang.readers.logs.histories import build_history
 from whyhang.readers.logs.identity import Identities
-from whyhang.readers.logs.keeping import Sightings
+from whyhang.readers.logs.keeping import LogMatches
 from whyhang.readers.logs.superseded import drop_superseded
 
 _OF_A_PROCESS = frozenset({
@@ -20,13 +20,13 @@ _FREE_TEXT = ("message", "whole", "because", "reason", "how", "text", "name")
 _ON_GPU = frozenset({"timeout", "dump_signal", "watchdog_stuck", "comm", "out_of_memory", "gpu", "link", "version"})
 
 
-def assemble(kept: Sightings) -> Evidence:
-    sightings = sorted(kept, key=lambda seen: seen.order)
-    sightings = drop_superseded(sightings)
-    identities = Identities(sightings)
+def assemble(kept: LogMatches) -> Evidence:
+    log_matches = sorted(kept, key=lambda seen: seen.order)
+    log_matches = drop_superseded(log_matches)
+    identities = Identities(log_matches)
     events: list[Event] = []
-    owned: dict[object, list[Sighting]] = defaultdict(list)
-    for seen in sightings:
+    owned: dict[object, list[LogMatch]] = defaultdict(list)
+    for seen in log_matches:
         rank, host, pid = identities.rank(seen), identities.host(seen), identities.pid(seen)
         events.append(_event(seen, rank, host, pid))
         if seen.kind in _OF_A_PROCESS and seen.role != "launcher":
@@ -34,9 +34,9 @@ def assemble(kept: Sightings) -> Evidence:
                 owned[rank].append(seen)
             elif seen.kind in ("thread", "error") or (seen.kind == "timeout" and "repeat" not in seen.values):
                 owned[(host, pid) if pid else (seen.speaker, seen.kind == "thread" or seen.order)].append(seen)
-    groups = {s.values.get("guid", s.values.get("pg")) for s in sightings if s.kind in ("counters", "group")}
+    groups = {s.values.get("guid", s.values.get("pg")) for s in log_matches if s.kind in ("counters", "group")}
     usual = groups.pop() if len(groups) == 1 else None
-    on_gpu = any(seen.kind in _ON_GPU for seen in sightings)
+    on_gpu = any(seen.kind in _ON_GPU for seen in log_matches)
     processes = [
         replace(_process(key if isinstance(key, int) else None, own, identities, usual), uses_gpu=on_gpu)
         for key, own in owned.items()
@@ -48,7 +48,7 @@ def assemble(kept: Sightings) -> Evidence:
     return Evidence("logs", tuple(processes), events=tuple(events), gaps=gaps)
 
 
-def _event(seen: Sighting, rank: int | None, host: str | None, pid: int | None) -> Event:
+def _event(seen: LogMatch, rank: int | None, host: str | None, pid: int | None) -> Event:
     """Scrubs the sighting too, for the process that is built from it."""
     seen.quote = Quote(seen.quote.file, seen.quote.line, scrub(seen.quote.text))
     seen.values |= {name: scrub(seen.values[name]) for name in _FREE_TEXT if name in seen.values}
@@ -57,7 +57,7 @@ def _event(seen: Sighting, rank: int | None, host: str | None, pid: int | None) 
     return Event(seen.kind, values.pop("text", seen.quote.text), rank, host, values, seen.quote, seen.stack)
 
 
-def _process(rank: int | None, own: list[Sighting], identities: Identities, usual_group: str | None) -> Process:
+def _process(rank: int | None, own: list[LogMatch], identities: Identities, usual_group: str | None) -> Process:
     errors = [seen for seen in own if seen.kind == "error"]
     return Process(
         rank,
@@ -70,13 +70,13 @@ def _process(rank: int | None, own: list[Sighting], identities: Identities, usua
     )
 
 
-def _error(seen: Sighting) -> Error:
+def _error(seen: LogMatch) -> Error:
     thread = seen.values.get("thread")
     fate = "ended_thread" if thread else "fatal"
     return Error(seen.values["type"], seen.values["message"], fate, seen.stack, thread=thread, quote=seen.quote)  # type: ignore[arg-type]
 
 
-def _threads(own: list[Sighting]) -> tuple[Thread, ...]:
+def _threads(own: list[LogMatch]) -> tuple[Thread, ...]:
     """The last dump; or else where Ctrl-C, a time-out or a peer's end found the process."""
     if dumped := [seen for seen in own if seen.kind == "thread"]:
         return tuple(

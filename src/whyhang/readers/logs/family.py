@@ -14,7 +14,7 @@ _MAX_MATCH = 40_000
 
 
 @dataclass(slots=True)
-class Sighting:
+class LogMatch:
     """One statement in a log. It becomes an `Event` of the same kind and values."""
 
     kind: str
@@ -52,16 +52,16 @@ class Passage:
         self.starts = [0, *itertools.accumulate(len(line.text) + 1 for line in lines)]
         self.end = self.starts[own]
 
-    def find(self, rules: Iterable[Rule], start: int = 0, stop: int | None = None) -> Iterator[Sighting]:
+    def find(self, rules: Iterable[Rule], start: int = 0, stop: int | None = None) -> Iterator[LogMatch]:
         """What begins between two offsets, in the order of the text."""
         stop = self.end if stop is None else stop
         matches = ((kind, m) for kind, pattern in rules for m in pattern.finditer(self.text, start, stop + _MAX_MATCH))
         found = [(kind, match) for kind, match in matches if match.start() < stop]
         for kind, match in sorted(found, key=lambda pair: pair[1].start()):
             values = {name: " ".join(value.split()) for name, value in match.groupdict().items() if value}
-            yield self.sighting(kind, values, match.start(), match.end())
+            yield self.log_match(kind, values, match.start(), match.end())
 
-    def sighting(self, kind: str, values: dict[str, str], start: int, end: int) -> Sighting:
+    def log_match(self, kind: str, values: dict[str, str], start: int, end: int) -> LogMatch:
         index = self._line_at(start)
         line = self.lines[index]
         stop = self.starts[self._line_at(max(start, end - 1)) + 1] - 1
@@ -69,26 +69,26 @@ class Passage:
             start = self.starts[index]
         text = " ".join(f"{line.labels[-100:]} {self.text[start : min(stop, start + MAX_QUOTE)]}".split())
         quote = Quote(line.speaker.file, line.number, text + "..." * (stop > start + MAX_QUOTE))
-        return Sighting(kind, values, line.speaker, quote, self.first_order + end)
+        return LogMatch(kind, values, line.speaker, quote, self.first_order + end)
 
-    def around(self, sighting: Sighting, before: int, after: int) -> tuple[str, str]:
+    def around(self, log_match: LogMatch, before: int, after: int) -> tuple[str, str]:
         """Its line up to the end of the match; and the rest of the message, which may go on in the next lines."""
-        at = sighting.order - self.first_order
+        at = log_match.order - self.first_order
         index = last = self._line_at(at - 1)
         for line in self.lines[index + 1 : index + 8]:
-            if line.speaker not in (sighting.speaker, Speaker(line.speaker.file)) or LIKELY_START.match(line.text):
+            if line.speaker not in (log_match.speaker, Speaker(line.speaker.file)) or LIKELY_START.match(line.text):
                 break
             last += 1
         start, stop = max(self.starts[index], at - before), min(self.starts[last + 1] - 1, at + after)
         return self.text[start:at], self.text[at:stop]
 
-    def after(self, sighting: Sighting) -> tuple[int, int]:
+    def after(self, log_match: LogMatch) -> tuple[int, int]:
         """Where the next thing that its writer says begins and ends."""
-        at = sighting.order - self.first_order
+        at = log_match.order - self.first_order
         first = self._line_at(at - 1)
         for index, line in enumerate(self.lines[first : first + 20], first):
             start, end = max(at + 1, self.starts[index]), self.starts[index + 1] - 1
-            if line.speaker == sighting.speaker and start < end:
+            if line.speaker == log_match.speaker and start < end:
                 return start, end
         return at, at
 
@@ -107,10 +107,10 @@ class Family:
         """Take from a long log, before it is read, what can be read faster than by rules. Line breaks must stay."""
         return block
 
-    def read(self, passage: Passage) -> Iterable[Sighting]:
+    def read(self, passage: Passage) -> Iterable[LogMatch]:
         return passage.find(self.rules)
 
-    def finish(self) -> Iterable[Sighting]:
+    def finish(self) -> Iterable[LogMatch]:
         """What was held back until the input ended."""
         return ()
 

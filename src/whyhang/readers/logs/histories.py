@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from whyhang.model import Call, GroupLog, History, Pending
 from whyhang.model.history import DEFAULT_GROUP, pack_calls
-from whyhang.readers.logs.family import Sighting
+from whyhang.readers.logs.family import LogMatch
 
 _OPS = {
     "allreduce": "all_reduce",
@@ -26,12 +26,12 @@ def _op_name(logged: str) -> str:
     return _OPS.get(name, name)
 
 
-def _count(seen: Sighting, name: str) -> int | None:
+def _count(seen: LogMatch, name: str) -> int | None:
     number = seen.number(name)
     return None if number is None else 0 if not 0 <= number < _GARBAGE_FROM else number
 
 
-def _group_name(seen: Sighting, rank: int | None) -> str:
+def _group_name(seen: LogMatch, rank: int | None) -> str:
     """Only the GUID is shared between ranks. Without it, a group is known to be shared only if it spans the job."""
     if "guid" in seen.values:
         return seen.values["guid"]
@@ -41,7 +41,7 @@ def _group_name(seen: Sighting, rank: int | None) -> str:
     return f"unknown {seen.order}"
 
 
-def build_history(own: list[Sighting], rank: int | None, usual_group: str | None) -> History | None:
+def build_history(own: list[LogMatch], rank: int | None, usual_group: str | None) -> History | None:
     """`usual_group` is the one group that other ranks name, for a time-out whose next line is not in the log."""
     groups: dict[str, GroupLog] = {}
     for seen in sorted(own, key=lambda seen: seen.kind == "counters"):
@@ -60,10 +60,10 @@ def build_history(own: list[Sighting], rank: int | None, usual_group: str | None
     return _enqueued(own)
 
 
-def _timed_out(own: list[Sighting], rank: int | None, usual_group: str | None) -> list[Pending]:
+def _timed_out(own: list[LogMatch], rank: int | None, usual_group: str | None) -> list[Pending]:
     """The earliest time-out in each group. Before torch 2.14 its line names no group: the rank's next lines do."""
     stack = next((seen.stack for seen in own if seen.kind == "collective_stack"), ())
-    tags: dict[str | None, list[Sighting]] = defaultdict(list)
+    tags: dict[str | None, list[LogMatch]] = defaultdict(list)
     for seen in own:
         if seen.kind in ("counters", "group"):
             tags[seen.values.get("seq")].append(seen)
@@ -85,7 +85,7 @@ def _timed_out(own: list[Sighting], rank: int | None, usual_group: str | None) -
     return list(pending.values())
 
 
-def _tag_of(timeout: Sighting, tags: list[Sighting]) -> Sighting | None:
+def _tag_of(timeout: LogMatch, tags: list[LogMatch]) -> LogMatch | None:
     """The line that names the group of a time-out. Several groups may time out at the same number."""
     guid = timeout.values.get("guid")
     fitting = [tag for tag in tags[-_MAX_GROUPS_AT_A_NUMBER:] if guid in (None, tag.values.get("guid"))]
@@ -95,7 +95,7 @@ def _tag_of(timeout: Sighting, tags: list[Sighting]) -> Sighting | None:
     return fitting[-1] if fitting else None
 
 
-def _has_started(counters: Sighting | None, seq: int | None) -> bool | None:
+def _has_started(counters: LogMatch | None, seq: int | None) -> bool | None:
     """Whether the GPU began that collective. Without TORCH_NCCL_ENABLE_TIMING=1, torch 2.14's count stays at -1."""
     last_started = _count(counters, "started") if counters else None
     if not last_started or seq is None:
@@ -103,7 +103,7 @@ def _has_started(counters: Sighting | None, seq: int | None) -> bool | None:
     return last_started >= seq
 
 
-def _enqueued(own: list[Sighting]) -> History | None:
+def _enqueued(own: list[LogMatch]) -> History | None:
     """From NCCL's per-collective lines, which say nothing of completion."""
     calls: dict[Call, int] = {}
     groups = []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from whyhang.model import Event, Evidence, Gpu, Machine
-from whyhang.readers.logs.family import Family, Passage, Sighting, rule
+from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
 
 _BUS = r"(?P<bus_id>(?:[0-9A-Fa-f]{4,8}:)?[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}(?:\.\d)?)"
 _MAX_GPUS = 64
@@ -87,7 +87,7 @@ class Inventory(Family):
         self._gpus: dict[int, Gpu] = {}
         self._facts: dict[str, str] = {}
 
-    def read(self, passage: Passage) -> Iterator[Sighting]:
+    def read(self, passage: Passage) -> Iterator[LogMatch]:
         for seen in passage.find(self.rules):
             if seen.kind == "fact":
                 self._facts |= seen.values

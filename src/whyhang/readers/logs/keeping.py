@@ -4,7 +4,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 
 from whyhang.model import Gap
-from whyhang.readers.logs.family import Sighting
+from whyhang.readers.logs.family import LogMatch
 
 MAX_OF_A_KIND = 20_000
 MAX_OF_AN_ENDING = 100_000
@@ -16,16 +16,16 @@ _COUNTED = ("gloo_timeout", "peer_gone", "error", "allocation_failed")
 """Unlabelled ranks write the very same line, and so does the allocator's second try."""
 
 
-class Sightings:
+class LogMatches:
     """The latest of each distinct statement. Past a limit, the first and the last of a kind are kept."""
 
     def __init__(self) -> None:
-        self._first: dict[str, dict[object, Sighting]] = defaultdict(dict)
-        self._last: dict[str, OrderedDict[object, Sighting]] = defaultdict(OrderedDict)
-        self._dropped: dict[str, Sighting] = {}
+        self._first: dict[str, dict[object, LogMatch]] = defaultdict(dict)
+        self._last: dict[str, OrderedDict[object, LogMatch]] = defaultdict(OrderedDict)
+        self._dropped: dict[str, LogMatch] = {}
 
-    def add(self, sightings: Iterable[Sighting]) -> None:
-        for seen in sightings:
+    def add(self, log_matches: Iterable[LogMatch]) -> None:
+        for seen in log_matches:
             shelf, limit = _shelf(seen)
             first, last = self._first[shelf], self._last[shelf]
             key = (seen.speaker, seen.stack, *([seen.values["type"]] if _is_caught(seen) else seen.values.items()))
@@ -36,12 +36,12 @@ class Sightings:
             if len(first) + len(last) > limit:
                 self._dropped[shelf] = last.popitem(last=False)[1]
 
-    def __iter__(self) -> Iterator[Sighting]:
+    def __iter__(self) -> Iterator[LogMatch]:
         for kept in (*self._first.values(), *self._last.values()):
             yield from kept.values()
         for shelf, seen in self._dropped.items():
             if shelf in _ENDINGS:  # A rank that seems silent may not have been.
-                yield Sighting("folded", {"limit": str(MAX_OF_AN_ENDING)}, seen.speaker, seen.quote, seen.order)
+                yield LogMatch("folded", {"limit": str(MAX_OF_AN_ENDING)}, seen.speaker, seen.quote, seen.order)
 
     def gaps(self) -> list[Gap]:
         why = f"of over {MAX_OF_A_KIND:,} distinct lines of a kind, only the first and the last are kept"
@@ -50,11 +50,11 @@ class Sightings:
         return [Gap(f"some lines up to {quote.file}:{quote.line}", why, remedy) for quote in dropped[:1]]
 
 
-def _is_caught(seen: Sighting) -> bool:
+def _is_caught(seen: LogMatch) -> bool:
     return seen.kind == "error" and seen.role == "own" and bool(seen.stack) and "uncaught" not in seen.values
 
 
-def _shelf(seen: Sighting) -> tuple[str, int]:
+def _shelf(seen: LogMatch) -> tuple[str, int]:
     """Lines push out only those on their own shelf."""
     if seen.kind in _ROUTINE:
         return f"{seen.kind} {seen.quote.file}", _RECENT_PROGRESS

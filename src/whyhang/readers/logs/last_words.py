@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from whyhang.knowledge.errors import role_of
 from whyhang.model import Error
-from whyhang.readers.logs.family import Family, Passage, Sighting, rule
+from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
 
 _BEGINNINGS = (
     r"error: (?:unrecognized arguments|the following arguments are required|argument -|ambiguous option)",
@@ -42,7 +42,7 @@ class LastWords(Family):
         rule("uncaught", r"what\(\):(?: what\(\):){0,8} (?P<message>[^\n]{8,400})"),
     )
 
-    def read(self, passage: Passage) -> Iterator[Sighting]:
+    def read(self, passage: Passage) -> Iterator[LogMatch]:
         for seen in passage.find(self.rules):
             # C++ ends a process in the same way for a time-out or a lost peer, and those have readers of their own.
             role = (

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Iterator
 
-from whyhang.readers.logs.family import Family, Passage, Sighting, rule
+from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
 
 _HOST = r"(?P<host>[\w.-]{1,253})"
 _SIGNAL = r"(?P<signal>SIG[A-Z]{2,6}?(?=[^A-Z]|$))"
@@ -81,7 +81,7 @@ class Launchers(Family):
         rule("finished", r"Process <pid> exits successfully|worker group successfully finished"),
     )
 
-    def read(self, passage: Passage) -> Iterator[Sighting]:
+    def read(self, passage: Passage) -> Iterator[LogMatch]:
         for seen in passage.find(self.rules):
             values = seen.values
             if seen.kind == "exit" and "status" not in values:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from whyhang.model import Evidence, Gap
 from whyhang.model.text import as_text
 from whyhang.readers.logs.call_lines import MAX_COMMUNICATORS, OPERATIONS, RECENT_CALLS, CallLines, Run, call_entry
-from whyhang.readers.logs.family import Family, Passage, Sighting, rule
+from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
 from whyhang.readers.logs.lines import LIKELY_START, Speaker, split_lines
 
 _REASON = r"(?P<reason>[A-Z][a-z]{1,20}(?:\x20[a-z]{1,20}\b){0,4})"
@@ -35,13 +35,13 @@ _MESSAGE_CHARACTERS = 400
 
 @dataclass
 class _Communicator:
-    last: Sighting
+    last: LogMatch
     values: dict[str, str] = field(default_factory=dict)
     issued: int = 0
     counted: bool = True
     recent: deque[tuple[bytes, int]] = field(default_factory=lambda: deque(maxlen=RECENT_CALLS))
 
-    def add(self, run: Run, last: Sighting) -> None:
+    def add(self, run: Run, last: LogMatch) -> None:
         if not self.issued and "from_start" not in self.values:
             self.issued = run.first_number
             self.values |= {"size": last.values["size"]} if "size" in last.values else {}
@@ -126,7 +126,7 @@ class Nccl(Family):
             self._sifted = {unlabelled: CallLines()}
         return self._sifted[unlabelled].sift(block, line)
 
-    def read(self, passage: Passage) -> Iterator[Sighting]:
+    def read(self, passage: Passage) -> Iterator[LogMatch]:
         for seen in passage.find(self.rules):
             self._order = seen.order
             if seen.kind in _ALSO_AT_INFO and _is_survived(passage, seen):
@@ -153,7 +153,7 @@ class Nccl(Family):
                     if seen.kind == "call":
                         self._communicator(seen).add(run, seen)
 
-    def _communicator(self, seen: Sighting) -> _Communicator:
+    def _communicator(self, seen: LogMatch) -> _Communicator:
         """Past the limit, the one that has been quiet for longest is forgotten."""
         key = (seen.speaker, seen.values["comm"])
         comm = self._communicators.setdefault(key, _Communicator(seen))
@@ -163,7 +163,7 @@ class Nccl(Family):
             self._has_dropped = True
         return comm
 
-    def _note(self, seen: Sighting) -> None:
+    def _note(self, seen: LogMatch) -> None:
         comm, values = self._communicator(seen), seen.values
         if seen.kind == "call":
             call = call_entry(*(values[name].encode() for name in ("op", "count", "datatype")))
@@ -178,7 +178,7 @@ class Nccl(Family):
             comm.last = seen
         comm.values |= values
 
-    def finish(self) -> Iterator[Sighting]:
+    def finish(self) -> Iterator[LogMatch]:
         self._catch_up("", math.inf)
         for comm in self._communicators.values():
             if comm.recent:
@@ -186,14 +186,14 @@ class Nccl(Family):
                 comm.values |= {"issued": str(comm.issued), "recent": recent}
                 comm.recent.clear()
                 comm.values |= {"counted": "yes"} if comm.counted and comm.issued > 1 else {}
-            yield Sighting("comm", comm.values, comm.last.speaker, comm.last.quote, comm.last.order)
+            yield LogMatch("comm", comm.values, comm.last.speaker, comm.last.quote, comm.last.order)
 
     def amend(self, evidence: Evidence) -> Evidence:
         gap = Gap("NCCL's early lines", f"only the last {MAX_COMMUNICATORS:,} communicators are kept")
         return replace(evidence, gaps=(*evidence.gaps, *[gap] * self._has_dropped))
 
 
-def _is_survived(passage: Passage, failure: Sighting) -> bool:
+def _is_survived(passage: Passage, failure: LogMatch) -> bool:
     """Whether NCCL went on after it. Torch's "Last error" repeats a warning without its level."""
     before, after = passage.around(failure, _MESSAGE_CHARACTERS, _MESSAGE_CHARACTERS)
     if levels := _LEVEL.findall(before):
@@ -201,9 +201,9 @@ def _is_survived(passage: Passage, failure: Sighting) -> bool:
     return bool(_GOES_ON.search(after))
 
 
-def _last_error(passage: Passage, heading: Sighting) -> Iterator[Sighting]:
+def _last_error(passage: Passage, heading: LogMatch) -> Iterator[LogMatch]:
     """Torch prints NCCL's latest warning under this heading, or nothing."""
     start, end = passage.after(heading)
     text = passage.text[start:end]
     if text and not LIKELY_START.match(text):
-        yield passage.sighting("nccl_last", {"reason": text[:200]}, start, end)
+        yield passage.log_match("nccl_last", {"reason": text[:200]}, start, end)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from whyhang.knowledge.errors import role_of
 from whyhang.model import Error
-from whyhang.readers.logs.family import Family, Passage, Sighting, rule
+from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
 
 _TAG = r"\[TC\] \[rank=<member>\] \[name=(?P<guid>[^\]]{0,100})\] "
 _ROUND_MS = 1000
@@ -22,7 +22,7 @@ class Nccl2Watchdog(Family):
         rule("error", rf"{_TAG}(?P<message>(?:nccl hit a|A)sync error on rank \d{{1,6}}:[^\n]{{0,200}})"),
     )
 
-    def read(self, passage: Passage) -> Iterator[Sighting]:
+    def read(self, passage: Passage) -> Iterator[LogMatch]:
         for seen in passage.find(self.rules):
             if "guid" in seen.values:
                 seen.values["guid"] = seen.values["guid"].replace(" ", "")  # A pasted line may be wrapped there.

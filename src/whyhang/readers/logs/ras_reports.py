@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from whyhang.readers import ras
-from whyhang.readers.logs.family import Family, Passage, Sighting
+from whyhang.readers.logs.family import Family, LogMatch, Passage
 from whyhang.readers.logs.lines import Speaker
 
 
@@ -14,7 +14,7 @@ class Ras(Family):
     def __init__(self) -> None:
         self._passages: list[Passage] = []
 
-    def read(self, passage: Passage) -> Iterator[Sighting]:
+    def read(self, passage: Passage) -> Iterator[LogMatch]:
         """A report of thousands of ranks spans passages, and must be compared as one."""
         held = self._passages
         same_file = held and held[0].lines[0].speaker.file == passage.lines[0].speaker.file
@@ -23,7 +23,7 @@ class Ras(Family):
             yield from self.finish()
         self._passages.append(passage)
 
-    def finish(self) -> Iterator[Sighting]:
+    def finish(self) -> Iterator[LogMatch]:
         parts, self._passages = self._passages, []
         if not parts:
             return
@@ -32,6 +32,6 @@ class Ras(Family):
         # Only the last of several reports holds.
         start = max(0, whole.text.rfind("Job summary"), whole.text.rfind('"nccl_version"'))
         for at, event in ras.locate_events(whole.text[start:].replace("\n", " ")):
-            seen = whole.sighting(event.kind, event.values | {"text": event.text}, start + at, start + at)
+            seen = whole.log_match(event.kind, event.values | {"text": event.text}, start + at, start + at)
             seen.speaker = Speaker(seen.speaker.file, event.rank, host=event.host)
             yield seen

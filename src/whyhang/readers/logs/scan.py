@@ -4,7 +4,7 @@ import string
 from collections.abc import Iterable, Iterator, Sequence
 
 from whyhang.model.text import as_text
-from whyhang.readers.logs.family import Family, Passage, Sighting
+from whyhang.readers.logs.family import Family, LogMatch, Passage
 from whyhang.readers.logs.lines import Line, Speaker, split_lines
 
 _FOLD = bytes.maketrans(string.ascii_uppercase.encode() + b"\r", string.ascii_lowercase.encode() + b"\n")
@@ -35,7 +35,7 @@ class Scanner:
                 self._cues_by_word.setdefault(_words(cue[start : start + 4])[0], []).append(cue)
         self._order = 0
 
-    def scan(self, blocks: Iterable[bytes], unlabelled: Speaker) -> Iterator[Sighting]:
+    def scan(self, blocks: Iterable[bytes], unlabelled: Speaker) -> Iterator[LogMatch]:
         lines: list[Line] = []
         for number, text in self._worth_reading(blocks, unlabelled):
             for line in split_lines(text, number, unlabelled):
@@ -49,9 +49,9 @@ class Scanner:
         if lines:
             last = Passage(lines, len(lines), self._order)
             yield from self._read(last)
-            yield last.sighting("end", {}, last.starts[-2], last.end - 1)
+            yield last.log_match("end", {}, last.starts[-2], last.end - 1)
 
-    def _read(self, passage: Passage) -> Iterator[Sighting]:
+    def _read(self, passage: Passage) -> Iterator[LogMatch]:
         self._order += passage.end
         gist = passage.text.encode().translate(_FOLD, _NOT_LETTERS + b"\n")
         for family, cues in self._families:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from whyhang.knowledge.stacks import is_launcher
-from whyhang.readers.logs.family import Family, Passage, Sighting, rule
+from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
 from whyhang.readers.logs.lines import SCHEDULER, WORKER, Speaker
 from whyhang.readers.logs.tracebacks import FILE, FUNCTION, MAX_FRAMES, MAX_WRITERS, frame_of
 
@@ -16,7 +16,7 @@ class _Dump:
     number: int = 0
     headers: list[dict[str, str]] = field(default_factory=list)
     """People merge the headers of processes that have the same stack."""
-    thread: Sighting | None = None
+    thread: LogMatch | None = None
     heading: dict[str, str] = field(default_factory=dict)
     """`Rank 3:`, as people write above a dump."""
     threads: int = 0
@@ -52,7 +52,7 @@ class StackDumps(Family):
         self._dumps: dict[Speaker, _Dump] = {}
         self._count = 0
 
-    def read(self, passage: Passage) -> Iterator[Sighting]:
+    def read(self, passage: Passage) -> Iterator[LogMatch]:
         for seen in passage.find(self.rules):
             if len(self._dumps) > MAX_WRITERS:
                 yield from self.finish()
@@ -62,7 +62,7 @@ class StackDumps(Family):
             dump = self._dumps.get(seen.speaker) or self._begin(seen.speaker)
             if seen.kind == "frame":
                 if dump.thread is None and dump.headers:  # People leave out the thread's own line.
-                    dump.thread = Sighting("thread", {}, seen.speaker, seen.quote, seen.order)
+                    dump.thread = LogMatch("thread", {}, seen.speaker, seen.quote, seen.order)
                 if dump.thread and len(dump.thread.stack) < MAX_FRAMES:
                     dump.thread.stack += (frame_of(seen),)
                 continue
@@ -77,7 +77,7 @@ class StackDumps(Family):
                 header = {name.partition("_")[0]: value for name, value in seen.values.items()}
                 dump.headers = [*dump.headers[-_MAX_MERGED_HEADERS:], header]
                 if "crash" in seen.values:
-                    yield Sighting("crash", seen.values, seen.speaker, seen.quote, seen.order)
+                    yield LogMatch("crash", seen.values, seen.speaker, seen.quote, seen.order)
                 continue
             # py-spy prints the main thread first, and faulthandler last.
             if (
@@ -95,22 +95,22 @@ class StackDumps(Family):
         dump = self._dumps[speaker] = _Dump(self._count)
         return dump
 
-    def finish(self) -> Iterator[Sighting]:
+    def finish(self) -> Iterator[LogMatch]:
         dumps, self._dumps = self._dumps, {}
         return (seen for dump in dumps.values() for seen in _close_thread(dump))
 
 
-def _tid_of_main(thread: Sighting) -> str | None:
+def _tid_of_main(thread: LogMatch) -> str | None:
     """On Linux it is the pid. On some systems py-spy prints a pthread's address instead."""
     tid = thread.values.get("tid", "")
     return tid if thread.values.get("name") == "MainThread" and 0 < len(tid) < 9 else None
 
 
-def _same_process(dump: _Dump, thread: Sighting) -> bool:
+def _same_process(dump: _Dump, thread: LogMatch) -> bool:
     return "state" in thread.values and "name" not in thread.values and bool(dump.headers)
 
 
-def _close_thread(dump: _Dump) -> Iterator[Sighting]:
+def _close_thread(dump: _Dump) -> Iterator[LogMatch]:
     thread, dump.thread = dump.thread, None
     if not thread or not thread.stack:
         return
@@ -125,10 +125,10 @@ def _close_thread(dump: _Dump) -> Iterator[Sighting]:
         values["dump"] = str(dump.number)
         role = "launcher" if is_launcher(thread.stack) else ""
         speaker = thread.speaker._replace(dump=None if "pid" in header else dump.number)
-        yield Sighting("thread", values, speaker, thread.quote, thread.order, thread.stack, role)
+        yield LogMatch("thread", values, speaker, thread.quote, thread.order, thread.stack, role)
 
 
-def _starts_a_program(thread: Sighting) -> bool:
+def _starts_a_program(thread: LogMatch) -> bool:
     """Autograd's threads have no `_bootstrap` below them either, but begin in torch."""
     outermost = thread.stack[-1]
     return not (outermost.basename == "threading.py" and "bootstrap" in outermost.function) and (

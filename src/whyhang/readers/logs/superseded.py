@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from whyhang.readers.logs.family import Sighting
+from whyhang.readers.logs.family import LogMatch
 
 _FATAL = frozenset({
     "timeout", "watchdog_stuck", "exit", "crash", "cancelled", "host_oom", "store_timeout", "connect_timeout",
@@ -48,19 +48,19 @@ _STEPS_THAT_CANCEL = 3
 _LAST_WORDS_CHARACTERS = 400
 
 
-def drop_superseded(sightings: list[Sighting]) -> list[Sighting]:
+def drop_superseded(log_matches: list[LogMatch]) -> list[LogMatch]:
     """Of what is dropped from a file, the last wait stays, as a sighting of kind `recovered`."""
-    files: dict[str, list[Sighting]] = defaultdict(list)
-    for seen in sightings:
+    files: dict[str, list[LogMatch]] = defaultdict(list)
+    for seen in log_matches:
         files[seen.quote.file].append(seen)
     for file in files.values():
         _mark_end(file)
         for seen in file:
             if seen.kind == "cut_off" and file[-1].order - seen.order <= _LAST_WORDS_CHARACTERS:
                 seen.values["last"] = "yes"
-    kinds = {seen.kind for seen in sightings}
+    kinds = {seen.kind for seen in log_matches}
     trains, ends_well = "progress" in kinds, "finished" in kinds and not kinds & _FATAL
-    kept: list[Sighting] = []
+    kept: list[LogMatch] = []
     for file in files.values():
         elsewhere = not any(seen.kind in ("progress", "finished") for seen in file)
         restart = _last_restart(file)
@@ -70,18 +70,18 @@ def drop_superseded(sightings: list[Sighting]) -> list[Sighting]:
         kept += [seen for seen in file if id(seen) not in gone and id(seen) not in late]
         waits = [s for s in gone.values() if s.kind.startswith((*_FATAL, *_SURVIVABLE, "store_wait", "name_unknown"))]
         if last := max(waits, key=lambda seen: seen.order, default=None):
-            kept.append(Sighting("recovered", {}, last.speaker, last.quote, last.order))
+            kept.append(LogMatch("recovered", {}, last.speaker, last.quote, last.order))
     return sorted(kept, key=lambda seen: seen.order)
 
 
-def _mark_end(file: list[Sighting]) -> None:
+def _mark_end(file: list[LogMatch]) -> None:
     """Jobs say that all sorts of things are done. It is the job itself where Python's exit comes next."""
     for seen, following in itertools.pairwise(seen for seen in file if seen.kind != "bar"):
         if seen.kind == "done" and following.kind == "exiting":
             seen.kind = "finished"
 
 
-def _last_restart(file: list[Sighting]) -> int:
+def _last_restart(file: list[LogMatch]) -> int:
     """A launcher's banner may be another node's, so it counts only when nothing fails after it."""
     trains = fails = False
     restart, steps = 0, list[int]()
@@ -97,7 +97,7 @@ def _last_restart(file: list[Sighting]) -> int:
     return 0
 
 
-def _outlived(file: list[Sighting], trains_elsewhere: bool, ends_well_elsewhere: bool) -> Iterator[Sighting]:
+def _outlived(file: list[LogMatch], trains_elsewhere: bool, ends_well_elsewhere: bool) -> Iterator[LogMatch]:
     """Progress counts up to the next fatal line only: after that it may be a buffer that is flushed late."""
     later: dict[str, set[str]] = defaultdict(set)
     bars: set[str] = set()
@@ -131,7 +131,7 @@ def _outlived(file: list[Sighting], trains_elsewhere: bool, ends_well_elsewhere:
         finished = finished or seen.kind == "finished"
 
 
-def _on_the_way_out(file: list[Sighting]) -> list[Sighting]:
+def _on_the_way_out(file: list[LogMatch]) -> list[LogMatch]:
     """What a job prints after its end is noise, unless its own program failed there, as in saving the model."""
     ends = [seen for seen in file if seen.kind in ("finished", "progress")]
     start = next((seen.order for seen in ends if seen.kind == "finished"), None)
@@ -146,12 +146,12 @@ def _on_the_way_out(file: list[Sighting]) -> list[Sighting]:
     return [] if failed else after
 
 
-def _is_aside(error: Sighting) -> bool:
+def _is_aside(error: LogMatch) -> bool:
     functions = ("_bootstrap_inner", "_exitfunc", "__del__", "_run_finalizers", "_exit_function")
     return "thread" in error.values or any(frame.function in functions for frame in error.stack)
 
 
-def _second_interrupts(file: list[Sighting]) -> list[Sighting]:
+def _second_interrupts(file: list[LogMatch]) -> list[LogMatch]:
     """After one Ctrl-C, the next finds processes that are only shutting down."""
     interrupts = [seen for seen in file if seen.values.get("type") == "KeyboardInterrupt"]
     functions = ("_shutdown", "_exit_function", "_run_finalizers", "__del__")

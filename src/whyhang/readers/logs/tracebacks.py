@@ -8,7 +8,7 @@ from whyhang.knowledge.errors import role_in_a_log, writer_of
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import is_launcher
 from whyhang.model import Error, Frame, Stack
-from whyhang.readers.logs.family import Family, Passage, Sighting, rule
+from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
 from whyhang.readers.logs.lines import Speaker
 
 MAX_FRAMES = 400
@@ -23,7 +23,7 @@ _PROGRAM_TOPS = ("<module>", "_run_module_as_main", "_wrap")
 """The traceback of a caught error begins where it was caught, which is seldom the top of the program."""
 
 
-def frame_of(seen: Sighting) -> Frame:
+def frame_of(seen: LogMatch) -> Frame:
     file = seen.values["file"].replace("\\", "/")
     return Frame(
         file.replace(" ", "") if "boxed" in seen.values else file, int(seen.values["line"]), seen.values["function"]
@@ -42,8 +42,8 @@ class _Writer:
     """Above one, several ranks are writing at once."""
     context: dict[str, str] = field(default_factory=dict)
     """What was said of the next traceback before it began."""
-    latest_frame: Sighting | None = None
-    last: Sighting | None = None
+    latest_frame: LogMatch | None = None
+    last: LogMatch | None = None
     """Held back, in case the next traceback is chained to it."""
 
 
@@ -52,12 +52,12 @@ def _ends_one(writer: _Writer, name: str) -> bool:
     return bool(writer.frames) and (name.rpartition(".")[2][0].isupper() or name.endswith(("error", "timeout")))
 
 
-def _cut_off(writer: _Writer) -> Iterator[Sighting]:
+def _cut_off(writer: _Writer) -> Iterator[LogMatch]:
     """A paste, or a kill, may end a traceback before its last line."""
     stack, seen = tuple(reversed(writer.frames)), writer.latest_frame
     if seen and stack and writer.unfinished and "ignored" not in writer.context:
         values = writer.context | ({"uncaught": "yes"} if stack[-1].function in _PROGRAM_TOPS else {})
-        yield Sighting("cut_off", values, seen.speaker, seen.quote, seen.order, stack)
+        yield LogMatch("cut_off", values, seen.speaker, seen.quote, seen.order, stack)
 
 
 class Tracebacks(Family):
@@ -83,7 +83,7 @@ class Tracebacks(Family):
         self._writers: dict[Speaker, _Writer] = {}
         self._begun_by: dict[Speaker, Speaker] = {}
 
-    def read(self, passage: Passage) -> Iterator[Sighting]:
+    def read(self, passage: Passage) -> Iterator[LogMatch]:
         for seen in passage.find(self.rules):
             if len(self._writers) > MAX_WRITERS:
                 yield from self.finish()
@@ -101,7 +101,7 @@ class Tracebacks(Family):
             else:
                 yield from self._end(writer, seen, *passage.around(seen, 140, 2000))
 
-    def _author(self, seen: Sighting) -> Speaker:
+    def _author(self, seen: LogMatch) -> Speaker:
         """A logger labels only the first line of a traceback."""
         speaker, bare = seen.speaker, seen.speaker._replace(rank=None)
         if seen.kind == "start":
@@ -111,7 +111,7 @@ class Tracebacks(Family):
         writer = self._writers.get(self._begun_by.get(speaker, speaker))
         return self._begun_by.get(speaker, speaker) if writer and writer.unfinished else speaker
 
-    def _end(self, writer: _Writer, seen: Sighting, before: str, after: str) -> Iterator[Sighting]:
+    def _end(self, writer: _Writer, seen: LogMatch, before: str, after: str) -> Iterator[LogMatch]:
         named = _TYPE.search(before)
         is_type = named and re.search(r"\w(?:Error|Interrupt|Iteration|\.Empty)|Exception", named[2])
         if not named or named[1] or not (is_type or ("dotted" in seen.values and _ends_one(writer, named[2]))):
@@ -151,7 +151,7 @@ class Tracebacks(Family):
         first_line = " ".join(after.partition("\n")[0].split())[:300]
         seen.values = context | {"type": kind, "message": first_line, "whole": message}
 
-    def finish(self) -> Iterator[Sighting]:
+    def finish(self) -> Iterator[LogMatch]:
         writers, self._writers, self._begun_by = self._writers, {}, {}
         for writer in writers.values():
             yield from filter(None, [writer.last])

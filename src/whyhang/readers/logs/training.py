@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from whyhang.knowledge.reasons import CUDA_ERROR, LOADER_DIED
-from whyhang.readers.logs.family import Family, Passage, Sighting, rule
+from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
 
 _TAIL_CHARACTERS = 40_000
 _OF_A_PART = re.compile(
@@ -42,7 +42,7 @@ class Progress(Family):
         ),
     )
 
-    def read(self, passage: Passage) -> Iterator[Sighting]:
+    def read(self, passage: Passage) -> Iterator[LogMatch]:
         """Only the latest progress matters, so look further back only while there is none."""
         stop = passage.end
         while stop > 0:

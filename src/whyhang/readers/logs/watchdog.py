@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from whyhang.knowledge.reasons import CUDA_ERROR
 from whyhang.model import Frame
-from whyhang.readers.logs.family import Family, Passage, Sighting, rule
+from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
 
 _TAG = (
     r"\[(?:PG (?:ID )?<pg> (?:PG GUID (?P<guid>\w{1,64}?) )?(?:\((?P<name>[^()]{0,64})\) )?)?"
@@ -61,7 +61,7 @@ class Watchdog(Family):
         ),
     )
 
-    def read(self, passage: Passage) -> Iterator[Sighting]:
+    def read(self, passage: Passage) -> Iterator[LogMatch]:
         for seen in passage.find(self.rules):
             if seen.kind == "timeout" and "pg" in seen.values:  # A blocking wait's line names its group itself.
                 yield dataclasses.replace(seen, kind="group")
