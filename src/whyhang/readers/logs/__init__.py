@@ -24,7 +24,7 @@ from whyhang.readers.logs import (
 from whyhang.readers.logs.assemble import assemble
 from whyhang.readers.logs.family import Family
 from whyhang.readers.logs.keeping import LogMatches
-from whyhang.readers.logs.lines import Speaker
+from whyhang.readers.logs.lines import LineOrigin
 from whyhang.readers.logs.scan import Scanner
 from whyhang.readers.logs.sources import NotALog, list_files, name_of, read_blocks
 
@@ -65,7 +65,7 @@ def read_logs(
         named = _RANK_IN_NAME.search(path.name)
         try:
             blocks = tap(read_blocks(path, progress))
-            log_matches.add(scanner.scan(blocks, Speaker(name_of(path), named and int(named[1]))))
+            log_matches.add(scanner.scan(blocks, LineOrigin(name_of(path), named and int(named[1]))))
         except NotALog as error:
             passed_over.append(str(error))
     for family in families:

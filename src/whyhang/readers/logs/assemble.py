@@ -33,7 +33,7 @@ def assemble(kept: LogMatches) -> Evidence:
             if rank is not None:
                 owned[rank].append(seen)
             elif seen.kind in ("thread", "error") or (seen.kind == "timeout" and "repeat" not in seen.values):
-                owned[(host, pid) if pid else (seen.speaker, seen.kind == "thread" or seen.order)].append(seen)
+                owned[(host, pid) if pid else (seen.origin, seen.kind == "thread" or seen.order)].append(seen)
     groups = {s.values.get("guid", s.values.get("pg")) for s in log_matches if s.kind in ("counters", "group")}
     usual = groups.pop() if len(groups) == 1 else None
     on_gpu = any(seen.kind in _ON_GPU for seen in log_matches)
@@ -53,7 +53,7 @@ def _event(seen: LogMatch, rank: int | None, host: str | None, pid: int | None) 
     seen.quote = Quote(seen.quote.file, seen.quote.line, scrub(seen.quote.text))
     seen.values |= {name: scrub(seen.values[name]) for name in _FREE_TEXT if name in seen.values}
     values = seen.values | ({"pid": str(pid)} if pid else {})
-    values |= {} if seen.speaker.task is None else {"task": str(seen.speaker.task)}
+    values |= {} if seen.origin.task is None else {"task": str(seen.origin.task)}
     return Event(seen.kind, values.pop("text", seen.quote.text), rank, host, values, seen.quote, seen.stack)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from whyhang.model import Evidence, Quote, Stack
-from whyhang.readers.logs.lines import LIKELY_START, Line, Speaker
+from whyhang.readers.logs.lines import LIKELY_START, Line, LineOrigin
 
 MAX_QUOTE = 280
 _MAX_MATCH = 40_000
@@ -19,7 +19,7 @@ class LogMatch:
 
     kind: str
     values: dict[str, str]
-    speaker: Speaker
+    origin: LineOrigin
     quote: Quote
     order: int
     """Grows through a file, and from one file to the next."""
@@ -68,15 +68,15 @@ class Passage:
         if start - self.starts[index] < MAX_QUOTE // 2:
             start = self.starts[index]
         text = " ".join(f"{line.labels[-100:]} {self.text[start : min(stop, start + MAX_QUOTE)]}".split())
-        quote = Quote(line.speaker.file, line.number, text + "..." * (stop > start + MAX_QUOTE))
-        return LogMatch(kind, values, line.speaker, quote, self.first_order + end)
+        quote = Quote(line.origin.file, line.number, text + "..." * (stop > start + MAX_QUOTE))
+        return LogMatch(kind, values, line.origin, quote, self.first_order + end)
 
     def around(self, log_match: LogMatch, before: int, after: int) -> tuple[str, str]:
         """Its line up to the end of the match; and the rest of the message, which may go on in the next lines."""
         at = log_match.order - self.first_order
         index = last = self._line_at(at - 1)
         for line in self.lines[index + 1 : index + 8]:
-            if line.speaker not in (log_match.speaker, Speaker(line.speaker.file)) or LIKELY_START.match(line.text):
+            if line.origin not in (log_match.origin, LineOrigin(line.origin.file)) or LIKELY_START.match(line.text):
                 break
             last += 1
         start, stop = max(self.starts[index], at - before), min(self.starts[last + 1] - 1, at + after)
@@ -88,7 +88,7 @@ class Passage:
         first = self._line_at(at - 1)
         for index, line in enumerate(self.lines[first : first + 20], first):
             start, end = max(at + 1, self.starts[index]), self.starts[index + 1] - 1
-            if line.speaker == log_match.speaker and start < end:
+            if line.origin == log_match.origin and start < end:
                 return start, end
         return at, at
 
@@ -103,7 +103,7 @@ class Family:
     """Each message has one of these phrases; only the letters count. Text without any cue is passed over."""
     rules: tuple[Rule, ...] = ()
 
-    def sift(self, block: bytes, line: int, unlabelled: Speaker) -> bytes:
+    def sift(self, block: bytes, line: int, unlabelled: LineOrigin) -> bytes:
         """Take from a long log, before it is read, what can be read faster than by rules. Line breaks must stay."""
         return block
 

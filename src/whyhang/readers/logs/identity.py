@@ -26,7 +26,7 @@ class Identities:
         self._members_of: dict[object, set[str]] = defaultdict(set)
         for seen in log_matches:
             if self._spans_job(seen):
-                self._members_of[seen.speaker].add(seen.values["member"])
+                self._members_of[seen.origin].add(seen.values["member"])
         self._ranks: dict[_Alias, set[int]] = defaultdict(set)
         self._hosts: dict[int, set[str]] = defaultdict(set)
         for seen in log_matches:
@@ -59,11 +59,11 @@ class Identities:
 
     @staticmethod
     def host(seen: LogMatch) -> str | None:
-        return seen.values.get("host") or seen.speaker.host
+        return seen.values.get("host") or seen.origin.host
 
     @staticmethod
     def pid(seen: LogMatch) -> int | None:
-        return seen.number("pid") or (None if seen.kind.startswith(_ABOUT_OTHERS) else seen.speaker.pid)
+        return seen.number("pid") or (None if seen.kind.startswith(_ABOUT_OTHERS) else seen.origin.pid)
 
     def _may_follow(self, kind: str, seen: LogMatch, rank: int) -> bool:
         """Pids repeat across nodes; and a task or a local rank may stand for several ranks of which one spoke."""
@@ -74,14 +74,14 @@ class Identities:
 
     def _spans_job(self, seen: LogMatch) -> bool:
         spans = seen.kind == "comm" and seen.number("size") == self.world_size
-        return spans and "member" in seen.values and seen.speaker.pid is not None
+        return spans and "member" in seen.values and seen.origin.pid is not None
 
     def _stated(self, seen: LogMatch) -> int | None:
         if "rank" in seen.values:
             return _valid(seen.number("rank"))
-        if seen.speaker.rank is not None and not seen.kind.startswith(_ABOUT_OTHERS[:-1]):
-            return seen.speaker.rank
-        if self._spans_job(seen) and len(self._members_of[seen.speaker]) == 1:
+        if seen.origin.rank is not None and not seen.kind.startswith(_ABOUT_OTHERS[:-1]):
+            return seen.origin.rank
+        if self._spans_job(seen) and len(self._members_of[seen.origin]) == 1:
             return _valid(seen.number("member"))
         if self._members_are_ranks and seen.kind in (*_MEMBER_IS_WRITER, "fingerprint"):
             return _valid(seen.number("member"))
@@ -110,7 +110,7 @@ class Identities:
             return None
         ended = {seen.values.get("pid", "") for seen in log_matches if seen.kind in ("exit", "stopped")}
         on_node = max(len(ended), max(local, default=-1) + 1)
-        ranks = max((seen.speaker.rank or 0 for seen in log_matches), default=0) + 1
+        ranks = max((seen.origin.rank or 0 for seen in log_matches), default=0) + 1
         if offsets:
             return offsets.pop()
         if self.world_size or ranks > on_node:
@@ -122,18 +122,18 @@ class Identities:
 
 
 def _aliases(seen: LogMatch) -> Iterator[_Alias]:
-    speaker, own = seen.speaker, not seen.kind.startswith(_ABOUT_OTHERS)
+    origin, own = seen.origin, not seen.kind.startswith(_ABOUT_OTHERS)
     if pid := Identities.pid(seen):
         yield "pid", pid
     local = seen.values.get("index") or seen.values.get("local")
     if local:
         yield "local", int(local)
-    elif own and speaker.local is not None:
-        yield "local", speaker.local
+    elif own and origin.local is not None:
+        yield "local", origin.local
     if seen.values.get("tasks", "").isdigit():
         yield "task", int(seen.values["tasks"][:9])
-    elif own and speaker.task is not None:
-        yield "task", speaker.task
+    elif own and origin.task is not None:
+        yield "task", origin.task
 
 
 def _members_are_ranks(log_matches: list[LogMatch]) -> bool:
@@ -141,16 +141,16 @@ def _members_are_ranks(log_matches: list[LogMatch]) -> bool:
     works: dict[str, set[tuple[object, str | None]]] = defaultdict(set)
     for seen in log_matches:
         if seen.kind in _MEMBER_IS_WRITER and "member" in seen.values and "repeat" not in seen.values:
-            if seen.speaker.rank not in (None, seen.number("member")):
+            if seen.origin.rank not in (None, seen.number("member")):
                 return False
-            if seen.speaker.rank is None and seen.values.get("guid", seen.values.get("pg", "0")) != "0":
+            if seen.origin.rank is None and seen.values.get("guid", seen.values.get("pg", "0")) != "0":
                 return False
-            if seen.kind == "timeout" and seen.speaker.rank is None:
-                works[seen.values["member"]].add((seen.speaker._replace(file=""), seen.values.get("seq")))
+            if seen.kind == "timeout" and seen.origin.rank is None:
+                works[seen.values["member"]].add((seen.origin._replace(file=""), seen.values.get("seq")))
     # Old versions report every queued collective of a rank, in order; those of other groups lie far apart.
     return all(_one_queue(work) for work in works.values())
 
 
 def _one_queue(work: set[tuple[object, str | None]]) -> bool:
     seqs = [int(seq or 0) for _, seq in work]
-    return len({speaker for speaker, _ in work}) == 1 and max(seqs) - min(seqs) < len(seqs)
+    return len({origin for origin, _ in work}) == 1 and max(seqs) - min(seqs) < len(seqs)

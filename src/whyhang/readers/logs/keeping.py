@@ -28,7 +28,7 @@ class LogMatches:
         for seen in log_matches:
             shelf, limit = _shelf(seen)
             first, last = self._first[shelf], self._last[shelf]
-            key = (seen.speaker, seen.stack, *([seen.values["type"]] if _is_caught(seen) else seen.values.items()))
+            key = (seen.origin, seen.stack, *([seen.values["type"]] if _is_caught(seen) else seen.values.items()))
             earlier = first.pop(key, None) or last.pop(key, None)
             if earlier and seen.kind in _COUNTED:
                 seen.values["times"] = str((earlier.number("times") or 1) + 1)
@@ -41,7 +41,7 @@ class LogMatches:
             yield from kept.values()
         for shelf, seen in self._dropped.items():
             if shelf in _ENDINGS:  # A rank that seems silent may not have been.
-                yield LogMatch("folded", {"limit": str(MAX_OF_AN_ENDING)}, seen.speaker, seen.quote, seen.order)
+                yield LogMatch("folded", {"limit": str(MAX_OF_AN_ENDING)}, seen.origin, seen.quote, seen.order)
 
     def gaps(self) -> list[Gap]:
         why = f"of over {MAX_OF_A_KIND:,} distinct lines of a kind, only the first and the last are kept"

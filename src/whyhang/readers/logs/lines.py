@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 
-class Speaker(NamedTuple):
+class LineOrigin(NamedTuple):
     """What the labels in front of a line say. Only `rank` is known to be a global rank."""
 
     file: str
@@ -23,7 +23,7 @@ class Speaker(NamedTuple):
 
 class Line(NamedTuple):
     number: int
-    speaker: Speaker
+    origin: LineOrigin
     labels: str
     text: str
 
@@ -105,7 +105,7 @@ _MAX_END = 1 << 18
 """Of a message of megabytes, such as a printed batch, only this much of each end is read."""
 
 
-def split_lines(text: str, first_number: int, unlabelled: Speaker) -> Iterator[Line]:
+def split_lines(text: str, first_number: int, unlabelled: LineOrigin) -> Iterator[Line]:
     text = _STRAY.sub("", _COLOUR.sub("", text)).replace("\r\n", "\n")
     for number, whole in _unwrapped(text.split("\n"), first_number):
         if not whole.isascii():
@@ -114,18 +114,18 @@ def split_lines(text: str, first_number: int, unlabelled: Speaker) -> Iterator[L
             whole = re.sub(r'\\(?:[rn"]|u003[ce])', lambda escape: _ESCAPES[escape[0][1:]], string[1])
         if " api.py:" in whole:
             whole = _RICH_COLUMN.sub("", whole)
-        speaker = unlabelled
+        origin = unlabelled
         for drawn in whole.split("\r"):
             start = 0
             while start < len(drawn):
-                speaker, body = _read_labels(drawn, start, speaker)
+                origin, body = _read_labels(drawn, start, origin)
                 glued = _GLUED.search(drawn, body + 1 + drawn.startswith(" ", body))
                 end = glued.start() if glued else len(drawn)
                 if said := drawn[body:end].strip():
-                    yield Line(number, speaker, drawn[start:body], _ends_of(said))
+                    yield Line(number, origin, drawn[start:body], _ends_of(said))
                 # A launcher labels a whole line, so what is glued to it has the same writer. Torch labels a message.
                 if not (said.endswith(":") and drawn.startswith("Traceback", end)):
-                    speaker = speaker._replace(rank=unlabelled.rank, pid=None)
+                    origin = origin._replace(rank=unlabelled.rank, pid=None)
                 start = end
 
 
@@ -133,15 +133,15 @@ def _ends_of(said: str) -> str:
     return said if len(said) <= 2 * _MAX_END else f"{said[:_MAX_END]} ... {said[-_MAX_END:]}"
 
 
-def _read_labels(line: str, at: int, speaker: Speaker) -> tuple[Speaker, int]:
+def _read_labels(line: str, at: int, origin: LineOrigin) -> tuple[LineOrigin, int]:
     for _ in range(_MAX_LABELS):
         if not (label := _LABEL.match(line, at)):
             break
         at = label.end()
         if label.lastgroup:
             said = {name.partition("_")[0]: value for name, value in label.groupdict().items() if value}
-            speaker = speaker._replace(**{k: v if k == "host" else int(v) for k, v in said.items()})  # type: ignore[arg-type]
-    return speaker, at
+            origin = origin._replace(**{k: v if k == "host" else int(v) for k, v in said.items()})  # type: ignore[arg-type]
+    return origin, at
 
 
 def _unwrapped(rows: list[str], first_number: int) -> Iterator[tuple[int, str]]:

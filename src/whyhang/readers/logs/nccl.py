@@ -12,7 +12,7 @@ from whyhang.model import Evidence, Gap
 from whyhang.model.text import as_text
 from whyhang.readers.logs.call_lines import MAX_COMMUNICATORS, OPERATIONS, RECENT_CALLS, CallLines, Run, call_entry
 from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
-from whyhang.readers.logs.lines import LIKELY_START, Speaker, split_lines
+from whyhang.readers.logs.lines import LIKELY_START, LineOrigin, split_lines
 
 _REASON = r"(?P<reason>[A-Z][a-z]{1,20}(?:\x20[a-z]{1,20}\b){0,4})"
 _PEER = r"(?P<peer>[\w.:%-]{1,80})"
@@ -115,12 +115,12 @@ class Nccl(Family):
     )
 
     def __init__(self) -> None:
-        self._communicators: OrderedDict[tuple[Speaker, str], _Communicator] = OrderedDict()
-        self._sifted: dict[Speaker, CallLines] = {}
+        self._communicators: OrderedDict[tuple[LineOrigin, str], _Communicator] = OrderedDict()
+        self._sifted: dict[LineOrigin, CallLines] = {}
         self._order = 0
         self._has_dropped = False
 
-    def sift(self, block: bytes, line: int, unlabelled: Speaker) -> bytes:
+    def sift(self, block: bytes, line: int, unlabelled: LineOrigin) -> bytes:
         if unlabelled not in self._sifted:
             self._catch_up("", math.inf)
             self._sifted = {unlabelled: CallLines()}
@@ -140,7 +140,7 @@ class Nccl(Family):
                 seen.values["message"] = f"CUDA error: {seen.values.setdefault('reason', 'out of memory')}"
                 yield seen
             else:
-                seen.speaker = Speaker(seen.speaker.file) if seen.kind in ("link", "version") else seen.speaker
+                seen.origin = LineOrigin(seen.origin.file) if seen.kind in ("link", "version") else seen.origin
                 yield seen
 
     def _catch_up(self, file: str, line: float) -> None:
@@ -155,7 +155,7 @@ class Nccl(Family):
 
     def _communicator(self, seen: LogMatch) -> _Communicator:
         """Past the limit, the one that has been quiet for longest is forgotten."""
-        key = (seen.speaker, seen.values["comm"])
+        key = (seen.origin, seen.values["comm"])
         comm = self._communicators.setdefault(key, _Communicator(seen))
         self._communicators.move_to_end(key)
         if len(self._communicators) > MAX_COMMUNICATORS:
@@ -186,7 +186,7 @@ class Nccl(Family):
                 comm.values |= {"issued": str(comm.issued), "recent": recent}
                 comm.recent.clear()
                 comm.values |= {"counted": "yes"} if comm.counted and comm.issued > 1 else {}
-            yield LogMatch("comm", comm.values, comm.last.speaker, comm.last.quote, comm.last.order)
+            yield LogMatch("comm", comm.values, comm.last.origin, comm.last.quote, comm.last.order)
 
     def amend(self, evidence: Evidence) -> Evidence:
         gap = Gap("NCCL's early lines", f"only the last {MAX_COMMUNICATORS:,} communicators are kept")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from whyhang.readers import ras
 from whyhang.readers.logs.family import Family, LogMatch, Passage
-from whyhang.readers.logs.lines import Speaker
+from whyhang.readers.logs.lines import LineOrigin
 
 
 class Ras(Family):
@@ -17,7 +17,7 @@ class Ras(Family):
     def read(self, passage: Passage) -> Iterator[LogMatch]:
         """A report of thousands of ranks spans passages, and must be compared as one."""
         held = self._passages
-        same_file = held and held[0].lines[0].speaker.file == passage.lines[0].speaker.file
+        same_file = held and held[0].lines[0].origin.file == passage.lines[0].origin.file
         follows = held and held[-1].first_order + held[-1].end == passage.first_order
         if not (same_file and follows) or sum(part.end for part in held) > self._MAX_CHARACTERS:
             yield from self.finish()
@@ -33,5 +33,5 @@ class Ras(Family):
         start = max(0, whole.text.rfind("Job summary"), whole.text.rfind('"nccl_version"'))
         for at, event in ras.locate_events(whole.text[start:].replace("\n", " ")):
             seen = whole.log_match(event.kind, event.values | {"text": event.text}, start + at, start + at)
-            seen.speaker = Speaker(seen.speaker.file, event.rank, host=event.host)
+            seen.origin = LineOrigin(seen.origin.file, event.rank, host=event.host)
             yield seen

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from whyhang.model.text import as_text
 from whyhang.readers.logs.family import Family, LogMatch, Passage
-from whyhang.readers.logs.lines import Line, Speaker, split_lines
+from whyhang.readers.logs.lines import Line, LineOrigin, split_lines
 
 _FOLD = bytes.maketrans(string.ascii_uppercase.encode() + b"\r", string.ascii_lowercase.encode() + b"\n")
 _NOT_LETTERS = bytes(set(range(256)) - set(string.ascii_letters.encode() + b"\r\n"))
@@ -35,7 +35,7 @@ class Scanner:
                 self._cues_by_word.setdefault(_words(cue[start : start + 4])[0], []).append(cue)
         self._order = 0
 
-    def scan(self, blocks: Iterable[bytes], unlabelled: Speaker) -> Iterator[LogMatch]:
+    def scan(self, blocks: Iterable[bytes], unlabelled: LineOrigin) -> Iterator[LogMatch]:
         lines: list[Line] = []
         for number, text in self._worth_reading(blocks, unlabelled):
             for line in split_lines(text, number, unlabelled):
@@ -64,7 +64,7 @@ class Scanner:
         likely = {cue for word in words for cue in self._cues_by_word[word]}
         return any(cue in gist for cue in (*self._short_cues, *likely))
 
-    def _worth_reading(self, blocks: Iterable[bytes], unlabelled: Speaker) -> Iterator[tuple[int, str]]:
+    def _worth_reading(self, blocks: Iterable[bytes], unlabelled: LineOrigin) -> Iterator[tuple[int, str]]:
         """The start, the end, and blocks with a cue along with their neighbours; each with its first line's number."""
         run, run_number = b"", 1
         skipped, skipped_number = b"", 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from whyhang.knowledge.stacks import is_launcher
 from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
-from whyhang.readers.logs.lines import SCHEDULER, WORKER, Speaker
+from whyhang.readers.logs.lines import SCHEDULER, WORKER, LineOrigin
 from whyhang.readers.logs.tracebacks import FILE, FUNCTION, MAX_FRAMES, MAX_WRITERS, frame_of
 
 _MAX_MERGED_HEADERS = 64
@@ -49,7 +49,7 @@ class StackDumps(Family):
     )
 
     def __init__(self) -> None:
-        self._dumps: dict[Speaker, _Dump] = {}
+        self._dumps: dict[LineOrigin, _Dump] = {}
         self._count = 0
 
     def read(self, passage: Passage) -> Iterator[LogMatch]:
@@ -59,25 +59,25 @@ class StackDumps(Family):
             if seen.kind == "crash":
                 yield seen
                 continue
-            dump = self._dumps.get(seen.speaker) or self._begin(seen.speaker)
+            dump = self._dumps.get(seen.origin) or self._begin(seen.origin)
             if seen.kind == "frame":
                 if dump.thread is None and dump.headers:  # People leave out the thread's own line.
-                    dump.thread = LogMatch("thread", {}, seen.speaker, seen.quote, seen.order)
+                    dump.thread = LogMatch("thread", {}, seen.origin, seen.quote, seen.order)
                 if dump.thread and len(dump.thread.stack) < MAX_FRAMES:
                     dump.thread.stack += (frame_of(seen),)
                 continue
             merged = seen.kind == "thread" and dump.thread and not dump.thread.stack and _tid_of_main(dump.thread)
             yield from _close_thread(dump)
             if seen.kind == "heading":
-                self._begin(seen.speaker).heading = seen.values
+                self._begin(seen.origin).heading = seen.values
                 continue
             if seen.kind == "header":
                 if dump.threads or "pid" not in seen.values:
-                    dump = self._begin(seen.speaker)
+                    dump = self._begin(seen.origin)
                 header = {name.partition("_")[0]: value for name, value in seen.values.items()}
                 dump.headers = [*dump.headers[-_MAX_MERGED_HEADERS:], header]
                 if "crash" in seen.values:
-                    yield LogMatch("crash", seen.values, seen.speaker, seen.quote, seen.order)
+                    yield LogMatch("crash", seen.values, seen.origin, seen.quote, seen.order)
                 continue
             # py-spy prints the main thread first, and faulthandler last.
             if (
@@ -85,14 +85,14 @@ class StackDumps(Family):
                 and seen.values.get("name", "MainThread") == "MainThread"
                 and not _same_process(dump, seen)
             ):
-                dump = self._begin(seen.speaker)
+                dump = self._begin(seen.origin)
             if merged and not any(header.get("pid") == merged for header in dump.headers):
                 dump.headers = [*dump.headers[-_MAX_MERGED_HEADERS:], {"pid": merged}]
             dump.thread = seen
 
-    def _begin(self, speaker: Speaker) -> _Dump:
+    def _begin(self, origin: LineOrigin) -> _Dump:
         self._count += 1
-        dump = self._dumps[speaker] = _Dump(self._count)
+        dump = self._dumps[origin] = _Dump(self._count)
         return dump
 
     def finish(self) -> Iterator[LogMatch]:
@@ -124,8 +124,8 @@ def _close_thread(dump: _Dump) -> Iterator[LogMatch]:
         values = thread.values | dump.heading | header | ({"main": "yes"} if main else {})
         values["dump"] = str(dump.number)
         role = "launcher" if is_launcher(thread.stack) else ""
-        speaker = thread.speaker._replace(dump=None if "pid" in header else dump.number)
-        yield LogMatch("thread", values, speaker, thread.quote, thread.order, thread.stack, role)
+        origin = thread.origin._replace(dump=None if "pid" in header else dump.number)
+        yield LogMatch("thread", values, origin, thread.quote, thread.order, thread.stack, role)
 
 
 def _starts_a_program(thread: LogMatch) -> bool:

@@ -70,7 +70,7 @@ def drop_superseded(log_matches: list[LogMatch]) -> list[LogMatch]:
         kept += [seen for seen in file if id(seen) not in gone and id(seen) not in late]
         waits = [s for s in gone.values() if s.kind.startswith((*_FATAL, *_SURVIVABLE, "store_wait", "name_unknown"))]
         if last := max(waits, key=lambda seen: seen.order, default=None):
-            kept.append(LogMatch("recovered", {}, last.speaker, last.quote, last.order))
+            kept.append(LogMatch("recovered", {}, last.origin, last.quote, last.order))
     return sorted(kept, key=lambda seen: seen.order)
 
 

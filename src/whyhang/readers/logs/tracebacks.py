@@ -9,7 +9,7 @@ from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import is_launcher
 from whyhang.model import Error, Frame, Stack
 from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
-from whyhang.readers.logs.lines import Speaker
+from whyhang.readers.logs.lines import LineOrigin
 
 MAX_FRAMES = 400
 MAX_WRITERS = 20_000
@@ -57,7 +57,7 @@ def _cut_off(writer: _Writer) -> Iterator[LogMatch]:
     stack, seen = tuple(reversed(writer.frames)), writer.latest_frame
     if seen and stack and writer.unfinished and "ignored" not in writer.context:
         values = writer.context | ({"uncaught": "yes"} if stack[-1].function in _PROGRAM_TOPS else {})
-        yield LogMatch("cut_off", values, seen.speaker, seen.quote, seen.order, stack)
+        yield LogMatch("cut_off", values, seen.origin, seen.quote, seen.order, stack)
 
 
 class Tracebacks(Family):
@@ -80,15 +80,15 @@ class Tracebacks(Family):
     )
 
     def __init__(self) -> None:
-        self._writers: dict[Speaker, _Writer] = {}
-        self._begun_by: dict[Speaker, Speaker] = {}
+        self._writers: dict[LineOrigin, _Writer] = {}
+        self._begun_by: dict[LineOrigin, LineOrigin] = {}
 
     def read(self, passage: Passage) -> Iterator[LogMatch]:
         for seen in passage.find(self.rules):
             if len(self._writers) > MAX_WRITERS:
                 yield from self.finish()
-            seen.speaker = self._author(seen)
-            writer = self._writers.setdefault(seen.speaker, _Writer())
+            seen.origin = self._author(seen)
+            writer = self._writers.setdefault(seen.origin, _Writer())
             if seen.kind == "context":
                 writer.context |= seen.values
             elif seen.kind == "start":
@@ -101,15 +101,15 @@ class Tracebacks(Family):
             else:
                 yield from self._end(writer, seen, *passage.around(seen, 140, 2000))
 
-    def _author(self, seen: LogMatch) -> Speaker:
+    def _author(self, seen: LogMatch) -> LineOrigin:
         """A logger labels only the first line of a traceback."""
-        speaker, bare = seen.speaker, seen.speaker._replace(rank=None)
+        origin, bare = seen.origin, seen.origin._replace(rank=None)
         if seen.kind == "start":
-            self._begun_by[bare] = speaker
-        elif seen.kind == "frame" and speaker == self._begun_by.get(bare):
+            self._begun_by[bare] = origin
+        elif seen.kind == "frame" and origin == self._begun_by.get(bare):
             del self._begun_by[bare]
-        writer = self._writers.get(self._begun_by.get(speaker, speaker))
-        return self._begun_by.get(speaker, speaker) if writer and writer.unfinished else speaker
+        writer = self._writers.get(self._begun_by.get(origin, origin))
+        return self._begun_by.get(origin, origin) if writer and writer.unfinished else origin
 
     def _end(self, writer: _Writer, seen: LogMatch, before: str, after: str) -> Iterator[LogMatch]:
         named = _TYPE.search(before)
