@@ -24,7 +24,7 @@ def began_before(entry: procfs.Stat, moment: float) -> bool:
     return entry.started < int(since_boot_s * os.sysconf("SC_CLK_TCK"))
 
 
-class Family:
+class ProcessTable:
     """The living processes at one moment, parents before their children."""
 
     def __init__(self, tree: Tree, trainers: Collection[int], asked_at: float) -> None:

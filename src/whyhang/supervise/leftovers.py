@@ -6,7 +6,7 @@ import signal
 import time
 
 from whyhang.collect import procfs
-from whyhang.supervise.family import Family, began_before, handles, ignores
+from whyhang.supervise.family import ProcessTable, began_before, handles, ignores
 from whyhang.supervise.outputs import say
 from whyhang.supervise.signals import ENDING, Received
 from whyhang.supervise.stopping import end_everything
@@ -45,10 +45,10 @@ class _Leftovers:
             say(f"Process {to_stop[0].pid} ({to_stop[0].name}) neither works nor ends. Killing what the command left.")
         return self._vigil.tree.kill(lambda: self._ours(self._family()))
 
-    def _family(self) -> Family:
+    def _family(self) -> ProcessTable:
         return self._vigil.family(self._first.time)
 
-    def _ours(self, family: Family) -> list[procfs.Stat]:
+    def _ours(self, family: ProcessTable) -> list[procfs.Stat]:
         detached = family.with_descendants(family.detached())
         return [entry for entry in family.living if entry.pid not in detached]
 
@@ -64,7 +64,7 @@ class _Leftovers:
             trains = trained_at is not None and now - trained_at < FIRST_SIGN_S
             vigil.attend(self._grace, family, family.with_descendants({entry.pid for entry in ours}), trains)
 
-    def _may_answer(self, entry: procfs.Stat, family: Family) -> bool:
+    def _may_answer(self, entry: procfs.Stat, family: ProcessTable) -> bool:
         """It has the signal, or the command dealt with it and may have told it. If none does, waiting is no use."""
         is_new = entry.pid not in family.older
         return is_new or not self._killed_the_command(self._first) or self._has_had(entry, self._first.number)
@@ -72,7 +72,7 @@ class _Leftovers:
     def _killed_the_command(self, received: Received) -> bool:
         return self._vigil.tree.status == -received.number
 
-    def _pass_on(self, family: Family, ours: list[procfs.Stat], trains_on: bool) -> None:
+    def _pass_on(self, family: ProcessTable, ours: list[procfs.Stat], trains_on: bool) -> None:
         """To the first process of each branch that catches the signal, if the command cannot have passed it on.
 
         One that does not catch it would lose what it is writing. It gets it only if it just goes on training.

@@ -12,7 +12,7 @@ from collections.abc import Collection
 
 from whyhang.collect import procfs
 from whyhang.supervise.effort import files_being_written
-from whyhang.supervise.family import Family
+from whyhang.supervise.family import ProcessTable
 from whyhang.supervise.signals import ENDING
 from whyhang.supervise.tree import send
 from whyhang.supervise.vigil import FIRST_SIGN_S, Vigil
@@ -74,10 +74,10 @@ class _Stop:
     def _may_wait(self) -> bool:
         return not self._vigil.is_hurried and time.monotonic() - self._began < _LONGEST_WAIT_S
 
-    def _family(self) -> Family:
+    def _family(self) -> ProcessTable:
         return self._vigil.family(self._asked_at)
 
-    def _ours(self, family: Family) -> list[procfs.Stat]:
+    def _ours(self, family: ProcessTable) -> list[procfs.Stat]:
         """What was detached earlier and lies idle may be what hangs, or hold a GPU or a port. It goes with the job."""
         spared = family.with_descendants(family.detached() - family.older | self._spared)
         return [entry for entry in family.living if entry.pid not in spared]

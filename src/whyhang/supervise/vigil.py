@@ -8,7 +8,7 @@ from whyhang.collect.probe_files import ProbeFolder
 from whyhang.collect.progress import Progress
 from whyhang.model import Evidence, Thread
 from whyhang.supervise.effort import Effort, EffortMeter
-from whyhang.supervise.family import Family
+from whyhang.supervise.family import ProcessTable
 from whyhang.supervise.grace import HUNG_GRACE_S, SIGNALLED_GRACE_S, Grace
 from whyhang.supervise.outputs import say
 from whyhang.supervise.signals import Signals
@@ -59,14 +59,14 @@ class Vigil:
         self._measured_at = time.monotonic()
         return Grace(grace_s, self._spinning)
 
-    def family(self, asked_at: float) -> Family:
-        return Family(self.tree, self._progress.statuses, asked_at)
+    def family(self, asked_at: float) -> ProcessTable:
+        return ProcessTable(self.tree, self._progress.statuses, asked_at)
 
     def has_trained(self) -> bool:
         """Since the last call, or since `begin`."""
         return self._progress.advanced(doubt=True)
 
-    def attend(self, grace: Grace, family: Family, watched: Collection[int], trains: bool = False) -> list[int]:
+    def attend(self, grace: Grace, family: ProcessTable, watched: Collection[int], trains: bool = False) -> list[int]:
         """Lets a moment pass, and runs the grace down unless one of `watched` works. Returns those that do."""
         passed_s, working = time.monotonic() - self._measured_at, []
         if passed_s >= _WINDOW_S:
@@ -82,7 +82,7 @@ class Vigil:
         self.signals.wait(_POLL_S)
         return working
 
-    def _say_once_who_works(self, family: Family, pid: int) -> None:
+    def _say_once_who_works(self, family: ProcessTable, pid: int) -> None:
         if self._has_spoken:
             return
         self._has_spoken = True

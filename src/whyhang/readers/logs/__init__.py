@@ -22,15 +22,15 @@ from whyhang.readers.logs import (
     watchdog,
 )
 from whyhang.readers.logs.assemble import assemble
-from whyhang.readers.logs.family import Family
 from whyhang.readers.logs.keeping import LogMatches
 from whyhang.readers.logs.lines import LineOrigin
+from whyhang.readers.logs.parser import LogParser
 from whyhang.readers.logs.scan import Scanner
 from whyhang.readers.logs.sources import NotALog, list_files, name_of, read_blocks
 
 __all__ = ["read_logs"]
 
-FAMILIES: tuple[type[Family], ...] = (
+PARSERS: tuple[type[LogParser], ...] = (
     watchdog.Watchdog,
     nccl2.Nccl2Watchdog,
     c10d.Gloo,
@@ -58,8 +58,8 @@ def read_logs(
     tap: Callable[[Iterator[bytes]], Iterator[bytes]] = iter,
 ) -> Evidence:
     """Files, gzip files, folders, or `-` for standard input. `progress` gets the bytes read since its last call."""
-    families = [family() for family in FAMILIES]
-    scanner, log_matches = Scanner(families), LogMatches()
+    parsers = [parser() for parser in PARSERS]
+    scanner, log_matches = Scanner(parsers), LogMatches()
     files, passed_over = list_files(paths), []
     for path in files:
         named = _RANK_IN_NAME.search(path.name)
@@ -68,11 +68,11 @@ def read_logs(
             log_matches.add(scanner.scan(blocks, LineOrigin(name_of(path), named and int(named[1]))))
         except NotALog as error:
             passed_over.append(str(error))
-    for family in families:
-        log_matches.add(family.finish())
+    for parser in parsers:
+        log_matches.add(parser.finish())
     evidence = assemble(log_matches)
-    for family in families:
-        evidence = family.amend(evidence)
+    for parser in parsers:
+        evidence = parser.amend(evidence)
     names = ", ".join(name_of(path) for path in paths[:3]) + ", ..." * (len(paths) > 3)
     if len(passed_over) == len(files):
         raise InputError(passed_over[0] if len(files) == 1 else f"There is no log in {names}: no file there has text.")

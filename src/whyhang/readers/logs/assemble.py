@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from whyhang.model import Error, Event, Evidence, Gap, Process, Quote, Thread
 from whyhang.model.secrets import scrub
-from whyhang.readers.logs.family import LogMatch
 from whyhang.readers.logs.histories import build_history
 from whyhang.readers.logs.identity import Identities
 from whyhang.readers.logs.keeping import LogMatches
+from whyhang.readers.logs.parser import LogMatch
 from whyhang.readers.logs.superseded import drop_superseded
 
 _OF_A_PROCESS = frozenset({

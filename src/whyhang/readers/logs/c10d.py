@@ -1,6 +1,6 @@
 """Gloo, the store, rendezvous, and the reports of torch's debug modes and of Horovod's stall check."""
 
-from whyhang.readers.logs.family import Family, rule
+from whyhang.readers.logs.parser import LogParser, rule
 
 _RANKS = r"\d{1,6}(?:, \d{1,6}){0,2000}"
 _PRINT = (
@@ -10,7 +10,7 @@ _PRINT = (
 )
 
 
-class Gloo(Family):
+class Gloo(LogParser):
     cues = ("timed out", "by peer", "monitoredBarrier", "op.preamble", "connectFullMesh", "gloo/transport")
     rules = (
         rule("gloo_timeout", r"Timed out waiting <timeout_ms>ms for (?:send|recv) operation"),
@@ -23,7 +23,7 @@ class Gloo(Family):
     )
 
 
-class Store(Family):
+class Store(LogParser):
     cues = (
         "store based barrier", "timed out", "socket has", "gai error", "RendezvousError", "RendezvousTimeout",
         "RendezvousConnection", "RendezvousClosed", "already in use", "ncclUniqueId", "wait timeout", "Socket Timeout",
@@ -61,7 +61,7 @@ class Store(Family):
     )
 
 
-class Reports(Family):
+class Reports(LogParser):
     cues = ("join collective", "finish collective", "lagging", "running collective", "inconsistent", "missing ranks",
             "ready ranks", "Timeout at collective", "DDP expects")  # fmt: skip
     rules = (

@@ -1,9 +1,9 @@
 """What Ray, vLLM and SGLang say about their workers."""
 
-from whyhang.readers.logs.family import Family, rule
+from whyhang.readers.logs.parser import LogParser, rule
 
 
-class Engines(Family):
+class Engines(LogParser):
     cues = ("watchdog timeout", "timed out", "broadcast block", "died, exit code", "died unexpectedly", "A worker died",
             "scheduler is dead", "world_rank", "node types", "placement group")  # fmt: skip
     rules = (

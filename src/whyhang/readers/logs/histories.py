@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from whyhang.model import Call, GroupLog, History, Pending
 from whyhang.model.history import DEFAULT_GROUP, pack_calls
-from whyhang.readers.logs.family import LogMatch
+from whyhang.readers.logs.parser import LogMatch
 
 _OPS = {
     "allreduce": "all_reduce",

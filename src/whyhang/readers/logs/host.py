@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from whyhang.model import Event, Evidence, Gpu, Machine
-from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage, rule
 
 _BUS = r"(?P<bus_id>(?:[0-9A-Fa-f]{4,8}:)?[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}(?:\.\d)?)"
 _MAX_GPUS = 64
@@ -13,7 +13,7 @@ _MAX_USERS = 2500
 _OF_A_GPU = ("gpu", "xid", "gpu_lost", "iommu_fault")
 
 
-class Kernel(Family):
+class Kernel(LogParser):
     cues = ("NVRM", "IO_PAGE_FAULT", "DMAR: [DMA", "Out of memory", "blocked for more", "device handle", "GPU is lost",
             "%CPU %MEM", "PID TTY STAT", "GPU reset begin", "nfs: server", "was evicted by")  # fmt: skip
     rules = (
@@ -66,7 +66,7 @@ def _bus(bus_id: str) -> int:
     return int("".join(bus_id.partition(".")[0].split(":")[-2:]), 16)
 
 
-class Inventory(Family):
+class Inventory(LogParser):
     cues = ("NVIDIA-SMI", "MiB / MiB", "PyTorch version")
     rules = (
         # The two rows of one GPU, with or without the table's rules.

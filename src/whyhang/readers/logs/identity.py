@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from whyhang.model.ranks import MAX_RANKS
-from whyhang.readers.logs.family import LogMatch
+from whyhang.readers.logs.parser import LogMatch
 
 _MEMBER_IS_WRITER = ("timeout", "counters", "group", "dump_signal", "watchdog_stuck", "barrier_reached", "store_wait",
                      "store_timeout", "store_passed", "cuda_error", "error")  # fmt: skip

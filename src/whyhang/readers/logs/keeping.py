@@ -4,7 +4,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 
 from whyhang.model import Gap
-from whyhang.readers.logs.family import LogMatch
+from whyhang.readers.logs.parser import LogMatch
 
 MAX_OF_A_KIND = 20_000
 MAX_OF_AN_ENDING = 100_000

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from whyhang.knowledge.errors import role_of
 from whyhang.model import Error
-from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage, rule
 
 _BEGINNINGS = (
     r"error: (?:unrecognized arguments|the following arguments are required|argument -|ambiguous option)",
@@ -28,7 +28,7 @@ _BEGINNINGS = (
 )
 
 
-class LastWords(Family):
+class LastWords(LogParser):
     cues = (
         "unrecognized arguments", "arguments are required", "error: argument", "ambiguous option", "No such option",
         "No module named", "can't open file", "shared libraries", "symbol lookup", "not load library", "Assertion",

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Iterator
 
-from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage, rule
 
 _HOST = r"(?P<host>[\w.-]{1,253})"
 _SIGNAL = r"(?P<signal>SIG[A-Z]{2,6}?(?=[^A-Z]|$))"
@@ -12,7 +12,7 @@ _SLURM_STATUS = {"Killed": -9, "OutOfMemory": -9, "Aborted": -6, "Terminated": -
                  "Buserror": -7}  # fmt: skip
 
 
-class Launchers(Family):
+class Launchers(LogParser):
     """An `exit` has a `status`, and whichever of `rank`, `local`, `pid` and `tasks` its launcher gives."""
 
     cues = (

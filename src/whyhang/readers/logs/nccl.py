@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from whyhang.model import Evidence, Gap
 from whyhang.model.text import as_text
 from whyhang.readers.logs.call_lines import MAX_COMMUNICATORS, OPERATIONS, RECENT_CALLS, CallLines, Run, call_entry
-from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
 from whyhang.readers.logs.lines import LIKELY_START, LineOrigin, split_lines
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage, rule
 
 _REASON = r"(?P<reason>[A-Z][a-z]{1,20}(?:\x20[a-z]{1,20}\b){0,4})"
 _PEER = r"(?P<peer>[\w.:%-]{1,80})"
@@ -50,7 +50,7 @@ class _Communicator:
         self.recent.extend(run.recent)
 
 
-class Nccl(Family):
+class Nccl(LogParser):
     cues = ("opCount", "rank nranks", "Init COMPLETE", "via P2P/IPC", "via P2P/CUMEM", "via P2P/direct",
             "via SHM", "via direct", "via NET", "Bootstrap Using",
             "Socket Using", "NET Using", "retrying", "NCCL WARN", "CCL version", "NCCL error", "Last error",

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 from whyhang.knowledge.errors import role_of
 from whyhang.model import Error
-from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage, rule
 
 _TAG = r"\[TC\] \[rank=<member>\] \[name=(?P<guid>[^\]]{0,100})\] "
 _ROUND_MS = 1000
 
 
-class Nccl2Watchdog(Family):
+class Nccl2Watchdog(LogParser):
     cues = ("timed out", "Aborting process", "async error")
     rules = (
         rule("timeout", rf"{_TAG}Operation timed out after <timeout_ms> ms"),

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from whyhang.readers import ras
-from whyhang.readers.logs.family import Family, LogMatch, Passage
 from whyhang.readers.logs.lines import LineOrigin
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage
 
 
-class Ras(Family):
+class Ras(LogParser):
     cues = ("Ranks Status Errors", "managed by process", "managing GPU", "collective_counts", "Missing communicator")
     _MAX_CHARACTERS = 16 << 20
 

@@ -4,8 +4,8 @@ import string
 from collections.abc import Iterable, Iterator, Sequence
 
 from whyhang.model.text import as_text
-from whyhang.readers.logs.family import Family, LogMatch, Passage
 from whyhang.readers.logs.lines import Line, LineOrigin, split_lines
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage
 
 _FOLD = bytes.maketrans(string.ascii_uppercase.encode() + b"\r", string.ascii_lowercase.encode() + b"\n")
 _NOT_LETTERS = bytes(set(range(256)) - set(string.ascii_letters.encode() + b"\r\n"))
@@ -24,9 +24,9 @@ def _words(data: bytes) -> memoryview:
 
 
 class Scanner:
-    def __init__(self, families: Sequence[Family]) -> None:
-        self._families = [(family, [_gist(cue.encode()) for cue in family.cues]) for family in families]
-        cues = {cue for _, cues in self._families for cue in cues}
+    def __init__(self, parsers: Sequence[LogParser]) -> None:
+        self._parsers = [(parser, [_gist(cue.encode()) for cue in parser.cues]) for parser in parsers]
+        cues = {cue for _, cues in self._parsers for cue in cues}
         self._cues = [cue for cue in cues if not any(other in cue for other in cues - {cue})]
         self._short_cues = [cue for cue in self._cues if len(cue) < 7]
         self._cues_by_word: dict[int, list[bytes]] = {}
@@ -54,9 +54,9 @@ class Scanner:
     def _read(self, passage: Passage) -> Iterator[LogMatch]:
         self._order += passage.end
         gist = passage.text.encode().translate(_FOLD, _NOT_LETTERS + b"\n")
-        for family, cues in self._families:
+        for parser, cues in self._parsers:
             if not cues or any(cue in gist for cue in cues):
-                yield from family.read(passage)
+                yield from parser.read(passage)
 
     def _has_cue(self, gist: bytes) -> bool:
         """Wherever a cue of seven letters lies, it covers an aligned word of four. One pass finds all of those."""
@@ -70,8 +70,8 @@ class Scanner:
         skipped, skipped_number = b"", 1
         number, size, after_cue = 1, 0, False
         for block in blocks:
-            for family, _ in self._families if size >= _READ_IN_FULL_BYTES else ():
-                block = family.sift(block, number, unlabelled)
+            for parser, _ in self._parsers if size >= _READ_IN_FULL_BYTES else ():
+                block = parser.sift(block, number, unlabelled)
             cued = size < _READ_IN_FULL_BYTES or self._has_cue(_gist(block))
             if cued or after_cue:
                 if not run:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from whyhang.knowledge.stacks import is_launcher
-from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
 from whyhang.readers.logs.lines import SCHEDULER, WORKER, LineOrigin
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage, rule
 from whyhang.readers.logs.tracebacks import FILE, FUNCTION, MAX_FRAMES, MAX_WRITERS, frame_of
 
 _MAX_MERGED_HEADERS = 64
@@ -23,7 +23,7 @@ class _Dump:
     has_main: bool = False
 
 
-class StackDumps(Family):
+class StackDumps(LogParser):
     cues = ("most recent call first", "(idle): MainThread", "(active): MainThread", "Thread (idle)", "Thread (active)",
             "active+gil", 'py", line', "Fatal Python error", "Caught signal", "received at time",
             "Segfault encountered")  # fmt: skip

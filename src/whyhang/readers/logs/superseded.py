@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from whyhang.readers.logs.family import LogMatch
+from whyhang.readers.logs.parser import LogMatch
 
 _FATAL = frozenset({
     "timeout", "watchdog_stuck", "exit", "crash", "cancelled", "host_oom", "store_timeout", "connect_timeout",

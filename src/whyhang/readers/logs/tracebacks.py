@@ -8,8 +8,8 @@ from whyhang.knowledge.errors import role_in_a_log, writer_of
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import is_launcher
 from whyhang.model import Error, Frame, Stack
-from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
 from whyhang.readers.logs.lines import LineOrigin
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage, rule
 
 MAX_FRAMES = 400
 MAX_WRITERS = 20_000
@@ -60,7 +60,7 @@ def _cut_off(writer: _Writer) -> Iterator[LogMatch]:
         yield LogMatch("cut_off", values, seen.origin, seen.quote, seen.order, stack)
 
 
-class Tracebacks(Family):
+class Tracebacks(LogParser):
     cues = ("Traceback", 'py", line', "RuntimeError", "KeyboardInterrupt", "MemoryError", "torch.distributed.Dist")
     rules = (
         rule("start", r"Traceback \(most recent call last\)"),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from whyhang.knowledge.reasons import CUDA_ERROR, LOADER_DIED
-from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage, rule
 
 _TAIL_CHARACTERS = 40_000
 _OF_A_PART = re.compile(
@@ -12,7 +12,7 @@ _OF_A_PART = re.compile(
 )
 
 
-class Progress(Family):
+class Progress(LogParser):
     """It has no cues: it reads the end of a log, and the neighbourhood of whatever else is worth reading."""
 
     rules = (
@@ -56,7 +56,7 @@ class Progress(Family):
             stop = 0 if any(seen.kind != "done" for seen in found) else start
 
 
-class Complaints(Family):
+class Complaints(LogParser):
     cues = ("out of memory", "CUDA error", "HIP error", "DataLoader worker", "timed out", "across cluster",
             "PyTorch extensions root", "in atexit", "NOT been destroyed", "before program exit",
             "shutting down client", "failed with OOM")  # fmt: skip

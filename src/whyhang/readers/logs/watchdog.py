@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from whyhang.knowledge.reasons import CUDA_ERROR
 from whyhang.model import Frame
-from whyhang.readers.logs.family import Family, LogMatch, Passage, rule
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage, rule
 
 _TAG = (
     r"\[(?:PG (?:ID )?<pg> (?:PG GUID (?P<guid>\w{1,64}?) )?(?:\((?P<name>[^()]{0,64})\) )?)?"
@@ -28,7 +28,7 @@ _FRAME = re.compile(r"#\d{1,3}\s+([\w<>.]{1,100})\s+from\s+(\S{1,300}):(\d{1,7})
 _OWN_HEADER = re.compile(r"\.cpp:\d{1,6}\]\s*\[(?:PG\s*GUID[^\]]{1,140})?Rank\s*\d{1,6}\]\s*Watchdog")
 
 
-class Watchdog(Family):
+class Watchdog(LogParser):
     cues = ("watchdog", "WorkNCCL(", "dump signal", "last enqueued", "heartbeat monitor",
             "failed collective", "remote error detected", "not acquire GIL")  # fmt: skip
     rules = (

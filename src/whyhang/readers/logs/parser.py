@@ -96,7 +96,7 @@ class Passage:
         return min(bisect.bisect_right(self.starts, offset), len(self.lines)) - 1
 
 
-class Family:
+class LogParser:
     """Reads one family of lines. One instance sees every file."""
 
     cues: tuple[str, ...] = ()
