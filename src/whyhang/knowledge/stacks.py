@@ -152,7 +152,7 @@ def is_launcher(stack: Stack) -> bool:
     return joins or any(_LAUNCHER_FILE.search(frame.file) for frame in stack)
 
 
-def is_an_errand(stack: Stack) -> bool:
+def in_trainer_log_save_eval(stack: Stack) -> bool:
     """Whether a call is for the logging, saving or evaluating that a callback can ask of Trainer in mid-epoch."""
     return has(stack, "transformers/trainer.py", "_maybe_log_save_evaluate")
 

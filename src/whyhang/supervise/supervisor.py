@@ -113,7 +113,7 @@ class _Attempt:
                 try:
                     self._tick()
                 except Exception as error:  # A fault of ours must not cost the job its supervisor.
-                    self._own_up(error)
+                    self._report_internal_error(error)
         if self._ready and not self._stopping and self._tree.status and not self._signals.count(*ENDING):
             self._stopping, self._held = "hang", self._ready[0]  # Another node was quicker to stop its part.
         self._exchange.declare(stopping=self._stopping == "hang")
@@ -135,7 +135,7 @@ class _Attempt:
             self._messages.sign_off(assessment, closing)
             self._alarm.settle(self._is_asked_to_end)
         except Exception as error:
-            self._own_up(error)
+            self._report_internal_error(error)
         self._exchange.leave(worth_keeping=status != 0)
         return outcome
 
@@ -156,7 +156,7 @@ class _Attempt:
         again, why = self._restarts.decide(hang, self._exchange.spans, shown(self._folder.path))
         return None if again else STOPPED_A_HANG, f"{closing} {why}"
 
-    def _own_up(self, error: Exception) -> None:
+    def _report_internal_error(self, error: Exception) -> None:
         self._own_errors += 1
         if self._own_errors == 1:
             say(f"{describe_own_error(error)}. The job is not affected.")

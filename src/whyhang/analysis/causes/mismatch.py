@@ -28,7 +28,7 @@ from whyhang.knowledge.frameworks import framework_call
 from whyhang.knowledge.stacks import (
     has,
     in_backward,
-    is_an_errand,
+    in_trainer_log_save_eval,
     own_code,
     own_frame,
     place_of,
@@ -297,7 +297,7 @@ def _ran_out(
 def _is_still_in_its_epoch(job: JobView, inside: Side, past: Side) -> bool:
     """In a framework's loop, a side may have had more batches because it evaluates, or has begun the next epoch."""
     passes, habit = [job.ranks[side.ranks[0]].passes or 0 for side in (inside, past)], _habits(inside, past)
-    return passes[0] <= passes[1] and habit[inside] >= habit[past] and not is_an_errand(past.call.stack)
+    return passes[0] <= passes[1] and habit[inside] >= habit[past] and not in_trainer_log_save_eval(past.call.stack)
 
 
 def _summary(reading: _Reading, silent: int) -> Fact:
