@@ -172,7 +172,7 @@ def test_a_rank_that_ends_before_the_next_is_seen_is_dropped_only_for_a_later_la
         facts |= {"new_groups": [], "errors": [], "came_at": came_at, "joined_at": joined_at}
         facts |= {name: {} for name in ("members", "child_exits", "failures", "versions", "environment")}
         box.write(f"{pid}.facts", json.dumps(facts))
-        box.write(f"{pid}.status", json.dumps({"steps": 0, "batches": 0, "turns": 0, "collectives": 0}))
+        box.write(f"{pid}.status", json.dumps({"steps": 0, "batches": 0, "iterations": 0, "collectives": 0}))
         progress.advanced()
 
     probes, ended = ProbeFolder(box.folder), box.start("true").wait().pid

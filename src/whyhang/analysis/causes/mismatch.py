@@ -91,10 +91,8 @@ def explain_mismatch(job: JobView, root_cause: RootCause, operations: Sequence[O
     facts += [*waiting(root_cause.waiters), *[Fact("history_wrapped")] * divergence.wrapped]
     cause: Cause = "uneven_work" if reading.how == "ran_out" else "collective_mismatch"
     stuck_at, basis = place_of(stuck.stack or stack_of(stuck)), _basis(operations, divergence, reading)
-    divergence = CollectiveId(group, divergence.seq) if blocked and divergence.seq else None
-    return Candidate(
-        cause, facts, suspects, reading.at, stuck_at, basis, (), guard.block if guard else None, divergence
-    )
+    parted_at = CollectiveId(group, divergence.seq) if blocked and divergence.seq else None
+    return Candidate(cause, facts, suspects, reading.at, stuck_at, basis, (), guard.block if guard else None, parted_at)
 
 
 def _explain_unrecorded(
