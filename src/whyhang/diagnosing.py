@@ -1,9 +1,9 @@
 """Evidence to a diagnosis: the analysis, and then its words."""
 
 from whyhang.analysis.diagnose import conclude
-from whyhang.analysis.graph import Graph
+from whyhang.analysis.live.graph import Graph
+from whyhang.analysis.live.states import JobView
 from whyhang.analysis.picture import roster
-from whyhang.analysis.states import JobView
 from whyhang.model import DescribedGroup, Diagnosis, Evidence
 from whyhang.wording.compose import describe_group, in_words
 

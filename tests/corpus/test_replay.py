@@ -9,9 +9,9 @@ from harness import marked_lines
 from jobs.catalogue import HANGS
 from msgspec.structs import replace
 
-from whyhang.analysis.graph import Graph
-from whyhang.analysis.graph.links import RULES
-from whyhang.analysis.states import JobView
+from whyhang.analysis.live.graph import Graph
+from whyhang.analysis.live.graph.links import RULES
+from whyhang.analysis.live.states import JobView
 from whyhang.cluster.merge import combine
 from whyhang.diagnosing import diagnose
 from whyhang.knowledge.syntax import tests_the_rank as holds_the_rank

@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from whyhang.analysis.states.unprobed import all_go_round
+from whyhang.analysis.live.states.unprobed import all_go_round
 from whyhang.collect.paces import SampleHistory
 from whyhang.collect.windows import Member, Reading, Terms
 from whyhang.diagnosing import diagnose

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from whyhang.analysis.causes.candidates import Candidate
+from whyhang.analysis.live.causes.candidates import Candidate
 from whyhang.knowledge.signs import DEPTH, OF_THE_MACHINE, SYMPTOMS
 from whyhang.model import Confidence, Explanation, Finding
 from whyhang.model.diagnosis import CONFIDENCES

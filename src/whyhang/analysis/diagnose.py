@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 
 from whyhang.analysis.blame import blame
-from whyhang.analysis.causes.naming import name_failure_signals, name_waits, with_worker
-from whyhang.analysis.graph import Graph
-from whyhang.analysis.graph.aftermath import origins
-from whyhang.analysis.pace import compare
+from whyhang.analysis.live.causes.naming import name_failure_signals, name_waits, with_worker
+from whyhang.analysis.live.graph import Graph
+from whyhang.analysis.live.states import JobView
+from whyhang.analysis.live.states.gpu_waits import may_be_spinning
+from whyhang.analysis.live.states.worlds import each_world
 from whyhang.analysis.picture import aftermath, fold
-from whyhang.analysis.states import JobView
-from whyhang.analysis.states.gpu_waits import may_be_spinning
-from whyhang.analysis.states.last_lines import ended_well
-from whyhang.analysis.states.machine import foreign_faults
-from whyhang.analysis.states.worlds import each_world
+from whyhang.analysis.postmortem.aftermath import origins
+from whyhang.analysis.postmortem.last_lines import ended_well
+from whyhang.analysis.postmortem.machine import foreign_faults
+from whyhang.analysis.stragglers import compare
 from whyhang.analysis.verdict import Judgement, judge_worlds
 from whyhang.knowledge.signs import OF_THE_MACHINE
 from whyhang.model import Conclusion, Evidence, Fact, Process, State

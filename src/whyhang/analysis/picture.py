@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable
 
-from whyhang.analysis.graph import Graph, Node
-from whyhang.analysis.graph.root_causes import reachable
+from whyhang.analysis.live.graph import Graph, Node
+from whyhang.analysis.live.graph.root_causes import reachable
 from whyhang.knowledge.stacks import place_of, stack_of
 from whyhang.model import Finding, State, StateGroup
 

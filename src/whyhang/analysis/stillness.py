@@ -6,7 +6,7 @@ It knows nothing of the wait graph, of names or of libraries, so that it does no
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from whyhang.analysis.states import JobView
+from whyhang.analysis.live.states import JobView
 from whyhang.knowledge.devices import is_computing
 from whyhang.knowledge.stacks import operation_in
 from whyhang.model import Process, State

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from whyhang.analysis.graph import Graph
-from whyhang.analysis.states.time_outs import has_yet_to_time_out
+from whyhang.analysis.live.graph import Graph
+from whyhang.analysis.live.states.time_outs import has_yet_to_time_out
 from whyhang.analysis.verdict import has_run_out_of_time, is_beyond_doubt, judge_worlds, lately_s
 from whyhang.model import Evidence, Stall
 

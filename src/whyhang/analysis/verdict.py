@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from whyhang.analysis.graph import Graph, Node, RootCause
-from whyhang.analysis.states import JobView
-from whyhang.analysis.states.endings import is_left_hanging
-from whyhang.analysis.states.last_lines import ended_well
-from whyhang.analysis.states.unprobed import all_go_round
-from whyhang.analysis.states.worlds import each_world
+from whyhang.analysis.live.graph import Graph, Node, RootCause
+from whyhang.analysis.live.states import JobView
+from whyhang.analysis.live.states.endings import is_left_hanging
+from whyhang.analysis.live.states.unprobed import all_go_round
+from whyhang.analysis.live.states.worlds import each_world
+from whyhang.analysis.postmortem.last_lines import ended_well
 from whyhang.analysis.stillness import Worker
 from whyhang.knowledge.signs import OF_THE_MACHINE, SIGNS
 from whyhang.model import Evidence, Stall, Verdict

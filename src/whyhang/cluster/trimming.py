@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator
 
 from msgspec.structs import replace
 
-from whyhang.analysis.graph import Graph
-from whyhang.analysis.states import JobView
+from whyhang.analysis.live.graph import Graph
+from whyhang.analysis.live.states import JobView
 from whyhang.knowledge.stacks import own_code
 from whyhang.model import Activity, Evidence, Gap, History, Machine, Process, Stack, Thread
 from whyhang.model.history import pack_calls, unpack_calls

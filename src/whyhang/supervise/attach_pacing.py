@@ -4,9 +4,9 @@ import contextlib
 import threading
 import time
 
-from whyhang.analysis.pace import compare
-from whyhang.analysis.pace.lateness import LEAST_WINDOWS
-from whyhang.analysis.states.unprobed import all_go_round
+from whyhang.analysis.live.states.unprobed import all_go_round
+from whyhang.analysis.stragglers import compare
+from whyhang.analysis.stragglers.lateness import LEAST_WINDOWS
 from whyhang.collect.deadline import Task
 from whyhang.collect.paces import SampleHistory
 from whyhang.collect.probe_files import ProbeFolder

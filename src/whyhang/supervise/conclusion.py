@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from whyhang.analysis.states.endings import lost_a_peer, timed_out
+from whyhang.analysis.live.states.endings import lost_a_peer, timed_out
 from whyhang.cluster.exchange import Exchange
 from whyhang.cluster.view import ClusterView
 from whyhang.diagnosing import diagnose

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from whyhang.analysis.states import JobView
-from whyhang.analysis.states.endings import died_waiting, is_left_hanging, timed_out
+from whyhang.analysis.live.states import JobView
+from whyhang.analysis.live.states.endings import died_waiting, is_left_hanging, timed_out
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import name_of, own_stack
 from whyhang.model import Ending, Evidence, Frame, Process

@@ -92,7 +92,7 @@ class Pacer:
         self.paces = self.paces or self._sample_history.paces
 
     def _sample(self, sample_history: "SampleHistory") -> Comparison:
-        from whyhang.analysis.pace import compare
+        from whyhang.analysis.stragglers import compare
 
         sample_history.sample(time.monotonic() - self._began_at, self._cancelled)
         theirs = self._exchange.trade_paces(sample_history.paces) if sample_history.paces[0].windows else ()

@@ -9,11 +9,11 @@ from typing import Literal
 from msgspec.structs import replace
 
 from whyhang.analysis.diagnose import in_native_code, possibly_spinning
-from whyhang.analysis.graph import Graph
-from whyhang.analysis.states import JobView
-from whyhang.analysis.states.endings import lost_a_peer, timed_out
-from whyhang.analysis.states.side_threads import feed_the_job
-from whyhang.analysis.states.unprobed import seems_to_advance
+from whyhang.analysis.live.graph import Graph
+from whyhang.analysis.live.states import JobView
+from whyhang.analysis.live.states.endings import lost_a_peer, timed_out
+from whyhang.analysis.live.states.side_threads import feed_the_job
+from whyhang.analysis.live.states.unprobed import seems_to_advance
 from whyhang.analysis.stopping import Hold, hold_on
 from whyhang.analysis.verdict import has_run_out_of_time
 from whyhang.cluster.view import ClusterView

@@ -1,0 +1,7 @@
+"""Who waits for whom, and what lies at the bottom."""
+
+from whyhang.analysis.live.graph.build import Graph
+from whyhang.analysis.live.graph.nodes import Node, Operation
+from whyhang.analysis.live.graph.root_causes import RootCause
+
+__all__ = ["Graph", "Node", "Operation", "RootCause"]

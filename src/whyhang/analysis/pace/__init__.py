@@ -1,5 +1,0 @@
-"""Who slows down a job that advances: `lateness` says which ranks, and `places` where."""
-
-from whyhang.analysis.pace.lateness import compare
-
-__all__ = ["compare"]
