@@ -31,6 +31,8 @@ class Candidate(NamedTuple):
     """Nobody is seen to wait for it, or it may itself be waiting for the others."""
     is_aside: bool = False
     """It stands still, in a job that is waiting for work elsewhere."""
+    rule: str = ""
+    """The name of the rule that chose the suspects, for `--debug`."""
 
 
 def call_site(node: Node) -> Frame | None:
