@@ -4,6 +4,7 @@ Only the program counts: its arguments are the user's, and a forked worker inher
 """
 
 import re
+from collections.abc import Sequence
 
 from whyhang.model import Process
 
@@ -61,3 +62,35 @@ def _path_of(process: Process) -> str:
 def is_a_fork_server(process: Process) -> bool:
     """multiprocessing's, which starts every worker by default from Python 3.14. They inherit its command."""
     return not process.forked and any("from multiprocessing.forkserver import main" in word for word in process.command)
+
+
+def starts_tasks_elsewhere(command: Sequence[str]) -> bool:
+    """Whether a command is a scheduler's client, such as `srun`, whose tasks are not its children."""
+    return bool(command) and command[0].rpartition("/")[2] == "srun"
+
+
+def has_loaded_ray(process: Process) -> bool:
+    """Whether the probe saw Ray among a process's modules."""
+    return "ray" in process.versions
+
+
+def uses_ray(process: Process) -> bool:
+    """Whether a process has loaded Ray, by the probe's word or by its stacks."""
+    if has_loaded_ray(process):
+        return True
+    return any("ray/_private/" in frame.file for thread in process.threads for frame in thread.stack)
+
+
+def has_native_callbacks(process: Process) -> bool:
+    """Whether a process has loaded a library whose native threads can call Python code at any time."""
+    return not {"ray", "grpc"}.isdisjoint(process.versions)
+
+
+def may_be_of_a_job(task_name: str) -> bool:
+    """Whether the kernel's name for a process or thread is one that Python, torch or Ray gives."""
+    return task_name.startswith(("python", "pt_", "ray::"))
+
+
+def is_of_the_gpu_driver(task_name: str) -> bool:
+    """Whether the kernel's name for a process or thread is that of one of NVIDIA's."""
+    return task_name.startswith("nvidia")

@@ -137,3 +137,47 @@ def prompts(line: str) -> bool:
 
 def collects_garbage(line: str) -> bool:
     return bool(re.search(r"(?<![\w.])gc\.collect\(", _code(line)))
+
+
+def sleeps(line: str) -> bool:
+    return calls(line, "sleep")
+
+
+def runs_an_event_loop(line: str) -> bool:
+    return calls(line, "run_forever") or calls(line, "run_until_complete")
+
+
+def takes_from_a_queue(line: str) -> bool:
+    return ".get()" in line
+
+
+def names_a_group(line: str) -> bool:
+    return bool(re.search(r"[(,]\s*group\s*=", line))
+
+
+def is_a_with_statement(line: str) -> bool:
+    return line.lstrip().startswith("with ")
+
+
+def is_a_while_loop(loop: Block) -> bool:
+    return loop.text.split()[0] == "while"
+
+
+def jumps_on_its_own_line(branch: Block) -> bool:
+    return bool(re.search(r":\s*(break|continue|return)\s*(#.*)?$", branch.text))
+
+
+def depends_on_the_rank(block: Block) -> bool:
+    return tests_the_rank(block.text)
+
+
+def checks_is_alive(block: Block) -> bool:
+    return calls(block.text, "is_alive")
+
+
+def checks_a_child(block: Block) -> bool:
+    return polls_a_child(block.text)
+
+
+def checks_a_file(block: Block) -> bool:
+    return polls_a_file(block.text)

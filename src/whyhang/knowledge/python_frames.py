@@ -1,0 +1,71 @@
+"""What a stack's frames in the standard library say that a thread is doing. From CPython 3.6 to 3.14.
+
+Stacks have their innermost frame first: `stack[:1]` is where the thread is, and `stack[-1:]` is where it began.
+"""
+
+from whyhang.knowledge.packages import package_of
+from whyhang.knowledge.stacks import has, name_of, own_code
+from whyhang.model import Frame, Stack, Thread
+
+MAIN_THREAD_NAME = "MainThread"
+"""The name that `threading` gives to a process's first thread."""
+
+
+def is_stdlib_frame(frame: Frame) -> bool:
+    """Whether a frame is in the standard library."""
+    return package_of(frame.file) == "stdlib"
+
+
+def has_a_placeholder_name(thread: Thread) -> bool:
+    """Whether `threading` made up the thread's name, as it does for a thread that native code started."""
+    return (thread.name or "").startswith("Dummy")
+
+
+def is_zeromq_thread(thread: Thread) -> bool:
+    """Whether a thread is one of those that libzmq starts to serve its sockets."""
+    return (thread.name or "").startswith("ZMQbg")
+
+
+def began_in_threading(stack: Stack) -> bool:
+    """Whether the outermost frame is in `threading`, so that Python code started the thread."""
+    return has(stack[-1:], "threading.py")
+
+
+def in_thread_pool(stack: Stack) -> bool:
+    """Whether any frame is in the module of `ThreadPoolExecutor`."""
+    return has(stack, "futures/thread.py")
+
+
+def is_idle_pool_thread(stack: Stack) -> bool:
+    """Whether the innermost frame is the loop in which a thread of `ThreadPoolExecutor` takes its next task."""
+    return has(stack[:1], "futures/thread.py", "_worker")
+
+
+def in_process_pool(stack: Stack) -> bool:
+    """Whether any frame is in the module of `multiprocessing.Pool` or of `ProcessPoolExecutor`."""
+    return has(stack, "multiprocessing/pool.py") or has(stack, "futures/process.py")
+
+
+def in_multiprocessing_lock(stack: Stack) -> bool:
+    """Whether the thread is inside a lock, event or semaphore of `multiprocessing`, which other processes share."""
+    return has(stack, "multiprocessing/synchronize.py")
+
+
+def in_queue_get(stack: Stack) -> bool:
+    """Whether the thread is inside `get` of a queue of `multiprocessing` or `asyncio`."""
+    return has(stack, "queues.py", "get")
+
+
+def in_subprocess(stack: Stack) -> bool:
+    """Whether any frame is in `subprocess`."""
+    return has(stack, "subprocess.py")
+
+
+def is_in_sleep(stack: Stack) -> bool:
+    """Whether the innermost frame is a Python function named `sleep`, such as a library's wrapper of `time.sleep`."""
+    return any(name_of(frame) == "sleep" for frame in stack[:1])
+
+
+def in_finaliser(stack: Stack) -> bool:
+    """Whether the thread is inside a `__del__` of the user's."""
+    return any(name_of(frame) == "__del__" for frame in own_code(stack))
