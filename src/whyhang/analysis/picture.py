@@ -41,7 +41,7 @@ def aftermath(graph: Graph, finding: Finding) -> list[StateGroup]:
     groups = sorted(alike.values(), key=lambda states: -len(states))[: _MAX_GROUPS - 1]
     origin = [State("origin", rank=rank) for rank in finding.culprit_ranks] or [State("origin")]
     state_groups = [StateGroup(states, place_of(stack_of(states[0])), False, (0,)) for states in groups]
-    return [StateGroup(origin, finding.went_wrong_at or finding.stuck_at, True), *state_groups]
+    return [StateGroup(origin, finding.went_wrong_at or finding.stuck_at, True, is_origin=True), *state_groups]
 
 
 def roster(graph: Graph) -> list[StateGroup]:

@@ -54,6 +54,7 @@ class StateGroup(NamedTuple):
     at: Frame | None
     is_root_cause: bool
     waits_for: tuple[int, ...] = ()
+    is_origin: bool = False
 
 
 class EvidenceSource(NamedTuple):
