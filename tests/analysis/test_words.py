@@ -1,41 +1,128 @@
-"""Every fact that the analysis can state has words, and a job's text is never taken for a template."""
+"""Every fact that the analysis can state has words, and every template names only what exists."""
 
 import ast
-import re
+import dataclasses
+import subprocess
+import sys
+import types
+import typing
 
+import jinja2
 import pytest
 from harness import ROOT
+from jinja2 import nodes
 
 from whyhang.knowledge.signs import SIGNS
 from whyhang.model import Fact
-from whyhang.wording.compose import WORDS
-from whyhang.wording.templates import fill
+from whyhang.wording.catalogue import WORDS
+from whyhang.wording.context import FactContext
+from whyhang.wording.templates import environment, render
+from whyhang.wording.values import CallValue, EventValues
 
-TREES = {file: ast.parse(file.read_text()) for file in (ROOT / "src" / "whyhang").rglob("*.py")}
+SOURCE = ROOT / "src" / "whyhang"
+
+
+def syntax_nodes(*packages):
+    for package in packages:
+        for file in (SOURCE / package).rglob("*.py"):
+            yield from ast.walk(ast.parse(file.read_text()))
+
+
+def constants_of(expression):
+    if isinstance(expression, ast.IfExp):
+        return constants_of(expression.body) | constants_of(expression.orelse)
+    return {expression.value} if isinstance(expression, ast.Constant) else set()
 
 
 def test_every_kind_of_fact_has_words():
-    calls = (node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.Call) and node.args)
-    firsts = [call.args[0] for call in calls if getattr(call.func, "id", "") in (Fact.__name__, "said")]
-    choices = [
-        choice
-        for first in firsts
-        for choice in ([first.body, first.orelse] if isinstance(first, ast.IfExp) else [first])
-    ]
-    kinds = {choice.value for choice in choices if isinstance(choice, ast.Constant)}
-    kinds |= {kind for kind, meaning in SIGNS.items() if meaning.counts != "if_derived"}
+    kinds = {kind for kind, meaning in SIGNS.items() if meaning.counts != "if_derived"}
+    for node in syntax_nodes("analysis"):
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in (Fact.__name__, "said"):
+            for kind in node.args[:1] + [keyword.value for keyword in node.keywords if keyword.arg == "kind"]:
+                kinds |= constants_of(kind)
     assert len(kinds) > 100
     assert not kinds - WORDS.keys()
 
 
-@pytest.mark.parametrize("known", [True, False])
-def test_every_template_is_well_formed(known):
-    filled = (fill(template, lambda *_: "x" if known else None) for words in WORDS.values() for template in words)
-    assert not [text for text in filled if re.search(r"[][{}]", text)]
+def has_attribute(variable, attribute):
+    owner = typing.get_type_hints(getattr(FactContext, variable).fget)["return"]
+    if owner is EventValues:
+        return True
+    fields = [field.name for field in dataclasses.fields(owner)] if dataclasses.is_dataclass(owner) else []
+    return hasattr(owner, attribute) or attribute in fields
+
+
+def unknown_names(template):
+    """Return the variables, attributes and filters that do not exist, in whichever branch they stand."""
+    tree = environment().parse(template)
+    unknown = set()
+    for name in tree.find_all(nodes.Name):
+        if not isinstance(getattr(FactContext, name.name, None), property):
+            unknown.add(name.name)
+    for access in tree.find_all(nodes.Getattr):
+        variable = access.node.name
+        if variable in unknown or not has_attribute(variable, access.attr):
+            unknown.add(f"{variable}.{access.attr}")
+    for used in tree.find_all(nodes.Filter):
+        if used.name not in environment().filters:
+            unknown.add(used.name)
+    return unknown
+
+
+def test_the_words_of_every_fact_name_only_what_exists():
+    for kind, words in WORDS.items():
+        for template in (words.summary, words.evidence, *words.next_steps):
+            assert not unknown_names(template), kind
+
+
+def test_every_template_in_a_table_names_only_what_exists():
+    """This finds the templates that are in no `Words` too. What a wait is for may name its `target`."""
+    everything = list(syntax_nodes("knowledge", "wording"))
+    docstrings = {node.value for node in everything if isinstance(node, ast.Expr)}
+    texts = [node.value for node in everything if isinstance(node, ast.Constant) and node not in docstrings]
+    templates = [text for text in texts if isinstance(text, str) and ("{{" in text or "{%" in text)]
+    assert len(templates) > 200
+    for template in templates:
+        assert unknown_names(template) <= {"target"}, template
+
+
+@pytest.mark.parametrize(
+    ("template", "unknown"),
+    [
+        ("{% if ranks %}{{ rnaks }}{% endif %}", "rnaks"),
+        ("{% if call %}{{ call.opp }}{% endif %}", "call.opp"),
+        ("{% if call %}{{ call | capital }}{% endif %}", "capital"),
+    ],
+)
+def test_a_mistyped_name_is_found(template, unknown):
+    assert unknown_names(template) == {unknown}
+
+
+def test_what_a_fact_lacks_renders_as_nothing():
+    context = types.SimpleNamespace(call=CallValue(None, None, None), number=None)
+    assert render("<{{ call }}{{ call.op | with_article | capfirst }}{{ number }}>", context) == "<>"
+    assert render('{{ call.op or "a collective" }}', context) == "a collective"
+
+
+def test_a_name_that_does_not_exist_raises():
+    context = types.SimpleNamespace(call=CallValue(None, None, None))
+    with pytest.raises(AttributeError):
+        render("{{ cal }}", context)
+    with pytest.raises(jinja2.UndefinedError):
+        render("{{ call.opp }}", context)
 
 
 def test_a_jobs_own_text_is_never_read_as_a_template():
-    assert (
-        fill("{Error}[, at {stack}].", lambda name, form: "a[{ranks}|b]" if name == "error" else None)
-        == "A[{ranks}|b]."
-    )
+    context = types.SimpleNamespace(error="a {{ ranks }} {% if %} <b>")
+    assert render("{{ error | capfirst }}.", context) == "A {{ ranks }} {% if %} <b>."
+
+
+def test_a_healthy_job_does_not_load_jinja():
+    program = """
+import sys
+from whyhang.diagnosing import diagnose
+from whyhang.model import Ending, Evidence
+assert diagnose(Evidence(source="run", ending=Ending(status=0))).verdict == "healthy"
+assert "jinja2" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -13,104 +13,155 @@ from whyhang.model import (
     Fact,
     Finding,
     Frame,
+    Gap,
     Job,
     StateGroup,
 )
 from whyhang.model.ranks import name_ranks
-from whyhang.wording import (
-    of_collectives,
-    of_endings,
-    of_gpu_waits,
-    of_logs,
-    of_machines,
-    of_reasons,
-    of_stragglers,
-    of_threads,
-)
+from whyhang.wording import of_stragglers
+from whyhang.wording.catalogue import WORDS
+from whyhang.wording.context import FactContext
 from whyhang.wording.differences import between_ranks
-from whyhang.wording.fields import cite, field
-from whyhang.wording.nouns import who
-from whyhang.wording.templates import fill
+from whyhang.wording.nouns import name_state
+from whyhang.wording.templates import render, variables_of
+from whyhang.wording.values import cite
 from whyhang.wording.waits import label
 
-WORDS = of_collectives.WORDS | of_threads.WORDS | of_endings.WORDS | of_machines.WORDS | of_logs.WORDS
-WORDS |= of_reasons.WORDS | of_gpu_waits.WORDS
-_MAX_CITED = 3
+_MAX_CITED_LINES = 3
+"""Log lines shown for one fact. In a large job, every rank may print its own."""
 _ORIGINS = {"transport": "the network", "gpu_fault": "a GPU"}
+"""What a picture calls the origin of a failure that no rank is blamed for, by cause."""
 
 
 def in_words(conclusion: Conclusion) -> Diagnosis:
-    evidence, healthy = conclusion.job.evidence, conclusion.verdict == "healthy"
-    notes = [_fill(WORDS[note.kind].says, note, conclusion) for note in conclusion.notes]
-    gaps = () if healthy and evidence.ending and evidence.ending.status == 0 else evidence.gaps
-    if healthy and conclusion.comparison.lacks:
-        gaps += (of_stragglers.gap_for(conclusion.comparison.lacks, evidence.paces),)
+    evidence = conclusion.job.evidence
     findings = tuple(_finding(explanation, conclusion) for explanation in conclusion.explanations)
-    state_groups = (
-        _origin(c, findings[0]) if c.states[0].kind == "origin" else describe_group(c) for c in conclusion.state_groups
-    )
+
+    notes = [_summary(note, conclusion) for note in conclusion.notes]
+    if conclusion.verdict != "healthy":
+        notes.extend(between_ranks(evidence))
+
+    state_groups = []
+    for state_group in conclusion.state_groups:
+        if state_group.is_origin:
+            state_groups.append(_describe_origin(state_group, findings[0]))
+        else:
+            state_groups.append(describe_group(state_group))
+
     return Diagnosis(
-        conclusion.verdict,
-        findings,
-        gaps,
-        conclusion.step,
-        conclusion.quiet_for_s,
-        conclusion.idle_for_s,
-        evidence.recoveries,
-        tuple(state_groups),
-        (*notes, *(() if healthy else between_ranks(evidence))),
-        tuple(map(of_stragglers.in_words, conclusion.comparison.stragglers)),
+        verdict=conclusion.verdict,
+        findings=findings,
+        gaps=_gaps(conclusion),
+        step=conclusion.step,
+        quiet_for_s=conclusion.quiet_for_s,
+        idle_for_s=conclusion.idle_for_s,
+        recoveries=evidence.recoveries,
+        state_groups=tuple(state_groups),
+        notes=tuple(notes),
+        stragglers=tuple(of_stragglers.in_words(straggler) for straggler in conclusion.comparison.stragglers),
     )
 
 
-def _fill(template: str, fact: Fact, conclusion: Conclusion) -> str:
-    def value(name: str, form: str) -> str | None:
-        parts = (_fill(WORDS[part.kind].says, part, conclusion) for part in fact.parts)
-        return (form or "; ").join(parts) if name == "parts" else field(fact, conclusion, name, form)
+def _gaps(conclusion: Conclusion) -> tuple[Gap, ...]:
+    """Return what could not be seen. For a job that ended well, only the search for a straggler matters."""
+    evidence = conclusion.job.evidence
+    if conclusion.verdict != "healthy":
+        return evidence.gaps
 
-    return fill(template, value)
-
-
-def _evidence(fact: Fact, conclusion: Conclusion) -> list[str]:
-    """A fact whose own words quote its line cites none."""
-    if fact.kind == "evidence_of":
-        return [line for part in fact.parts for line in _evidence(part, conclusion)]
-    words = WORDS[fact.kind]
-    lines = [*map(cite, fact.events), *map(cite, fact.quotes)]
-    cited = [] if "{line" in words.shows else list(dict.fromkeys(lines))[:_MAX_CITED]
-    return [*cited, _fill(words.shows, fact, conclusion)]
-
-
-def _distinct(texts: Iterable[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(line for text in texts for line in text.split("\n") if line))
+    ended_well = evidence.ending is not None and evidence.ending.status == 0
+    gaps = () if ended_well else evidence.gaps
+    if conclusion.comparison.lacks:
+        gaps += (of_stragglers.gap_for(conclusion.comparison.lacks, evidence.paces),)
+    return gaps
 
 
 def _finding(explanation: Explanation, conclusion: Conclusion) -> Finding:
-    finding, facts, branch = explanation
-    summary = " ".join(filter(None, (_fill(WORDS[fact.kind].says, fact, conclusion) for fact in facts)))
-    evidence = _distinct(line for fact in facts for line in _evidence(fact, conclusion))
-    steps = _distinct(_fill(WORDS[fact.kind].tries, fact, conclusion) for fact in facts)
-    source = _excerpt(conclusion.job, finding.went_wrong_at or finding.stuck_at, branch)
-    return replace(finding, summary=summary, evidence=evidence, next_steps=steps, source=source)
+    sentences = []
+    evidence = []
+    next_steps = []
+    for fact in explanation.facts:
+        if sentence := _summary(fact, conclusion):
+            sentences.append(sentence)
+        evidence.extend(_evidence(fact, conclusion))
+        next_steps.extend(_next_steps(fact, conclusion))
+
+    finding = explanation.finding
+    return replace(
+        finding,
+        summary=" ".join(sentences),
+        evidence=_distinct_lines(evidence),
+        next_steps=_distinct_lines(next_steps),
+        source=_excerpt(conclusion.job, finding.went_wrong_at or finding.stuck_at, explanation.branch),
+    )
+
+
+def _summary(fact: Fact, conclusion: Conclusion) -> str:
+    return render(WORDS[fact.kind].summary, FactContext(fact, conclusion))
+
+
+def _evidence(fact: Fact, conclusion: Conclusion) -> list[str]:
+    """Return the log lines that a fact rests on, unless its own sentence quotes one, and then that sentence."""
+    if fact.kind == "evidence_of":
+        return [line for part in fact.parts for line in _evidence(part, conclusion)]
+
+    template = WORDS[fact.kind].evidence
+    sentence = render(template, FactContext(fact, conclusion))
+    if "line" in variables_of(template):
+        return [sentence]
+    cited = [cite(event) for event in fact.events] + [cite(quote) for quote in fact.quotes]
+    distinct = list(dict.fromkeys(cited))
+    return [*distinct[:_MAX_CITED_LINES], sentence]
+
+
+def _next_steps(fact: Fact, conclusion: Conclusion) -> list[str]:
+    context = FactContext(fact, conclusion)
+    return [render(template, context) for template in WORDS[fact.kind].next_steps]
+
+
+def _distinct_lines(texts: Iterable[str]) -> tuple[str, ...]:
+    """Return each line of the texts once, in order, without the empty ones."""
+    lines = [line for text in texts for line in text.split("\n") if line]
+    return tuple(dict.fromkeys(lines))
 
 
 def _excerpt(job: Job, frame: Frame | None, branch: Block | None) -> tuple[tuple[int, str], ...]:
-    """A line, under the statement that leads to it."""
+    """Return a frame's numbered source line, under the statement that leads to it."""
     snippet = job.source(frame)
-    lines = {block.line: block.text for block in ([branch] if branch else snippet.blocks[:1])}
-    return tuple(sorted({**lines, snippet.line: snippet.text}.items())) if snippet.text else ()
+    if not snippet.text:
+        return ()
+    if branch is None and snippet.blocks:
+        branch = snippet.blocks[0]
+
+    lines = {}
+    if branch is not None:
+        lines[branch.line] = branch.text
+    lines[snippet.line] = snippet.text
+    return tuple(sorted(lines.items()))
 
 
-def _origin(state_group: StateGroup, finding: Finding) -> DescribedGroup:
+def _describe_origin(state_group: StateGroup, finding: Finding) -> DescribedGroup:
+    """Describe the box in a failed job's picture that stands for whatever failed first."""
     ranks = finding.culprit_ranks
     name = name_ranks(ranks) if ranks else _ORIGINS.get(finding.cause, "no rank that can be named")
-    return DescribedGroup(name, finding.summary, ranks, state_group.at, True)
+    return DescribedGroup(label=name, doing=finding.summary, ranks=ranks, at=state_group.at, is_root_cause=True)
 
 
 def describe_group(state_group: StateGroup) -> DescribedGroup:
-    first, more = state_group.states[0], len(state_group.states) - 1
-    name, ranks = who(first) + f" and {more} more" * bool(more), tuple[int, ...]()
-    if first.rank is not None and who(first) == name_ranks([first.rank]):
-        ranks = tuple(sorted({state.rank for state in state_group.states if state.rank is not None}))
+    """Describe one box of a picture: by its ranks if it holds whole ranks, or else by its first member."""
+    states = state_group.states
+    first = states[0]
+    name = name_state(first)
+    ranks: tuple[int, ...] = ()
+    if first.rank is not None and name == name_ranks([first.rank]):
+        ranks = tuple(sorted({state.rank for state in states if state.rank is not None}))
         name = name_ranks(ranks)
-    return DescribedGroup(name, label(first), ranks, state_group.at, state_group.is_root_cause, state_group.waits_for)
+    elif len(states) > 1:
+        name += f" and {len(states) - 1} more"
+    return DescribedGroup(
+        label=name,
+        doing=label(first),
+        ranks=ranks,
+        at=state_group.at,
+        is_root_cause=state_group.is_root_cause,
+        waits_for=state_group.waits_for,
+    )

@@ -1,5 +1,6 @@
 """The names of things: ranks, threads, calls, groups, places and endings."""
 
+import dataclasses
 import re
 import signal
 from collections.abc import Sequence
@@ -7,140 +8,271 @@ from collections.abc import Sequence
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.programs import is_a_ray_worker
 from whyhang.knowledge.stacks import function_at, in_backward, library_part, name_of, own_code, own_frame, place_of
-from whyhang.model import Call, Error, Job, Process, Stack, State
+from whyhang.model import Call, Error, Frame, GroupLog, Job, Process, Stack, State
 from whyhang.model.history import DEFAULT_GROUP, torch_name
 from whyhang.model.ranks import name_ranks
 
-_MAX_CHAIN = 5
+# How much of a stack is shown: this many of the user's frames, and this many at either end of a library's.
+_MAX_OWN_FRAMES = 5
+_LIBRARY_FRAMES_AT_EACH_END = 3
+
+# The widths, in characters, to which a job's own text is cut so that a sentence stays readable.
+_SOURCE_LINE_WIDTH = 80
+_NAME_WIDTH = 40
+_PROGRAM_WIDTH = 30
+_RAY_TITLE_WIDTH = 60
+_ERROR_WIDTH = 240
+
 _PLUMBING = re.compile(r"_|<|wrap|decorate|inner|call_|run$|func$|new_f|forward$")
-_SIGNAL_NAMES = {-number.value: number.name for number in signal.Signals}
+"""The names of library functions that only pass a call on, and tell a user nothing."""
+_AROUND_STDLIB_MODULE = re.compile(r".*/python\d\.\d+t?/|/.*|\.py$")
+_ENFORCE_PREFIX = re.compile(r"^\[enforce fail at [^\]]*\][^.]*\.\s*")
+_SIGNAL_OF_STATUS = {-number.value: number.name for number in signal.Signals}
 
 
-def sentence(text: str) -> str:
+@dataclasses.dataclass(frozen=True)
+class Counted:
+    """The name of some ranks or processes, and how many they are. It is false if there are none."""
+
+    name: str = ""
+    count: int = 0
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+
+def capitalise_first(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def a(noun: str) -> str:
-    return noun if noun.startswith("a ") else f"{'an' if noun[:1] in 'aeiou' else 'a'} {noun}"
+def with_article(noun: str) -> str:
+    if noun.startswith("a "):
+        return noun
+    article = "an" if noun[:1] in "aeiou" else "a"
+    return f"{article} {noun}"
 
 
-def clip(text: str, limit: int = 100) -> str:
+def clip(text: str, width: int = 100) -> str:
+    """Return the text on one line of at most `width` characters."""
     text = " ".join(text.split())
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+    if len(text) <= width:
+        return text
+    return text[: width - len("...")] + "..."
 
 
-def chain(job: Job, stack: Stack) -> str:
-    """The user's calls from the innermost outwards, with the source line and the library call that it makes."""
-    frames, library = own_code(stack), _library_calls(stack)
+def describe_stack(job: Job, stack: Stack) -> str:
+    """Describe the user's calls from the innermost outwards, with the source line and the library call it makes."""
+    frames = _frames_to_show(stack)
+    library_calls = _describe_library_calls(stack)
     if not frames:
-        return library or "no Python code that we can see"
-    frames = tuple({(frame.file, frame.line): frame for frame in frames}.values())  # Without comprehensions.
-    frames = frames[:1] + tuple(frame for frame in frames[1:] if frame.function != "<module>")
-    places = [f"{frame.place} {name_of(frame)}" for frame in frames[:_MAX_CHAIN]]
-    line = clip(job.source(frames[0]).text, 80)
-    if f"{library.partition(': ')[2]}(" in line and ": " in library:
-        library = ""
-    text = places[0] + (f" `{line}`" if line else "") + (f" ({library})" if library else "")
-    return text + (f", from {' < '.join(places[1:])}" if places[1:] else "")
+        return library_calls or "no Python code that we can see"
+
+    places = [f"{frame.place} {name_of(frame)}" for frame in frames]
+    source_line = clip(job.source(frames[0]).text, _SOURCE_LINE_WIDTH)
+    _, has_an_owner, called = library_calls.partition(": ")
+    line_shows_the_call = has_an_owner and f"{called}(" in source_line
+
+    text = places[0]
+    if source_line:
+        text += f" `{source_line}`"
+    if library_calls and not line_shows_the_call:
+        text += f" ({library_calls})"
+    if len(places) > 1:
+        text += f", from {' < '.join(places[1:])}"
+    return text
+
+
+def _frames_to_show(stack: Stack) -> list[Frame]:
+    # A comprehension has a frame of its own on its function's line. The function's is kept.
+    by_line = {(frame.file, frame.line): frame for frame in own_code(stack)}
+    frames = list(by_line.values())
+    callers = [frame for frame in frames[1:] if frame.function != "<module>"]
+    return (frames[:1] + callers)[:_MAX_OWN_FRAMES]
+
+
+def _describe_library_calls(stack: Stack) -> str:
+    """Describe the calls that the user's innermost line leads to: `lightning: save_checkpoint > barrier`."""
+    frames = library_part(stack)[::-1]
+    if not frames:
+        return ""
+    if "importlib" in frames[0].file:
+        return "an import"
+
+    telling = [frame for frame in frames if not _PLUMBING.match(name_of(frame))]
+    if not telling:
+        telling = [frames[-1]]
+    owner = _owner_of(telling[0])
+    if owner == "<string>":
+        return "code given with -c"
+
+    names = list(dict.fromkeys(name_of(frame) for frame in telling))
+    shortened = [*names[:_LIBRARY_FRAMES_AT_EACH_END], "...", *names[-_LIBRARY_FRAMES_AT_EACH_END:]]
+    if len(shortened) < len(names):
+        names = shortened
+    return f"{owner}: {' > '.join(names)}"
+
+
+def _owner_of(frame: Frame) -> str:
+    """Return the name of a frame's package, of its module in the standard library, or else of its file."""
+    package = package_of(frame.file)
+    if package is None:
+        return frame.basename
+    if package == "stdlib":
+        return _AROUND_STDLIB_MODULE.sub("", frame.file)
+    return package
 
 
 def describe_call(call: Call, peer: int | None = None) -> str:
     text = call.op
     if call.shape is not None:
-        text += f" {call.dtype or ''}[{','.join(map(str, call.shape))}]"
+        sizes = ",".join(str(size) for size in call.shape)
+        text += f" {call.dtype or ''}[{sizes}]"
     if peer is not None:
-        text += f" {'to' if call.op == 'send' else 'from'} rank {peer}"
-    return text + (" in backward" if call.op != "backward" and (call.in_backward or in_backward(call.stack)) else "")
+        direction = "to" if call.op == "send" else "from"
+        text += f" {direction} rank {peer}"
+    if call.op != "backward" and (call.in_backward or in_backward(call.stack)):
+        text += " in backward"
+    return text
 
 
 def tell_apart(call: Call, other: Call | None) -> str:
     """Name a call with as much detail as sets it apart from another: its operation, its size, or its line."""
     if other is None or call.op != other.op:
-        return a(call.op)
+        return with_article(call.op)
+    description = describe_call(call)
     frame = own_frame(call.stack)
-    if frame and describe_call(call) == describe_call(other):
-        return f"{describe_call(call)} at {frame.place}"
-    return describe_call(call)
+    if frame and description == describe_call(other):
+        return f"{description} at {frame.place}"
+    return description
 
 
 def name_group(job: Job, group: str) -> str:
     if group == DEFAULT_GROUP:
         return "the default group"
-    members, name = job.members(group), torch_name(group)
-    log = next((h.group(group) for r in members[:1] if r in job.ranks and (h := job.ranks[r].history)), None)
-    side = f" on {log.backend}" if log and group == f"{name}/{log.backend}" else ""
+    members = job.members(group)
+    name = torch_name(group)
+    log = _log_of_first_member(job, group, members)
+
+    # A group with a backend for each device is two groups here, each named after its backend.
+    on_backend = ""
+    if log and group == f"{name}/{log.backend}":
+        on_backend = f" on {log.backend}"
     if name == DEFAULT_GROUP:
-        return f"the default group{side}"
-    return f"group {clip((log and log.description) or name, 40)} ({name_ranks(members)}){side}"
+        return f"the default group{on_backend}"
+    if log and log.description:
+        name = log.description
+    return f"group {clip(name, _NAME_WIDTH)} ({name_ranks(members)}){on_backend}"
 
 
-def _library_calls(stack: Stack) -> str:
-    """`lightning: save_checkpoint > barrier`: the calls that the user's innermost line leads to."""
-    frames = library_part(stack)[::-1]
-    if frames and "importlib" in frames[0].file:
-        return "an import"
-    named = [frame for frame in frames if not _PLUMBING.match(name_of(frame))] or frames[-1:]
-    if not named:
-        return ""
-    names = list(dict.fromkeys(map(name_of, named)))
-    shown = names if len(names) <= 7 else [*names[:3], "...", *names[-3:]]
-    owner = package_of(named[0].file)
-    if owner in ("stdlib", None):
-        owner = re.sub(r".*/python\d\.\d+t?/|/.*|\.py$", "", named[0].file) if owner else named[0].basename
-    return f"{owner}: {' > '.join(shown)}" if owner != "<string>" else "code given with -c"
+def _log_of_first_member(job: Job, group: str, members: Sequence[int]) -> GroupLog | None:
+    if not members or members[0] not in job.ranks:
+        return None
+    history = job.ranks[members[0]].history
+    return history.group(group) if history else None
 
 
-def who(state: State) -> str:
-    process, thread = state.process, state.thread
-    owner = f"rank {state.rank}" if state.rank is not None else "the job"
-    if process is not None and process.rank is None and process.pid is not None:
-        program = "" if process.python else clip("".join(process.command[:1]).rpartition("/")[2], 30)
-        program = clip(process.command[0], 60) if process.command and is_a_ray_worker(process) else program
-        name = f" ({program})" if program else ""
-        owner = f"process {process.pid}{name}" + (f" of rank {state.rank}" if state.rank is not None else "")
-    if owner == "the job" and state.basis != "observed":
-        owner = "one process"
-    if thread is None or thread.main or thread.trains or not (thread.name or thread.tid or thread.ident):
+def name_state(state: State) -> str:
+    """Name a thread, a task or a process. A main or training thread goes by the name of its process."""
+    owner = _name_process(state)
+    thread = state.thread
+    if thread is None or thread.main or thread.trains:
         return owner
-    name = clip(thread.name or str(thread.tid or thread.ident), 40)
+    identity = thread.name or thread.tid or thread.ident
+    if not identity:
+        return owner
+
+    name = clip(str(identity), _NAME_WIDTH)
     if state.is_a_task:
         return f"task {name} of {owner}"
-    return f"{name if name.startswith('Thread') else f'thread {name}'} of {owner}"
+    if name.startswith("Thread"):
+        return f"{name} of {owner}"
+    return f"thread {name} of {owner}"
 
 
-def _is_a_side_thread(states: Sequence[State]) -> bool:
-    process, thread = states[0].process, states[0].thread
-    return len(states) == 1 and process is not None and bool(states[0].position) and thread is not process.trainer
+def _name_process(state: State) -> str:
+    process = state.process
+    if process is not None and process.rank is None and process.pid is not None:
+        name = f"process {process.pid}"
+        if program := _name_program(process):
+            name += f" ({program})"
+        if state.rank is not None:
+            name += f" of rank {state.rank}"
+        return name
+    if state.rank is not None:
+        return f"rank {state.rank}"
+    return "the job" if state.basis == "observed" else "one process"
 
 
-def state_group(states: Sequence[State]) -> tuple[str, int]:
-    """Their name, and how many they are."""
-    ranks = {state.rank for state in states if state.rank is not None}
-    if ranks and all(state.rank is not None for state in states) and not _is_a_side_thread(states):
-        return name_ranks(ranks), len(ranks)
-    return f"{len(states)} processes" if states[1:] else who(states[0]), len(states)
+def _name_program(process: Process) -> str:
+    """Return the name of what a process runs, or "" if that is only Python."""
+    if not process.command:
+        return ""
+    if is_a_ray_worker(process):
+        return clip(process.command[0], _RAY_TITLE_WIDTH)
+    if process.python:
+        return ""
+    return clip(process.command[0].rpartition("/")[2], _PROGRAM_WIDTH)
 
 
-def where(state: State) -> str:
+def count_ranks(ranks: Sequence[int]) -> Counted:
+    if not ranks:
+        return Counted()
+    return Counted(name_ranks(ranks), len(set(ranks)))
+
+
+def count_states(states: Sequence[State]) -> Counted:
+    """Name some threads or processes together, by their ranks if all have one."""
+    if not states:
+        return Counted()
+    ranks = [state.rank for state in states if state.rank is not None]
+    if len(ranks) == len(states) and not _is_one_side_thread(states):
+        return count_ranks(ranks)
+    if len(states) == 1:
+        return Counted(name_state(states[0]), 1)
+    return Counted(f"{len(states)} processes", len(states))
+
+
+def _is_one_side_thread(states: Sequence[State]) -> bool:
+    """Whether this is a single thread that is in a collective, and is not the one that trains."""
+    state = states[0]
+    if len(states) > 1 or state.process is None or state.position is None:
+        return False
+    return state.thread is not state.process.trainer
+
+
+def describe_place(state: State) -> str:
+    """Return " at train.py:12, in main", or "" if the place is not known."""
     frame = place_of(state.stack)
     if frame is None or frame.file == "<string>":
         return ""
-    return f" at {frame.place}, in {function_at(state.stack)}".removesuffix(", in <module>")
+    function = function_at(state.stack)
+    if function == "<module>":
+        return f" at {frame.place}"
+    return f" at {frame.place}, in {function}"
 
 
 def describe_error(error: Error) -> str:
-    return f"{error.type}: {clip(error.message, 240)}".strip(": .")
+    return f"{error.type}: {clip(error.message, _ERROR_WIDTH)}".strip(": .")
 
 
-def gist(error: Error, limit: int) -> str:
-    return clip(re.sub(r"^\[enforce fail at [^\]]*\][^.]*\.\s*", "", error.message).rstrip("."), limit)
+def name_error(error: Error, width: int = _ERROR_WIDTH) -> str:
+    """Return "ValueError (bad batch)", without the place in torch's C++ that some messages begin with."""
+    message = _ENFORCE_PREFIX.sub("", error.message).rstrip(".")
+    return f"{error.type} ({clip(message, width)})"
 
 
 def describe_status(status: float | None) -> str:
     if status is None:
         return "exited"
-    return f"exited with status {status}" if status >= 0 else f"was killed by {_SIGNAL_NAMES.get(int(status), -status)}"
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by {_SIGNAL_OF_STATUS.get(int(status), -status)}"
 
 
 def describe_exit(process: Process) -> str:
-    return f"died of {describe_error(process.fatal_error)}" if process.fatal_error else describe_status(process.status)
+    if process.fatal_error:
+        return f"died of {describe_error(process.fatal_error)}"
+    return describe_status(process.status)

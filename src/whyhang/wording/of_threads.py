@@ -1,100 +1,289 @@
 """Threads and processes that do not go on, and what could not be seen of them. Each wait's words are in `waits.py`."""
 
-from whyhang.wording.steps import LOOK_AGAIN, NO_P2P, NO_WORKERS, SAME_CALLS
-from whyhang.wording.templates import Words
-from whyhang.wording.waits import REMEDIES
+from whyhang.knowledge.next_steps import LOOK_AGAIN, NO_P2P, NO_WORKERS, SAME_CALLS, STUCK_GPU
+from whyhang.knowledge.words import Words
 
 WORDS = {
-    "blocked": Words("{Who} {who:doing}{who:at}[, and {whom} {whom:doing}{whom:at}]."),
-    "all_blocked": Words("{Ranks:waits/wait} for {who:awaits}{who:at}."),
-    "never_arrived": Words("{Who} never reached the collective that the others are in, and has nothing unfinished of "
-        "its own."),
-    "no_stack": Words("{Who} shows no Python stack."),
-    "working": Words("[{Ranks:is/are}|{Who} is] working{who:at}.",
-        tries="Nothing, if this is meant to take long. If not, that line is where the time goes."),
-    "works_aside": Words(shows="Meanwhile {who} is working{who:at}. Nothing is seen to wait for that."),
-    "may_be_awaited": Words("Meanwhile {who} is working{who:at}, which may be what the job waits for.",
-        tries="Nothing, if the job waits for that work. If it does not, it is stuck where it waits."),
-    "busy": Words("{Who} keeps computing{who:at}, and makes no progress."),
-    "cannot_exit": Words("[{Ranks}|The program] has finished but cannot exit: {who} {who:doing}{who:at}."),
-    "no_batch": Words("{Who} gets no batch: a loader worker {whom:doing}{whom:at}."),
-    "deadlock": Words("{number} threads of {who:owner} wait for each other, in [{names: and }|library code]."),
-    "tasks_deadlock": Words("{number} tasks of {who:owner} wait for each other, in [{names: and }|library code]."),
-    "no_key_comes": Words("{Ranks} all wait for keys in the store{who:at}, so none of them will set one.",
-        tries="Have the rank that sets a key and those that read it build the same key. Look for a counter that some "
-        "ranks advance and others do not, or a `set` that comes after a `get`."),
-    "wants_key": Words(shows="{Crowd:waits/wait} for {who:awaits}, at {stack}."),
-    "native_wait": Words(shows="By its native frames, {who} waits for {who:awaits}.", tries="[{who:remedy}]"),
-    "not_called": Words("{Others:waits/wait} in {call:a}[, in {names}], while {ranks:is/are} idle: "
-        "{ranks:=that actor has/those actors have} not been given the call.",
-        tries="Call [`{names}`|this method] on every actor of the group before any `ray.get`, and wait for them all."),
-    "thread": Words(shows="[{who:line}: ]{Who} {who:doing}[ at {stack}]{who:also}."),
-    "dead_child": Words(shows="Its child, {who}, {who:exit}."),
-    "remedy": Words(tries="{remedy}"),
-    "lingering_thread": Words(tries="Tell that thread to stop when training ends, and join it; or start it with "
-        "`daemon=True`."),
-    "forked_openmp": Words("A fork does not copy those threads, and its parent had already started them.",
-        tries='Start the processes with `multiprocessing.get_context("spawn")`, or call `torch.set_num_threads(1)` '
-        "first thing in each."),
-    "server_gone": Words("Nobody is connected to it.", tries="See why the server has ended or never started. ZeroMQ "
-        "does not say so: give the socket a time-out (`RCVTIMEO`)."),
-    "own_async_lock": Words(tries="This task already holds it, and asyncio's locks are not reentrant. Take it once."),
-    "in_finaliser": Words(tries="This wait is inside `__del__`, which runs wherever the object happens to be freed. "
-        "Close the object explicitly, on every rank."),
-    "shared_lock": Words(tries="Processes share this lock. Take it in a `with`, and see whether one died while it "
-        "held it."),
-    "keeps_the_gil": Words(tries="A native call keeps the GIL while it waits, which stops every other thread. Run it "
-        "in a process of its own."),
-    "own_lock": Words(tries="This thread already holds that lock. Use an RLock, or let a signal handler only set a "
-        "flag."),
-    "forked_lock": Words(tries="The worker was forked while another thread held this lock, and nobody in the worker "
-        'will release it. Use `multiprocessing_context="spawn"`, or make the lock anew in '
-        "`worker_init_fn`."),
-    "several_gpus": Words(tries="This rank copies between several GPUs while other ranks wait on them. Give each "
-        "process one GPU, and evaluate with `model.module` rather than `replicate` or DataParallel."),
-    "starved_pool": Words(tries="Tasks wait for other tasks of the same pool, which has no thread left. Give those a "
-        "pool of their own."),
-    "no_completion": Words(tries="It has issued fewer collectives than its peers, and may be waiting for one that "
-        "paired wrongly. Rerun with TORCH_NCCL_BLOCKING_WAIT=1 (NCCL_BLOCKING_WAIT=1 before torch "
-        f"2.2), so that each rank stops at the call itself.\n{REMEDIES['device']}"),
-    "unwatched_threads": Words(tries="A thread that should answer may have died, often out of memory: "
-        "[{launched}look for its traceback in the log|`whyhang run` would show it]."),
-    "no_workers": Words(tries=NO_WORKERS),
-    "stopped": Words("[{Ranks:is/are}|{Who} is] stopped, by a signal or a debugger.", "[It was stopped at {stack}.]",
-        "Resume it with `kill -CONT {pids}` on [{hosts}|its node].\nThen find what stopped it: a debugger, a "
-        "profiler, Ctrl-Z, or a read from the terminal in the background."),
+    "blocked": Words(
+        summary=(
+            "{{ who | capfirst }} {{ who.doing }}{{ who.at }}"
+            "{% if whom %}, and {{ whom }} {{ whom.doing }}{{ whom.at }}{% endif %}."
+        )
+    ),
+    "all_blocked": Words(
+        summary='{{ ranks | with_verb("waits", "wait") | capfirst }} for {{ who.awaits }}{{ who.at }}.'
+    ),
+    "never_arrived": Words(
+        summary=(
+            "{{ who | capfirst }} never reached the collective that the others are in, and has nothing unfinished of "
+            "its own."
+        )
+    ),
+    "no_stack": Words(summary="{{ who | capfirst }} shows no Python stack."),
+    "working": Words(
+        summary=(
+            '{% if ranks %}{{ ranks | with_verb("is", "are") | capfirst }}'
+            "{% elif who %}{{ who | capfirst }} is{% endif %}"
+            " working{{ who.at }}."
+        ),
+        next_steps=["Nothing, if this is meant to take long. If not, that line is where the time goes."],
+    ),
+    "works_aside": Words(evidence="Meanwhile {{ who }} is working{{ who.at }}. Nothing is seen to wait for that."),
+    "may_be_awaited": Words(
+        summary="Meanwhile {{ who }} is working{{ who.at }}, which may be what the job waits for.",
+        next_steps=["Nothing, if the job waits for that work. If it does not, it is stuck where it waits."],
+    ),
+    "busy": Words(summary="{{ who | capfirst }} keeps computing{{ who.at }}, and makes no progress."),
+    "cannot_exit": Words(
+        summary=(
+            '{{ ranks | capfirst or "The program" }} has finished but cannot exit: {{ who }} '
+            "{{ who.doing }}{{ who.at }}."
+        )
+    ),
+    "no_batch": Words(summary="{{ who | capfirst }} gets no batch: a loader worker {{ whom.doing }}{{ whom.at }}."),
+    "deadlock": Words(
+        summary=(
+            "{{ number }} threads of {{ who.owner }} wait for each other, in "
+            '{{ names.joined(" and ") or "library code" }}.'
+        )
+    ),
+    "tasks_deadlock": Words(
+        summary=(
+            "{{ number }} tasks of {{ who.owner }} wait for each other, in "
+            '{{ names.joined(" and ") or "library code" }}.'
+        )
+    ),
+    "no_key_comes": Words(
+        summary="{{ ranks | capfirst }} all wait for keys in the store{{ who.at }}, so none of them will set one.",
+        next_steps=[
+            (
+                "Have the rank that sets a key and those that read it build the same key. Look for a counter that "
+                "some ranks advance and others do not, or a `set` that comes after a `get`."
+            )
+        ],
+    ),
+    "wants_key": Words(
+        evidence='{{ everyone | with_verb("waits", "wait") | capfirst }} for {{ who.awaits }}, at {{ stack }}.'
+    ),
+    "native_wait": Words(
+        evidence="By its native frames, {{ who }} waits for {{ who.awaits }}.", next_steps=["{{ specific_remedy }}"]
+    ),
+    "not_called": Words(
+        summary=(
+            '{{ others | with_verb("waits", "wait") | capfirst }} in {{ call.op | with_article }}'
+            "{% if names %}, in {{ names }}{% endif %}"
+            ', while {{ ranks | with_verb("is", "are") }} idle: '
+            '{{ ranks | by_count("that actor has", "those actors have") }} not been given the call.'
+        ),
+        next_steps=[
+            (
+                "Call {% if names %}`{{ names }}`{% else %}this method{% endif %}"
+                " on every actor of the group before any `ray.get`, and wait for them all."
+            )
+        ],
+    ),
+    "thread": Words(
+        evidence=(
+            "{% if who.log_line %}{{ who.log_line }}: {% endif %}{{ who | capfirst }} {{ who.doing }}"
+            "{% if stack %} at {{ stack }}{% endif %}{{ who.circumstances }}."
+        )
+    ),
+    "dead_child": Words(evidence="Its child, {{ who }}, {{ who.exit }}."),
+    "remedy": Words(next_steps=["{{ remedy }}"]),
+    "lingering_thread": Words(
+        next_steps=["Tell that thread to stop when training ends, and join it; or start it with `daemon=True`."]
+    ),
+    "forked_openmp": Words(
+        summary="A fork does not copy those threads, and its parent had already started them.",
+        next_steps=[
+            (
+                'Start the processes with `multiprocessing.get_context("spawn")`, or call `torch.set_num_threads(1)` '
+                "first thing in each."
+            )
+        ],
+    ),
+    "server_gone": Words(
+        summary="Nobody is connected to it.",
+        next_steps=[
+            (
+                "See why the server has ended or never started. ZeroMQ does not say so: give the socket a time-out "
+                "(`RCVTIMEO`)."
+            )
+        ],
+    ),
+    "own_async_lock": Words(
+        next_steps=["This task already holds it, and asyncio's locks are not reentrant. Take it once."]
+    ),
+    "in_finaliser": Words(
+        next_steps=[
+            (
+                "This wait is inside `__del__`, which runs wherever the object happens to be freed. Close the object "
+                "explicitly, on every rank."
+            )
+        ]
+    ),
+    "shared_lock": Words(
+        next_steps=["Processes share this lock. Take it in a `with`, and see whether one died while it held it."]
+    ),
+    "keeps_the_gil": Words(
+        next_steps=[
+            (
+                "A native call keeps the GIL while it waits, which stops every other thread. Run it in a process of "
+                "its own."
+            )
+        ]
+    ),
+    "own_lock": Words(
+        next_steps=["This thread already holds that lock. Use an RLock, or let a signal handler only set a flag."]
+    ),
+    "forked_lock": Words(
+        next_steps=[
+            (
+                "The worker was forked while another thread held this lock, and nobody in the worker will release "
+                'it. Use `multiprocessing_context="spawn"`, or make the lock anew in `worker_init_fn`.'
+            )
+        ]
+    ),
+    "several_gpus": Words(
+        next_steps=[
+            (
+                "This rank copies between several GPUs while other ranks wait on them. Give each process one GPU, "
+                "and evaluate with `model.module` rather than `replicate` or DataParallel."
+            )
+        ]
+    ),
+    "starved_pool": Words(
+        next_steps=[
+            ("Tasks wait for other tasks of the same pool, which has no thread left. Give those a pool of their own.")
+        ]
+    ),
+    "no_completion": Words(
+        next_steps=[
+            (
+                "It has issued fewer collectives than its peers, and may be waiting for one that paired wrongly. "
+                "Rerun with TORCH_NCCL_BLOCKING_WAIT=1 (NCCL_BLOCKING_WAIT=1 before torch 2.2), so that each rank "
+                "stops at the call itself."
+            ),
+            STUCK_GPU,
+        ]
+    ),
+    "unwatched_threads": Words(
+        next_steps=[
+            (
+                "A thread that should answer may have died, often out of memory: "
+                "{% if is_launched %}look for its traceback in the log"
+                "{% else %}`whyhang run` would show it{% endif %}."
+            )
+        ]
+    ),
+    "no_workers": Words(next_steps=[NO_WORKERS]),
+    "stopped": Words(
+        summary=(
+            '{% if ranks %}{{ ranks | with_verb("is", "are") | capfirst }}'
+            "{% elif who %}{{ who | capfirst }} is{% endif %}"
+            " stopped, by a signal or a debugger."
+        ),
+        evidence="{% if stack %}It was stopped at {{ stack }}.{% endif %}",
+        next_steps=[
+            'Resume it with `kill -CONT {{ pids }}` on {{ hosts or "its node" }}.',
+            (
+                "Then find what stopped it: a debugger, a profiler, Ctrl-Z, or a read from the terminal in the "
+                "background."
+            ),
+        ],
+    ),
     # Pasted stacks in which nobody holds up the rest.
-    "stacks_in_replicas": Words("{Crowd}: DataParallel's parallel_apply waits for its replica threads, of which one "
-        "may have raised.", tries=f"Try a smaller batch: the error is often out of memory.\n{NO_P2P}\n{LOOK_AGAIN}"),
-    "stacks_at_work": Words("{Crowd}: the stack shows no wait that is known to block. It may have been working.",
-        tries=LOOK_AGAIN),
-    "stacks_meeting": Words("{Crowd}: waiting in {names:0} for ranks that do not connect.",
-        tries=f"Check that every rank starts, with the same MASTER_ADDR, MASTER_PORT and world size.\n{LOOK_AGAIN}"),
-    "stacks_differ": Words("{Crowd}: waiting in different calls ({names}).", tries=LOOK_AGAIN),
-    "dissents": Words("{Who} alone is in {call:op}.", tries=SAME_CALLS),
-    "stacks_agree": Words("{Crowd}: all wait in the same {names:0}. A link is broken, or they are out of step.",
-        tries=f"{NO_P2P}\n{LOOK_AGAIN}"),
-    "stacks_waiting": Words("{Crowd}: in {names: or }, so probably waiting for a peer. Only the other ranks' stacks "
-        "can say which.", tries=LOOK_AGAIN),
+    "stacks_in_replicas": Words(
+        summary=(
+            "{{ everyone | capfirst }}: DataParallel's parallel_apply waits for its replica threads, of which one "
+            "may have raised."
+        ),
+        next_steps=["Try a smaller batch: the error is often out of memory.", NO_P2P, *LOOK_AGAIN],
+    ),
+    "stacks_at_work": Words(
+        summary="{{ everyone | capfirst }}: the stack shows no wait that is known to block. It may have been working.",
+        next_steps=LOOK_AGAIN,
+    ),
+    "stacks_meeting": Words(
+        summary="{{ everyone | capfirst }}: waiting in {{ names[0] }} for ranks that do not connect.",
+        next_steps=[
+            "Check that every rank starts, with the same MASTER_ADDR, MASTER_PORT and world size.",
+            *LOOK_AGAIN,
+        ],
+    ),
+    "stacks_differ": Words(
+        summary="{{ everyone | capfirst }}: waiting in different calls ({{ names }}).", next_steps=LOOK_AGAIN
+    ),
+    "dissents": Words(summary="{{ who | capfirst }} alone is in {{ call.op }}.", next_steps=[SAME_CALLS]),
+    "stacks_agree": Words(
+        summary=(
+            "{{ everyone | capfirst }}: all wait in the same {{ names[0] }}. A link is broken, or they are out of step."
+        ),
+        next_steps=[NO_P2P, *LOOK_AGAIN],
+    ),
+    "stacks_waiting": Words(
+        summary=(
+            '{{ everyone | capfirst }}: in {{ names.joined(" or ") }}, so probably waiting for a peer. Only the '
+            "other ranks' stacks can say which."
+        ),
+        next_steps=LOOK_AGAIN,
+    ),
     # Out of sight.
-    "no_record": Words("{Ranks} left no record, and everyone else is waiting.",
-        tries="Read the end of their logs, and `dmesg` on their nodes."
-        "[{launched}| Next time, start under `whyhang run`.]"),
-    "out_of_sight": Words("[The ranks seen here are waiting, and {ranks:is/are} out of sight.|What is seen here "
-        "waits for a Ray process that is out of sight.]",
-        tries="[{launched}See what the other nodes report|Look at the other nodes too]. With whyhang on every "
-        "node and one shared `--dir`, each gets the whole answer."),
-    "blind": Words("[{Ranks:has/have} {names}. The others' stacks cannot be read.|The job's stacks cannot be read, "
-        "so there is no telling what it does or waits for.]", tries="[{tracing}|Start the job under `whyhang run`.]"),
-    "sleeping": Words(shows="{Crowd}: {names:sleep}."),
-    "srun_client": Words("Only srun's client is seen here: the tasks that it starts are not below it.",
-        tries="Put whyhang inside: `srun whyhang run -- COMMAND`. For this job, run `whyhang attach --slurm JOBID`."),
-    "lone_agent": Words("The launcher is waiting for its other nodes, which are out of sight.",
-        tries="See that every node was started, with the same address and port, and under one shared `--dir`."),
-    "nothing_seen": Words("Nothing in this evidence shows what the job is waiting for.",
-        tries="[{launched}Read the end of its log, and `py-spy dump --native` of its processes while it is "
-        "stuck|{live}Start the job under `whyhang run`|Start the job under `whyhang run`, or run `whyhang attach` "
-        "while it is stuck]."),
-    "worlds": Words("This job has {number} separate worlds. The ranks named here are of the one that process {pids} "
-        "is in, of size {total}."),
-}  # fmt: skip
+    "no_record": Words(
+        summary="{{ ranks | capfirst }} left no record, and everyone else is waiting.",
+        next_steps=[
+            (
+                "Read the end of their logs, and `dmesg` on their nodes."
+                "{% if not is_launched %} Next time, start under `whyhang run`.{% endif %}"
+            )
+        ],
+    ),
+    "out_of_sight": Words(
+        summary=(
+            '{% if ranks %}The ranks seen here are waiting, and {{ ranks | with_verb("is", "are") }} out of sight.'
+            "{% else %}What is seen here waits for a Ray process that is out of sight.{% endif %}"
+        ),
+        next_steps=[
+            (
+                "{% if is_launched %}See what the other nodes report{% else %}Look at the other nodes too{% endif %}"
+                ". With whyhang on every node and one shared `--dir`, each gets the whole answer."
+            )
+        ],
+    ),
+    "blind": Words(
+        summary=(
+            '{% if ranks and names %}{{ ranks | with_verb("has", "have") | capfirst }} {{ names }}. The others\' '
+            "stacks cannot be read."
+            "{% else %}The job's stacks cannot be read, so there is no telling what it does or waits for.{% endif %}"
+        ),
+        next_steps=["{% if stacks_remedy %}{{ stacks_remedy }}{% else %}Start the job under `whyhang run`.{% endif %}"],
+    ),
+    "sleeping": Words(evidence="{{ everyone | capfirst }}: {{ sleep }}."),
+    "srun_client": Words(
+        summary="Only srun's client is seen here: the tasks that it starts are not below it.",
+        next_steps=[
+            "Put whyhang inside: `srun whyhang run -- COMMAND`. For this job, run `whyhang attach --slurm JOBID`."
+        ],
+    ),
+    "lone_agent": Words(
+        summary="The launcher is waiting for its other nodes, which are out of sight.",
+        next_steps=["See that every node was started, with the same address and port, and under one shared `--dir`."],
+    ),
+    "nothing_seen": Words(
+        summary="Nothing in this evidence shows what the job is waiting for.",
+        next_steps=[
+            (
+                "{% if is_launched %}Read the end of its log, and `py-spy dump --native` of its processes while it "
+                "is stuck"
+                "{% elif is_live %}Start the job under `whyhang run`"
+                "{% else %}Start the job under `whyhang run`, or run `whyhang attach` while it is stuck{% endif %}."
+            )
+        ],
+    ),
+    "worlds": Words(
+        summary=(
+            "This job has {{ number }} separate worlds. The ranks named here are of the one that process {{ pids }} "
+            "is in, of size {{ total }}."
+        )
+    ),
+}

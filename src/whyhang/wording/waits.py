@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from whyhang.knowledge.native_frames import innermost_call
+from whyhang.knowledge.next_steps import STUCK_GPU
 from whyhang.model import State
 from whyhang.wording.nouns import clip, describe_call
-from whyhang.wording.templates import fill
+from whyhang.wording.templates import render
 
 _PROMPT = "Answer the prompt, or remove the `breakpoint()` or `input()`."
 _PIPED_PROMPT = f"{_PROMPT} To debug one rank of a job, use `torch.distributed.breakpoint()`."
@@ -14,7 +15,7 @@ _ONE_ORDER = "Take locks in one order everywhere, hold none while waiting for a 
 _SET_THE_KEY = "Find the rank that should set this key, and why it does not, or builds the key's name otherwise."
 _SET_UP = "See that every member of the group comes to this call. If all do, `whyhang doctor` tests the network."
 AWAITED = {
-    "lock": "the lock `{target}`",
+    "lock": "the lock `{{ target }}`",
     "logging": "a lock of the logging module",
     "join": "a thread to end",
     "shutdown": "its non-daemon threads to end",
@@ -45,22 +46,22 @@ AWAITED = {
     "event_loop": "something that its asyncio tasks await",
     "awaits": "something in its event loop",
     "results": "the result of other tasks or of a thread",
-    "async_item": "an item from [the queue `{target}`|a queue]",
-    "async_lock": "[`{target}`, an|an] asyncio lock or semaphore",
-    "async_event": "[`{target}`, an|an] asyncio event or condition",
-    "async_future": "[the future `{target}`|a future]",
+    "async_item": "an item from {% if target %}the queue `{{ target }}`{% else %}a queue{% endif %}",
+    "async_lock": "{% if target %}`{{ target }}`, an{% else %}an{% endif %} asyncio lock or semaphore",
+    "async_event": "{% if target %}`{{ target }}`, an{% else %}an{% endif %} asyncio event or condition",
+    "async_future": "{% if target %}the future `{{ target }}`{% else %}a future{% endif %}",
     "torch_future": "a future of torch's",
     "rpc": "the answer to an RPC",
     "actor": "the result of a Ray call",
     "idle_actor": "a call from Ray's driver",
-    "peers": "its peers, in {target}",
-    "store": "[the key `{target}`|a key] in the distributed store",
+    "peers": "its peers, in {{ target }}",
+    "store": "{% if target %}the key `{{ target }}`{% else %}a key{% endif %} in the distributed store",
     "notebook": "the next cell to be run",
-    "file_lock": "[the file lock on {target}|a file lock]",
-    "disk": "[I/O on {target}|a disk or mount]",
-    "open": "[{target}|a file] to open (a named pipe, or a mount that does not answer)",
-    "prompt": "a person to answer a prompt on {target}",
-    "debugger": "a person to answer a debugger's prompt on {target}",
+    "file_lock": "{% if target %}the file lock on {{ target }}{% else %}a file lock{% endif %}",
+    "disk": "{% if target %}I/O on {{ target }}{% else %}a disk or mount{% endif %}",
+    "open": '{{ target or "a file" }} to open (a named pipe, or a mount that does not answer)',
+    "prompt": "a person to answer a prompt on {{ target }}",
+    "debugger": "a person to answer a debugger's prompt on {{ target }}",
     "poll": "something that it polls",
     "sleep": "a sleep to end",
     "retry": "a retry to succeed",
@@ -102,15 +103,20 @@ REMEDIES = {
     "process_queue_item": "See why its producer ended or stopped without saying so, and give `get` a time-out.",
     "socket": "See whether the other end is alive, and give the call a time-out.",
     "zeromq": "See why the other end does not answer, and give the socket a time-out (`RCVTIMEO`).",
-    "event_loop": "[{launched}See what each task awaits (`asyncio.all_tasks()`)|Start the job under `whyhang run`, "
-    "which shows what each task awaits], and bound it with `asyncio.wait_for`.",
+    "event_loop": (
+        "{% if is_launched %}See what each task awaits (`asyncio.all_tasks()`)"
+        "{% else %}Start the job under `whyhang run`, which shows what each task awaits{% endif %}"
+        ", and bound it with `asyncio.wait_for`."
+    ),
     "awaits": "Find the task that should put, set or complete this, and why it no longer runs. Bound the wait with "
     "`asyncio.wait_for`.",
     "async_lock": "Take asyncio's locks in one order, and do not hold one while awaiting a task that needs it.",
     "torch_future": "Find the code that should call `set_result` on this future, and why it no longer runs.",
     "actor": "No worker is running this call. `ray status` shows whether it waits for CPUs, GPUs or a placement group.",
-    "peers": "Every process must make the same collectives in the same order.[{launched}| `whyhang run` "
-    "compares their calls.]",
+    "peers": (
+        "Every process must make the same collectives in the same order."
+        "{% if not is_launched %} `whyhang run` compares their calls.{% endif %}"
+    ),
     "openmp": "Try OMP_NUM_THREADS=1: if that helps, two OpenMP runtimes or a fork have broken its pool.",
     "heap_lock": "A signal handler or a fork has interrupted `malloc`. Start workers with `spawn`, and switch off "
     "native profilers and crash handlers.",
@@ -129,19 +135,25 @@ REMEDIES = {
     "retry": "Limit the retries, and print the error: it may be one that never goes away.",
     "file": _LOCK_FILE,
     "lock_file": _LOCK_FILE,
-    "extension_lock": "If no other process is building it, a killed run left it behind: delete the `lock` file "
-    "under [{folder}|~/.cache/torch_extensions].",
-    "device": "Its own GPU work does not finish: look for Xid lines in `dmesg`, and rerun with CUDA_LAUNCH_BLOCKING=1.",
+    "extension_lock": (
+        "If no other process is building it, a killed run left it behind: delete the `lock` file under "
+        '{{ event.folder or "~/.cache/torch_extensions" }}.'
+    ),
+    "device": STUCK_GPU,
     "running": "If this work should have ended by now, look at the loop's exit condition for this rank's data.",
 }
-_NATIVE = "{live}See which native call does not return, which pauses it briefly: `whyhang attach --native {pids:first}`"
+
 _NO_REMEDY = (
-    "[Look up why {who:native} does not return, and give the call a time-out if it takes one."
-    f"|{{nodes}}{_NATIVE} on {{hosts}}.|{_NATIVE}."
-    "|{logged}{launched}Take its stack again: if it moves, it is slow and not stuck."
-    "|{logged}Take its stack again: if it moves, it is slow and not stuck.\nRerun under `whyhang run`."
-    "|{launched}Read the end of its log."
-    "|Read the end of its log. Next time, start the job under `whyhang run`, which sees its line.]"
+    "{% if who.native_call %}Look up why {{ who.native_call }} does not return, and give the call a time-out if it "
+    "takes one."
+    "{% elif several_nodes and is_live and first_pid and hosts %}See which native call does not return, which pauses "
+    "it briefly: `whyhang attach --native {{ first_pid }}` on {{ hosts }}."
+    "{% elif is_live and first_pid %}See which native call does not return, which pauses it briefly: `whyhang attach "
+    "--native {{ first_pid }}`."
+    "{% elif from_logs and is_launched %}Take its stack again: if it moves, it is slow and not stuck."
+    "{% elif from_logs %}Take its stack again: if it moves, it is slow and not stuck.\nRerun under `whyhang run`."
+    "{% elif is_launched %}Read the end of its log."
+    "{% else %}Read the end of its log. Next time, start the job under `whyhang run`, which sees its line.{% endif %}"
 )
 _STATES = {
     "running": "computing", "exited": "exited", "stopped": "stopped", "silent": "node fell silent",
@@ -156,7 +168,16 @@ SLEEPS = {
 
 
 def awaited(state: State) -> str:
-    return fill(AWAITED.get(state.wait.variety or state.wait.kind, ""), lambda name, spec: state.wait.target or None)
+    return render(AWAITED.get(state.wait.variety or state.wait.kind, ""), state.wait)
+
+
+def describe_sleep(name: str) -> str:
+    return SLEEPS.get(name, "asleep")
+
+
+def specific_remedy(state: State) -> str:
+    """Return the template of the remedy that the state's variety of wait has, or "" if it has none."""
+    return REMEDIES.get(state.wait.variety, "")
 
 
 def doing(state: State) -> str:

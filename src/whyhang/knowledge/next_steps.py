@@ -1,0 +1,28 @@
+"""Next steps that many findings share, as templates for `Words`. None sends a user to what they have just done."""
+
+TAKE_STACKS = (
+    "{% if not is_live and not is_launched %}While it hangs, take every rank's stack: `whyhang attach` on each node, "
+    "or `py-spy dump --pid PID` for each rank.{% endif %}"
+)
+RERUN = (
+    "{% if not is_launched %}Rerun as `whyhang run -- COMMAND`: it keeps each rank's collectives and caught errors, "
+    "and names the line.{% endif %}"
+)
+LOOK_AGAIN = [TAKE_STACKS, RERUN]
+ALL_LOGS = (
+    "{% if from_logs %}If this is not the whole log of every node, add the rest."
+    "{% else %}Pass the whole log of every node to `whyhang explain`.{% endif %}"
+)
+NO_P2P = "Test the links with `whyhang doctor`, or rerun with NCCL_P2P_DISABLE=1, then with NCCL_NET=Socket."
+GET_INSIDE = (
+    '{% if all_probed %}Rerun with every call on record (see "Not seen")'
+    '{% elif is_launched %}Rerun with the probe in every rank (see "Not seen")'
+    "{% else %}Start the job under `whyhang run`{% endif %}"
+)
+TRACK_STARTS = (
+    "To tell the two apart, rerun with TORCH_NCCL_ENABLE_TIMING=1: torch then records which GPUs have begun the call."
+)
+SAME_CALLS = "Every rank must make the same collectives in the same order. Look for a condition that differs by rank."
+SAME_JOB = "Check that every node was started, with the same MASTER_ADDR, MASTER_PORT and world size."
+NO_WORKERS = "`num_workers=0` shows whether the fault needs a worker process."
+STUCK_GPU = "Its own GPU work does not finish: look for Xid lines in `dmesg`, and rerun with CUDA_LAUNCH_BLOCKING=1."
