@@ -6,8 +6,7 @@ import pytest
 from harness import PYTHON
 from stacks.checking import JOBS, check_hang, check_healthy, lines_marked_for, words_of
 
-from whyhang.knowledge.native_frames import VARIETIES, variety_of
-from whyhang.wording.waits import AWAITED
+from whyhang.knowledge.waits import type_of_native_wait
 
 SCRIPT = JOBS / "native_waits.py"
 PLUGIN = """
@@ -88,12 +87,10 @@ def test_pausing_a_job_does_not_make_it_look_resumed(box):
     ],
 )
 def test_made_up_frames_are_named(frames, variety):
-    assert variety_of([(name, "libtorch.so") for name in frames.split()]) == variety
+    row = type_of_native_wait([(name, "libtorch.so") for name in frames.split()])
+    assert (row.name if row else "") == variety
 
 
 def test_work_inside_an_openmp_region_is_no_wait_for_openmp():
-    assert variety_of([("read", "libc.so.6"), ("decode", "libjpeg.so"), ("GOMP_parallel", "libgomp.so.1")]) == ""
-
-
-def test_each_has_words():
-    assert AWAITED.keys() >= VARIETIES
+    stack = [("read", "libc.so.6"), ("decode", "libjpeg.so"), ("GOMP_parallel", "libgomp.so.1")]
+    assert type_of_native_wait(stack) is None

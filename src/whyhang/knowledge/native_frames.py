@@ -1,56 +1,42 @@
-"""What a thread's native frames say that it waits for. Each row is a variety of wait, in `wording/waits.py`."""
+"""What a thread's native frames say about it. The waits that they show are rows of `waits/native.py`."""
 
 import re
 from collections.abc import Sequence
 
-# A pattern for "FUNCTION in LIBRARY", and one for a frame further out, if that matters. The first row that fits counts.
-# Seen with py-spy 0.4.4, torch 2.13 and glibc 2.36, but for NCCL's and CUDA's, which are read from the source of
-# torch 2.4 to 2.14 and NCCL 2.30.7.
-_ROWS = (
-    ("gil", r"pthread_cond_timedwait|take_gil", r"gil_scoped_|PyEval_RestoreThread|PyGILState_Ensure"),
-    ("heap_lock", r"__lll_lock_wait_private", r"\b(?:malloc|calloc|realloc|free|cfree)\b"),
-    ("loader_lock", r"pthread_mutex_lock", r"\bdlopen\b"),
-    ("openmp", r" in lib(?:g|i)?omp", ""),
-    ("nccl_first_rank", r"broadcastUniqueNCCLID", ""),
-    ("gloo_peer", r"connectFullMesh", ""),
-    ("nccl_setup", r"(?:init|get)NCCLComm|ncclCommInitRank|ncclCommSplit|bootstrapInit", ""),
-    ("nccl_teardown", r"ncclCommDestroy|ncclCommAbort|commReclaim", ""),
-    ("nccl_connection", r"ncclGroupEndInternal|asyncJobLaunch|ncclTransportP2pSetup", ""),
-    ("store_key", r"c10d::(?:TCPStore::doWait|FileStore::wait)", ""),
-    ("gloo_receive", r"UnboundBuffer::waitRecv", ""),
-    ("gradients", r"c10d::Reducer::finalize_backward", ""),
-    ("collective_work", r"c10d::Work::wait|WorkNCCL::wait", ""),
-    ("gpu_allocator", r"\bcudaFree\b|\bcudaMalloc\b|release_cached_blocks", ""),
-    ("gpu_work", r"cuda(?:Stream|Device)Synchronize|_local_scalar_dense_cuda", ""),
-    ("python_lock", r"PyThread_acquire_lock_timed", ""),
-)
-VARIETIES = frozenset(row[0] for row in _ROWS)
+from whyhang.model.waits import NativePattern
+
+NativeStack = Sequence[tuple[str, str]]
+"""The function and the library of each frame, innermost first."""
+
 _PLUMBING = re.compile(r"^0x| in (?:libc[.-]|libpthread|libstdc\+\+|ld-|(?:lib)?python)")
+"""A frame that has no name, or that belongs to the system's libraries or to the interpreter."""
 _IN_CUDA = re.compile(r" in lib(?:cuda|cublas|cudnn|nccl|c10_cuda|torch_cuda|amdhip|hsa-runtime|rccl|torch_hip)")
 _IN_TORCH_DISTRIBUTED = re.compile(r"\bc10d::")
 _SHARED_BY_ALL = re.compile(
     r"$|libc[.-]|libpthread|librt[.-]|libstdc\+\+|ld-|\[?(?:linux-)?vdso|libffi|_ctypes|libtorch_python"
 )
 """Libraries of the system, and glue. A thread that polls is found in these too, so they alone say nothing."""
+VARIETIES = frozenset(
+    "gil heap_lock loader_lock openmp nccl_first_rank gloo_peer nccl_setup nccl_teardown nccl_connection store_key "  # noqa: SIM905
+    "gloo_receive gradients collective_work gpu_allocator gpu_work python_lock".split()
+)
 
-NativeStack = Sequence[tuple[str, str]]
 
-
-def variety_of(stack: NativeStack) -> str:
-    frames = [f"{function} in {library}" for function, library in stack]
-    for variety, inner, outer in _ROWS:
-        depth = next((depth for depth, frame in enumerate(frames) if re.search(inner, frame)), None)
-        # OpenMP's frames also lie under any work that it runs.
-        if depth is None or (variety == "openmp" and not all(map(_PLUMBING.search, frames[:depth]))):
+def matches(stack: NativeStack, pattern: NativePattern) -> bool:
+    """Whether a stack fits a pattern. Only the innermost frame that matches `pattern.frame` is considered."""
+    frames = [_describe(function, library) for function, library in stack]
+    for depth, frame in enumerate(frames):
+        if not re.search(pattern.frame, frame):
             continue
-        if any(re.search(outer, frame) for frame in frames[depth:]):
-            return variety
-    return ""
+        if pattern.is_innermost and not all(_PLUMBING.search(inner) for inner in frames[:depth]):
+            return False
+        return any(re.search(pattern.outer_frame, outer) for outer in frames[depth:])
+    return False
 
 
 def is_in_cuda(stack: NativeStack) -> bool:
     """Whether the thread is inside CUDA, NCCL or torch's layer over them. The driver's functions have no names."""
-    return any(_IN_CUDA.search(f"{function} in {library}") for function, library in stack)
+    return any(_IN_CUDA.search(_describe(function, library)) for function, library in stack)
 
 
 def is_in_host_code(stack: NativeStack) -> bool:
@@ -61,10 +47,18 @@ def is_in_host_code(stack: NativeStack) -> bool:
 
 
 def innermost_call(stack: NativeStack) -> tuple[str, str] | None:
-    """The first that has a name, and is neither libc's nor the interpreter's; or else the first with a name."""
-    named = [frame for frame in stack if not frame[0].startswith("0x")]
-    return next((frame for frame in named if not _PLUMBING.search(" in ".join(frame))), named[0] if named else None)
+    """Return the innermost frame that has a name, preferring one that is neither libc's nor the interpreter's."""
+    named = [(function, library) for function, library in stack if not function.startswith("0x")]
+    for function, library in named:
+        if not _PLUMBING.search(_describe(function, library)):
+            return function, library
+    return named[0] if named else None
 
 
 def loads_a_library(stack: NativeStack) -> bool:
+    """Whether the thread is inside `dlopen`."""
     return any(re.search(r"\bdlopen\b", function) for function, _ in stack)
+
+
+def _describe(function: str, library: str) -> str:
+    return f"{function} in {library}"

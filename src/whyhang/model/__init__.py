@@ -10,9 +10,11 @@ from whyhang.model.job import Job
 from whyhang.model.pace import Hotspot, Pace, SampleWindow, Straggler
 from whyhang.model.process import Activity, Error, Exit, Lock, OpenFile, Process, Rendezvous, Syscall, Thread
 from whyhang.model.record import Record
-from whyhang.model.states import Basis, Position, State, Wait, WaitKind
+from whyhang.model.states import Basis, Position, State, WaitKind
+from whyhang.model.waits import NO_WAIT, Kind, Wait, WaitFlag, WaitType
 
 __all__ = [
+    "NO_WAIT",
     "Activity",
     "Basis",
     "Block",
@@ -41,6 +43,7 @@ __all__ = [
     "Hotspot",
     "InputError",
     "Job",
+    "Kind",
     "Lock",
     "Machine",
     "OpenFile",
@@ -64,5 +67,7 @@ __all__ = [
     "Unreadable",
     "Verdict",
     "Wait",
+    "WaitFlag",
     "WaitKind",
+    "WaitType",
 ]  # fmt: skip

@@ -8,10 +8,9 @@ from whyhang.analysis.live.graph.proofs import has_loose_operations, is_exposed
 from whyhang.analysis.live.graph.surroundings import Surroundings
 from whyhang.analysis.live.states.threads import idle_for
 from whyhang.knowledge.stacks import awaits_orders, is_housekeeping
-from whyhang.model import WaitKind
 from whyhang.model.process import SETTLED_S
 
-RULES: dict[WaitKind, Callable[[Surroundings, Node], bool]] = {
+RULES: dict[str, Callable[[Surroundings, Node], bool]] = {
     **{"lock": threads.lock, "join": threads.join, "signal": threads.signal, "shutdown": threads.shutdown},
     **{"loader": threads.loader, "child": threads.child, "pipe": threads.pipe, "socket": servers.socket},
     **{"store": threads.store, "file_lock": threads.file_lock, "gil": threads.gil, "native": threads.native},

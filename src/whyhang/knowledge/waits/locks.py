@@ -1,0 +1,25 @@
+"""Waits for a Python lock, or for a lock on a file."""
+
+from whyhang.model.waits import FramePattern, Kind, WaitFlag, WaitType
+
+LOCK = WaitType(
+    name="lock",
+    kind=Kind.LOCK,
+    is_general=True,
+    flags=(WaitFlag.SHOWN_BY_A_STACK, WaitFlag.WOKEN_BY_OTHERS, WaitFlag.MAY_NEED_A_CHILD),
+    cause="lock_deadlock",
+    sampled_as="thread",
+)
+LOGGING_LOCK = WaitType(
+    name="logging",
+    kind=Kind.LOCK,
+    frames=(FramePattern("logging/__init__.py", ("acquire",), depth=1),),
+    frames_are_a_fallback=True,
+    flags=(WaitFlag.SEEN_IN_PASSING,),
+)
+FILE_LOCK = WaitType(
+    name="file_lock",
+    kind=Kind.FILE_LOCK,
+    is_general=True,
+    cause="blocked_io",
+)
