@@ -6,8 +6,8 @@ import signal
 import time
 
 from whyhang.collect import procfs
-from whyhang.supervise.family import ProcessTable, began_before, handles, ignores
 from whyhang.supervise.outputs import say
+from whyhang.supervise.process_table import ProcessTable, began_before, handles, ignores
 from whyhang.supervise.signals import ENDING, Received
 from whyhang.supervise.stopping import end_everything
 from whyhang.supervise.tree import send

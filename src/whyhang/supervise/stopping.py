@@ -12,7 +12,7 @@ from collections.abc import Collection
 
 from whyhang.collect import procfs
 from whyhang.supervise.effort import files_being_written
-from whyhang.supervise.family import ProcessTable
+from whyhang.supervise.process_table import ProcessTable
 from whyhang.supervise.signals import ENDING
 from whyhang.supervise.tree import send
 from whyhang.supervise.vigil import FIRST_SIGN_S, Vigil

@@ -8,9 +8,9 @@ from whyhang.collect.probe_files import ProbeFolder
 from whyhang.collect.progress import Progress
 from whyhang.model import Evidence, Thread
 from whyhang.supervise.effort import Effort, EffortMeter
-from whyhang.supervise.family import ProcessTable
 from whyhang.supervise.grace import HUNG_GRACE_S, SIGNALLED_GRACE_S, Grace
 from whyhang.supervise.outputs import say
+from whyhang.supervise.process_table import ProcessTable
 from whyhang.supervise.signals import Signals
 from whyhang.supervise.tree import Tree
 
