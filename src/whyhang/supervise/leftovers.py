@@ -8,61 +8,61 @@ import time
 from whyhang.collect import procfs
 from whyhang.supervise.outputs import say
 from whyhang.supervise.process_table import ProcessTable, began_before, handles, ignores
+from whyhang.supervise.shutdown_monitor import FIRST_SIGN_S, ShutdownMonitor
 from whyhang.supervise.signals import ENDING, Received
 from whyhang.supervise.stopping import end_everything
 from whyhang.supervise.tree import send
-from whyhang.supervise.vigil import FIRST_SIGN_S, Vigil
 
 
-def clear_leftovers(vigil: Vigil) -> list[int]:
+def clear_leftovers(shutdown: ShutdownMonitor) -> list[int]:
     """Waits while any works, and then ends the rest. Returns the pids that not even KILL could end."""
-    return _Leftovers(vigil).clear() if vigil.tree.living() else []
+    return _Leftovers(shutdown).clear() if shutdown.tree.living() else []
 
 
 class _Leftovers:
-    def __init__(self, vigil: Vigil) -> None:
-        self._vigil, self._began = vigil, time.monotonic()
-        self._signals = vigil.signals.received
+    def __init__(self, shutdown: ShutdownMonitor) -> None:
+        self._shutdown, self._began = shutdown, time.monotonic()
+        self._signals = shutdown.signals.received
         self._first = self._signals[-1]
-        self._grace = vigil.begin(vigil.signal_grace_s)
+        self._grace = shutdown.begin(shutdown.signal_grace_s)
         self._told: set[tuple[int, int, Received]] = set()
         """By pid and start time, who has had which signal from us."""
 
     def clear(self) -> list[int]:
         self._wait(passes_on=True)
         unasked = [entry for entry in self._ours(self._family()) if not self._has_had(entry, signal.SIGTERM)]
-        if unasked and not self._vigil.is_hurried:
+        if unasked and not self._shutdown.is_hurried:
             say(f"Ending the idle processes that the command left: TERM, and KILL in {self._grace.seconds:g} s.")
             for entry in unasked:
                 send(entry, signal.SIGTERM)
                 send(entry, signal.SIGCONT)
             self._grace.idle_s = 0.0
             self._wait(passes_on=False)
-        if self._vigil.is_hurried:
-            say(f"Stopping the job: TERM, and KILL in {self._vigil.stop_grace_s:g} s.")
-            return end_everything(self._vigil)
+        if self._shutdown.is_hurried:
+            say(f"Stopping the job: TERM, and KILL in {self._shutdown.stop_grace_s:g} s.")
+            return end_everything(self._shutdown)
         if to_stop := self._ours(self._family()):
             say(f"Process {to_stop[0].pid} ({to_stop[0].name}) neither works nor ends. Killing what the command left.")
-        return self._vigil.tree.kill(lambda: self._ours(self._family()))
+        return self._shutdown.tree.kill(lambda: self._ours(self._family()))
 
     def _family(self) -> ProcessTable:
-        return self._vigil.family(self._first.time)
+        return self._shutdown.family(self._first.time)
 
     def _ours(self, family: ProcessTable) -> list[procfs.Stat]:
         detached = family.with_descendants(family.detached())
         return [entry for entry in family.living if entry.pid not in detached]
 
     def _wait(self, passes_on: bool) -> None:
-        vigil, trained_at = self._vigil, None
-        while not (vigil.is_hurried or self._grace.is_over) and (ours := self._ours(family := self._family())):
+        shutdown, trained_at = self._shutdown, None
+        while not (shutdown.is_hurried or self._grace.is_over) and (ours := self._ours(family := self._family())):
             now = time.monotonic()
-            trained_at = now if vigil.has_trained() else trained_at
+            trained_at = now if shutdown.has_trained() else trained_at
             if passes_on:
                 self._pass_on(family, ours, trains_on=trained_at == now and now - self._began > FIRST_SIGN_S)
                 if self._grace.idle_s >= FIRST_SIGN_S and not any(self._may_answer(entry, family) for entry in ours):
                     return
             trains = trained_at is not None and now - trained_at < FIRST_SIGN_S
-            vigil.attend(self._grace, family, family.with_descendants({entry.pid for entry in ours}), trains)
+            shutdown.attend(self._grace, family, family.with_descendants({entry.pid for entry in ours}), trains)
 
     def _may_answer(self, entry: procfs.Stat, family: ProcessTable) -> bool:
         """It has the signal, or the command dealt with it and may have told it. If none does, waiting is no use."""
@@ -70,7 +70,7 @@ class _Leftovers:
         return is_new or not self._killed_the_command(self._first) or self._has_had(entry, self._first.number)
 
     def _killed_the_command(self, received: Received) -> bool:
-        return self._vigil.tree.status == -received.number
+        return self._shutdown.tree.status == -received.number
 
     def _pass_on(self, family: ProcessTable, ours: list[procfs.Stat], trains_on: bool) -> None:
         """To the first process of each branch that catches the signal, if the command cannot have passed it on.

@@ -27,10 +27,10 @@ from whyhang.supervise.policy import OnHang, Others, on_due_stop, stop_due_since
 from whyhang.supervise.probe_check import ProbeCheck
 from whyhang.supervise.restarts import Restarts
 from whyhang.supervise.runs import RunFolder, new_run_name
+from whyhang.supervise.shutdown_monitor import ShutdownMonitor
 from whyhang.supervise.signals import ENDING, Signals
 from whyhang.supervise.stopping import no_work_follows, stop
 from whyhang.supervise.tree import Tree
-from whyhang.supervise.vigil import Vigil
 from whyhang.supervise.watch import News, Watch
 
 STOPPED_A_HANG = 124
@@ -79,7 +79,7 @@ class _Attempt:
         self._settings, self._signals, self._restarts = settings, signals, restarts
         environment = {name: value for name, value in job_environment(probes, command).items() if name not in VARIABLES}
         self._tree = Tree(command, environment, signals.helpers, signals.inheritance)
-        self._vigil = Vigil(self._tree, signals, probes, settings.grace_s)
+        self._shutdown = ShutdownMonitor(self._tree, signals, probes, settings.grace_s)
         signals.pass_on_to(self._tree.pass_on)
         patience = Patience(settings.patience_s, settings.max_quiet_s)
         run_id = f"{settings.run_id}-restart{restarts.count}" if settings.run_id and restarts.count else settings.run_id
@@ -149,7 +149,7 @@ class _Attempt:
         if self._settings.on_hang != "restart":
             return outcome, closing
         if not self._stopping:
-            closing, self._unkillable = "The job's own time-out ended it.", stop(self._vigil)
+            closing, self._unkillable = "The job's own time-out ended it.", stop(self._shutdown)
         if self._unkillable:
             return STOPPED_A_HANG, f"{closing} It cannot be restarted while one of its processes is left."
         hang = mark_of(assessment.evidence, assessment.diagnosis)
@@ -244,10 +244,10 @@ class _Attempt:
 
     def _hear_ctrl_c(self) -> None:
         if self._watch.hung:
-            self._vigil.note_hang(self._held.own if self._held else None)
-            if no_work_follows(self._vigil):
+            self._shutdown.note_hang(self._held.own if self._held else None)
+            if no_work_follows(self._shutdown):
                 self._stopping = "hang"
-        elif self._vigil.is_hurried:
+        elif self._shutdown.is_hurried:
             self._stopping = "interrupt"
 
     def _ending_signal(self, status: int) -> int | None:
@@ -258,14 +258,14 @@ class _Attempt:
         """Returns what to tell the user about it."""
         tree, closing, left = self._tree, "", []
         if self._watch.hung and (assessment := self._held or self._watch.latest):
-            self._vigil.note_hang(assessment.own)
+            self._shutdown.note_hang(assessment.own)
         if self._stopping:
             why = "The job is hung. Stopping it" if self._stopping == "hang" else "Stopping the job"
-            unless = "" if self._vigil.is_hurried else " unless it is saving"
-            say(f"{why}: TERM, and KILL in {self._vigil.stop_grace_s:g} s{unless}.")
-            closing, left = "The job was stopped.", stop(self._vigil)
+            unless = "" if self._shutdown.is_hurried else " unless it is saving"
+            say(f"{why}: TERM, and KILL in {self._shutdown.stop_grace_s:g} s{unless}.")
+            closing, left = "The job was stopped.", stop(self._shutdown)
         elif self._signals.received:
-            left = clear_leftovers(self._vigil)
+            left = clear_leftovers(self._shutdown)
         elif tree.status and (living := tree.living()):
             closing = f"Process {living[0].pid} outlives the command: see `whyhang attach {living[0].pid}`."
         self._unkillable = left

@@ -26,7 +26,7 @@ _WORTH_A_LINE_S = 3.0
 _SPINNING_SHARE = 0.15
 
 
-class Vigil:
+class ShutdownMonitor:
     def __init__(self, tree: Tree, signals: Signals, probes: ProbeFolder, grace_s: float | None) -> None:
         self.tree, self.signals, self.meter = tree, signals, EffortMeter()
         self._progress, self._grace_s = Progress(probes), grace_s
