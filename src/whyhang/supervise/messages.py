@@ -11,7 +11,7 @@ from whyhang.model import Recovery
 from whyhang.model.quantities import duration
 from whyhang.supervise.alarm import Alarm
 from whyhang.supervise.assessment import Assessment
-from whyhang.supervise.memory import Memory, mark_of
+from whyhang.supervise.hang_history import HangHistory, hang_record_of
 from whyhang.supervise.outputs import ReportFiles, report_text, say, tell, whereabouts
 from whyhang.supervise.pythonpath import lost_default
 from whyhang.supervise.runs import RunFolder
@@ -33,7 +33,7 @@ class Messages:
         probes: ProbeFolder,
         exchange: Exchange,
         alarm: Alarm,
-        memory: Memory,
+        memory: HangHistory,
         notes: Sequence[str],
     ) -> None:
         """`notes` go into every report."""
@@ -55,7 +55,9 @@ class Messages:
         assessment, saved_in = self._with_notes(assessment), None if failure else self._folder.path
         if not failure:
             self._memory.keep(
-                mark_of(assessment.evidence, assessment.diagnosis) if assessment.diagnosis.verdict == "hung" else None
+                hang_record_of(assessment.evidence, assessment.diagnosis)
+                if assessment.diagnosis.verdict == "hung"
+                else None
             )
         self._whereabouts = whereabouts(self._folder.path, failure)
         if name and not failure:  # `explain` goes by this from a log to the evidence.
@@ -73,7 +75,7 @@ class Messages:
     def _with_notes(self, assessment: Assessment) -> Assessment:
         evidence, diagnosis = assessment.evidence, assessment.diagnosis
         hung = diagnosis.verdict == "hung"
-        recalled = self._memory.notes(mark_of(evidence, diagnosis), evidence.peers or ()) if hung else ()
+        recalled = self._memory.notes(hang_record_of(evidence, diagnosis), evidence.peers or ()) if hung else ()
         notes = (*lost_default(evidence), *recalled, *self._notes, *diagnosis.notes)
         return assessment._replace(diagnosis=replace(diagnosis, notes=notes))
 

@@ -1,6 +1,6 @@
 """`--on-hang restart`: whether a job that hung gets another try."""
 
-from whyhang.supervise.memory import Mark
+from whyhang.supervise.hang_history import HangRecord
 from whyhang.supervise.policy import on_stopped
 
 _GIVEN_UP = {
@@ -13,14 +13,14 @@ _GIVEN_UP = {
 class Restarts:
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._hangs: list[Mark] = []
+        self._hangs: list[HangRecord] = []
         self.notes: list[str] = []
 
     @property
     def count(self) -> int:
         return len(self._hangs)
 
-    def decide(self, hang: Mark, spans_nodes: bool, evidence_at: str) -> tuple[bool, str]:
+    def decide(self, hang: HangRecord, spans_nodes: bool, evidence_at: str) -> tuple[bool, str]:
         """Whether to start again, and what to tell the user."""
         action = on_stopped([mark.hotspot for mark in (*self._hangs, hang)], self._limit, spans_nodes)
         if action != "restart":

@@ -15,9 +15,9 @@ from whyhang.report.metrics import Gauges
 from whyhang.report.text import describe_own_error
 from whyhang.supervise.alarm import Alarm
 from whyhang.supervise.assessment import Assessment
+from whyhang.supervise.hang_history import HangHistory, hang_record_of
 from whyhang.supervise.injection import job_environment, probe_folder
 from whyhang.supervise.leftovers import clear_leftovers
-from whyhang.supervise.memory import Memory, mark_of
 from whyhang.supervise.messages import Messages
 from whyhang.supervise.metrics_file import MetricsFile
 from whyhang.supervise.notifying import VARIABLES, Notifier
@@ -90,7 +90,7 @@ class _Attempt:
         self._watch = Watch(
             self._tree, probes, file, patience, command, lambda: len(signals.received) + signals.continued, exchange
         )
-        self._alarm, memory = Alarm(settings.notifier, exchange), Memory(folder, command)
+        self._alarm, memory = Alarm(settings.notifier, exchange), HangHistory(folder, command)
         self._messages = Messages(folder, settings.files, probes, exchange, self._alarm, memory, restarts.notes)
         self._probe_check, name = ProbeCheck(self._tree), identity.run_id or folder.path.name
         self._metrics = (
@@ -152,7 +152,7 @@ class _Attempt:
             closing, self._unkillable = "The job's own time-out ended it.", stop(self._shutdown)
         if self._unkillable:
             return STOPPED_A_HANG, f"{closing} It cannot be restarted while one of its processes is left."
-        hang = mark_of(assessment.evidence, assessment.diagnosis)
+        hang = hang_record_of(assessment.evidence, assessment.diagnosis)
         again, why = self._restarts.decide(hang, self._exchange.spans, shown(self._folder.path))
         return None if again else STOPPED_A_HANG, f"{closing} {why}"
 

@@ -23,7 +23,7 @@ _MAX_MARKS = 2000
 _MAX_LISTED = 3
 
 
-class Mark(Record, frozen=True):
+class HangRecord(Record, frozen=True):
     """Of one hang."""
 
     cause: str
@@ -49,25 +49,25 @@ class Mark(Record, frozen=True):
         return f"step {self.step or 0:,}"
 
 
-def mark_of(evidence: Evidence, diagnosis: Diagnosis) -> Mark:
+def hang_record_of(evidence: Evidence, diagnosis: Diagnosis) -> HangRecord:
     best = diagnosis.findings[0]
     at = best.went_wrong_at or best.stuck_at
     counts = [log.issued or 0 for p in evidence.processes if p.history for log in p.history.groups]
     calls = max([0, *counts, *(process.batches or 0 for process in evidence.processes)])
     launch = min([evidence.node or "", *(evidence.peers or ())])
     file, line = (at.file, at.line) if at else (None, None)
-    return Mark(best.cause, file, line, diagnosis.step, None if diagnosis.step else calls, launch, time.time())
+    return HangRecord(best.cause, file, line, diagnosis.step, None if diagnosis.step else calls, launch, time.time())
 
 
-class Memory:
+class HangHistory:
     def __init__(self, folder: RunFolder, command: Sequence[str]) -> None:
         named = json.dumps([procfs.link("/proc/self/cwd"), *lasting_part(command)]).encode()
         self._suffix = f".{zlib.crc32(named):08x}{zlib.adler32(named):08x}.hang"
         self._folder = folder
-        self._recalled: Task[dict[str, Mark]] | None = None
+        self._recalled: Task[dict[str, HangRecord]] | None = None
         self._kept: Path | None = None
 
-    def notes(self, mark: Mark, peers: Sequence[str]) -> tuple[str, ...]:
+    def notes(self, mark: HangRecord, peers: Sequence[str]) -> tuple[str, ...]:
         asked, self._recalled = self._recalled, self._recalled or Task(self._recall)
         try:
             marks = self._recalled.result(0 if asked else _DEADLINE_S)
@@ -76,7 +76,7 @@ class Memory:
         earlier = {m.launch: m for node, m in marks.items() if node != self._folder.node and node not in peers}
         return _compared(mark, sorted(earlier.values(), key=lambda other: -other.time))
 
-    def keep(self, mark: Mark | None) -> None:
+    def keep(self, mark: HangRecord | None) -> None:
         """None forgets a hang that was retracted."""
         path = self._folder.path / f"{self._folder.node}{self._suffix}"
         kept, self._kept = self._kept, path if mark else None
@@ -86,15 +86,15 @@ class Memory:
             elif kept:
                 within(_DEADLINE_S, kept.unlink)
 
-    def _recall(self) -> dict[str, Mark]:
+    def _recall(self) -> dict[str, HangRecord]:
         marks = {}
         for path in sorted(self._folder.path.parent.glob(f"*/*{self._suffix}"))[-_MAX_MARKS:]:
             with contextlib.suppress(OSError, msgspec.MsgspecError), path.open("rb") as stream:
-                marks[path.name.removesuffix(self._suffix)] = msgspec.json.decode(stream.read(1 << 14), type=Mark)
+                marks[path.name.removesuffix(self._suffix)] = msgspec.json.decode(stream.read(1 << 14), type=HangRecord)
         return marks
 
 
-def _compared(mark: Mark, earlier: list[Mark]) -> tuple[str, ...]:
+def _compared(mark: HangRecord, earlier: list[HangRecord]) -> tuple[str, ...]:
     if same := [other for other in earlier if other.hotspot == mark.hotspot]:
         where = "at the same " + (f"step and line ({mark.when}, {mark.place})" if mark.step else f"line ({mark.place})")
         return (f"This command hung {where} {_times(len(same))} before. That points to the code or the data.",)
