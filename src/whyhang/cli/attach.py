@@ -106,7 +106,7 @@ def _examine(job: "RunningJob", terms: "Terms") -> tuple[Evidence, Diagnosis]:
 
 def _on_every_node(slurm_job: str | None, patience_s: float) -> tuple[Evidence, Diagnosis]:
     from whyhang.cluster import schedulers
-    from whyhang.supervise.gathering import examine_nodes
+    from whyhang.supervise.attach_cluster import examine_nodes
 
     scheduler = schedulers.ray() if slurm_job is None else schedulers.slurm(slurm_job)
     if sys.stderr.isatty():

@@ -34,7 +34,7 @@ class Notifier:
             raise InputError("--notify takes an Apprise URL, such as slack://TOKEN/#channel or mailto://USER@HOST.")
         self._urls = list(urls)
         self._command = _Channel("--notify-command", ["/bin/sh", "-c", command]) if command else None
-        sender = module_command("whyhang.supervise.apprising")
+        sender = module_command("whyhang.supervise.apprise_sender")
         self._apprise = _Channel("--notify", sender) if urls else None
 
     def __bool__(self) -> bool:

@@ -300,7 +300,7 @@ class Watch:
 
     def conclude(self, ending: Ending, held: Assessment | None, hurry: Callable[[], bool]) -> Assessment:
         """The last word on a job that has ended. `held` is the stall that a signal or we ourselves ended."""
-        from whyhang.supervise.conclusion import last_assessment
+        from whyhang.supervise.last_assessment import last_assessment
 
         monitor, remains = self._open_monitor(), self._remains()
         self._set_ranks_from(remains)
