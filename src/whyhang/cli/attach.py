@@ -16,7 +16,7 @@ from whyhang.supervise.outputs import ReportFiles, whereabouts
 
 if TYPE_CHECKING:
     from whyhang.collect.discovery import RunningJob
-    from whyhang.supervise.attaching import Terms
+    from whyhang.supervise.attaching import AttachSettings
 
 
 @click.command()
@@ -63,10 +63,10 @@ def attach(
     """
     from whyhang.cli.showing import conclude
     from whyhang.collect.discovery import job_of
-    from whyhang.supervise.attaching import Terms
+    from whyhang.supervise.attaching import AttachSettings
     from whyhang.supervise.runs import RunFolder, new_run_name
 
-    terms = Terms(patience_s, progress_file, native, remote_exec)
+    terms = AttachSettings(patience_s, progress_file, native, remote_exec)
     if slurm_job is not None or ray:
         if native or progress_file:
             raise InputError("--native and --progress-file are for one node: run `whyhang attach` with them there.")
@@ -95,7 +95,7 @@ def _files_of(job: "RunningJob") -> Iterator[Path]:
         yield from files_named_in(procfs.command(process.pid), f"/proc/{process.pid}/cwd")
 
 
-def _examine(job: "RunningJob", terms: "Terms") -> tuple[Evidence, Diagnosis]:
+def _examine(job: "RunningJob", terms: "AttachSettings") -> tuple[Evidence, Diagnosis]:
     from whyhang.cli.showing import progress_bar
     from whyhang.supervise.attaching import examine
 
@@ -131,7 +131,7 @@ def _only_job() -> "RunningJob":
     raise InputError(f"You have {len(jobs)} jobs here. Choose one, as in `whyhang attach {jobs[0].pid}`.")
 
 
-def _watch(job: "RunningJob", terms: "Terms") -> tuple[Evidence, Diagnosis]:
+def _watch(job: "RunningJob", terms: "AttachSettings") -> tuple[Evidence, Diagnosis]:
     """Off a terminal, the table is printed again whenever it changes."""
     from rich.live import Live
 

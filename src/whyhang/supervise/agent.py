@@ -14,7 +14,7 @@ from whyhang.collect.discovery import RunningJob, training_jobs
 from whyhang.collect.live_environment import environment, is_ray_worker
 from whyhang.model import Evidence, Machine
 from whyhang.supervise.attach_recorders import RecorderWatch
-from whyhang.supervise.attaching import Terms, follow
+from whyhang.supervise.attaching import AttachSettings, follow
 
 _MAX_LINE_BYTES = 500_000
 _MARGIN_S = 70.0
@@ -37,7 +37,7 @@ def _last_captures(job: RunningJob, watch_s: float, patience_s: float) -> list[E
     """Two, because a proof counts only if both show it."""
     captures: list[Evidence] = []
     recorders = RecorderWatch(job, remote_exec=False)
-    for evidence, diagnosis, settled in follow(job, Terms(patience_s)):
+    for evidence, diagnosis, settled in follow(job, AttachSettings(patience_s)):
         captures = [*captures[-1:], evidence]
         recorders.note(evidence)
         if (settled and diagnosis.verdict == "healthy") or (evidence.stall and evidence.stall.watched_for_s >= watch_s):

@@ -21,7 +21,7 @@ _PERIOD_S = 0.7
 _HEALTHY_AFTER_S = 2.0
 
 
-class Terms(NamedTuple):
+class AttachSettings(NamedTuple):
     patience_s: float
     progress_file: Path | None = None
     native: bool = False
@@ -30,7 +30,7 @@ class Terms(NamedTuple):
     """The user lets us run code in the job, to read its Flight Recorder."""
 
 
-def examine(job: RunningJob, terms: Terms, on_sample: Callable[[float], None]) -> tuple[Evidence, Diagnosis]:
+def examine(job: RunningJob, terms: AttachSettings, on_sample: Callable[[float], None]) -> tuple[Evidence, Diagnosis]:
     """Until a proof, a sign of training, or the end of our patience. `on_sample` is told the time spent."""
     began, sampler = time.monotonic(), None
     recorders = RecorderWatch(job, terms.remote_exec)
@@ -56,7 +56,7 @@ def examine(job: RunningJob, terms: Terms, on_sample: Callable[[float], None]) -
     raise InputError(f"The job of process {job.pid} ended while we looked at it; `whyhang explain` reads its log.")
 
 
-def follow(job: RunningJob, terms: Terms) -> Iterator[tuple[Evidence, Diagnosis, bool]]:
+def follow(job: RunningJob, terms: AttachSettings) -> Iterator[tuple[Evidence, Diagnosis, bool]]:
     """Sample after sample, each with whether its verdict is one to give, for as long as the job lives."""
     probes, patience_s, file = job.probes(), terms.patience_s, ProgressFile(terms.progress_file)
     progress = Progress(probes) if probes else None
