@@ -3,7 +3,7 @@
 import pytest
 
 from whyhang.model import Diagnosis, Stall
-from whyhang.supervise.policy import Others, on_due_stop, on_stopped, on_verdict, stop_due_since
+from whyhang.supervise.policy import OtherNodes, on_due_stop, on_stopped, on_verdict, stop_due_since
 
 PATIENCE_S = 120
 
@@ -49,9 +49,9 @@ def test_a_stop_is_due_only_while_the_job_is_hung_and_the_user_asked_for_it(on_h
 
 
 def test_a_stop_waits_for_the_other_nodes_but_not_past_the_grace():
-    late = Others(ready=False, grace_s=20)
+    late = OtherNodes(ready=False, grace_s=20)
     assert [on_due_stop(100, now, late) for now in (100, 119, 120)] == ["wait", "wait", "stop"]
-    assert on_due_stop(100, 100, late._replace(stopping=True)) == on_due_stop(100, 100, Others()) == "stop"
+    assert on_due_stop(100, 100, late._replace(stopping=True)) == on_due_stop(100, 100, OtherNodes()) == "stop"
 
 
 @pytest.mark.parametrize(

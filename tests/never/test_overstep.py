@@ -85,9 +85,9 @@ def test_a_notifier_that_starts_or_ends_during_a_scan_is_not_taken_for_the_job(b
         import concurrent.futures, os, subprocess
         from whyhang.collect import procfs
         from whyhang.supervise.signals import Inheritance
-        from whyhang.supervise.tree import Tree
+        from whyhang.supervise.tree import ProcessTree
 
-        tree = Tree(["sleep", "600"], os.environ, (), Inheritance.of_this_process())
+        tree = ProcessTree(["sleep", "600"], os.environ, (), Inheritance.of_this_process())
         thread = concurrent.futures.ThreadPoolExecutor(1)
         helpers = [thread.submit(subprocess.Popen, ["sleep", "600"]).result()]
 

@@ -8,7 +8,7 @@ from whyhang.model import Diagnosis, Stall, Verdict
 OnHang = Literal["report", "stop", "restart"]
 
 
-class Others(NamedTuple):
+class OtherNodes(NamedTuple):
     """The other nodes of a job."""
 
     ready: bool = True
@@ -37,7 +37,7 @@ def stop_due_since(on_hang: OnHang, hung: bool, holds: bool, since: float | None
     return now if since is None and holds else since
 
 
-def on_due_stop(since: float, now: float, others: Others) -> Literal["wait", "stop"]:
+def on_due_stop(since: float, now: float, others: OtherNodes) -> Literal["wait", "stop"]:
     """Stopping our ranks makes theirs fail, and with that goes the evidence of what they were waiting for."""
     return "stop" if others.ready or others.stopping or now - since >= others.grace_s else "wait"
 

@@ -5,13 +5,13 @@ from collections.abc import Collection
 
 from whyhang.collect.unprobed import first_unprobed
 from whyhang.supervise.outputs import say
-from whyhang.supervise.tree import Tree
+from whyhang.supervise.tree import ProcessTree
 
 _SOON_S, _RARELY_S = 1.0, 60.0
 
 
 class ProbeCheck:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: ProcessTree) -> None:
         self._tree, self._began_at = tree, time.monotonic()
         self._due_at = self._began_at + _SOON_S
 

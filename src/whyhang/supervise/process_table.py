@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from whyhang.collect import procfs
-from whyhang.supervise.tree import Tree
+from whyhang.supervise.tree import ProcessTree
 
 
 def handles(entry: procfs.Stat, number: int) -> bool:
@@ -27,7 +27,7 @@ def began_before(entry: procfs.Stat, moment: float) -> bool:
 class ProcessTable:
     """The living processes at one moment, parents before their children."""
 
-    def __init__(self, tree: Tree, trainers: Collection[int], asked_at: float) -> None:
+    def __init__(self, tree: ProcessTree, trainers: Collection[int], asked_at: float) -> None:
         """`trainers` are the pids that the probe saw train. `asked_at` is when the job was asked to end."""
         self.living = living = tree.living()
         self._command, self._under_nohup = tree.pid, signal.SIGHUP in tree.inheritance.ignored

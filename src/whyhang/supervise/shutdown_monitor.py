@@ -12,7 +12,7 @@ from whyhang.supervise.grace import HUNG_GRACE_S, SIGNALLED_GRACE_S, Grace
 from whyhang.supervise.outputs import say
 from whyhang.supervise.process_table import ProcessTable
 from whyhang.supervise.signals import Signals
-from whyhang.supervise.tree import Tree
+from whyhang.supervise.tree import ProcessTree
 
 FIRST_SIGN_S = 2.0
 """Within this time, a process that is in the middle of something shows it."""
@@ -27,7 +27,7 @@ _SPINNING_SHARE = 0.15
 
 
 class ShutdownMonitor:
-    def __init__(self, tree: Tree, signals: Signals, probes: ProbeFolder, grace_s: float | None) -> None:
+    def __init__(self, tree: ProcessTree, signals: Signals, probes: ProbeFolder, grace_s: float | None) -> None:
         self.tree, self.signals, self.meter = tree, signals, EffortMeter()
         self._progress, self._grace_s = Progress(probes), grace_s
         self._is_hung = self._has_spoken = False

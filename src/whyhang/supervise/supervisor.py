@@ -23,14 +23,14 @@ from whyhang.supervise.metrics_file import MetricsFile
 from whyhang.supervise.notifying import VARIABLES, Notifier
 from whyhang.supervise.outputs import ReportFiles, say, shown
 from whyhang.supervise.patience import Patience
-from whyhang.supervise.policy import OnHang, Others, on_due_stop, stop_due_since
+from whyhang.supervise.policy import OnHang, OtherNodes, on_due_stop, stop_due_since
 from whyhang.supervise.probe_check import ProbeCheck
 from whyhang.supervise.restarts import Restarts
 from whyhang.supervise.runs import RunFolder, new_run_name
 from whyhang.supervise.shutdown_monitor import ShutdownMonitor
 from whyhang.supervise.signals import ENDING, Signals
 from whyhang.supervise.stopping import no_work_follows, stop
-from whyhang.supervise.tree import Tree
+from whyhang.supervise.tree import ProcessTree
 from whyhang.supervise.watch import News, Watch
 
 STOPPED_A_HANG = 124
@@ -78,7 +78,7 @@ class _Attempt:
     ) -> None:
         self._settings, self._signals, self._restarts = settings, signals, restarts
         environment = {name: value for name, value in job_environment(probes, command).items() if name not in VARIABLES}
-        self._tree = Tree(command, environment, signals.helpers, signals.inheritance)
+        self._tree = ProcessTree(command, environment, signals.helpers, signals.inheritance)
         self._shutdown = ShutdownMonitor(self._tree, signals, probes, settings.grace_s)
         signals.pass_on_to(self._tree.pass_on)
         patience = Patience(settings.patience_s, settings.max_quiet_s)
@@ -202,13 +202,13 @@ class _Attempt:
         self._ready = (assessment, since) if assessment and since is not None else None
         exchange.declare(alarmed=watch.hung, ready=self._ready is not None or (watch.hung and not stops))
 
-    def _others(self) -> Others:
+    def _others(self) -> OtherNodes:
         exchange = self._exchange
         if not exchange.spans:
-            return Others()
+            return OtherNodes()
         exchange.listen_again()
         ready = exchange.has_lost_the_store or (exchange.sees_all and exchange.all_are(lambda beat: beat.ready))
-        return Others(ready, exchange.stopped_elsewhere, exchange.grace_s)
+        return OtherNodes(ready, exchange.stopped_elsewhere, exchange.grace_s)
 
     def _announce(self, news: News) -> None:
         self._messages.record(news.assessment)

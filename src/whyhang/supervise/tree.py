@@ -27,7 +27,7 @@ class CannotStart(Exception):
         self.status = status
 
 
-class Tree:
+class ProcessTree:
     """Everything below us, except our own helpers. Use it on the main thread."""
 
     def __init__(

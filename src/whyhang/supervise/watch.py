@@ -21,7 +21,7 @@ from whyhang.supervise.assessment import Assessment
 from whyhang.supervise.pacing import Pacer
 from whyhang.supervise.patience import Patience
 from whyhang.supervise.policy import on_verdict
-from whyhang.supervise.tree import Tree
+from whyhang.supervise.tree import ProcessTree
 
 if TYPE_CHECKING:
     from whyhang.analysis.stopping import Hold
@@ -56,7 +56,7 @@ def _give_back_memory() -> None:
 class Watch:
     def __init__(
         self,
-        tree: Tree,
+        tree: ProcessTree,
         probes: ProbeFolder,
         file: ProgressFile,
         patience: Patience,
