@@ -73,7 +73,7 @@ def test_under_restart_both_nodes_leave_it_to_the_scheduler(box):
 
 
 def test_in_a_large_job_the_nodes_take_the_answer_of_rank_0s(box):
-    as_if_large = "import whyhang.cluster.store_meeting as m, whyhang.cli.main as c; m.ALL_READ_UP_TO = 1; c.main()"
+    as_if_large = "import whyhang.cluster.store_session as m, whyhang.cli.main as c; m.ALL_READ_UP_TO = 1; c.main()"
     port = free_port()
     commands = [("run", *options(box, n), "--", *torchrun_on(n, port, "sleeps")) for n in range(2)]
     nodes = [box.start(PYTHON, "-c", as_if_large, *command) for command in commands]

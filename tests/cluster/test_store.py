@@ -16,7 +16,7 @@ from whyhang.cluster.identity import Identity
 from whyhang.cluster.membership import node_ranks_of
 from whyhang.cluster.merge import merge
 from whyhang.cluster.store_client import StoreClient
-from whyhang.cluster.store_meeting import StoreMeeting, store_of
+from whyhang.cluster.store_session import StoreSession, store_of
 from whyhang.diagnosing import diagnose
 from whyhang.model import OpenFile, Rendezvous
 
@@ -149,7 +149,7 @@ def test_the_traffic_of_a_thousand_nodes_grows_no_faster_than_they_do(box, monke
     meetings = []
     try:
         for beat in beats:
-            meetings.append(StoreMeeting(address, beat.host, beat, count))
+            meetings.append(StoreSession(address, beat.host, beat, count))
             meetings[-1].client.get(["nodes"])
         leader, *others = meetings
         wait_for(lambda: leader.listen() or len(leader.peers) == count - 1)

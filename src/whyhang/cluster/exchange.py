@@ -16,7 +16,7 @@ from whyhang.cluster.identity import Identity, by_address
 from whyhang.cluster.membership import NodeRanks
 from whyhang.cluster.packing import pack
 from whyhang.cluster.peers import CAPTURE_SUFFIX, FolderBackend, Peer, PeerTracker
-from whyhang.cluster.store_meeting import StoreMeeting, by_name, store_of
+from whyhang.cluster.store_session import StoreSession, by_name, store_of
 from whyhang.cluster.view import ClusterView, view_of
 from whyhang.collect.deadline import wait_until
 from whyhang.model import Diagnosis, Evidence, Gap, Pace
@@ -37,7 +37,7 @@ class Exchange:
         self._heartbeat_writer: HeartbeatWriter | None = None
         self._folder: FolderBackend | None = None
         self._tracker: PeerTracker | None = None
-        self._store: StoreMeeting | None = None
+        self._store: StoreSession | None = None
         self._followed: tuple[PeerTracker, Peer] | None = None
         self._captures = 0
         self._called_at = self._troubled_at = 0.0
@@ -185,7 +185,7 @@ class Exchange:
         ):
             if store:
                 store.heartbeat_writer.retire()
-            self._store = StoreMeeting(address, self._node, self._heartbeat_writer.beat, self._node_count)
+            self._store = StoreSession(address, self._node, self._heartbeat_writer.beat, self._node_count)
             self._store.listen()
 
     @property

@@ -94,7 +94,7 @@ class _StoreHeartbeatWriter(HeartbeatWriter):
         self._client.close()
 
 
-class StoreMeeting:
+class StoreSession:
     def __init__(self, address: tuple[str, int], node: str, beat: Beat, nodes: float) -> None:
         self.client, self._node, self.opened_at = StoreClient(address), node, time.monotonic()
         self.follows = nodes > ALL_READ_UP_TO and 0 not in beat.node_ranks.members
