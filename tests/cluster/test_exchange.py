@@ -59,7 +59,7 @@ def test_evidence_is_merged_whatever_the_clocks_say(join):
     ours.listen()
     assert not ours.view().settled
     theirs.publish(other)
-    assert diagnose(settled(ours).whole(own)).findings[0].culprit_ranks == (3,)
+    assert diagnose(settled(ours).merged_with(own)).findings[0].culprit_ranks == (3,)
 
 
 def test_a_capture_is_dropped_once_its_node_has_moved_on(join):
@@ -83,7 +83,7 @@ def test_a_silent_node_is_the_suspect_only_if_it_is_of_this_launch_and_all_other
     own = replace(own, stall=replace(own.stall, patience_s=0.5))
     ours = join(own)
     leave_a_beat(tmp_path, node("b", [1], size), written)
-    diagnosis = diagnose(settled(ours).whole(own))
+    diagnosis = diagnose(settled(ours).merged_with(own))
     assert (diagnosis.verdict, diagnosis.findings[0].culprit_ranks) == (verdict, (1,) * (verdict == "hung"))
 
 
@@ -99,7 +99,7 @@ def test_a_folder_that_hangs_is_a_gap_and_silences_nobody(join, monkeypatch):
         ours.listen()
         ours.listen()
         ours.publish(own)
-        diagnosis = diagnose(ours.view().whole(own))
+        diagnosis = diagnose(ours.view().merged_with(own))
     thaw.set()
     assert (diagnosis.verdict, diagnosis.findings[0].culprit_ranks) == ("unknown", ())
     assert any("shared folder" in gap.why for gap in diagnosis.gaps)
@@ -121,9 +121,9 @@ def test_the_lowest_rank_notifies_unless_it_has_nothing_to_say(join):
     first, second = join(node("z", [0], 2)), join(node("a", [1], 2))
     first.listen()
     second.listen()
-    assert (first.is_our_turn(0), second.is_our_turn(0), second.is_our_turn(second.grace_s)) == (True, None, True)
+    assert (first.should_notify(0), second.should_notify(0), second.should_notify(second.grace_s)) == (True, None, True)
     second.declare(notified=True)
-    wait_for(lambda: first.listen() or first.is_our_turn(0) is False)
+    wait_for(lambda: first.listen() or first.should_notify(0) is False)
 
 
 def test_saved_evidence_of_an_earlier_launch_is_left_out():

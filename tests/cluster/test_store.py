@@ -94,11 +94,11 @@ def two_nodes(box, monkeypatch):
     for exchange, part in zip(exchanges, parts, strict=True):
         exchange.set_ranks(node_ranks_of(part))
         exchange.listen()
-        exchange.go_to_the_store(part)
+        exchange.join_store(part)
         exchange.publish(part)
     ours = exchanges[0]
     wait_for(lambda: ours.listen() or ours.view().captures)
-    yield server, address, ours, exchanges[1], lambda: ours.listen() or diagnose(ours.view().whole(parts[0]))
+    yield server, address, ours, exchanges[1], lambda: ours.listen() or diagnose(ours.view().merged_with(parts[0]))
     for exchange in exchanges:
         exchange.leave(worth_keeping=False)
 
@@ -132,7 +132,7 @@ def test_what_the_store_holds_is_not_trusted(two_nodes, junk):
     stranger.get(["nodes"])
     ours.end_stall()
     ours.listen()
-    ours.go_to_the_store(meeting_at(node("a", [0, 1], 4), address))
+    ours.join_store(meeting_at(node("a", [0, 1], 4), address))
     wait_for(lambda: ours.listen() or ours.has_lost_the_store or any(peer.beats for peer in ours.peers))
     assert (answer().verdict, answer().findings[0].culprit_ranks) == ("unknown", ())
 

@@ -61,7 +61,7 @@ class Exchange:
             self._open()
 
     @property
-    def spans(self) -> bool:
+    def spans_nodes(self) -> bool:
         """Whether a part of the job is under other supervisors, or under none."""
         node_ranks, identity = self.node_ranks, self._identity
         partial = (
@@ -83,7 +83,7 @@ class Exchange:
     @property
     def shared_name(self) -> str | None:
         """The run id, unless the job has turned out to be ours alone."""
-        return self._identity.run_id if self.spans else None
+        return self._identity.run_id if self.spans_nodes else None
 
     @property
     def peers(self) -> list[Peer]:
@@ -91,7 +91,7 @@ class Exchange:
         return by_name(in_folder, self._store.peers) if self._store else in_folder
 
     @property
-    def sees_all(self) -> bool:
+    def sees_all_ranks(self) -> bool:
         return (
             len(self.node_ranks.members) + sum(len(p.beat.node_ranks.members) for p in self.peers)
             >= self.node_ranks.world_size
@@ -123,8 +123,8 @@ class Exchange:
     def grace_s(self) -> float:
         return GRACE_S + round(4 * self.pause_s)
 
-    def signed(self, evidence: Evidence) -> Evidence:
-        return replace(evidence, node=self._node, node_count=self._identity.node_count if self.spans else None)
+    def with_node(self, evidence: Evidence) -> Evidence:
+        return replace(evidence, node=self._node, node_count=self._identity.node_count if self.spans_nodes else None)
 
     def note_progress(self) -> None:
         self._followed = None
@@ -171,7 +171,7 @@ class Exchange:
         if self._store and self._store.listen():
             self._heard_progress = True
 
-    def go_to_the_store(self, sample: Evidence) -> None:
+    def join_store(self, sample: Evidence) -> None:
         """After `listen`, in a stall that has lasted. It does nothing where the folder shows every rank."""
         store = self._store
         if store and not (store.client.failure and time.monotonic() - store.opened_at > _RETRY_S):
@@ -179,8 +179,8 @@ class Exchange:
         if (
             self._heartbeat_writer
             and self._tracker
-            and self.spans
-            and not self.sees_all
+            and self.spans_nodes
+            and not self.sees_all_ranks
             and (address := store_of(sample))
         ):
             if store:
@@ -192,7 +192,7 @@ class Exchange:
     def _listening_pause_s(self) -> float:
         return max(self.pause_s / 10 if self._store and self._store.follows else self.pause_s, 0.5)
 
-    def listen_again(self) -> None:
+    def listen_if_due(self) -> None:
         if time.monotonic() - self._called_at >= self._listening_pause_s:
             self.listen()
 
@@ -214,33 +214,33 @@ class Exchange:
         if self._store and 0 in self.node_ranks.members:
             self._store.announce(evidence, diagnosis, self._captures)
 
-    def trade_paces(self, own: Sequence[Pace]) -> tuple[Pace, ...] | None:
+    def exchange_paces(self, own: Sequence[Pace]) -> tuple[Pace, ...] | None:
         """Not for the main thread: it may block."""
-        if not self.spans or self._heartbeat_writer is None or self._heartbeat_writer.first_written is None:
+        if not self.spans_nodes or self._heartbeat_writer is None or self._heartbeat_writer.first_written is None:
             return ()
         with contextlib.suppress(OSError):
-            return paces.trade_paces(
+            return paces.exchange_paces(
                 self._heartbeat_writer.path.with_suffix(paces.SUFFIX), own, self._heartbeat_writer.first_written
             )
         return ()
 
     def view(self, patience_s: float = 0.0) -> ClusterView:
         """A node whose steps are long takes up to `patience_s` over its first capture."""
-        if not self.spans or self._tracker is None:
-            return ClusterView(spans=self.spans, settled=not (self.spans and self._heartbeat_writer))
+        if not self.spans_nodes or self._tracker is None:
+            return ClusterView(spans_nodes=self.spans_nodes, settled=not (self.spans_nodes and self._heartbeat_writer))
         now, peers, trouble = time.monotonic(), self.peers, self._tracker.trouble
         troubles, store = [], self._store
-        if trouble and self._folder and not (store and self.sees_all):
+        if trouble and self._folder and not (store and self.sees_all_ranks):
             troubles.append(Gap("the other nodes", f"the shared folder {self._folder.path} fails: {trouble}"))
         if store and store.client.failure:
             troubles.append(Gap("the other nodes", f"the job's store fails: {store.client.failure}"))
         open_for_s = now - store.opened_at if store and not store.client.failure else float("inf")
         if store and store.follows:
             view = view_of((), troubles, store.answer is not None or open_for_s > self.grace_s)
-            return view._replace(answer=store.answer, answer_holds=any(peer.beat.ready for peer in store.peers))
+            return view._replace(answer=store.answer, leader_is_ready=any(peer.beat.ready for peer in store.peers))
         awaited = [p for p in peers if p.lives and not p.evidence and now - p.moved_at < max(self.grace_s, patience_s)]
         hiccup = self._has_met and bool(trouble) and now - self._troubled_at < self.grace_s
-        gathering = not self.sees_all and open_for_s < _GATHERING_S + self.pause_s
+        gathering = not self.sees_all_ranks and open_for_s < _GATHERING_S + self.pause_s
         return view_of(peers, troubles, not (awaited or hiccup or gathering))._replace(by_store=store is not None)
 
     def all_are(self, stance: Callable[[Beat], bool]) -> bool:
@@ -251,7 +251,7 @@ class Exchange:
     def stopped_elsewhere(self) -> bool:
         return any(peer.beat.stopping and peer.overlaps for peer in self.peers)
 
-    def is_our_turn(self, waited_s: float) -> bool | None:
+    def should_notify(self, waited_s: float) -> bool | None:
         """To notify: the node with the lowest rank does. None while it is too early to tell."""
         if any(peer.beat.notified and peer.overlaps for peer in self.peers):
             return False
@@ -265,11 +265,11 @@ class Exchange:
             return False
         return None if any(beat.alarmed or waited_s < self.grace_s for beat in before) else True
 
-    def let_the_others_follow(self) -> None:
+    def wait_for_peers_to_stop(self) -> None:
         """After we have declared that we stop. The store may go with our ranks, and that word with it."""
 
         def have_followed() -> bool:
-            self.listen_again()
+            self.listen_if_due()
             return self.all_are(lambda beat: beat.stopping)
 
         if self._store:
@@ -281,7 +281,7 @@ class Exchange:
             return
         for heartbeat_writer in self._hearts:
             heartbeat_writer.stop(_LEAVING_S)
-        if not self.spans and (self.node_ranks.whole or not worth_keeping):
+        if not self.spans_nodes and (self.node_ranks.whole or not worth_keeping):
             with contextlib.suppress(OSError):
                 self._folder.within_deadline(self._tidy)
 

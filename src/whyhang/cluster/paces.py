@@ -18,7 +18,7 @@ _ALL_READ_UP_TO = 16
 """In a job of more nodes, only that of rank 0 reads."""
 
 
-def trade_paces(own_file: Path, paces: Sequence[Pace], since: float) -> tuple[Pace, ...] | None:
+def exchange_paces(own_file: Path, paces: Sequence[Pace], since: float) -> tuple[Pace, ...] | None:
     """Returns those of the other nodes, or None if it is for rank 0's node to compare them. It may block.
 
     `since` is the folder's time of our start: a file from before it is of an earlier launch.

@@ -128,9 +128,9 @@ class StoreSession:
         return self._tracker.mover is not None
 
     def publish(self, evidence: Evidence, header: bytes, number: int) -> None:
-        from whyhang.cluster.trimming import ever_smaller
+        from whyhang.cluster.trimming import smaller_versions
 
-        versions = itertools.chain([replace(evidence, paces=())], ever_smaller(evidence))
+        versions = itertools.chain([replace(evidence, paces=())], smaller_versions(evidence))
         data = next((data for data in map(pack, versions) if len(data) <= self._room), b"")
         with contextlib.suppress(OSError):
             self.client.set(f"capture/{self._node}", header + data)

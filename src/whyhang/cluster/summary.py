@@ -32,10 +32,10 @@ _MAX_UNPACKED, _MAX_UNPACKED_IN_ALL = 16 << 20, 512 << 20
 
 def summary_line(evidence: Evidence, limit: int = MAX_LINE_BYTES, whole: bool = False) -> str:
     """With `whole`, nothing is left out if all of it fits."""
-    from whyhang.cluster.trimming import ever_smaller
+    from whyhang.cluster.trimming import smaller_versions
 
     room = min(limit // _WORD_BYTES, _MAX_WORDS) * _DATA_BYTES
-    for version in itertools.chain([evidence] * whole, ever_smaller(evidence)):
+    for version in itertools.chain([evidence] * whole, smaller_versions(evidence)):
         if len(text := base64.urlsafe_b64encode(pack(version)).decode()) <= room:
             break
     parts = [text[start : start + _DATA_BYTES] for start in range(0, len(text), _DATA_BYTES)]

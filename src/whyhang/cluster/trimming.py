@@ -18,7 +18,7 @@ _MAX_WORKERS = 4
 """Of the threads at work that nothing waits for. One is enough to keep the other nodes from stopping the job."""
 
 
-def ever_smaller(evidence: Evidence) -> Iterator[Evidence]:
+def smaller_versions(evidence: Evidence) -> Iterator[Evidence]:
     """The last holds little more than the node's name."""
     if not evidence.processes:
         yield evidence

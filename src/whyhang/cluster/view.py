@@ -17,18 +17,18 @@ class ClusterView(NamedTuple):
     own: Callable[[Evidence], Evidence] = lambda evidence: evidence
     """Adds what we ourselves observed of them: who they are, and who fell silent."""
     captures: tuple[Evidence, ...] = ()
-    spans: bool = False
+    spans_nodes: bool = False
     settled: bool = True
     """No node is about to be heard from, or about to be found silent."""
     by_store: bool = False
     """Some captures came through the job's store, which will not keep them."""
     answer: Diagnosis | None = None
     """In a job too large for every node to read every capture, that of the node which has."""
-    answer_holds: bool = False
+    leader_is_ready: bool = False
     """That node is ready to stop the job."""
 
-    def whole(self, evidence: Evidence) -> Evidence:
-        if not self.spans:
+    def merged_with(self, evidence: Evidence) -> Evidence:
+        if not self.spans_nodes:
             return evidence
         return with_unseen_ranks(replace(merge([self.own(evidence), *self.captures]), ending=evidence.ending))
 

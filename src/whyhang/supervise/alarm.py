@@ -41,8 +41,8 @@ class Alarm:
             return
         exchange, (assessment, folder) = self._exchange, self._pending
         exchange.declare(alarmed=True)
-        exchange.listen_again()
-        iteration = exchange.is_our_turn(float("inf") if impatient else time.monotonic() - self._raised_at)
+        exchange.listen_if_due()
+        iteration = exchange.should_notify(float("inf") if impatient else time.monotonic() - self._raised_at)
         if iteration is not None:
             self._pending = None
         if iteration and not self._knows_nothing(assessment):
@@ -69,7 +69,10 @@ class Alarm:
             f.confidence == "possible" and not f.culprit_ranks for f in assessment.diagnosis.findings[:1]
         )
         return (
-            exchange.spans and not exchange.peers and names_nobody and exchange.node_ranks.members[:1] not in ((), (0,))
+            exchange.spans_nodes
+            and not exchange.peers
+            and names_nobody
+            and exchange.node_ranks.members[:1] not in ((), (0,))
         )
 
     def _send(self, assessment: Assessment, folder: Path | None, what: str, body: str) -> None:

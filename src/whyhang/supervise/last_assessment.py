@@ -33,7 +33,7 @@ def last_assessment(
         exchange.publish(own if hung else replace(remains, ending=ending))
         exchange.declare(ended=True)
         view = stall.view if stall and own.stall else ClusterView()
-        evidence = view.whole(own)
+        evidence = view.merged_with(own)
         return Assessment(evidence, view.answer or diagnose(evidence), own, view)
     intact = None if intact and came_too_early(intact, remains) else intact
     # Ranks that have lost a peer no longer show what they were waiting for, which matters if a hang ended the peer.
@@ -44,14 +44,14 @@ def last_assessment(
     after_a_hang = hung or (exchange.stopped_elsewhere and lost_a_peer(remains)) or any(map(timed_out, view.captures))
     if waiting and after_a_hang:
         own = waiting
-    elif waiting and exchange.sees_all:
+    elif waiting and exchange.sees_all_ranks:
         exchange.publish(own)
     elif own.stall and stall and not (view.captures or view.answer):
         view = stall.view
-    evidence = view.whole(own)
+    evidence = view.merged_with(own)
     if own.stall is None and not after_a_hang:
         evidence = replace(evidence, stall=None)
-    own = waiting if waiting and view.spans and not exchange.sees_all else own
+    own = waiting if waiting and view.spans_nodes and not exchange.sees_all_ranks else own
     return Assessment(evidence, (view.answer if after_a_hang else None) or diagnose(evidence), own, view)
 
 
@@ -67,5 +67,5 @@ def _hear_the_others(exchange: Exchange, hurry: Callable[[], bool]) -> ClusterVi
             remarked = True
             say(f"The command has failed here. Waiting up to {exchange.grace_s:.0f} s to hear from the other nodes.")
         time.sleep(_POLL_S)
-        exchange.listen_again()
+        exchange.listen_if_due()
     return view

@@ -110,7 +110,7 @@ class Messages:
 
     def _summarise(self, assessment: Assessment) -> None:
         """Only where the logs are the sole way to merge the nodes, or to take back a line that they already have."""
-        if self._summarised or (self._exchange.spans and not assessment.has_met_the_others):
+        if self._summarised or (self._exchange.spans_nodes and not assessment.has_met_the_others):
             from whyhang.cluster.summary import summary_line
 
             if not self._has_explained:

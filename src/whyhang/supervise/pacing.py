@@ -95,7 +95,7 @@ class Pacer:
         from whyhang.analysis.stragglers import compare
 
         sample_history.sample(time.monotonic() - self._began_at, self._cancelled)
-        theirs = self._exchange.trade_paces(sample_history.paces) if sample_history.paces[0].windows else ()
+        theirs = self._exchange.exchange_paces(sample_history.paces) if sample_history.paces[0].windows else ()
         paces = latest_paces((*(theirs or ()), *sample_history.paces))
         comparison = compare(paces)
         if comparison.lacks != "samples" or not self.stragglers:
@@ -113,7 +113,7 @@ class Pacer:
         self._hurry = min(self._hurry + (now - self._rested_at) / _HURRY_REGAINED_S, _MOST_IN_A_HURRY)
         self._rested_at = now
         wants_more = (
-            comparison.is_open or comparison.lacks == "samples" or (is_early and (named or self._exchange.spans))
+            comparison.is_open or comparison.lacks == "samples" or (is_early and (named or self._exchange.spans_nodes))
         )
         if wants_more and self._hurry >= 1:
             self._hurry, self._due_at = self._hurry - 1, now

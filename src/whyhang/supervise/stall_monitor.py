@@ -84,7 +84,7 @@ class StallMonitor:
             self._previous = self.intact = None
         if self._previous and timed_out(evidence):
             evidence = before_the_time_out(self._previous, evidence)
-        elif self._previous and self._proof and view.spans and lost_a_peer(evidence):
+        elif self._previous and self._proof and view.spans_nodes and lost_a_peer(evidence):
             evidence = replace(self._previous, stall=evidence.stall)
         self._previous = evidence
         self.intact = self.intact if lost_a_peer(evidence) else evidence
@@ -141,7 +141,7 @@ class StallMonitor:
 
     def _assess(self, evidence: Evidence, view: ClusterView) -> Assessment:
         own = self._with_extras(evidence)
-        whole = view.whole(own)
+        whole = view.merged_with(own)
         return Assessment(whole, view.answer or diagnose(whole), own, view)
 
     def hold_on(self, assessment: Assessment, patience_s: float) -> Hold | None:
@@ -155,7 +155,7 @@ class StallMonitor:
         ):
             return "no_proof"
         if assessment.view.answer:
-            return None if assessment.view.answer_holds else "no_proof"
+            return None if assessment.view.leader_is_ready else "no_proof"
         return hold_on(replace(evidence, stall=replace(stall, patience_s=max(patience_s, stall.patience_s))))
 
     def _with_extras(self, evidence: Evidence) -> Evidence:

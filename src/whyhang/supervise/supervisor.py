@@ -118,7 +118,7 @@ class _Attempt:
             self._stopping, self._held = "hang", self._ready[0]  # Another node was quicker to stop its part.
         self._exchange.declare(stopping=self._stopping == "hang")
         if self._stopping == "hang":
-            self._exchange.let_the_others_follow()
+            self._exchange.wait_for_peers_to_stop()
         self._watch.pacer.finish()
         closing = self._end_processes()
         status = 1 if self._tree.status is None else self._tree.status
@@ -153,7 +153,7 @@ class _Attempt:
         if self._unkillable:
             return STOPPED_A_HANG, f"{closing} It cannot be restarted while one of its processes is left."
         hang = hang_record_of(assessment.evidence, assessment.diagnosis)
-        again, why = self._restarts.decide(hang, self._exchange.spans, shown(self._folder.path))
+        again, why = self._restarts.decide(hang, self._exchange.spans_nodes, shown(self._folder.path))
         return None if again else STOPPED_A_HANG, f"{closing} {why}"
 
     def _report_internal_error(self, error: Exception) -> None:
@@ -204,10 +204,10 @@ class _Attempt:
 
     def _others(self) -> OtherNodes:
         exchange = self._exchange
-        if not exchange.spans:
+        if not exchange.spans_nodes:
             return OtherNodes()
-        exchange.listen_again()
-        ready = exchange.has_lost_the_store or (exchange.sees_all and exchange.all_are(lambda beat: beat.ready))
+        exchange.listen_if_due()
+        ready = exchange.has_lost_the_store or (exchange.sees_all_ranks and exchange.all_are(lambda beat: beat.ready))
         return OtherNodes(ready, exchange.stopped_elsewhere, exchange.grace_s)
 
     def _announce(self, news: News) -> None:

@@ -231,7 +231,7 @@ class Watch:
             if exchange.heard_progress():
                 return self._advance(elsewhere=True)
             if self.quiet_for_s >= min(self._limit_s / 2, _STORE_AFTER_S):
-                exchange.go_to_the_store(sample)
+                exchange.join_store(sample)
         now, patience = time.monotonic(), self._patience
         stall = Stall(now - self._quiet_since, monitor.samples, patience.before_reporting_s, patience.max_quiet_s)
         stall = replace(stall, watched_for_s=monitor.watched_for_s)
@@ -280,7 +280,7 @@ class Watch:
     def _stamped(self, evidence: Evidence) -> Evidence:
         from whyhang.supervise.stall_monitor import with_command
 
-        evidence = self._exchange.signed(with_command(evidence, self._command))
+        evidence = self._exchange.with_node(with_command(evidence, self._command))
         return replace(evidence, recoveries=tuple(self._recoveries), paces=self.pacer.paces)
 
     def last_news(self, ending: Ending) -> News | None:
