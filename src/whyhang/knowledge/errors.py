@@ -11,8 +11,8 @@ Role = Literal["launcher", "interrupt", "rendezvous", "wait", "mismatch", "peer"
 """A "peer" has closed the connection. After a "network" error, NCCL's or a teardown's, the peer may well be alive."""
 
 
-def _phrases(text: str) -> re.Pattern[str]:
-    """A pasted log may have lost or gained a space."""
+def loose_pattern(text: str) -> re.Pattern[str]:
+    """Compile a pattern in which a space stands for any white space or none, as a paste may lose or gain some."""
     return re.compile(text.replace(" ", r"\s{0,9}"))
 
 
@@ -24,23 +24,27 @@ _IN_A_COLLECTIVE = (
     r"Timed out waiting (?:\d+ms|on barrier)|collective operation timeout|Operation timed out!|NCCL Operation Timed Out"
     r"|monitoredBarrier|timed out in blocking wait|NCCL operation timed out|Work timed out during finalize"
 )
-_TIMED_OUT = _phrases(f"{_AT_THE_STORE}|{_IN_A_COLLECTIVE}|DataLoader timed out after")
+_TIMED_OUT = loose_pattern(f"{_AT_THE_STORE}|{_IN_A_COLLECTIVE}|DataLoader timed out after")
 _ROLES: dict[Role, re.Pattern[str]] = {
-    "rendezvous": _phrases(
+    "rendezvous": loose_pattern(
         rf"{_AT_THE_STORE}|(?:client|server) socket|ncclUniqueId|ddress already in use|^\w*Rendezvous|connectFullMesh"
     ),
-    "wait": _phrases(f"{_IN_A_COLLECTIVE}|Horovod has been shut"),
-    "mismatch": _phrases(
+    "wait": loose_pattern(f"{_IN_A_COLLECTIVE}|Horovod has been shut"),
+    "mismatch": loose_pattern(
         r"mismatch between collectives|op\.preamble|DDP expects same model|appears not to match (?:sizes|strides)"
     ),
-    "network": _phrases(r"remote process exited|ncclRemoteError|was aborted|Application timeout caused pair closure"),
-    "peer": _phrases(
+    "network": loose_pattern(
+        r"remote process exited|ncclRemoteError|was aborted|Application timeout caused pair closure"
+    ),
+    "peer": loose_pattern(
         r"Connection (?:closed|reset) by|Broken pipe|Read error|Socket (?:unexpectedly )?closed|[Ff]ailed to recv"
         r"|Connection was likely closed|gloo/transport/|^DistNetworkError"
     ),
-    "nccl": _phrases(r"NCCL [Ee]rror|nccl(?:System|Internal|UnhandledCuda)Error|ncclInvalidUsage|^DistBackendError"),
+    "nccl": loose_pattern(
+        r"NCCL [Ee]rror|nccl(?:System|Internal|UnhandledCuda)Error|ncclInvalidUsage|^DistBackendError"
+    ),
 }
-_ONLY_TORCH_SAYS = _phrases(
+_ONLY_TORCH_SAYS = loose_pattern(
     r"(?i:gloo|nccl|c10d|horovod)|^(?:Dist\w*|Rendezvous\w*)Error|clients joined|(?:client|server) socket|monitoredB"
     r"|store based barrier|Timed out waiting \d+ms|collective operation timeout|DataLoader timed out|op\.preamble"
     r"|mismatch between collectives|DDP expects|appears not to match (?:sizes|strides)|finished reduction"
@@ -52,13 +56,13 @@ _OF_THE_JOBS_DATA = ("torch/_utils.py", "torch/serialization.py", "torch/hub.py"
 """Torch raises a loader worker's error again in the first of these."""
 _OF_A_CONNECTION = re.compile(r"Connect|BrokenPipe|EOF|Time[Oo]ut|BrokenBarrier|Empty")
 _UNREACHABLE = re.compile(r"(?i)connect|unreachable|no route|resol|timed out|timeout|socket")
-_RELAYING = _phrases(
+_RELAYING = loose_pattern(
     r"Engine core initialization failed|WorkerProc initialization failed|Worker failed with error"
     r"|Engine process failed to start|RPC call to \w+ timed out"
     r"|^\w*(?:EngineDead|EngineGenerate|RayTask|WorkerCrashed)Error"
 )
 """The words of vLLM and Ray."""
-_NAMING_ITS_WRITER = _phrases(
+_NAMING_ITS_WRITER = loose_pattern(
     r"same model across all ranks, but Rank (\d{1,6})|was aborted on rank (\d{1,6})"
     r"|\[(\d{1,6})\] is setting up NCCL"
 )

@@ -1,47 +1,121 @@
-"""Xid codes and signals."""
+"""How processes and GPUs fail: exit statuses, NVIDIA's Xid codes, and the bus ids by which the kernel names a GPU."""
 
+import re
 import signal
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from whyhang.model import Event
 
-Repair = Literal["reboot", "reset", "nvlink", "restart"]
-# From NVIDIA's Xid catalogue, gravest first. A program's own bug raises those that a restart mends, too.
-XIDS: dict[int, tuple[str, Repair]] = {
-    79: ("off_the_bus", "reboot"),
-    48: ("double_bit", "reset"),
-    95: ("uncontained", "reset"),
-    140: ("unrecovered", "reset"),
-    64: ("remap", "reset"),
-    **dict.fromkeys((74, 144, 145, 149), ("nvlink", "nvlink")),
-    **dict.fromkeys((119, 120), ("gsp", "reset")),
-    62: ("controller", "reset"),
-    109: ("context_switch", "reset"),
-    143: ("initialisation", "reset"),
-    94: ("contained", "restart"),
-    8: ("stopped", "restart"),
-    13: ("exception", "restart"),
-    31: ("page_fault", "restart"),
-    32: ("command_stream", "restart"),
-}
-XIDS_WITHOUT_CAUSE = frozenset({43, 45, 63, 92, 154})
-"""They only follow another fault, or record a repair."""
+# Exit statuses are as `subprocess` gives them: the negative of the signal that ended the process.
 SENT_BY_LAUNCHERS = frozenset({-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP})
+"""The statuses of a process that was told to end."""
 CRASHES = frozenset({-signal.SIGKILL, -signal.SIGBUS, -signal.SIGSEGV, -signal.SIGILL, -signal.SIGFPE})
+"""The statuses of a process that crashed, or was killed outright."""
 ABORTED = -signal.SIGABRT
-"""NCCL's watchdog does this to a rank that waits, and gloo to one that receives too much. So does a crash."""
-NO_WAKE_UPS = frozenset({
-    *(-status for status in (*CRASHES, ABORTED)), signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGTRAP,
-    signal.SIGSYS, signal.SIGPIPE, signal.SIGXCPU, signal.SIGXFSZ, signal.SIGWINCH, signal.SIGCHLD, 32, 33,
-})  # fmt: skip
-"""A handler for one of these is for ending, for a child that is looked at anyway, or the C library's own."""
+"""The status of a crash, of a waiting rank that NCCL's watchdog ended, and of one that received too much on gloo."""
+WORKER_CRASHES = (CRASHES | {ABORTED}) - {-signal.SIGILL, -signal.SIGFPE}
+"""The statuses for which a process that is no rank stays in the evidence after it has ended."""
+
+_C_LIBRARY_SIGNALS = (32, 33)
+NO_WAKE_UPS = frozenset(
+    {
+        *(-status for status in CRASHES),
+        signal.SIGABRT,
+        signal.SIGINT,
+        signal.SIGTERM,
+        signal.SIGQUIT,
+        signal.SIGTRAP,
+        signal.SIGSYS,
+        signal.SIGPIPE,
+        signal.SIGXCPU,
+        signal.SIGXFSZ,
+        signal.SIGWINCH,
+        signal.SIGCHLD,
+        *_C_LIBRARY_SIGNALS,
+    }
+)
+"""Signals whose handlers end no wait: they are for ending, for a child that is examined anyway, or the C library's."""
+
+Repair = Literal["reboot", "reset", "nvlink", "restart"]
+
+
+class Xid(NamedTuple):
+    """What a code of NVIDIA's driver means."""
+
+    fault: str
+    repair: Repair
+    """The least that mends it. A program's own bug can raise the codes that a restart mends."""
+
+
+XID_OFF_THE_BUS = 79
+XIDS = {
+    XID_OFF_THE_BUS: Xid("off_the_bus", "reboot"),
+    48: Xid("double_bit", "reset"),
+    95: Xid("uncontained", "reset"),
+    140: Xid("unrecovered", "reset"),
+    64: Xid("remap", "reset"),
+    74: Xid("nvlink", "nvlink"),
+    144: Xid("nvlink", "nvlink"),
+    145: Xid("nvlink", "nvlink"),
+    149: Xid("nvlink", "nvlink"),
+    119: Xid("gsp", "reset"),
+    120: Xid("gsp", "reset"),
+    62: Xid("controller", "reset"),
+    109: Xid("context_switch", "reset"),
+    143: Xid("initialisation", "reset"),
+    94: Xid("contained", "restart"),
+    8: Xid("stopped", "restart"),
+    13: Xid("exception", "restart"),
+    31: Xid("page_fault", "restart"),
+    32: Xid("command_stream", "restart"),
+}
+"""Codes from NVIDIA's Xid catalogue, gravest first."""
+XIDS_WITHOUT_CAUSE = frozenset({43, 45, 63, 92, 154})
+"""Codes that only follow another fault, or record a repair."""
+
+_DOMAIN = r"[0-9A-Fa-f]{4,8}:"
+_BUS_AND_DEVICE = r"[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}(?:\.\d)?"
+BUS_ID = rf"(?P<bus_id>(?:{_DOMAIN})?{_BUS_AND_DEVICE})"
+"""A pattern for a PCI address in a paste, where the domain may be left out."""
+_WHOLE_BUS_ID = rf"(?P<bus_id>{_DOMAIN}{_BUS_AND_DEVICE})"
+_XID_MESSAGE = re.compile(rf"Xid \((?:PCI:)?{_WHOLE_BUS_ID}[^)]*\): (?P<code>\d+)(?:, pid=(?P<pid>\d+))?")
+_OFF_THE_BUS_MESSAGE = re.compile(rf"{_WHOLE_BUS_ID}.*fallen off the bus")
+
+
+def parse_driver_message(message: str) -> dict[str, str] | None:
+    """Return the fields of the fault that one whole `NVRM:` message of the kernel reports, if it reports one.
+
+    There is always a `bus_id`, as sysfs writes it. An Xid has a `code` and may have a `pid`. A GPU that has fallen off
+    the bus has neither.
+    """
+    match = _XID_MESSAGE.search(message) or _OFF_THE_BUS_MESSAGE.search(message)
+    if match is None:
+        return None
+    fields = {name: value for name, value in match.groupdict().items() if value}
+    fields["bus_id"] = sysfs_bus_id(match["bus_id"])
+    return fields
+
+
+def sysfs_bus_id(text: str) -> str:
+    """Return a bus id as sysfs writes it, `0000:3b:00.0`. NVML has a longer domain, and the kernel log no function."""
+    domain, _, rest = text.lower().partition(":")
+    if "." not in rest:
+        rest += ".0"
+    return f"{domain[-4:]}:{rest}"
+
+
+def bus_of(bus_id: str | None) -> str:
+    """Return the bus and device, `03:00`, which `0000:03:00.0`, `00000000:03:00.0` and `PCI:0000:03:00` share."""
+    without_function = (bus_id or "").lower().partition(".")[0]
+    return ":".join(without_function.split(":")[-2:])
+
+
+def bus_of_nccl(bus_id: str) -> str:
+    """Return the same as `bus_of`, for NCCL's `busId`: one hexadecimal number, whose last digit is the function."""
+    digits = bus_id.rjust(5, "0")
+    return f"{digits[-5:-3]}:{digits[-3:-1]}"
 
 
 def xid_of(event: Event) -> int:
     """A GPU that is lost to the driver counts as one that has fallen off the bus."""
     return 79 if event.kind == "gpu_lost" else event.number("code") or 0
-
-
-def bus_of(bus_id: str | None) -> str:
-    """`0000:03:00.0`, `00000000:03:00.0` and `PCI:0000:03:00` are one device."""
-    return ":".join((bus_id or "").lower().partition(".")[0].split(":")[-2:])

@@ -6,121 +6,169 @@ The words are those of torch 1.7 to 2.14, CPython 3.6 to 3.14, CUDA's error stri
 import re
 from typing import NamedTuple
 
-from whyhang.knowledge.errors import is_the_users, is_torchs
+from whyhang.knowledge.errors import is_the_users, is_torchs, loose_pattern
+from whyhang.knowledge.events import SignalType, comparisons, errors
 from whyhang.model import Error
 
-CUDA_ERROR = r"(?:CUDA|HIP) error: (?!out of)(?P<reason>[\w\x20-]{1,80})"
-LOADER_DIED = r"DataLoader worker \(pid(?:\(s\))? \d{1,9}[^)]{0,200}\) (?:is killed|exited unexpectedly)"
+NO_KNOWN_REASON = "died"
+CUDA_ERROR = errors._CUDA_ERROR
+LOADER_DIED = errors.LOADER_DIED_MESSAGE
 
 
 class _Reason(NamedTuple):
-    sign: str
-    """Its row in `signs.py`."""
-    words: str
+    signal: SignalType
+    """The failure signal that an error with this reason is."""
+    regex: str
+    """Matches the error's type and message."""
 
 
 # The first that fits counts. Only what no program can bring about is a fault of the GPU.
 _REASONS = {
-    "loader_shm": _Reason("loader_died", r"insufficient shared memory|out of shared memory"),
-    "loader_died": _Reason("loader_died", LOADER_DIED),
-    "loader_timeout": _Reason("loader_timeout", "DataLoader timed out after"),
-    "bad_gpu": _Reason("cuda_error", r"uncorrectable (?:ECC|NVLink) error|reason : ECC|over nvlink or a hardware"),
-    "amd_hang": _Reason("cuda_error", "HW Exception by GPU"),
-    "fabric_manager": _Reason("cuda_error", "system not yet initialized"),
+    "loader_shm": _Reason(errors.LOADER_DIED, r"insufficient shared memory|out of shared memory"),
+    "loader_died": _Reason(errors.LOADER_DIED, errors.LOADER_DIED_MESSAGE),
+    "loader_timeout": _Reason(errors.LOADER_TIMEOUT, "DataLoader timed out after"),
+    "bad_gpu": _Reason(errors.CUDA_ERROR, r"uncorrectable (?:ECC|NVLink) error|reason : ECC|over nvlink or a hardware"),
+    "amd_hang": _Reason(errors.CUDA_ERROR, "HW Exception by GPU"),
+    "fabric_manager": _Reason(errors.CUDA_ERROR, "system not yet initialized"),
     "cuda_error": _Reason(
-        "cuda_error", r"(?:CUDA|HIP) error: (?:unspecified launch failure|unknown error|the launch timed out)"
+        errors.CUDA_ERROR, r"(?:CUDA|HIP) error: (?:unspecified launch failure|unknown error|the launch timed out)"
     ),
-    "bad_index": _Reason("cuda_bug", r"Assertion [`'][^\n]{0,200}(?:[Ii]ndex|n_classes|idx|out of bounds)"),
-    "device_assert": _Reason("cuda_bug", "device-side assert triggered"),
-    "no_such_gpu": _Reason("cuda_bug", r"invalid device ordinal|device >= 0 && device < num_gpus"),
-    "wrong_build": _Reason("cuda_bug", r"no kernel image|invalid device function|hipErrorNoBinary|unsupported toolch"),
-    "old_driver": _Reason("cuda_bug", r"driver version is insufficient|driver on your system is too old"),
-    "no_gpu": _Reason("cuda_bug", r"No (?:CUDA|HIP) GPUs are|no CUDA-capable device|no GPUs found|no NVIDIA driver"),
-    "gpu_taken": _Reason("cuda_bug", "busy or unavailable"),
-    "forked_cuda": _Reason("cuda_bug", "re-initialize CUDA in forked|CUDA error: initialization error"),
-    "amd_bug": _Reason("cuda_bug", r"Memory access fault by GPU|HSA_STATUS_ERROR_(?:MEMORY|EXCEPTION|ILLEGAL)"),
-    "no_shm": _Reason("died", r"unable to (?:write to|open shared memory object|mmap)[^<\n]{0,40}</torch_"),
+    "bad_index": _Reason(errors.CUDA_BUG, r"Assertion [`'][^\n]{0,200}(?:[Ii]ndex|n_classes|idx|out of bounds)"),
+    "device_assert": _Reason(errors.CUDA_BUG, "device-side assert triggered"),
+    "no_such_gpu": _Reason(errors.CUDA_BUG, r"invalid device ordinal|device >= 0 && device < num_gpus"),
+    "wrong_build": _Reason(
+        errors.CUDA_BUG, r"no kernel image|invalid device function|hipErrorNoBinary|unsupported toolch"
+    ),
+    "old_driver": _Reason(errors.CUDA_BUG, r"driver version is insufficient|driver on your system is too old"),
+    "no_gpu": _Reason(
+        errors.CUDA_BUG, r"No (?:CUDA|HIP) GPUs are|no CUDA-capable device|no GPUs found|no NVIDIA driver"
+    ),
+    "gpu_taken": _Reason(errors.CUDA_BUG, "busy or unavailable"),
+    "forked_cuda": _Reason(errors.CUDA_BUG, "re-initialize CUDA in forked|CUDA error: initialization error"),
+    "amd_bug": _Reason(errors.CUDA_BUG, r"Memory access fault by GPU|HSA_STATUS_ERROR_(?:MEMORY|EXCEPTION|ILLEGAL)"),
+    "no_shm": _Reason(errors.DIED, r"unable to (?:write to|open shared memory object|mmap)[^<\n]{0,40}</torch_"),
     "host_memory": _Reason(
-        "out_of_memory", r"DefaultCPUAllocator|bad_alloc|Cannot allocate memory|^MemoryError|low on memory"
+        errors.OUT_OF_MEMORY, r"DefaultCPUAllocator|bad_alloc|Cannot allocate memory|^MemoryError|low on memory"
     ),
     "out_of_memory": _Reason(
-        "out_of_memory",
+        errors.OUT_OF_MEMORY,
         "(?i:out of memory|allocate memory|not enough memory)|MemoryError|ALLOC_FAILED|ERROR_OUT_OF_RESOURCES",
     ),
-    "cuda_bug": _Reason("cuda_bug", r"(?:CUDA|HIP) error|illegal memory access"),
-    "unused_parameters": _Reason("unused_parameters", "finished reduction"),
-    "model_differs": _Reason("model_differs", "DDP expects same model|appears not to match"),
-    "size_mismatch": _Reason("size_mismatch", r"mismatch between collectives|op\.preamble"),
-    "local_rank": _Reason("died", r"(?:unrecognized arguments|not used by the|No such option)[^\n]{0,200}local.rank"),
-    "arguments": _Reason("died", r"unrecognized arguments|arguments are required|error: argument -|ambiguous option"),
-    "not_launched": _Reason("died", r"environment variable \w{1,20} expected|^KeyError:? '(?:LOCAL_)?RANK'"),
+    "cuda_bug": _Reason(errors.CUDA_BUG, r"(?:CUDA|HIP) error|illegal memory access"),
+    "unused_parameters": _Reason(errors.UNUSED_PARAMETERS, "finished reduction"),
+    "model_differs": _Reason(comparisons.MODEL_DIFFERS, "DDP expects same model|appears not to match"),
+    "size_mismatch": _Reason(comparisons.SIZE_MISMATCH, r"mismatch between collectives|op\.preamble"),
+    "local_rank": _Reason(
+        errors.DIED, r"(?:unrecognized arguments|not used by the|No such option)[^\n]{0,200}local.rank"
+    ),
+    "arguments": _Reason(
+        errors.DIED, r"unrecognized arguments|arguments are required|error: argument -|ambiguous option"
+    ),
+    "not_launched": _Reason(errors.DIED, r"environment variable \w{1,20} expected|^KeyError:? '(?:LOCAL_)?RANK'"),
     "not_installed": _Reason(
-        "died", r"No module named|can't open file|loading shared libraries|undefined symbol|Could not load library"
+        errors.DIED, r"No module named|can't open file|loading shared libraries|undefined symbol|Could not load library"
     ),
-    "disk_full": _Reason("died", "No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"),
+    "disk_full": _Reason(errors.DIED, "No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"),
     "network_files": _Reason(
-        "died", "Stale file handle|No locks available|Input/output error|endpoint is not connected|support flock"
+        errors.DIED, "Stale file handle|No locks available|Input/output error|endpoint is not connected|support flock"
     ),
-    "open_files": _Reason("died", r"Too many open files|items of ancdata"),
-    "no_threads": _Reason("died", r"can't start new thread|Thread creation failed"),
-    "fork_with_efa": _Reason("died", r"involving a call to the fork\(\)"),
-    "corrupt_heap": _Reason("died", r"double free|(?:free|malloc|munmap_chunk)\(\):|corrupted (?:size|double)"),
+    "open_files": _Reason(errors.DIED, r"Too many open files|items of ancdata"),
+    "no_threads": _Reason(errors.DIED, r"can't start new thread|Thread creation failed"),
+    "fork_with_efa": _Reason(errors.DIED, r"involving a call to the fork\(\)"),
+    "corrupt_heap": _Reason(errors.DIED, r"double free|(?:free|malloc|munmap_chunk)\(\):|corrupted (?:size|double)"),
 }
-_PATTERNS = {kind: re.compile(reason.words.replace(" ", r"\s{0,9}")) for kind, reason in _REASONS.items()}
-_OF_THE_RANKS = ("unused_parameters", "model_differs", "size_mismatch")
+_PATTERNS = {name: loose_pattern(reason.regex) for name, reason in _REASONS.items()}
+_KNOWN_TO_THE_JOB = (errors.DIED, errors.OUT_OF_MEMORY)
+"""A job's own `raise` says nothing of torch or of a GPU's health. It can say that memory or a disk is full."""
+_KNOWN_ONLY_TO_TORCH = (errors.UNUSED_PARAMETERS, comparisons.MODEL_DIFFERS, comparisons.SIZE_MISMATCH)
 """Only torch compares the ranks. A library that uses such words speaks of something else."""
+
 _SIZE = r"(\d{1,9}(?:\.\d{1,9})?) ?([KMG]iB|bytes)"
-_GIB = {"bytes": 2**-30, "KiB": 2**-20, "MiB": 2**-10, "GiB": 1}
+_GIB_PER_UNIT = {"bytes": 2**-30, "KiB": 2**-20, "MiB": 2**-10, "GiB": 1}
 _CONTEXT_GIB = 3
 """A process holds up to this much that torch's allocator does not know of."""
+_PARTS_OF_A_GPU = 5
+"""Other processes are worth naming only if they hold more than one such part of the GPU's memory."""
 
 
 def reason_of(error: Error) -> str:
+    """Return the name of the first reason that fits the error, or `NO_KNOWN_REASON`."""
     text = f"{error.type} {error.message}".strip()
-    kinds = (kind for kind, words in _PATTERNS.items() if words.search(text))
-    return next((kind for kind in kinds if _can_tell(error, kind)), "died")
+    for name, pattern in _PATTERNS.items():
+        if pattern.search(text) and _can_tell(error, _REASONS[name].signal):
+            return name
+    return NO_KNOWN_REASON
 
 
-def _can_tell(error: Error, kind: str) -> bool:
-    """Whether the code that raised an error is in a position to know of such a reason.
-
-    A job's own `raise` says nothing of torch or of a GPU's health. It can say that memory or a disk is full.
-    """
+def _can_tell(error: Error, signal: SignalType) -> bool:
+    """Whether the code that raised an error is in a position to know of such a failure."""
     if is_the_users(error):
-        return _REASONS[kind].sign in ("died", "out_of_memory")
-    return kind not in _OF_THE_RANKS or is_torchs(error)
+        return signal in _KNOWN_TO_THE_JOB
+    return signal not in _KNOWN_ONLY_TO_TORCH or is_torchs(error)
+
+
+def signal_of(error: Error) -> SignalType:
+    """Return the failure signal that a rank's own error is."""
+    reason = _REASONS.get(reason_of(error))
+    return reason.signal if reason else errors.DIED
 
 
 def failure_of(error: Error) -> str:
-    """The sign that a rank's own error is."""
-    reason = _REASONS.get(reason_of(error))
-    return reason.sign if reason else "died"
+    return signal_of(error).name
 
 
 def is_out_of_memory(error: Error) -> bool:
-    return failure_of(error) == "out_of_memory"
+    """Whether the error says that a GPU or the host ran out of memory."""
+    return signal_of(error) is errors.OUT_OF_MEMORY
 
 
 def reason_in_nccl(error: Error) -> str | None:
-    """By the class of NCCL's error, which torch prints."""
+    """Return the reason for an error of NCCL, from its class, which torch prints."""
     if re.search("invalid (?:usage|argument)|ncclInvalid", error.message):
         return "nccl_misused"
-    return "cuda_in_nccl" if "unhandled cuda error" in error.message else None
+    if "unhandled cuda error" in error.message:
+        return "cuda_in_nccl"
+    return None
 
 
-def held_by_others(message: str) -> tuple[float, float] | None:
-    """GiB of a full GPU that other processes hold, where that is much, and its size. Torch lists them from 2.1 on."""
+class SharedMemory(NamedTuple):
+    """How much of a full GPU's memory other processes hold."""
 
-    def sizes(*forms: str) -> list[float]:
-        found = (size for form in forms for size in re.findall(form.format(_SIZE), message))
-        return [float(number) * _GIB[unit] for number, unit in found]
+    others_gib: float
+    total_gib: float
 
-    listed, total = sizes(r"Process \d+ has {}"), sizes(r"total capaci?ty of {}", "{} total capacity")
-    if listed:  # In a container the pids are the host's, and the process does not know its own among them.
-        others = sum(listed) - (0 if "this process has" in message else max(listed))
-    elif total and (own := sizes("{} reserved in total", "this process has {}")):
-        others = total[0] - own[0] - sum(sizes("{} free", "{} is free")[:1])
-        others *= others > _CONTEXT_GIB
-    else:
+
+def held_by_others(message: str) -> SharedMemory | None:
+    """Return what an out-of-memory message says that other processes hold of the GPU, if that is much."""
+    totals = _sizes_gib(message, "total capaci?ty of {}", "{} total capacity")
+    if not totals:
         return None
-    return (others, total[0]) if total and others > total[0] / 5 else None
+    others_gib = _held_by_others_gib(message, totals[0])
+    if others_gib > totals[0] / _PARTS_OF_A_GPU:
+        return SharedMemory(others_gib, totals[0])
+    return None
+
+
+def _held_by_others_gib(message: str, total_gib: float) -> float:
+    """Torch lists the processes from 2.1 on. Before that, they hold what is neither free nor torch's own."""
+    listed = _sizes_gib(message, r"Process \d+ has {}")
+    if listed:
+        if "this process has" in message:
+            return sum(listed)
+        # In a container the pids are the host's, and the process does not know its own among them.
+        return sum(listed) - max(listed)
+    own = _sizes_gib(message, "{} reserved in total", "this process has {}")
+    if not own:
+        return 0
+    free = _sizes_gib(message, "{} free", "{} is free")
+    unaccounted_gib = total_gib - own[0] - sum(free[:1])
+    return unaccounted_gib if unaccounted_gib > _CONTEXT_GIB else 0
+
+
+def _sizes_gib(message: str, *forms: str) -> list[float]:
+    """Return the sizes that stand in the message in place of the `{}` of any of these patterns."""
+    sizes = []
+    for form in forms:
+        for number, unit in re.findall(form.format(_SIZE), message):
+            sizes.append(float(number) * _GIB_PER_UNIT[unit])
+    return sizes

@@ -1,0 +1,96 @@
+"""What Ray, vLLM and SGLang say about their workers."""
+
+from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, Source, Tier
+
+# A serving engine timed out waiting for a step.
+ENGINE_STUCK = FailureEventType(
+    name="engine_stuck",
+    patterns=(
+        LinePattern(Source.ENGINE, r"atchdog timeout \(self\.watchdog_timeout=<seconds>", cues=("watchdog timeout",)),
+        LinePattern(Source.ENGINE, r"Engine iteration timed out", cues=("timed out",)),
+        LinePattern(Source.ENGINE, r"RPC call to \w{1,60} timed out", cues=("timed out",)),
+    ),
+    shows_time_out=True,
+    fatal=True,
+    cause="unknown",
+    shows="wait",
+    counts="always",
+    tier=Tier.TIME_OUT,
+    position=40,
+    firm=False,
+)
+
+# vLLM is waiting for its workers.
+ENGINE_WAITS = FailureEventType(
+    name="engine_waits",
+    patterns=(
+        LinePattern(Source.ENGINE, r"No available shared memory broadcast block found in", cues=("broadcast block",)),
+    ),
+    of_start_up=True,
+    only_at_the_end=True,
+    cause="unknown",
+    shows="wait",
+    counts="always",
+    tier=Tier.ENGINE_WAIT,
+    position=20,
+    firm=False,
+)
+
+# Ray is waiting for resources.
+UNPLACED = FailureEventType(
+    name="unplaced",
+    patterns=(
+        LinePattern(
+            Source.ENGINE,
+            r"No available node types can fulfill resource request|Waiting for creating a placement group",
+            cues=("node types", "placement group"),
+        ),
+    ),
+    of_start_up=True,
+    only_at_the_end=True,
+    cause="rendezvous",
+    shows="wait",
+    counts="always",
+    tier=Tier.ENGINE_WAIT,
+    position=10,
+    firm=False,
+)
+
+# A worker died without an error.
+WORKER_LOST = FailureEventType(
+    name="worker_lost",
+    patterns=(
+        LinePattern(Source.ENGINE, r"Worker proc VllmWorker-<rank> died unexpectedly", cues=("died unexpectedly",)),
+        LinePattern(Source.ENGINE, r"Rank <rank> scheduler is dead", cues=("scheduler is dead",)),
+        LinePattern(
+            Source.ENGINE,
+            r"A worker died or was killed while(?:[\s\S]{0,700}?Worker PID: <pid>)?",
+            cues=("A worker died",),
+        ),
+    ),
+    about_others=True,
+    survivable=True,
+    noise_at_exit=True,
+    cause="rank_died",
+    shows="end",
+    counts="if_derived",
+    tier=Tier.LOST_PEER,
+    position=20,
+    firm=False,
+)
+
+# Ray Train says which process is which rank.
+RAY_MEMBER = EventType(
+    name="ray_member",
+    patterns=(
+        LinePattern(Source.ENGINE, r"ip=(?P<host>[\w.:]{1,64}), pid=<pid>\) world_rank=<rank>", cues=("world_rank",)),
+    ),
+    about_others=True,
+)
+
+# Lines are missing, so a rank's silence proves nothing. Ray folds them, and so does a reader past its `limit`.
+FOLDED = EventType(
+    name="folded",
+    patterns=(LinePattern(Source.JOB, r"\[repeated \d{1,9}x across cluster\]", cues=("across cluster",)),),
+    added_fields=("limit",),
+)
