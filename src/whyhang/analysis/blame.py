@@ -1,85 +1,128 @@
-"""From suspects to culprits: who is named, how sure that is, and which finding comes first."""
+"""From candidates to findings: who is named, how sure that is, and which finding comes first."""
 
-from collections.abc import Sequence
-
-from msgspec.structs import replace
+import logging
+from collections.abc import Hashable, Sequence
 
 from whyhang.analysis.live.causes.candidates import Candidate
-from whyhang.knowledge.signs import DEPTH, OF_THE_MACHINE, SYMPTOMS
+from whyhang.analysis.postmortem.candidates import SignalCandidate
+from whyhang.knowledge.signs import DEPTH, EXPLANATIONS, OF_THE_MACHINE
 from whyhang.model import Confidence, Explanation, Finding
 from whyhang.model.diagnosis import CONFIDENCES
 
+logger = logging.getLogger(__name__)
+
 MAX_FINDINGS = 4
-_OPEN_ENDED = {"rank_died": DEPTH["died"], **dict.fromkeys(("transport", "gpu_fault", "unknown"), len(DEPTH))}
-"""A wait of one of these causes may follow from a sign that stands above that depth."""
+"""The most findings in a report."""
 
 
-def blame(waits: Sequence[Candidate], failure_signals: Sequence[Candidate]) -> list[Explanation]:
-    """`waits` name the waits that are going on, the weightiest first. `signs` name what is over, the deepest first."""
-    ranked = sorted(waits, key=lambda candidate: (candidate.is_aside, _level(candidate)))
-    best = ranked[0] if ranked else failure_signals[0]
-    if ranked and best.cause in _OPEN_ENDED:
-        deeper = [
-            candidate for candidate in failure_signals if DEPTH[candidate.failure_signal] < _OPEN_ENDED[best.cause]
-        ]
-        best = min(
-            [*(c for c in deeper if c.failure_signal not in SYMPTOMS or c.failure_signal in OF_THE_MACHINE), best],
-            key=_level,
-        )
-    best = next(
-        (candidate._replace(is_lead=True) for candidate in failure_signals if _singles_out(candidate, best)), best
-    )
-    # The other signs may be effects of the best, so they accuse no other rank, unless they are of its machine.
-    leads = {
-        (candidate.cause, candidate.failure_signal in OF_THE_MACHINE and tuple(candidate.suspects)): candidate
-        for candidate in reversed(failure_signals)
-        if (candidate.cause != best.cause and set(candidate.suspects) <= set(best.suspects))
-        or (
-            ranked
-            and candidate.facts is not best.facts
-            and candidate.failure_signal in OF_THE_MACHINE
-            and _is_news(candidate, best)
-        )
-    }
-    floor = _level(best) if best.failure_signal else 0
-    others = [_explanation(candidate, max(_level(candidate), floor)) for candidate in ranked if candidate is not best]
-    others += (_explanation(candidate, CONFIDENCES.index("possible")) for candidate in reversed(leads.values()))
-    return [_explanation(best, _level(best)), *others][:MAX_FINDINGS]
+def blame(waits: Sequence[Candidate], signals: Sequence[SignalCandidate]) -> list[Explanation]:
+    """Return the findings, the best first.
+
+    `waits` are the candidates of the wait graph, the weightiest first. A job that is over has none.
+    `signals` are those of the failure signals, in order of precedence.
+    """
+    waits = sorted(waits, key=lambda wait: (wait.is_aside, _doubt(wait)))
+    winning_signal = _signal_that_beats(waits[0], signals) if waits else signals[0]
+    if winning_signal:
+        best = winning_signal.candidate
+        other_waits = waits
+    else:
+        best = waits[0]
+        other_waits = waits[1:]
+
+    chosen = [(best, _confidence(best))]
+    for wait in other_waits:
+        # A wait may only follow from the signal that beat it, so it is no surer than that.
+        is_surer_than_its_cause = winning_signal is not None and _doubt(wait) < _doubt(best)
+        chosen.append((wait, _confidence(best if is_surer_than_its_cause else wait)))
+    other_signals = [signal for signal in signals if not winning_signal or signal.candidate.facts is not best.facts]
+    for signal in _worth_adding(other_signals, best, job_is_running=bool(waits)):
+        chosen.append((signal.candidate, "possible"))
+    return [_explanation(candidate, confidence) for candidate, confidence in chosen[:MAX_FINDINGS]]
 
 
-def _singles_out(failure_signal: Candidate, wait: Candidate) -> bool:
-    """NCCL's launch counts tell one rank from the rest, where all hosts wait alike.
+def _signal_that_beats(wait: Candidate, signals: Sequence[SignalCandidate]) -> SignalCandidate | None:
+    """Return the failure signal that is a better answer than the best wait, if any is."""
+    causes = [signal for signal in signals if _may_have_caused(signal, wait)]
+    surest = min(causes, key=lambda signal: _doubt(signal.candidate), default=None)
+    if surest and _doubt(surest.candidate) <= _doubt(wait):
+        logger.debug("failure signal %s may have caused the wait (%s), and comes first", surest.kind, wait.cause)
+        return surest
+    for signal in signals:
+        if _singles_out(signal, wait):
+            logger.debug("failure signal %s singles out one of the ranks that wait alike", signal.kind)
+            return signal._replace(candidate=signal.candidate._replace(is_lead=True))
+    return None
+
+
+def _may_have_caused(signal: SignalCandidate, wait: Candidate) -> bool:
+    """Whether the wait's own cause leaves a question open, which the signal may answer."""
+    if signal.kind not in EXPLANATIONS and signal.kind not in OF_THE_MACHINE:
+        return False
+    if wait.cause == "rank_died":
+        return DEPTH[signal.kind] < DEPTH["died"]
+    return wait.cause in ("transport", "gpu_fault", "unknown")
+
+
+def _singles_out(signal: SignalCandidate, wait: Candidate) -> bool:
+    """Whether NCCL's launch counts tell one rank from the rest, where all hosts wait alike.
 
     Of two ranks, the other may as well have made a call too many.
     """
-    if (
-        failure_signal.failure_signal != "ras_behind"
-        or len(failure_signal.suspects) != 1
-        or wait.failure_signal
-        or CONFIDENCES[_level(wait)] != "possible"
-    ):
+    suspects = signal.candidate.suspects
+    if signal.kind != "ras_behind" or len(suspects) != 1 or _confidence(wait) != "possible":
         return False
     alike = set(wait.suspects or wait.involved)
-    return len(alike) > 2 and failure_signal.suspects[0] in alike
+    return len(alike) > 2 and suspects[0] in alike
 
 
-def _is_news(candidate: Candidate, best: Candidate) -> bool:
-    return candidate.cause in ("transport", "gpu_fault") or tuple(candidate.suspects) != tuple(best.suspects)
+def _worth_adding(signals: list[SignalCandidate], best: Candidate, job_is_running: bool) -> list[SignalCandidate]:
+    """Return the signals that are reported after the best finding: one for each cause, or for each fault's ranks.
+
+    They may be effects of the best, so they accuse no other rank, unless they are of that rank's machine.
+    """
+    distinct: dict[Hashable, SignalCandidate] = {}
+    # Backwards, so that of two signals with one key the one that takes precedence is kept.
+    for signal in reversed(signals):
+        candidate = signal.candidate
+        is_of_the_machine = signal.kind in OF_THE_MACHINE
+        adds_a_cause = candidate.cause != best.cause and set(candidate.suspects) <= set(best.suspects)
+        adds_a_fault = job_is_running and is_of_the_machine and _is_news(candidate, best)
+        if adds_a_cause or adds_a_fault:
+            ranks = tuple(candidate.suspects) if is_of_the_machine else None
+            distinct[candidate.cause, ranks] = signal
+    return list(reversed(distinct.values()))
 
 
-def _level(candidate: Candidate) -> int:
-    confidence: Confidence = "likely"
+def _is_news(fault: Candidate, best: Candidate) -> bool:
+    """Whether a fault of the machine is of its hardware, or of other ranks than the best finding names."""
+    return fault.cause in ("transport", "gpu_fault") or tuple(fault.suspects) != tuple(best.suspects)
+
+
+def _confidence(candidate: Candidate) -> Confidence:
     if candidate.basis == "inferred" or candidate.is_lead:
-        confidence = "possible"
-    elif candidate.basis == "observed" and candidate.proven:
-        confidence = "proven"
-    return CONFIDENCES.index(confidence)
+        return "possible"
+    if candidate.basis == "observed" and candidate.proven:
+        return "proven"
+    return "likely"
 
 
-def _explanation(candidate: Candidate, level: int) -> Explanation:
+def _doubt(candidate: Candidate) -> int:
+    """Return the candidate's confidence as a sort key: 0 for the surest."""
+    return CONFIDENCES.index(_confidence(candidate))
+
+
+def _explanation(candidate: Candidate, confidence: Confidence) -> Explanation:
     culprits = tuple(sorted(set(candidate.suspects)))
-    waiting = tuple(sorted(set(candidate.involved) - set(culprits)))
+    logger.debug("finding %s (%s): culprits %s, by rule %s", candidate.cause, confidence, culprits, candidate.rule)
     finding = Finding(
-        candidate.cause, CONFIDENCES[level], "", culprits, waiting, candidate.went_wrong_at, candidate.stuck_at
+        cause=candidate.cause,
+        confidence=confidence,
+        summary="",
+        culprit_ranks=culprits,
+        waiting_ranks=tuple(sorted(set(candidate.involved) - set(culprits))),
+        went_wrong_at=candidate.went_wrong_at,
+        stuck_at=candidate.stuck_at,
+        divergence=candidate.divergence,
     )
-    return Explanation(replace(finding, divergence=candidate.divergence), candidate.facts, candidate.branch)
+    return Explanation(finding, candidate.facts, candidate.branch)

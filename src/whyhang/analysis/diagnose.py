@@ -1,85 +1,151 @@
-"""The one path from evidence to a conclusion: states, graph, causes, blame and verdict."""
+"""From evidence to a conclusion. The verdict comes first, and decides which of two analyses explains it.
+
+- A job that still runs, or that dumps show as it ran, gets the live analysis (`live/`): who waits for whom.
+- A job that is over, or is known only from its logs, gets the post-mortem (`postmortem/`): its failure signals, in
+  order of precedence.
+"""
 
 from collections.abc import Iterable
 
+from whyhang.analysis import picture
 from whyhang.analysis.blame import blame
-from whyhang.analysis.live.causes.naming import name_failure_signals, name_waits, with_worker
-from whyhang.analysis.live.graph import Graph
+from whyhang.analysis.live.causes.naming import name_waits, with_worker
+from whyhang.analysis.live.graph import Graph, Node
 from whyhang.analysis.live.states import JobView
 from whyhang.analysis.live.states.gpu_waits import may_be_spinning
 from whyhang.analysis.live.states.worlds import each_world
-from whyhang.analysis.picture import aftermath, fold
-from whyhang.analysis.postmortem.aftermath import origins
+from whyhang.analysis.postmortem.candidates import name_failure_signals
+from whyhang.analysis.postmortem.gathering import signals_in_events
 from whyhang.analysis.postmortem.last_lines import ended_well
 from whyhang.analysis.postmortem.machine import foreign_faults
+from whyhang.analysis.postmortem.precedence import PostMortem, rank_signals_of_a_running_job
 from whyhang.analysis.stragglers import compare
 from whyhang.analysis.verdict import Judgement, judge_worlds
-from whyhang.knowledge.signs import OF_THE_MACHINE
-from whyhang.model import Conclusion, Evidence, Fact, Process, State
+from whyhang.knowledge.signs import DEPTH, OF_THE_MACHINE
+from whyhang.model import Conclusion, Evidence, Explanation, Fact, Process, State, StateGroup
 
 _UNCLEAR = frozenset({"native", "unknown", "device", "gil"})
+"""The kinds of wait of which Python's frames do not show what they wait for."""
+_MAX_RECOVERY_NOTES = 3
+_MAX_FOREIGN_FAULT_NOTES = 2
 
 
 def conclude(evidence: Evidence) -> Conclusion:
-    judgement, graph, worlds = judge_worlds(evidence)
-    job, stall = graph.job, evidence.stall
-    logged = (event.number("step") for event in reversed(job.log.of("progress")))
-    steps = (process.step - process.steps_ahead for process in job.processes if process.step)
-    step = min(steps, default=next((n for n in logged if n is not None), None))
-    conclusion = Conclusion(judgement.verdict, job, job.evidence_source, step, notes=_notes(graph, judgement, worlds))
-    conclusion = conclusion._replace(comparison=compare(evidence.paces))
+    """Return the verdict on a job and, unless it is healthy, the findings that explain it."""
+    judgement, graph, world_count = judge_worlds(evidence)
+    job = graph.job
+    conclusion = Conclusion(
+        verdict=judgement.verdict,
+        job=job,
+        evidence_source=job.evidence_source,
+        step=_step_reached(job),
+        comparison=compare(evidence.paces),
+    )
     if judgement.verdict == "healthy":
+        return conclusion._replace(notes=_notes_on_a_healthy_job(job))
+
+    if judgement.post_mortem:
+        explanations, state_groups = _explain_post_mortem(graph, judgement.post_mortem)
+    else:
+        explanations, state_groups = _explain_live(graph, judgement)
+    conclusion = conclusion._replace(
+        explanations=explanations,
+        state_groups=state_groups,
+        notes=_notes_beside_findings(job, world_count),
+    )
+    if not judgement.is_of_a_stall:
         return conclusion
-    waits = [] if judgement.is_over else name_waits(graph, judgement.works_within_s)
+    quiet_for_s = evidence.stall.quiet_for_s if evidence.stall else None
+    return conclusion._replace(quiet_for_s=quiet_for_s, idle_for_s=judgement.idle_for_s)
+
+
+def _explain_live(graph: Graph, judgement: Judgement) -> tuple[list[Explanation], list[StateGroup]]:
+    """Explain a job by the root causes of its wait graph. A failure signal can still say what lies behind one."""
+    job = graph.job
+    waits = name_waits(graph, judgement.works_within_s)
     if judgement.worker:
         waits = with_worker(waits, judgement.worker, judgement.is_slow)
-    failure_signals = name_failure_signals(
-        graph, graph.origins if judgement.is_over else origins(job, (), is_over=False)
-    )
-    conclusion = conclusion._replace(explanations=blame(waits, failure_signals))
-    state_groups = [] if judgement.is_over or job.is_blind or job.is_blurred or job.elsewhere else fold(graph)
-    if not state_groups and judgement.is_over:
-        state_groups = aftermath(graph, conclusion.explanations[0].finding)
-    if not judgement.is_of_a_stall:
-        return conclusion._replace(state_groups=state_groups)
-    quiet = stall.quiet_for_s if stall else None
-    return conclusion._replace(quiet_for_s=quiet, idle_for_s=judgement.idle_for_s, state_groups=state_groups)
+    signals = name_failure_signals(graph, rank_signals_of_a_running_job(job))
+    explanations = blame(waits, signals)
+    if job.is_blind or job.is_blurred or job.elsewhere:
+        return explanations, []
+    return explanations, picture.of_waits(graph)
+
+
+def _explain_post_mortem(graph: Graph, post_mortem: PostMortem) -> tuple[list[Explanation], list[StateGroup]]:
+    """Explain a job by its failure signals alone."""
+    explanations = blame(waits=[], signals=name_failure_signals(graph, post_mortem.ranked))
+    return explanations, picture.of_a_failure(graph, post_mortem.best, explanations[0].finding)
+
+
+def _step_reached(job: JobView) -> int | None:
+    """Return the step of the process that is furthest behind, or else the last one that the log names."""
+    steps = [process.step - process.steps_ahead for process in job.processes if process.step]
+    if steps:
+        return min(steps)
+    for event in reversed(job.log.of("progress")):
+        step = event.number("step")
+        if step is not None:
+            return step
+    return None
+
+
+def _notes_on_a_healthy_job(job: JobView) -> list[Fact]:
+    notes = _notes_on_recoveries(job)
+    if not job.evidence_source.reported:
+        return notes
+    ending = ended_well(job.log)
+    notes.append(Fact("ends_well", events=[ending]) if ending else Fact("advances"))
+    faults = [signal for signal in signals_in_events(job.log) if signal.kind in OF_THE_MACHINE]
+    faults.sort(key=lambda signal: DEPTH[signal.kind])
+    return notes + [fault.facts[0] for fault in faults]
+
+
+def _notes_beside_findings(job: JobView, world_count: int) -> list[Fact]:
+    notes = []
+    if world_count > 1:
+        notes.append(_note_on_worlds(job, world_count))
+    notes += _notes_on_recoveries(job)
+    for event in foreign_faults(job.log)[:_MAX_FOREIGN_FAULT_NOTES]:
+        notes.append(Fact("foreign_fault", events=[event]))
+    return notes
+
+
+def _notes_on_recoveries(job: JobView) -> list[Fact]:
+    return [Fact("recovered", events=[event]) for event in job.log.of("recovered")[:_MAX_RECOVERY_NOTES]]
+
+
+def _note_on_worlds(job: JobView, world_count: int) -> Fact:
+    """Say which of several worlds the findings are about, by one of its processes."""
+    for process in job.processes:
+        if process.rank is not None:
+            return Fact("worlds", states=[State("process", process)], number=world_count, total=process.world_size)
+    return Fact("worlds", number=world_count)
 
 
 def in_native_code(evidence: Evidence) -> list[Process]:
-    """The processes whose native frames could say more than is known, the deepest first."""
-    root_causes = [b for world in each_world(evidence) for b in Graph(JobView(world)).root_causes if not b.proven]
-    nodes = [
-        node
-        for root_cause in root_causes
-        for node in (*root_cause.nodes, *root_cause.path[::-1], *root_cause.waiters[:1])
-    ]
-    return _living_pythons(n for n in nodes if n.kind in _UNCLEAR or (n.position and n.position.on_device))
+    """Return the processes whose native frames could say more than is known, those nearest a root cause first."""
+    nodes: list[Node] = []
+    for world in each_world(evidence):
+        for root_cause in Graph(JobView(world)).root_causes:
+            if not root_cause.proven:
+                nodes += [*root_cause.nodes, *reversed(root_cause.path), *root_cause.waiters[:1]]
+    return _living_pythons(node for node in nodes if _is_unclear(node))
+
+
+def _is_unclear(node: Node) -> bool:
+    return node.kind in _UNCLEAR or (node.position is not None and node.position.on_device)
 
 
 def possibly_spinning(evidence: Evidence) -> list[Process]:
-    """The processes that the job waits for, and of which only native frames can tell whether they work or wait."""
-    graphs = [Graph(JobView(world)) for world in each_world(evidence)]
-    return _living_pythons(node for graph in graphs for node in graph.involved if may_be_spinning(graph.job, node))
+    """Return the processes that the job waits for, and of which only native frames can tell if they work or wait."""
+    nodes: list[Node] = []
+    for world in each_world(evidence):
+        graph = Graph(JobView(world))
+        nodes += [node for node in graph.involved if may_be_spinning(graph.job, node)]
+    return _living_pythons(nodes)
 
 
 def _living_pythons(states: Iterable[State]) -> list[Process]:
     processes = {id(state.process): state.process for state in states if state.process}
     return [process for process in processes.values() if process.python and process.state == "alive"]
-
-
-def _notes(graph: Graph, judgement: Judgement, worlds: int) -> list[Fact]:
-    job, log = graph.job, graph.job.log
-    notes = [Fact("recovered", events=[event]) for event in log.of("recovered")[:3]]
-    if judgement.verdict != "healthy":
-        first = [State("process", process) for process in job.processes if process.rank is not None][:1]
-        size = first[0].process.world_size if first and first[0].process else None
-        notes[:0] = [Fact("worlds", states=first, number=worlds, total=size)] * (worlds > 1)
-        return notes + [Fact("foreign_fault", events=[event]) for event in foreign_faults(log)[:2]]
-    if not job.evidence_source.reported:
-        return notes
-    ending, faults = (
-        ended_well(log),
-        (failure_signal for failure_signal in job.failure_signals(False) if failure_signal.kind in OF_THE_MACHINE),
-    )
-    return [*notes, Fact("ends_well", events=[ending]) if ending else Fact("advances"), *(s.facts[0] for s in faults)]

@@ -14,13 +14,13 @@ from whyhang.model.states import State
 
 
 class Fact(NamedTuple):
-    """One statement. Its kind says which of the fields it uses."""
+    """One statement in a finding or a note. Its kind chooses the sentence, and says which of the fields it uses."""
 
     kind: str
     ranks: Sequence[int] = ()
     others: Sequence[int] = ()
     states: Sequence[State] = ()
-    """Whom it is about. A second one may be what the first waits for."""
+    """The threads or processes that the fact is about. A second one may be what the first waits for."""
     call: Call | None = None
     other_call: Call | None = None
     group: str | None = None
@@ -31,56 +31,63 @@ class Fact(NamedTuple):
     number: float | None = None
     total: float | None = None
     names: Sequence[str] = ()
-    """From the evidence: of hosts, operations, functions."""
+    """Names from the evidence, such as those of hosts, operations or functions."""
     parts: Sequence["Fact"] = ()
-    """Listed within its sentence."""
+    """Facts that are listed within this one's sentence."""
     check: Check | None = None
     events: Sequence[Event] = ()
     quotes: Sequence[Quote] = ()
-    """These, and the lines of its events, are shown as evidence."""
+    """Lines that are shown as evidence, as the lines of `events` are."""
 
 
 class Explanation(NamedTuple):
+    """A finding that has no words yet, and the facts that they will be made from."""
+
     finding: Finding
-    """Without its words."""
     facts: Sequence[Fact]
     branch: Block | None
+    """The block of the user's source that the ranks took differently, if one is known."""
 
 
 class StateGroup(NamedTuple):
-    """A party of the picture without its words."""
+    """Threads or ranks in the same state: one box of a picture, without its words."""
 
     states: Sequence[State]
     at: Frame | None
     is_root_cause: bool
     waits_for: tuple[int, ...] = ()
+    """The indices of the groups that this one waits for."""
     is_origin: bool = False
+    """Whether the group stands for what went wrong first in a post-mortem. Its states hold only the culprits' ranks."""
 
 
 class EvidenceSource(NamedTuple):
     """How the job was seen."""
 
     live: bool
+    """Whether its processes were examined, by `whyhang run` or `whyhang attach`."""
     launched: bool
-    """It was started under `whyhang run`."""
+    """Whether it was started under `whyhang run`."""
     reported: bool
-    """By logs alone."""
+    """Whether it is known from logs alone."""
     has_a_report: bool = False
-    """Those logs hold a report of whyhang's."""
+    """Whether the logs hold a report of whyhang's."""
 
 
 class Comparison(NamedTuple):
-    """Of the ranks' paces."""
+    """The result of comparing the ranks' paces."""
 
     stragglers: Sequence[Straggler] = ()
-    """Without their words."""
+    """The ranks that slow the rest, without their words."""
     lacks: Literal["", "samples", "stacks", "readings", "peers"] = ""
-    """Why there is no telling."""
+    """What is missing, where the ranks could not be compared."""
     is_open: bool = False
-    """The latest spells point another way than the answer, so more would be of use."""
+    """Whether the latest sample windows point another way than the answer, so that more would be of use."""
 
 
 class Conclusion(NamedTuple):
+    """All that the analysis says of a job. `wording` turns it into a `Diagnosis`."""
+
     verdict: Verdict
     job: Job
     evidence_source: EvidenceSource

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from whyhang.analysis.live.causes.candidates import Candidate
 from whyhang.analysis.live.states import Log
-from whyhang.analysis.postmortem.reported_waits import COALESCED
+from whyhang.analysis.live.states.logged_ranks import COALESCED
 from whyhang.model import Cause, Fact, Pending
 from whyhang.model.states import TRANSFERS
 

@@ -7,8 +7,8 @@ import re
 
 from whyhang.analysis.live.causes.candidates import Candidate
 from whyhang.analysis.live.states import ROOTED, FailureSignal, JobView, Log, ranks_of
+from whyhang.analysis.live.states.logged_ranks import COALESCED
 from whyhang.analysis.postmortem.no_rank_missing import explain_when_all_timed_out
-from whyhang.analysis.postmortem.reported_waits import COALESCED
 from whyhang.knowledge.errors import role_of
 from whyhang.knowledge.faults import ABORTED, SENT_BY_LAUNCHERS
 from whyhang.knowledge.stacks import name_of, own_frame

@@ -5,78 +5,141 @@ history, so the last calls of its peers have to tell.
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from whyhang.analysis.event_log import FailureSignal, ranks_of
 from whyhang.analysis.live.causes.alignment import site
 from whyhang.analysis.live.causes.candidates import Candidate
 from whyhang.analysis.live.causes.habits import HABIT, has_strayed
-from whyhang.analysis.live.states import FailureSignal, JobView, ranks_of, signature
+from whyhang.analysis.live.states import JobView, signature
 from whyhang.analysis.live.states.endings import failure
 from whyhang.knowledge.stacks import place_of
-from whyhang.model import Call, Fact, Process
+from whyhang.model import Call, CollectiveId, Fact, Process
 from whyhang.model.history import unpack_calls
 
+_MAX_CALLS_SHOWN = 2
 
-class _Witness(NamedTuple):
-    """A rank that failed in a collective, or waits in one."""
+
+class _LastCall(NamedTuple):
+    """The collective in which a rank failed, or still waits."""
 
     rank: int
-    collective: tuple[str, int]
+    collective: CollectiveId
     call: Call
     usual: Call | None
-    """What it had always called at this point of its loop."""
-    strayed: bool
-    """Shortly before, it did something that it had never done."""
+    """The call that the rank had always made at this point of its loop."""
+    has_strayed: bool
+    """Whether, shortly before, the rank did something that it had never done."""
 
     @property
     def is_usual(self) -> bool:
         return self.usual is not None and signature(self.usual) == signature(self.call)
 
+    def clashes_with(self, other: "_LastCall") -> bool:
+        return self.collective == other.collective and signature(self.call) != signature(other.call)
 
-def explain_abort(job: JobView, failure_signal: FailureSignal, crash: Candidate) -> Candidate:
-    """`crash` suspects the aborted rank, and stands only if every other rank is seen to have kept in step."""
-    if any(state.process and state.process.finished for state in failure_signal.states[:1]):
-        return crash
-    witnesses = [found for rank in sorted(job.ranks) if (found := _witness(rank, job.ranks[rank]))]
-    calls = {(one.collective, site(one.call), signature(one.call)) for one in witnesses}
-    in_step = (len(witnesses) > 1 and len(calls) == 1) or all(one.is_usual and not one.strayed for one in witnesses)
-    if len(witnesses) == job.world_size - 1 and in_step:
-        return crash._replace(facts=[Fact("read_its_log"), *crash.facts])
-    aborted, outlier = ranks_of(failure_signal.states), [one for one in witnesses if one.usual and not one.is_usual]
-    if len(outlier) == 1 and (peers := [one for one in witnesses if one.is_usual and _clash(one, outlier[0])]):
-        first = Fact(
-            "size", [outlier[0].rank], [one.rank for one in peers], call=outlier[0].call, other_call=peers[0].call
+    def as_fact(self) -> Fact:
+        return Fact(
+            "failed_in",
+            [self.rank],
+            call=self.call,
+            other_call=None if self.is_usual else self.usual,
+            group=self.collective.group,
+            stack=self.call.stack,
+            number=self.collective.seq,
         )
-        facts = [first, _last_call(outlier[0]), _last_call(peers[0]), Fact("received_too_much", aborted)]
-        return Candidate(
-            "collective_mismatch", facts, [outlier[0].rank], place_of(outlier[0].call.stack), involved=list(job.ranks)
-        )
-    facts = [
-        Fact("aborted", aborted),
-        Fact("read_its_log"),
-        *map(_last_call, (outlier or witnesses)[:2]),
-        *crash.facts[1:],
-    ]
-    return Candidate("rank_died", facts, basis="inferred")
 
 
-def _witness(rank: int, process: Process) -> _Witness | None:
+def explain_abort(job: JobView, abort: FailureSignal, crash: Candidate) -> Candidate:
+    """Decide whether to keep `crash`, the candidate that suspects the aborted rank.
+
+    The rules that clear the peers come first: only a peer that is out of step can have caused the abort.
+    """
+    process = abort.states[0].process if abort.states else None
+    if process and process.finished:
+        return crash._replace(rule="aborted_after_finishing")
+
+    last_calls = _last_calls(job)
+    aborted = ranks_of(abort.states)
+    return (
+        _peers_kept_in_step(job, last_calls, crash)
+        or _one_peer_broke_its_habit(job, last_calls, aborted)
+        or _abort_unexplained(last_calls, aborted, crash)
+    )
+
+
+def _peers_kept_in_step(job: JobView, last_calls: list[_LastCall], crash: Candidate) -> Candidate | None:
+    """Suspect the aborted rank if every other rank is seen to have made the right call."""
+    if len(last_calls) != job.world_size - 1:
+        return None
+    distinct = {(last.collective, site(last.call), signature(last.call)) for last in last_calls}
+    all_agree = len(last_calls) > 1 and len(distinct) == 1
+    all_as_usual = all(last.is_usual and not last.has_strayed for last in last_calls)
+    if not all_agree and not all_as_usual:
+        return None
+    return crash._replace(facts=[Fact("read_its_log"), *crash.facts], rule="peers_kept_in_step")
+
+
+def _one_peer_broke_its_habit(job: JobView, last_calls: list[_LastCall], aborted: Sequence[int]) -> Candidate | None:
+    """Suspect the only rank whose call was not its usual one, if that call clashes with another's."""
+    unusual = _unusual(last_calls)
+    if len(unusual) != 1:
+        return None
+    outlier = unusual[0]
+    peers = [last for last in last_calls if last.is_usual and last.clashes_with(outlier)]
+    if not peers:
+        return None
+    summary = Fact("size", [outlier.rank], [peer.rank for peer in peers], call=outlier.call, other_call=peers[0].call)
+    return Candidate(
+        "collective_mismatch",
+        facts=[summary, outlier.as_fact(), peers[0].as_fact(), Fact("received_too_much", aborted)],
+        suspects=[outlier.rank],
+        went_wrong_at=place_of(outlier.call.stack),
+        involved=list(job.ranks),
+        rule="one_peer_broke_its_habit",
+    )
+
+
+def _abort_unexplained(last_calls: list[_LastCall], aborted: Sequence[int], crash: Candidate) -> Candidate:
+    shown = (_unusual(last_calls) or last_calls)[:_MAX_CALLS_SHOWN]
+    facts = [Fact("aborted", aborted), Fact("read_its_log")]
+    facts += [last.as_fact() for last in shown]
+    facts += crash.facts[1:]
+    return Candidate("rank_died", facts, basis="inferred", rule="abort_unexplained")
+
+
+def _unusual(last_calls: list[_LastCall]) -> list[_LastCall]:
+    return [last for last in last_calls if last.usual and not last.is_usual]
+
+
+def _last_calls(job: JobView) -> list[_LastCall]:
+    found = (_last_call(rank, job.ranks[rank]) for rank in sorted(job.ranks))
+    return [last for last in found if last]
+
+
+def _last_call(rank: int, process: Process) -> _LastCall | None:
+    """Return the last call of a rank that failed or waits, if its history shows which group that was in."""
     history = process.history
     if history is None or not (failure(process) or history.pending):
         return None
-    logs = [log for log in history.groups if log.recent and history.order[-2:] in (b"", log.recent[-2:])]
-    if len(logs) != 1 or logs[0].issued is None:
+    # A packed call takes two bytes.
+    groups = [group for group in history.groups if group.recent and history.order[-2:] in (b"", group.recent[-2:])]
+    if len(groups) != 1 or groups[0].issued is None:
         return None
-    *before, call = (history.calls[place] for place in unpack_calls(logs[0].recent))
-    followers = [now for last, now in itertools.pairwise(before) if last == before[-1]]
-    usual = followers[0] if len(followers) >= HABIT and len(set(map(signature, followers))) == 1 else None
-    return _Witness(rank, (logs[0].name, logs[0].issued), call, usual, has_strayed(history))
+    calls = [history.calls[index] for index in unpack_calls(groups[0].recent)]
+    return _LastCall(
+        rank=rank,
+        collective=CollectiveId(groups[0].name, groups[0].issued),
+        call=calls[-1],
+        usual=_usual_next_call(calls[:-1]),
+        has_strayed=has_strayed(history),
+    )
 
 
-def _clash(one: _Witness, other: _Witness) -> bool:
-    return one.collective == other.collective and signature(one.call) != signature(other.call)
-
-
-def _last_call(one: _Witness) -> Fact:
-    (group, number), usual = one.collective, None if one.is_usual else one.usual
-    return Fact("failed_in", [one.rank], (), (), one.call, usual, group, one.call.stack, number=number)
+def _usual_next_call(calls: list[Call]) -> Call | None:
+    """Return the call that has always followed the last of `calls`, if that has happened often enough."""
+    followers = [following for call, following in itertools.pairwise(calls) if call == calls[-1]]
+    if len(followers) >= HABIT and len({signature(call) for call in followers}) == 1:
+        return followers[0]
+    return None

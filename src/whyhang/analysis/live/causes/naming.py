@@ -1,215 +1,301 @@
-"""From the bottoms of the wait graph to clues: which cause names each."""
+"""From the root causes of the wait graph to candidates: which module of `causes` explains each."""
 
-from collections.abc import Hashable, Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
+from whyhang.analysis.event_log import ranks_of
 from whyhang.analysis.live.causes.absence import are_dying_victims, are_victims, explain_absence
 from whyhang.analysis.live.causes.actors import explain_idle_actors, left_idle
+from whyhang.analysis.live.causes.blind import explain_blindly
 from whyhang.analysis.live.causes.candidates import Candidate, blameless, others_than, waiting
 from whyhang.analysis.live.causes.errors import with_errors
 from whyhang.analysis.live.causes.groups import explain_operations
 from whyhang.analysis.live.causes.keys import all_wait_for_keys, explain_keys
 from whyhang.analysis.live.causes.streams import explain_idle
 from whyhang.analysis.live.causes.threads import explain_threads
-from whyhang.analysis.live.graph import Graph, RootCause
-from whyhang.analysis.live.states import FailureSignal, JobView, ranks_of
+from whyhang.analysis.live.graph import Graph, Node, RootCause
+from whyhang.analysis.live.states import JobView
 from whyhang.analysis.live.states.endings import is_victim
-from whyhang.analysis.postmortem.aborts import explain_abort
-from whyhang.analysis.postmortem.allocations import with_failed_allocations
-from whyhang.analysis.postmortem.comparisons import launched
-from whyhang.analysis.postmortem.machine import host_tables
-from whyhang.analysis.postmortem.silence import explain_lost_peer, explain_time_out
-from whyhang.analysis.postmortem.unclear import explain_blindly, explain_stacks
 from whyhang.analysis.stillness import Worker
 from whyhang.knowledge.native_frames import VARIETIES
-from whyhang.knowledge.signs import SIGNS, SYMPTOMS
 from whyhang.knowledge.stacks import own_code
 from whyhang.model import Fact
+from whyhang.model.states import TRANSFERS
 
-_MAX_NAMED = 16
+MAX_CANDIDATES = 16
+"""The most candidates that an analysis makes. Each costs a pass over the ranks, and a report shows only a few."""
+_MAX_TIMED_ROOT_CAUSES = 8
+"""Of root causes that are alike, this many are asked when they last worked. There can be one for each rank."""
 _ABSENT = frozenset({"exited", "stopped", "silent", "unseen"})
+"""The kinds of node that stand for a rank which is not running, or is not seen."""
+_VAGUE = frozenset({"poll", "store", "unseen", "idle_actor"})
+"""The kinds of node that may themselves be waiting for any other rank."""
+
+
+@dataclasses.dataclass
+class AlikeRootCauses:
+    """Root causes that one finding describes, such as the same wait on several ranks."""
+
+    members: Sequence[RootCause]
+    waiters: list[Node]
+    """The threads that any of them holds up."""
+    is_working: bool = False
+    """Whether they have worked lately, and so are described as work rather than as a hang."""
+
+    @classmethod
+    def of(cls, members: Sequence[RootCause], is_working: bool = False) -> "AlikeRootCauses":
+        waiters = dict.fromkeys(waiter for member in members for waiter in member.waiters)
+        return cls(members, list(waiters), is_working)
+
+    @property
+    def first(self) -> RootCause:
+        return self.members[0]
+
+    @property
+    def first_node(self) -> Node:
+        return self.first.nodes[0]
+
+    @property
+    def are_proven(self) -> bool:
+        return all(member.proven for member in self.members)
+
+    def as_the_first(self) -> RootCause:
+        """Return the first member, with the waiters of all."""
+        return RootCause(nodes=self.first.nodes, path=self.first.path, waiters=self.waiters, proven=self.are_proven)
+
+    def as_one(self) -> RootCause:
+        """Return one root cause that has the first node of each member, and the waiters of all."""
+        nodes = [member.nodes[0] for member in self.members]
+        return RootCause(nodes=nodes, path=self.first.path, waiters=self.waiters, proven=self.are_proven)
+
+
+class _Weakness(NamedTuple):
+    """The sort key of root causes: the least weak is named first."""
+
+    is_unproven: bool
+    has_no_waiters: bool
+    is_vague: bool
+    minus_waiters: int
+
+    def is_less_awaited_than(self, other: "_Weakness") -> bool:
+        return (self.has_no_waiters, self.is_vague) > (other.has_no_waiters, other.is_vague)
 
 
 def name_waits(graph: Graph, works_within_s: float | None) -> list[Candidate]:
-    """With `works_within_s`, a bottom that has worked more recently than that is described as working."""
+    """Return a candidate for each kind of root cause in a job that still runs, the weightiest first.
+
+    With `works_within_s`, a root cause that has worked more recently than that is described as working.
+    """
     job = graph.job
     if job.is_blind:
         return [explain_blindly(job)]
-    if obstacle := "blurred" if job.is_blurred else job.elsewhere:
-        return [Candidate("unknown", [Fact(obstacle)], basis="inferred")]
-    alike = _alike(
-        [root_cause for root_cause in graph.root_causes if not are_dying_victims(root_cause)] or graph.root_causes
-    )
-    ranked = sorted(
-        [root_causes for root_causes in alike if not are_victims(job, root_causes[0])] or alike, key=_weakness
-    )
+    if job.is_blurred:
+        return [_no_answer("blurred")]
+    if job.elsewhere:
+        return [_no_answer(job.elsewhere)]
+
+    ranked = sorted(_without_victims(graph), key=_weakness)
+    if not ranked:
+        return [_no_answer("nothing_seen")]
+
+    job_is_slow = works_within_s is not None
+    strongest = _weakness(ranked[0])
     candidates = []
-    for root_causes in ranked[:_MAX_NAMED]:
-        idle = graph.idle_for(node for root_cause in root_causes[:8] for node in root_cause.path)
-        working = works_within_s is not None and idle is not None and idle < works_within_s
-        is_lead = _weakness(root_causes)[1:3] > _weakness(ranked[0])[1:3] and not root_causes[0].proven
-        is_aside = working != (works_within_s is not None)
-        candidates.append(_name(graph, root_causes, working)._replace(is_lead=is_lead, is_aside=is_aside))
-    return candidates or [Candidate("unknown", [Fact("nothing_seen")], basis="inferred")]
+    for members in ranked[:MAX_CANDIDATES]:
+        alike = AlikeRootCauses.of(members, _has_worked(graph, members, works_within_s))
+        candidate = explain_root_causes(graph, alike)
+        if alike.is_working:
+            candidate = unless_every_rank(job, candidate, alike.waiters)
+        else:
+            candidate = with_errors(job, alike.as_the_first(), candidate)
+        is_lead = not alike.first.proven and _weakness(members).is_less_awaited_than(strongest)
+        candidates.append(candidate._replace(is_lead=is_lead, is_aside=job_is_slow and not alike.is_working))
+    return candidates
 
 
 def with_worker(candidates: list[Candidate], worker: Worker, is_slow: bool) -> list[Candidate]:
     """Name what works though nothing is seen to wait for it. Where that keeps the job slow, nobody is to blame."""
     if not is_slow:
-        return [
-            candidate._replace(facts=[*candidate.facts, Fact("works_aside", states=[worker.state])])
-            for candidate in candidates
-        ]
+        aside = Fact("works_aside", states=[worker.state])
+        return [candidate._replace(facts=[*candidate.facts, aside]) for candidate in candidates]
     first = candidates[0]
-    facts = [first.facts[0], Fact("may_be_awaited", states=[worker.state])]
-    involved = (*first.involved, *first.suspects)
-    return [first._replace(facts=facts, suspects=(), involved=involved, basis="inferred")]
+    excused = first._replace(
+        facts=[first.facts[0], Fact("may_be_awaited", states=[worker.state])],
+        suspects=(),
+        involved=(*first.involved, *first.suspects),
+        basis="inferred",
+        rule="may_await_a_worker",
+    )
+    return [excused]
 
 
-def name_failure_signals(graph: Graph, origins: Sequence[RootCause]) -> list[Candidate]:
-    return [
-        _name(graph, root_causes, False)._replace(failure_signal=root_causes[0].failure_signal)
-        for root_causes in _alike(origins)[:_MAX_NAMED]
-    ]
+def _no_answer(reason: str) -> Candidate:
+    return Candidate("unknown", [Fact(reason)], basis="inferred", rule=reason)
 
 
-def _alike(root_causes: Sequence[RootCause]) -> list[list[RootCause]]:
-    alike: dict[Hashable, list[RootCause]] = {}
+def _without_victims(graph: Graph) -> list[list[RootCause]]:
+    """Return the root causes in groups, without ranks that only died of another's fault, unless those are all."""
+    root_causes = [root_cause for root_cause in graph.root_causes if not are_dying_victims(root_cause)]
+    groups = group_alike(root_causes or graph.root_causes)
+    return [members for members in groups if not are_victims(graph.job, members[0])] or groups
+
+
+def _has_worked(graph: Graph, members: list[RootCause], within_s: float | None) -> bool:
+    if within_s is None:
+        return False
+    idle_s = graph.idle_for(node for member in members[:_MAX_TIMED_ROOT_CAUSES] for node in member.path)
+    return idle_s is not None and idle_s < within_s
+
+
+def group_alike(root_causes: Iterable[RootCause]) -> list[list[RootCause]]:
+    """Group the root causes that one finding can describe."""
+    groups: dict[Hashable, list[RootCause]] = {}
     for root_cause in root_causes:
-        alike.setdefault((root_cause.failure_signal, _likeness(root_cause)), []).append(root_cause)
-    return list(alike.values())
+        groups.setdefault(_likeness(root_cause), []).append(root_cause)
+    return list(groups.values())
 
 
 def _likeness(root_cause: RootCause) -> Hashable:
+    """Return a key that is equal for root causes that are alike."""
     node = root_cause.nodes[0]
     if node.kind == "unseen":
         return node.kind
     if node.kind in _ABSENT:
-        gone = node.process
-        return node.kind, gone and (gone.status, gone.finished, is_victim(gone))
+        if node.process is None:
+            return node.kind, None
+        return node.kind, (node.process.status, node.process.finished, is_victim(node.process))
     if node.operation and not node.targets:
-        return node.operation.op in ("send", "recv"), bool(node.operation.finished_by)
-    if root_cause.operations or node.failure_signal:
+        return node.operation.op in TRANSFERS, bool(node.operation.finished_by)
+    if root_cause.operations:
         return id(root_cause)
     return tuple((node.kind, own_code(node.stack)[:1]) for node in (root_cause.path[0], *root_cause.nodes))
 
 
-def _weakness(root_causes: list[RootCause]) -> tuple[bool, bool, bool, int]:
-    waiters = max(len(root_cause.waiters) for root_cause in root_causes)
-    is_vague = all(node.kind in ("poll", "store", "unseen", "idle_actor") for node in root_causes[0].nodes)
-    return not root_causes[0].proven, waiters == 0, is_vague, -waiters
-
-
-def _name(graph: Graph, root_causes: list[RootCause], working: bool) -> Candidate:
-    job, first = graph.job, root_causes[0]
-    waiters = list(dict.fromkeys(waiter for root_cause in root_causes for waiter in root_cause.waiters))
-    root_cause = RootCause(first.nodes, first.path, waiters, all(other.proven for other in root_causes))
-    together = RootCause([other.nodes[0] for other in root_causes], first.path, waiters, root_cause.proven)
-    node, alike = first.nodes[0], tuple[int, ...]()
-    if node.failure_signal:
-        candidate = _name_failure_signal(job, root_cause, node.failure_signal)
-        hints = (
-            failure_signal.facts[0]
-            for failure_signal in host_tables(job.log)
-            if failure_signal.kind != first.failure_signal and first.failure_signal in SYMPTOMS
-        )
-        candidate = candidate._replace(
-            facts=[*candidate.facts, *(Fact("also", parts=[h], events=h.events[:1]) for h in hints)]
-        )
-    elif node.kind in _ABSENT:
-        candidate = explain_absence(graph, together)
-    elif first.operations and not node.targets:
-        candidate = explain_operations(job, together)
-        if (
-            working
-            and candidate.cause in ("transport", "rank_stuck", "unknown")
-            and node.operation
-            and node.operation.group
-        ):
-            candidate = candidate._replace(
-                facts=[Fact("still_running"), *waiting(waiters), Fact("gpus", states=waiters)]
-            )
-    elif not job.evidence_source.live and not first.operations and not node.stack:
-        candidate = explain_idle(job, together)
-    elif node.kind == "store" and all_wait_for_keys(graph) and not working:
-        candidate = explain_keys(graph)
-    elif left_idle(first) and not working:
-        candidate = explain_idle_actors(root_cause)
-    elif first.threads or not first.operations:
-        candidate = explain_threads(graph, root_cause, working)
-        alike = ranks_of(node for other in root_causes for node in (*other.nodes, *other.path[:1]))
-    elif working:  # Ranks are not sampled at one instant, so those of a job that moves may be seen anywhere.
-        candidate = blameless(root_cause, "unknown", "lately_moving")
-    else:
-        candidate = explain_operations(job, root_cause)
-        alike = ranks_of(w for b in root_causes for n in b.operations if n.operation for w in n.operation.waiters)
-    if root_causes[1:] and candidate.suspects and (others := sorted(set(alike) - set(candidate.suspects))):
-        candidate = _with_others(candidate, others)
-    involved, facts = (*candidate.involved, *ranks_of(waiters)), [*candidate.facts, *_read_natively(root_cause)]
-    candidate = candidate._replace(involved=involved, facts=facts, proven=root_cause.proven)
-    if first.failure_signal and not node.failure_signal:
-        candidate = _as_reported(job, root_cause, candidate)
-    if job.evidence_source.reported:
-        candidate = with_failed_allocations(job.log, candidate)
-    if (
-        (working or first.failure_signal == "blocked")
-        and len(candidate.suspects) > 1
-        and not others_than(waiters, candidate.suspects)
-    ):
-        # Nobody waits for anybody.
-        return candidate._replace(suspects=(), involved=()) if len(candidate.suspects) >= job.world_size else candidate
-    return candidate if working else with_errors(job, root_cause, candidate)
-
-
-def _read_natively(root_cause: RootCause) -> list[Fact]:
-    """For threads in collectives. The others' waits are already named by these frames."""
-    read = {node.wait.variety: node for node in root_cause.waiters[::-1] if node.wait.variety in VARIETIES}
-    return [Fact("native_wait", states=[node]) for node in read.values()]
-
-
-def _with_others(candidate: Candidate, others: list[int]) -> Candidate:
-    everyone, first = [*candidate.suspects, *others], candidate.facts[0]
-    if first.kind == "working" and first.ranks:
-        return candidate._replace(suspects=everyone, facts=[first._replace(ranks=everyone), *candidate.facts[1:]])
-    return candidate._replace(suspects=everyone, facts=[*candidate.facts, Fact("same_for", others)])
-
-
-def _name_failure_signal(job: JobView, root_cause: RootCause, failure_signal: FailureSignal) -> Candidate:
-    if failure_signal.kind == "timed_out":
-        return explain_time_out(job, failure_signal)
-    if failure_signal.kind == "lost_peer":
-        return explain_lost_peer(job, failure_signal)
-    if failure_signal.kind.startswith("stacks_"):
-        return explain_stacks(job, failure_signal)
-    meaning, followers = SIGNS[failure_signal.kind], others_than(root_cause.waiters, failure_signal.points_at)
-    followed = bool(followers and failure_signal.points_at and meaning.shows == "end")
-    facts = [*failure_signal.facts, *[Fact("followed", followers)] * followed, *waiting(root_cause.waiters)]
-    basis = failure_signal.basis if meaning.firm else "inferred"
-    candidate = Candidate(
-        meaning.cause, facts, failure_signal.points_at, failure_signal.at, None, basis, failure_signal.waiting
-    )
-    return (
-        explain_abort(job, failure_signal, candidate)
-        if failure_signal.kind == "aborted" and job.world_size > 1
-        else candidate
+def _weakness(members: list[RootCause]) -> _Weakness:
+    waiters = max(len(member.waiters) for member in members)
+    return _Weakness(
+        is_unproven=not members[0].proven,
+        has_no_waiters=waiters == 0,
+        is_vague=all(node.kind in _VAGUE for node in members[0].nodes),
+        minus_waiters=-waiters,
     )
 
 
-def _as_reported(job: JobView, root_cause: RootCause, candidate: Candidate) -> Candidate:
-    """A wait that a log shows: with its lines, and no surer than a log can be."""
-    if root_cause.nodes[0].thread:
-        return candidate
-    named, timed_out = candidate.suspects, bool(job.log.of("timeout"))
-    outnumbered = len(set(candidate.involved) - set(named)) >= 2 * len(named) and not job.log.of("folded")
-    few = timed_out and candidate.divergence and not outnumbered
-    shown = (job.ranks[rank].history for rank in (*named[:1], *sorted(candidate.involved)) if rank in job.ranks)
-    quotes = [quote for history in shown if history and (quote := (history.pending or history.groups)[0].quote)]
-    facts = [
-        *candidate.facts,
-        *(() if timed_out else launched(job.log, candidate.divergence)),
-        Fact("counted", quotes=quotes),
-    ]
-    # Without a time-out, a rank that is behind may only have written its log later.
-    is_sure = candidate.cause == "collective_mismatch" or (timed_out and candidate.cause == "rank_stuck")
+def _absent_ranks(graph: Graph, alike: AlikeRootCauses) -> Candidate | None:
+    if alike.first_node.kind not in _ABSENT:
+        return None
+    return explain_absence(graph, alike.as_one())
+
+
+def _operation_that_lacks_nobody(graph: Graph, alike: AlikeRootCauses) -> Candidate | None:
+    node = alike.first_node
+    if not alike.first.operations or node.targets:
+        return None
+    candidate = explain_operations(graph.job, alike.as_one())
+    is_recorded = node.operation is not None and bool(node.operation.group)
+    if alike.is_working and is_recorded and candidate.cause in ("transport", "rank_stuck", "unknown"):
+        facts = [Fact("still_running"), *waiting(alike.waiters), Fact("gpus", states=alike.waiters)]
+        return candidate._replace(facts=facts)
+    return candidate
+
+
+def _rank_known_only_by_its_history(graph: Graph, alike: AlikeRootCauses) -> Candidate | None:
+    if graph.job.evidence_source.live or alike.first.operations or alike.first_node.stack:
+        return None
+    return explain_idle(graph.job, alike.as_one())
+
+
+def _all_wait_at_the_store(graph: Graph, alike: AlikeRootCauses) -> Candidate | None:
+    if alike.is_working or alike.first_node.kind != "store" or not all_wait_for_keys(graph):
+        return None
+    return explain_keys(graph)
+
+
+def _actor_left_idle(graph: Graph, alike: AlikeRootCauses) -> Candidate | None:
+    if alike.is_working or not left_idle(alike.first):
+        return None
+    return explain_idle_actors(alike.as_the_first())
+
+
+def _threads(graph: Graph, alike: AlikeRootCauses) -> Candidate | None:
+    if alike.first.operations and not alike.first.threads:
+        return None
+    candidate = explain_threads(graph, alike.as_the_first(), alike.is_working)
+    nodes = (node for member in alike.members for node in (*member.nodes, *member.path[:1]))
+    return _with_the_other_members(candidate, alike, ranks_of(nodes))
+
+
+def _cycle_in_a_moving_job(graph: Graph, alike: AlikeRootCauses) -> Candidate | None:
+    """Ranks are not sampled at one instant, so those of a job that moves may be seen anywhere."""
+    if not alike.is_working:
+        return None
+    return blameless(alike.as_the_first(), "unknown", "lately_moving")
+
+
+def _cycle_of_operations(graph: Graph, alike: AlikeRootCauses) -> Candidate:
+    candidate = explain_operations(graph.job, alike.as_the_first())
+    operations = (node.operation for member in alike.members for node in member.operations)
+    waiters = (waiter for operation in operations if operation for waiter in operation.waiters)
+    return _with_the_other_members(candidate, alike, ranks_of(waiters))
+
+
+_EXPLAINERS: tuple[Callable[[Graph, AlikeRootCauses], Candidate | None], ...] = (
+    # These three have no thread to describe, so `_threads` would have nothing to say of them.
+    _absent_ranks,
+    _operation_that_lacks_nobody,
+    _rank_known_only_by_its_history,
+    # These two have threads, which `_threads` would blame, though the mistake is in what the job asked of them.
+    _all_wait_at_the_store,
+    _actor_left_idle,
+    # A thread that is part of a cycle says more than the operations around it do.
+    _threads,
+    # Only operations are left. They are a deadlock unless the job moves.
+    _cycle_in_a_moving_job,
+    _cycle_of_operations,
+)
+"""The shapes that a root cause can have. The first that fits explains it, and the last fits any."""
+
+
+def explain_root_causes(graph: Graph, alike: AlikeRootCauses) -> Candidate:
+    """Return the candidate of the first explainer that fits, with the ranks that are held up."""
+    for explainer in _EXPLAINERS:
+        candidate = explainer(graph, alike)
+        if candidate is not None:
+            rule = candidate.rule or explainer.__name__.removeprefix("_")
+            return with_waiters(candidate._replace(proven=alike.are_proven, rule=rule), alike.waiters)
+    raise AssertionError("the last explainer fits any root cause")
+
+
+def with_waiters(candidate: Candidate, waiters: Sequence[Node]) -> Candidate:
+    """Add the ranks that wait, and what their native frames say of each kind of wait."""
+    by_wait = {node.wait.variety: node for node in reversed(waiters) if node.wait.variety in VARIETIES}
+    native_waits = [Fact("native_wait", states=[node]) for node in by_wait.values()]
     return candidate._replace(
-        facts=facts, suspects=() if few else named, basis=candidate.basis if is_sure else "inferred"
+        involved=(*candidate.involved, *ranks_of(waiters)),
+        facts=[*candidate.facts, *native_waits],
     )
+
+
+def _with_the_other_members(candidate: Candidate, alike: AlikeRootCauses, ranks: Sequence[int]) -> Candidate:
+    """Extend a suspicion of the first member's ranks to `ranks`, which are those of all the members."""
+    others = sorted(set(ranks) - set(candidate.suspects))
+    if len(alike.members) == 1 or not candidate.suspects or not others:
+        return candidate
+    suspects = [*candidate.suspects, *others]
+    summary = candidate.facts[0]
+    if summary.kind == "working" and summary.ranks:
+        return candidate._replace(suspects=suspects, facts=[summary._replace(ranks=suspects), *candidate.facts[1:]])
+    return candidate._replace(suspects=suspects, facts=[*candidate.facts, Fact("same_for", others)])
+
+
+def only_suspects_wait(candidate: Candidate, waiters: Sequence[Node]) -> bool:
+    """Whether several ranks are suspected, and no other rank waits for them."""
+    return len(candidate.suspects) > 1 and not others_than(waiters, candidate.suspects)
+
+
+def unless_every_rank(job: JobView, candidate: Candidate, waiters: Sequence[Node]) -> Candidate:
+    """Clear the suspects if they are the whole job, in which case nobody waits for anybody."""
+    if only_suspects_wait(candidate, waiters) and len(candidate.suspects) >= job.world_size:
+        return candidate._replace(suspects=(), involved=())
+    return candidate

@@ -1,0 +1,156 @@
+"""Step 3 of the post-mortem: turn the ranked failure signals into candidates for a finding."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from whyhang.analysis.event_log import FailureSignal, Log
+from whyhang.analysis.live.causes.aborts import explain_abort
+from whyhang.analysis.live.causes.candidates import Candidate, others_than, waiting
+from whyhang.analysis.live.causes.errors import with_errors
+from whyhang.analysis.live.causes.naming import (
+    MAX_CANDIDATES,
+    AlikeRootCauses,
+    explain_root_causes,
+    group_alike,
+    only_suspects_wait,
+    unless_every_rank,
+    with_waiters,
+)
+from whyhang.analysis.live.graph import Graph, Node, RootCause
+from whyhang.analysis.live.states import JobView
+from whyhang.analysis.postmortem.allocations import with_failed_allocations
+from whyhang.analysis.postmortem.comparisons import launched
+from whyhang.analysis.postmortem.machine import host_tables
+from whyhang.analysis.postmortem.precedence import RankedSignal
+from whyhang.analysis.postmortem.silence import explain_lost_peer, explain_time_out
+from whyhang.analysis.postmortem.unclear import explain_stacks
+from whyhang.knowledge.signs import SIGNS, SYMPTOMS
+from whyhang.model import Fact, Quote
+
+_MIN_PEERS_PER_SUSPECT = 2
+"""Counters that diverge accuse a rank only if this many others disagree with it. One against one is a tie."""
+
+
+class SignalCandidate(NamedTuple):
+    """A candidate, and the type of failure signal that it was made from."""
+
+    kind: str
+    candidate: Candidate
+
+
+def name_failure_signals(graph: Graph, ranked: Sequence[RankedSignal]) -> list[SignalCandidate]:
+    """Return the candidates of the signals, in the same order."""
+    return list(itertools.islice(_each_candidate(graph, ranked), MAX_CANDIDATES))
+
+
+def _each_candidate(graph: Graph, ranked: Sequence[RankedSignal]) -> Iterator[SignalCandidate]:
+    for one in ranked:
+        # The live causes describe threads as nodes. These have no edges.
+        waiters = [Node.of(state) for state in one.waiters]
+        if not one.root_causes:
+            yield SignalCandidate(one.signal.kind, _candidate_of_signal(graph.job, one.signal, waiters))
+        for members in group_alike(one.root_causes):
+            alike = AlikeRootCauses.of(members)
+            alike.waiters += waiters
+            yield SignalCandidate(one.signal.kind, _candidate_of_waits(graph, one.signal, alike))
+
+
+def _candidate_of_signal(job: JobView, signal: FailureSignal, waiters: list[Node]) -> Candidate:
+    candidate = _explain(job, signal, waiters)
+    if signal.kind in SYMPTOMS:
+        candidate = candidate._replace(facts=[*candidate.facts, *_hints_from_the_host(job.log, signal)])
+    candidate = with_waiters(candidate, waiters)
+    if job.evidence_source.reported:
+        candidate = with_failed_allocations(job.log, candidate)
+    return with_errors(job, RootCause(nodes=[], path=[], waiters=waiters), candidate)
+
+
+def _explain(job: JobView, signal: FailureSignal, waiters: list[Node]) -> Candidate:
+    """Return a signal's candidate. A few types name only victims, and need a search for the rank at fault."""
+    if signal.kind == "timed_out":
+        return explain_time_out(job, signal)
+    if signal.kind == "lost_peer":
+        return explain_lost_peer(job, signal)
+    if signal.kind in ("stacks_wait", "stacks_work"):
+        return explain_stacks(job, signal)
+    candidate = _as_declared(signal, waiters)
+    if signal.kind == "aborted" and job.world_size > 1:
+        return explain_abort(job, signal, candidate)
+    return candidate
+
+
+def _as_declared(signal: FailureSignal, waiters: list[Node]) -> Candidate:
+    """Return the candidate that has the cause of the signal's type, and suspects the ranks that it points at."""
+    meaning = SIGNS[signal.kind]
+    facts = list(signal.facts)
+    followers = others_than(waiters, signal.points_at)
+    if followers and signal.points_at and meaning.shows == "end":
+        facts.append(Fact("followed", followers))
+    facts += waiting(waiters)
+    return Candidate(
+        meaning.cause,
+        facts=facts,
+        suspects=signal.points_at,
+        went_wrong_at=signal.at,
+        basis=signal.basis if meaning.firm else "inferred",
+        involved=signal.waiting,
+        rule="named_by_the_signal",
+    )
+
+
+def _hints_from_the_host(log: Log, symptom: FailureSignal) -> list[Fact]:
+    """Return what pasted tables and the kernel's log add to a symptom that nothing explains."""
+    hints = []
+    for signal in host_tables(log):
+        if signal.kind != symptom.kind:
+            summary = signal.facts[0]
+            hints.append(Fact("also", parts=[summary], events=summary.events[:1]))
+    return hints
+
+
+def _candidate_of_waits(graph: Graph, signal: FailureSignal, alike: AlikeRootCauses) -> Candidate:
+    """Return the candidate of real waits, which a log shows by its counters or by pasted stacks."""
+    job = graph.job
+    candidate = explain_root_causes(graph, alike)
+    if alike.first_node.thread is None:
+        candidate = _as_sure_as_counters_allow(job, candidate)
+    candidate = with_failed_allocations(job.log, candidate)
+    if signal.kind == "blocked" and only_suspects_wait(candidate, alike.waiters):
+        return unless_every_rank(job, candidate, alike.waiters)
+    return with_errors(job, alike.as_the_first(), candidate)
+
+
+def _as_sure_as_counters_allow(job: JobView, candidate: Candidate) -> Candidate:
+    """Add the lines that the counters come from, and claim no more than a log can show."""
+    timed_out = bool(job.log.of("timeout"))
+    facts = list(candidate.facts)
+    if not timed_out:
+        facts += launched(job.log, candidate.divergence)
+    facts.append(Fact("counted", quotes=_counter_lines(job, candidate)))
+    candidate = candidate._replace(facts=facts)
+
+    if timed_out and candidate.divergence and not _are_outnumbered(job.log, candidate):
+        candidate = candidate._replace(suspects=())
+    # Without a time-out, a rank that is behind may only have written its log later.
+    is_sure = candidate.cause == "collective_mismatch" or (timed_out and candidate.cause == "rank_stuck")
+    return candidate if is_sure else candidate._replace(basis="inferred")
+
+
+def _are_outnumbered(log: Log, candidate: Candidate) -> bool:
+    """Whether enough ranks disagree with the suspects. Where repeated lines were folded, ranks cannot be counted."""
+    peers = set(candidate.involved) - set(candidate.suspects)
+    return len(peers) >= _MIN_PEERS_PER_SUSPECT * len(candidate.suspects) and not log.of("folded")
+
+
+def _counter_lines(job: JobView, candidate: Candidate) -> list[Quote]:
+    """Return the line that gives each rank's counters, with a suspect's first."""
+    quotes = []
+    for rank in (*candidate.suspects[:1], *sorted(candidate.involved)):
+        history = job.ranks[rank].history if rank in job.ranks else None
+        if history is None:
+            continue
+        quote = history.pending[0].quote if history.pending else history.groups[0].quote
+        if quote:
+            quotes.append(quote)
+    return quotes
