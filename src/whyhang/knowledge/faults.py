@@ -2,8 +2,11 @@
 
 import re
 import signal
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
 
+from whyhang.knowledge.words import Words
 from whyhang.model import Event
 
 # Exit statuses are as `subprocess` gives them: the negative of the signal that ended the process.
@@ -37,41 +40,60 @@ NO_WAKE_UPS = frozenset(
 """Signals whose handlers end no wait: they are for ending, for a child that is examined anyway, or the C library's."""
 
 Repair = Literal["reboot", "reset", "nvlink", "restart"]
+REPAIRS: dict[Repair, str] = {
+    "restart": "Restart the job. If it comes back on any GPU, suspect a kernel: rerun with CUDA_LAUNCH_BLOCKING=1.",
+    "reset": "Reset the GPU (`nvidia-smi --gpu-reset`) or reboot. If it comes back, take the node out of service.",
+    "reboot": "Reboot the host, and check that GPU's power, cooling and PCIe seating. Until then, run on other nodes.",
+    "nvlink": "Check `nvidia-smi nvlink --errorcounters`, reset the GPUs, and run on other nodes if it comes back.",
+}
+"""The next step for each repair."""
 
 
-class Xid(NamedTuple):
+@dataclass(frozen=True)
+class Xid:
     """What a code of NVIDIA's driver means."""
 
     fault: str
+    """A short name, which several codes may share."""
     repair: Repair
     """The least that mends it. A program's own bug can raise the codes that a restart mends."""
+    description: str
+    """What the GPU did, as the rest of a sentence about it."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.fault, self.repair))
 
 
 XID_OFF_THE_BUS = 79
 XIDS = {
-    XID_OFF_THE_BUS: Xid("off_the_bus", "reboot"),
-    48: Xid("double_bit", "reset"),
-    95: Xid("uncontained", "reset"),
-    140: Xid("unrecovered", "reset"),
-    64: Xid("remap", "reset"),
-    74: Xid("nvlink", "nvlink"),
-    144: Xid("nvlink", "nvlink"),
-    145: Xid("nvlink", "nvlink"),
-    149: Xid("nvlink", "nvlink"),
-    119: Xid("gsp", "reset"),
-    120: Xid("gsp", "reset"),
-    62: Xid("controller", "reset"),
-    109: Xid("context_switch", "reset"),
-    143: Xid("initialisation", "reset"),
-    94: Xid("contained", "restart"),
-    8: Xid("stopped", "restart"),
-    13: Xid("exception", "restart"),
-    31: Xid("page_fault", "restart"),
-    32: Xid("command_stream", "restart"),
+    XID_OFF_THE_BUS: Xid("off_the_bus", "reboot", "has fallen off the bus"),
+    48: Xid("double_bit", "reset", "had a double-bit ECC error"),
+    95: Xid("uncontained", "reset", "had an uncontained memory error"),
+    140: Xid("unrecovered", "reset", "had an unrecovered ECC error"),
+    64: Xid("remap", "reset", "failed to remap a bad memory row"),
+    74: Xid("nvlink", "nvlink", "had an NVLink error"),
+    144: Xid("nvlink", "nvlink", "had an NVLink error"),
+    145: Xid("nvlink", "nvlink", "had an NVLink error"),
+    149: Xid("nvlink", "nvlink", "had an NVLink error"),
+    119: Xid("gsp", "reset", "has GSP firmware that does not answer"),
+    120: Xid("gsp", "reset", "has GSP firmware that does not answer"),
+    62: Xid("controller", "reset", "has a halted micro-controller"),
+    109: Xid("context_switch", "reset", "timed out in a context switch"),
+    143: Xid("initialisation", "reset", "failed to initialise"),
+    94: Xid("contained", "restart", "had a contained memory error"),
+    8: Xid("stopped", "restart", "stopped processing"),
+    13: Xid("exception", "restart", "raised an exception in a kernel"),
+    31: Xid("page_fault", "restart", "had a memory page fault"),
+    32: Xid("command_stream", "restart", "was sent a corrupt command stream"),
 }
 """Codes from NVIDIA's Xid catalogue, gravest first."""
 XIDS_WITHOUT_CAUSE = frozenset({43, 45, 63, 92, 154})
 """Codes that only follow another fault, or record a repair."""
+WORDS = {
+    **{f"xid_{xid.fault}": Words(summary=xid.description) for xid in XIDS.values()},
+    **{f"repair_{repair}": Words(next_steps=[step]) for repair, step in REPAIRS.items()},
+}
+"""The words of the faults and their repairs, by `Fact.kind`."""
 
 _DOMAIN = r"[0-9A-Fa-f]{4,8}:"
 _BUS_AND_DEVICE = r"[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}(?:\.\d)?"

@@ -33,3 +33,5 @@ SIGNAL_TYPES = tuple(
 """Every kind of failure signal, in order of precedence."""
 FAILURE_EVENT_TYPES = tuple(row for row in SIGNAL_TYPES if isinstance(row, FailureEventType))
 """The kinds of event that are themselves failure signals, in order of precedence."""
+WORDS = {name: row.words for name, row in ROWS.items() if row.words}
+"""The words of the rows, by `Fact.kind`."""

@@ -1,6 +1,10 @@
 """Differences between the ranks: as torch and Horovod report them, and as counters and stacks show them."""
 
 from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, SignalType, Source, Tier
+from whyhang.knowledge.events.fragments import MISMATCH_WORDS
+from whyhang.knowledge.events.nccl import COMM
+from whyhang.knowledge.next_steps import RERUN, SAME_CALLS, TAKE_STACKS
+from whyhang.knowledge.words import Words
 
 _RANKS = r"\d{1,6}(?:, \d{1,6}){0,2000}"
 _FINGERPRINT = (
@@ -9,6 +13,9 @@ _FINGERPRINT = (
     r"(?: , TensorShape=\[(?P<shape>[\d,\s]{0,200})\], TensorDtypes=(?P<dtype>\w{1,20}))?"
 )
 
+
+_LATE = [TAKE_STACKS, "If it has fewer or more batches than the others, even them out or use DDP's join().", RERUN]
+_LAUNCHER = "{% if ranks %}{{ ranks | capfirst }}{% elif event.pid %}Process {{ event.pid }}{% endif %}"
 
 # One rank's call, as TORCH_DISTRIBUTED_DEBUG=DETAIL prints it when the calls differ.
 FINGERPRINT = FailureEventType(
@@ -21,6 +28,13 @@ FINGERPRINT = FailureEventType(
     counts="if_derived",
     tier=Tier.DETECTED_MISMATCH,
     position=10,
+    words=Words(
+        summary=(
+            'Torch detected a mismatch between collectives: {{ parts | join("; ") }}.'
+            "{% if not ranks %} The log cannot say which side went wrong.{% endif %}"
+        ),
+        next_steps=[SAME_CALLS, RERUN],
+    ),
 )
 
 # DDP found that the ranks' models differ.
@@ -32,6 +46,15 @@ MODEL_DIFFERS = FailureEventType(
     counts="before_time_outs",
     tier=Tier.DETECTED_MISMATCH,
     position=20,
+    words=Words(
+        summary=(
+            "DDP found that the ranks built different models, or were in different collectives: a mismatch. The rank "
+            "that fails is only the one that noticed."
+        ),
+        next_steps=[
+            "Build the same model on every rank. Look for a size or a layer that depends on the rank or its data."
+        ],
+    ),
 )
 
 # Gloo received more than the collective expects.
@@ -46,6 +69,7 @@ SIZE_MISMATCH = FailureEventType(
     counts="before_time_outs",
     tier=Tier.DETECTED_MISMATCH,
     position=30,
+    words=MISMATCH_WORDS,
 )
 
 # The ranks that torch's desync report finds inside a collective.
@@ -79,6 +103,13 @@ DESYNC_LATE = FailureEventType(
     counts="if_derived",
     tier=Tier.LATE_RANK,
     position=20,
+    words=Words(
+        summary=(
+            "Torch's desync report says that {{ others }} did not join {% if event.seq %}collective #{{ event.seq }}"
+            "{% else %}any collective{% endif %}."
+        ),
+        next_steps=_LATE,
+    ),
 )
 
 # The ranks that did not reach a monitored barrier.
@@ -99,6 +130,14 @@ BARRIER_LATE = FailureEventType(
     counts="if_derived",
     tier=Tier.LATE_RANK,
     position=30,
+    words=Words(
+        summary=(
+            "{{ others | capfirst }} did not reach a monitored barrier"
+            "{% if event.timeout_ms %} within {{ event.timeout_ms | duration_from_ms }}{% endif %}"
+            ". The others name rank 0 only because it coordinates the barrier."
+        ),
+        next_steps=_LATE,
+    ),
 )
 
 # A rank reached a monitored barrier that then failed.
@@ -144,6 +183,9 @@ HOROVOD_LATE = SignalType(
     shows="wait",
     tier=Tier.LATE_RANK,
     position=40,
+    words=Words(
+        summary="Horovod's operations are stalled: {{ others }} never submitted them (missing ranks).", next_steps=_LATE
+    ),
 )
 
 # Different ranks are missing from Horovod's stalled operations.
@@ -154,6 +196,10 @@ HOROVOD_DIFFERS = SignalType(
     tier=Tier.LATE_RANK,
     position=50,
     firm=False,
+    words=Words(
+        summary="Horovod's operations are stalled: the ranks submitted different tensors.",
+        next_steps=[SAME_CALLS, TAKE_STACKS],
+    ),
 )
 
 # Horovod is stalled, and its report does not single out a rank.
@@ -164,6 +210,10 @@ HOROVOD_STALLED = SignalType(
     tier=Tier.LATE_RANK,
     position=60,
     firm=False,
+    words=Words(
+        summary="Horovod's operations are stalled: only some ranks submitted them.",
+        next_steps=[SAME_CALLS, TAKE_STACKS],
+    ),
 )
 
 # The watchdogs' lines put the ranks in different collectives at one number.
@@ -191,6 +241,10 @@ CALLS_DIFFER = SignalType(
     shows="wait",
     tier=Tier.COUNTS_DIFFER,
     position=30,
+    words=Words(
+        summary="The processes launched different collectives at opCount {{ number | hex }}: a mismatch.",
+        next_steps=[RERUN],
+    ),
 )
 
 # NCCL's lines show a process of unknown rank behind the others.
@@ -201,6 +255,11 @@ CALLS_LAG = SignalType(
     tier=Tier.COUNTS_DIFFER,
     position=40,
     firm=False,
+    quotes=(COMM,),
+    words=Words(
+        summary=(_LAUNCHER + " has launched fewer collectives than others. A running job can read so too."),
+        next_steps=[TAKE_STACKS],
+    ),
 )
 
 # A pasted stack waits for something other than its peers.

@@ -1,6 +1,9 @@
 """What Ray, vLLM and SGLang say about their workers."""
 
 from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, Source, Tier
+from whyhang.knowledge.events.fragments import CHECK_HOST_MEMORY
+from whyhang.knowledge.next_steps import LOOK_AGAIN, TAKE_STACKS
+from whyhang.knowledge.words import Words
 
 # A serving engine timed out waiting for a step.
 ENGINE_STUCK = FailureEventType(
@@ -18,6 +21,14 @@ ENGINE_STUCK = FailureEventType(
     tier=Tier.TIME_OUT,
     position=40,
     firm=False,
+    words=Words(
+        summary=(
+            "The serving engine timed out waiting for a step"
+            "{% if event.seconds %} of {{ event.seconds }} s{% endif %}"
+            " to end. Its workers are stuck or slow, and this does not say which."
+        ),
+        next_steps=[TAKE_STACKS, "If it was still compiling or loading, raise that timeout."],
+    ),
 )
 
 # vLLM is waiting for its workers.
@@ -34,6 +45,10 @@ ENGINE_WAITS = FailureEventType(
     tier=Tier.ENGINE_WAIT,
     position=20,
     firm=False,
+    words=Words(
+        summary="vLLM is waiting for its workers. They are stuck, or still compiling or loading.",
+        next_steps=[TAKE_STACKS],
+    ),
 )
 
 # Ray is waiting for resources.
@@ -54,6 +69,10 @@ UNPLACED = FailureEventType(
     tier=Tier.ENGINE_WAIT,
     position=10,
     firm=False,
+    words=Words(
+        summary="Ray is waiting for resources that the cluster does not have free.",
+        next_steps=["Compare what `ray status` lists under Demands with what is free, and ask for fewer GPUs or CPUs."],
+    ),
 )
 
 # A worker died without an error.
@@ -77,6 +96,15 @@ WORKER_LOST = FailureEventType(
     tier=Tier.LOST_PEER,
     position=20,
     firm=False,
+    words=Words(
+        summary=(
+            "{% if ranks %}{{ ranks | capfirst }}"
+            "{% elif event.pid %}Worker {{ event.pid }}"
+            "{% else %}A worker{% endif %}"
+            " died without an error, as one does that is killed or crashes."
+        ),
+        next_steps=["Read that worker's own log.", *CHECK_HOST_MEMORY],
+    ),
 )
 
 # Ray Train says which process is which rank.
@@ -93,4 +121,15 @@ FOLDED = EventType(
     name="folded",
     patterns=(LinePattern(Source.JOB, r"\[repeated \d{1,9}x across cluster\]", cues=("across cluster",)),),
     added_fields=("limit",),
+    words=Words(
+        summary="That makes it a victim, and the log cannot say of whom.",
+        next_steps=[
+            (
+                "{% if event.limit %}Only {{ event.limit }} such lines were read: pass fewer nodes' logs."
+                "{% else %}Ray folded lines that differ only in their numbers, so silence proves nothing: set "
+                "RAY_DEDUP_LOGS=0.{% endif %}"
+            ),
+            *LOOK_AGAIN,
+        ],
+    ),
 )

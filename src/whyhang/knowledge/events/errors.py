@@ -1,7 +1,9 @@
 """The errors and crashes of the job's own processes. `knowledge/reasons.py` says which signal a message is."""
 
 from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, SignalType, Source, Tier
-from whyhang.knowledge.events.fragments import NCCL2_TAG, WATCHDOG_ENDED, WATCHDOG_TAG
+from whyhang.knowledge.events.fragments import CUDA_REPORTS_LATE, NCCL2_TAG, WATCHDOG_ENDED, WATCHDOG_TAG
+from whyhang.knowledge.next_steps import ALL_LOGS, NO_WORKERS, RERUN
+from whyhang.knowledge.words import Words
 
 LOADER_DIED_MESSAGE = r"DataLoader worker \(pid(?:\(s\))? \d{1,9}[^)]{0,200}\) (?:is killed|exited unexpectedly)"
 _CUDA_ERROR = r"(?:CUDA|HIP) error: (?!out of)(?P<reason>[\w\x20-]{1,80})"
@@ -37,6 +39,8 @@ _LAST_WORDS = {
 """How the last words of a process begin, each with its cues."""
 
 
+_SKIP_TOGETHER = "Let the error end the job, or have all ranks agree to skip the step with an all_reduce of a flag."
+
 # An exception. Most are read from tracebacks, by `readers/logs/tracebacks.py`.
 ERROR = EventType(
     name="error",
@@ -69,6 +73,13 @@ CUT_OFF = FailureEventType(
     tier=Tier.UNEXPLAINED_FAILURE,
     position=70,
     firm=False,
+    words=Words(
+        summary=(
+            "A traceback{% if ranks %} of {{ ranks }}{% endif %}"
+            " is cut off before its last line, which gives the reason."
+        ),
+        next_steps=[ALL_LOGS],
+    ),
 )
 
 # What a dying process prints in place of a traceback, or before one.
@@ -100,6 +111,10 @@ CRASH = FailureEventType(
     counts="if_derived",
     tier=Tier.DEATH,
     position=40,
+    words=Words(
+        summary='{{ ranks | capfirst or "A process" }} crashed in native code.',
+        next_steps=["Start from the library at the top of the stack that follows that line."],
+    ),
 )
 
 # A DataLoader's worker died.
@@ -115,6 +130,12 @@ LOADER_DIED = FailureEventType(
     counts="if_derived",
     tier=Tier.LOADER_FAILURE,
     position=10,
+    words=Words(
+        next_steps=[
+            NO_WORKERS,
+            "Workers are mostly killed for memory: lower num_workers, and check `df -h /dev/shm` and `dmesg`.",
+        ]
+    ),
 )
 
 # A DataLoader's worker did not deliver in time.
@@ -128,6 +149,7 @@ LOADER_TIMEOUT = FailureEventType(
     counts="if_derived",
     tier=Tier.LOADER_FAILURE,
     position=20,
+    words=Words(next_steps=[NO_WORKERS]),
 )
 
 # An error of CUDA or HIP. As a signal, it stands for those that no program can bring about.
@@ -149,6 +171,12 @@ CUDA_ERROR = FailureEventType(
     counts="if_derived",
     tier=Tier.OWN_ERROR,
     position=10,
+    words=Words(
+        next_steps=[
+            CUDA_REPORTS_LATE,
+            "Look for Xid lines in `dmesg -T`. If it is always the same GPU, suspect that GPU.",
+        ]
+    ),
 )
 
 # A rank died of an error of CUDA or HIP that the program or its installation can cause.
@@ -158,6 +186,7 @@ CUDA_BUG = SignalType(
     shows="end",
     tier=Tier.OWN_ERROR,
     position=20,
+    words=Words(next_steps=[CUDA_REPORTS_LATE]),
 )
 
 # A process ran out of memory.
@@ -179,6 +208,7 @@ OUT_OF_MEMORY = FailureEventType(
     counts="if_derived",
     tier=Tier.OWN_ERROR,
     position=30,
+    words=Words(next_steps=["Use less memory at that line: a smaller batch, or a cap on the longest input."]),
 )
 
 # The driver refused memory to torch's allocator, which may then free its cache and succeed.
@@ -192,6 +222,13 @@ ALLOCATION_FAILED = EventType(
         ),
     ),
     count_repeats=True,
+    words=Words(
+        summary=(
+            '{{ ranks | capfirst }} also ran out of memory on {{ ranks | by_count("its GPU", "their GPUs") }}, which '
+            "may be harmless: torch frees its cache and tries again."
+        ),
+        next_steps=["Check whether the job catches an out-of-memory error and skips the step on that rank alone."],
+    ),
 )
 
 # DDP raised an error because some parameters got no gradient.
@@ -201,6 +238,11 @@ UNUSED_PARAMETERS = SignalType(
     shows="end",
     tier=Tier.OWN_ERROR,
     position=40,
+    words=Words(
+        next_steps=[
+            ("Some parameters got no gradient: use them all in the loss, or pass find_unused_parameters=True to DDP.")
+        ]
+    ),
 )
 
 # A rank died of any other error of its own.
@@ -210,6 +252,7 @@ DIED = SignalType(
     shows="end",
     tier=Tier.OWN_ERROR,
     position=50,
+    words=Words(next_steps=["Fix that error; what the other ranks and the launcher print follows from it."]),
 )
 
 # A rank caught an error, and the others timed out.
@@ -219,6 +262,14 @@ CAUGHT = SignalType(
     shows="end",
     tier=Tier.CAUGHT_ERROR,
     position=10,
+    words=Words(
+        summary=(
+            'and carried on while {{ ranks or "the others" }} timed out waiting.'
+            "{% if others %} {{ others | capfirst }} alone reports no timeout, so it was probably that "
+            "one.{% endif %}"
+        ),
+        next_steps=[_SKIP_TOGETHER],
+    ),
 )
 
 # A rank caught an error, and no progress follows.
@@ -229,4 +280,7 @@ CAUGHT_LAST = SignalType(
     tier=Tier.CAUGHT_ERROR,
     position=20,
     firm=False,
+    words=Words(
+        summary="and no progress follows. If it skipped a step alone, the others wait for it.", next_steps=[RERUN]
+    ),
 )

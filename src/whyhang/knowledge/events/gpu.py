@@ -2,6 +2,8 @@
 
 from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, SignalType, Source, Tier
 from whyhang.knowledge.faults import BUS_ID, XID_OFF_THE_BUS
+from whyhang.knowledge.next_steps import TAKE_STACKS
+from whyhang.knowledge.words import Words
 from whyhang.model import Event
 
 # NVIDIA's driver reports an error, by its code in `knowledge/faults.py`.
@@ -42,6 +44,15 @@ GPU_FAULT = SignalType(
     tier=Tier.HARDWARE_FAULT,
     position=10,
     of_the_machine=True,
+    quotes=(XID, GPU_LOST),
+    words=Words(
+        summary=(
+            "{% if event.bus_id %}GPU {{ event.bus_id }}{% else %}A GPU{% endif %}"
+            "{% if hosts %} on {{ hosts }}{% endif %} "
+            '{% if event.code %}{{ parts | join("; ") }} (Xid {{ event.code }})'
+            "{% else %}is lost to the driver{% endif %}.{% if ranks %} It is used by {{ ranks }}.{% endif %}"
+        )
+    ),
 )
 
 # A GPU has a fault that a program can cause, or it is not known to be the job's.
@@ -71,6 +82,16 @@ IOMMU_FAULT = FailureEventType(
     tier=Tier.HARDWARE_FAULT,
     position=20,
     of_the_machine=True,
+    words=Words(
+        summary=(
+            "The IOMMU refuses transfers of GPU {{ event.bus_id }}, so peer-to-peer (P2P) traffic between GPUs does "
+            "not arrive."
+        ),
+        next_steps=[
+            "Confirm by rerunning with NCCL_P2P_DISABLE=1.",
+            "Then turn off the IOMMU and PCI ACS in the BIOS, or boot with iommu=pt.",
+        ],
+    ),
 )
 
 # The IOMMU refuses a device's transfers. These lines name no driver, so they count only for a bus id that other lines
@@ -98,6 +119,16 @@ GPU_RESET = FailureEventType(
     position=10,
     firm=False,
     of_the_machine=True,
+    words=Words(
+        summary="The amdgpu driver reset GPU {{ event.bus_id }}.",
+        next_steps=[
+            (
+                "If it is always this GPU, suspect it. If not, rerun with AMD_SERIALIZE_KERNEL=3 to find a kernel "
+                "that never ends."
+            ),
+            "Check that the time of this line (`dmesg -T`) falls within the job.",
+        ],
+    ),
 )
 
 # The two rows of one GPU in nvidia-smi's table, with or without the table's rules.
@@ -125,6 +156,14 @@ IDLE_GPU = SignalType(
     tier=Tier.PROCESS_STATE,
     position=60,
     firm=False,
+    quotes=(GPU,),
+    words=Words(
+        summary=(
+            "GPU {{ event.index }} is idle at 0% while {{ number }} others read 100%, as GPUs do that wait in NCCL. "
+            "The process on GPU {{ event.index }} is the suspect; a GPU's number is not a rank."
+        ),
+        next_steps=[TAKE_STACKS],
+    ),
 )
 
 # The GPUs are busy at low power, as they are while they wait in NCCL. A healthy job can read the same.
@@ -135,6 +174,9 @@ SPINNING_GPUS = SignalType(
     tier=Tier.PROCESS_STATE,
     position=70,
     firm=False,
+    words=Words(
+        summary="{{ number }} GPUs read 100% at low power, as GPUs do that wait in NCCL.", next_steps=[TAKE_STACKS]
+    ),
 )
 
 

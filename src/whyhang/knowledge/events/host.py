@@ -1,6 +1,8 @@
 """What people paste about the host: dmesg, ps and collect_env."""
 
 from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, SignalType, Source, Tier
+from whyhang.knowledge.next_steps import TAKE_STACKS
+from whyhang.knowledge.words import Words
 
 # The kernel's OOM killer ended a process.
 KERNEL_OOM = EventType(
@@ -36,6 +38,17 @@ MOUNT_SILENT = SignalType(
     tier=Tier.HOST_TROUBLE,
     position=20,
     firm=False,
+    quotes=(MOUNT,),
+    words=Words(
+        summary=(
+            'The file server {{ event.server }} stopped answering {{ hosts or "this host" }}, so a rank that uses it '
+            "waits."
+        ),
+        next_steps=[
+            "Check the mount with `ls` on that node, and that the time of this line falls within the job.",
+            "Copy the data to a local disk.",
+        ],
+    ),
 )
 
 # The kernel says that a task has long been in uninterruptible sleep.
@@ -78,6 +91,11 @@ SUSPENDED = SignalType(
     shows="wait",
     tier=Tier.PROCESS_STATE,
     position=20,
+    quotes=(PS,),
+    words=Words(
+        summary="Process {{ event.pid }} is suspended (state T).",
+        next_steps=["Resume it with `kill -CONT {{ event.pid }}`."],
+    ),
 )
 
 # A process is in state D.
@@ -88,6 +106,14 @@ IN_KERNEL = SignalType(
     tier=Tier.PROCESS_STATE,
     position=40,
     firm=False,
+    quotes=(PS,),
+    words=Words(
+        summary=(
+            "Process {{ event.pid }} is blocked inside the kernel (state D): on a file system, a mount or the GPU "
+            "driver."
+        ),
+        next_steps=["`sudo cat /proc/{{ event.pid }}/stack`, or the call trace in dmesg, says which.", TAKE_STACKS],
+    ),
 )
 
 # A process is in state Z.
@@ -98,6 +124,11 @@ DEFUNCT = SignalType(
     tier=Tier.PROCESS_STATE,
     position=50,
     firm=False,
+    quotes=(PS,),
+    words=Words(
+        summary="Process {{ event.pid }} has exited (defunct), and its parent has not noticed.",
+        next_steps=[TAKE_STACKS],
+    ),
 )
 
 # A version or a model of GPU, from nvidia-smi or collect_env.

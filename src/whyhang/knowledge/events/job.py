@@ -1,6 +1,10 @@
 """The job's own progress and stacks, and how far a log gets that shows nothing wrong."""
 
 from whyhang.knowledge.events import EventType, LinePattern, SignalType, Source, Tier
+from whyhang.knowledge.next_steps import ALL_LOGS, LOOK_AGAIN, NO_P2P, RERUN, TAKE_STACKS
+from whyhang.knowledge.words import Words
+
+_LINKS = [TAKE_STACKS, NO_P2P, RERUN]
 
 # A line of training. A `BAR` that speaks of training becomes one too.
 PROGRESS = EventType(
@@ -118,6 +122,7 @@ RECOVERED = EventType(
 # The log holds a report that whyhang printed.
 WHYHANG_REPORT = EventType(
     name="whyhang_report",
+    words=Words(summary="The job went on after {{ line }}"),
 )
 
 # The log ends as the allocator fails for a second time.
@@ -128,6 +133,13 @@ ENDS_OUT_OF_MEMORY = SignalType(
     tier=Tier.LOG_END,
     position=10,
     firm=False,
+    words=Words(
+        summary=(
+            'The log ends as {{ ranks or "the job" }} runs out of memory on a GPU, and shows no error. If the error '
+            "was caught, the other ranks or threads may be waiting for the one that had it."
+        ),
+        next_steps=LOOK_AGAIN,
+    ),
 )
 
 # The log ends as torch begins to build an extension.
@@ -138,6 +150,14 @@ ENDS_BUILDING = SignalType(
     tier=Tier.LOG_END,
     position=20,
     firm=False,
+    quotes=(EXTENSIONS_ROOT,),
+    words=Words(
+        summary=(
+            "The log ends as torch begins to build an extension. That takes minutes, or for ever where a killed run "
+            "has left its lock."
+        ),
+        next_steps=["If no compiler is running, delete the `lock` files under {{ event.folder }}.", TAKE_STACKS],
+    ),
 )
 
 # The log shows progress.
@@ -148,6 +168,10 @@ ENDS_TRAINING = SignalType(
     tier=Tier.LOG_END,
     position=30,
     firm=False,
+    words=Words(
+        summary="The job advances until its log ends, with no error. A silent hang would look the same.",
+        next_steps=LOOK_AGAIN,
+    ),
 )
 
 # A communicator began to initialise, and did not finish.
@@ -158,6 +182,13 @@ ENDS_IN_INIT = SignalType(
     tier=Tier.LOG_END,
     position=40,
     firm=False,
+    words=Words(
+        summary=(
+            "NCCL began to initialise and did not finish: not every rank came, or they cannot reach each other."
+            "{% if others %} No such line is shown for {{ others }}.{% endif %}"
+        ),
+        next_steps=[TAKE_STACKS, "Check NCCL_SOCKET_IFNAME, and that every rank's log has `Init START`.", NO_P2P],
+    ),
 )
 
 # NCCL printed a warning that no other signal describes.
@@ -168,6 +199,9 @@ ENDS_WARNED = SignalType(
     tier=Tier.LOG_END,
     position=50,
     firm=False,
+    words=Words(
+        summary="NCCL printed a warning that is not known to be harmless, and then the log ends.", next_steps=LOOK_AGAIN
+    ),
 )
 
 # A communicator was aborted.
@@ -178,6 +212,10 @@ ENDS_TORN_DOWN = SignalType(
     tier=Tier.LOG_END,
     position=60,
     firm=False,
+    words=Words(
+        summary="NCCL was torn down, as it is after an error or at an exit. The job's own stderr says which.",
+        next_steps=[ALL_LOGS, RERUN],
+    ),
 )
 
 # NCCL initialised.
@@ -188,6 +226,10 @@ ENDS_INITIALISED = SignalType(
     tier=Tier.LOG_END,
     position=70,
     firm=False,
+    words=Words(
+        summary="NCCL initialised without an error, and then the log ends. That proves neither a hang nor health.",
+        next_steps=_LINKS,
+    ),
 )
 
 # The ranks met at the store.
@@ -198,6 +240,10 @@ ENDS_MET = SignalType(
     tier=Tier.LOG_END,
     position=80,
     firm=False,
+    words=Words(
+        summary="The ranks met, and the log ends before any training: the first collective may not get through.",
+        next_steps=_LINKS,
+    ),
 )
 
 # NCCL began to start up.
@@ -208,6 +254,10 @@ ENDS_STARTING = SignalType(
     tier=Tier.LOG_END,
     position=90,
     firm=False,
+    words=Words(
+        summary="NCCL began to start up, and the log ends before any `Init COMPLETE`.",
+        next_steps=[TAKE_STACKS, "Check that NCCL_SOCKET_IFNAME names an interface that joins the nodes.", NO_P2P],
+    ),
 )
 
 # The log ends with what a program prints as it exits.
@@ -218,6 +268,10 @@ ENDS_EXITING = SignalType(
     tier=Tier.LOG_END,
     position=100,
     firm=False,
+    words=Words(
+        summary="The log ends with what a program prints as it exits. The log does not say whether its work was done.",
+        next_steps=[ALL_LOGS],
+    ),
 )
 
 # The log shows nothing of the above.
@@ -228,4 +282,5 @@ ENDS_BLANK = SignalType(
     tier=Tier.LOG_END,
     position=110,
     firm=False,
+    words=Words(summary="The log shows no hang and no failure, and no progress either.", next_steps=LOOK_AGAIN),
 )

@@ -2,6 +2,8 @@
 
 from whyhang.knowledge.events import EventType, LinePattern, SignalType, Source, Tier
 from whyhang.knowledge.events.fragments import HOST
+from whyhang.knowledge.next_steps import LOOK_AGAIN
+from whyhang.knowledge.words import Words
 
 _SIGNAL = r"(?P<signal>SIG[A-Z]{2,6}?(?=[^A-Z]|$))"
 _GAP = r"[\s\S]{0,120}?"
@@ -174,6 +176,9 @@ KILLED = SignalType(
     shows="end",
     tier=Tier.DEATH,
     position=10,
+    words=Words(
+        next_steps=["If nobody sent that signal, set PYTHONFAULTHANDLER=1 to see the line on which it crashes."]
+    ),
 )
 
 # A rank exited with a status other than 0, with no error.
@@ -183,6 +188,7 @@ EXITED = SignalType(
     shows="end",
     tier=Tier.DEATH,
     position=20,
+    words=Words(next_steps=["Read the end of its own output."]),
 )
 
 # A rank finished while the others still needed it.
@@ -192,6 +198,7 @@ FINISHED_EARLY = SignalType(
     shows="end",
     tier=Tier.EARLY_DEPARTURE,
     position=20,
+    words=Words(summary="{{ ranks | capfirst }} finished early."),
 )
 
 # The launcher got SIGHUP.
@@ -201,6 +208,10 @@ HUNG_UP = SignalType(
     shows="end",
     tier=Tier.ENDED_FROM_OUTSIDE,
     position=20,
+    words=Words(
+        summary="The launcher got SIGHUP and ended the ranks: its terminal or SSH session closed.",
+        next_steps=["Start the job in tmux, or with `setsid`; torchrun acts on SIGHUP even under nohup."],
+    ),
 )
 
 # The launcher got SIGTERM.
@@ -211,6 +222,13 @@ TERMINATED = SignalType(
     tier=Tier.ENDED_FROM_OUTSIDE,
     position=50,
     firm=False,
+    words=Words(
+        summary="The launcher got SIGTERM from outside, and ended the ranks. That may have been to end a hang.",
+        next_steps=[
+            ("Ask the scheduler why (`sacct -j JOB`, `kubectl describe pod`): a time limit, pre-emption, or memory."),
+            *LOOK_AGAIN,
+        ],
+    ),
 )
 
 # The launcher or a rank was interrupted.
@@ -221,6 +239,10 @@ INTERRUPTED = SignalType(
     tier=Tier.ENDED_FROM_OUTSIDE,
     position=60,
     firm=False,
+    words=Words(
+        summary="The launcher was interrupted. Its own traceback says nothing of where the worker ranks were.",
+        next_steps=LOOK_AGAIN,
+    ),
 )
 
 # A process exited with a status, and the log does not say why.
@@ -251,6 +273,7 @@ RELAYED = SignalType(
     tier=Tier.UNEXPLAINED_FAILURE,
     position=50,
     firm=False,
+    words=Words(summary="A worker failed, and its parent says only {{ error }}."),
 )
 
 # The job failed, and no process that was seen failed of its own accord.
@@ -261,4 +284,8 @@ JOB_FAILED = SignalType(
     tier=Tier.UNEXPLAINED_FAILURE,
     position=90,
     firm=False,
+    words=Words(
+        summary="The job {{ status }}, and no process seen here failed of its own accord.",
+        next_steps=["Read the job's own output, from the first error on."],
+    ),
 )

@@ -1,6 +1,9 @@
 """NCCL's own lines (NCCL_DEBUG): its communicators, and what it cannot set up within a node."""
 
 from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, SignalType, Source, Tier
+from whyhang.knowledge.events.fragments import MISMATCH_WORDS
+from whyhang.knowledge.next_steps import TAKE_STACKS
+from whyhang.knowledge.words import Words
 
 _HARMLESS = r"libibverbs|[Pp]lugin|libnccl-|No device found|dlvsym|closed by localRank|NET/OFI|NUMA auto|Missing"
 """Warnings after which NCCL goes on."""
@@ -90,6 +93,7 @@ NCCL_MISMATCH = FailureEventType(
     counts="before_time_outs",
     tier=Tier.DETECTED_MISMATCH,
     position=40,
+    words=MISMATCH_WORDS,
 )
 
 # Two ranks use one GPU.
@@ -109,6 +113,12 @@ NCCL_DUPLICATE = FailureEventType(
     counts="before_time_outs",
     tier=Tier.NCCL_WARNING,
     position=20,
+    words=Words(
+        summary="Two ranks use the same GPU.",
+        next_steps=[
+            ("Call torch.cuda.set_device(local_rank) before the first collective, and start no more ranks than GPUs.")
+        ],
+    ),
 )
 
 # Two processes claim one rank.
@@ -122,6 +132,12 @@ NCCL_RANK_TWICE = FailureEventType(
     counts="before_time_outs",
     tier=Tier.NCCL_WARNING,
     position=30,
+    words=Words(
+        summary="Two processes claim the same rank.",
+        next_steps=[
+            "Give each node its own node rank, and start each rank once: by srun or by a launcher, not by both."
+        ],
+    ),
 )
 
 # NCCL cannot get shared memory.
@@ -141,6 +157,13 @@ NCCL_SHM = FailureEventType(
     counts="before_time_outs",
     tier=Tier.NCCL_WARNING,
     position=40,
+    words=Words(
+        summary="NCCL cannot get shared memory: /dev/shm is too small or full.",
+        next_steps=[
+            "Give the container more: --shm-size=1g or --ipc=host; in Kubernetes, a Memory emptyDir at /dev/shm.",
+            "NCCL_SHM_DISABLE=1 avoids it, at some cost in speed.",
+        ],
+    ),
 )
 
 # NCCL cannot attach to a peer's shared memory.
@@ -154,6 +177,13 @@ NCCL_SHM_MISSING = FailureEventType(
     counts="before_time_outs",
     tier=Tier.NCCL_WARNING,
     position=50,
+    words=Words(
+        summary="NCCL cannot attach to a peer's shared memory: the segment is not in /dev/shm.",
+        next_steps=[
+            "Let the ranks of a node share one /dev/shm (--ipc=host), and set RemoveIPC=no in logind.conf.",
+            "Check that the peer was still alive. NCCL_SHM_DISABLE=1 avoids shared memory, at some cost in speed.",
+        ],
+    ),
 )
 
 # NCCL cannot set up NVLink SHARP. It goes on without in 2.27.3 to 2.28.9 (`nvls.cc`).
@@ -168,6 +198,10 @@ NCCL_NVLS = FailureEventType(
     counts="before_time_outs",
     tier=Tier.NCCL_WARNING,
     position=60,
+    words=Words(
+        summary="NCCL cannot set up NVLink SHARP (NVLS), which points at the Fabric Manager or the NVSwitches.",
+        next_steps=["NCCL_NVLS_ENABLE=0 runs without it. Have the node's Fabric Manager checked and restarted."],
+    ),
 )
 
 # The ranks cannot share GPU memory.
@@ -187,6 +221,12 @@ NCCL_IPC = FailureEventType(
     counts="before_time_outs",
     tier=Tier.NCCL_WARNING,
     position=120,
+    words=Words(
+        summary="The ranks cannot share GPU memory with each other (IPC).",
+        next_steps=[
+            ("Run the ranks of a node in one container, with --ipc=host. On ROCm, try HSA_ENABLE_IPC_MODE_LEGACY=0.")
+        ],
+    ),
 )
 
 # A CUDA call inside NCCL failed. NCCL ignores some such errors (`CUDACHECKIGNORE` in `checks.h`). As a signal, it
@@ -207,6 +247,7 @@ NCCL_CUDA = FailureEventType(
     tier=Tier.CUDA_FAILURE_IN_NCCL,
     position=10,
     firm=False,
+    words=Words(summary="A CUDA call inside NCCL failed: {{ event.reason }}."),
 )
 
 # A CUDA call inside NCCL failed for a reason that a program can bring about.
@@ -225,6 +266,11 @@ NCCL_PEER = SignalType(
     shows="end",
     tier=Tier.NCCL_WARNING,
     position=130,
+    quotes=(NCCL_CUDA,),
+    words=Words(
+        summary="NCCL cannot use peer-to-peer (P2P) access between two GPUs: {{ event.reason }}.",
+        next_steps=["NCCL_P2P_DISABLE=1 runs without it."],
+    ),
 )
 
 # A rank died of an error from NCCL that does not say where the fault lies.
@@ -235,6 +281,10 @@ NCCL_ERROR = SignalType(
     tier=Tier.UNEXPLAINED_FAILURE,
     position=10,
     firm=False,
+    words=Words(
+        summary='{{ ranks | capfirst or "A rank" }} got an error from NCCL, which does not say where the fault lies.',
+        next_steps=["Rerun with NCCL_DEBUG=INFO: its WARN lines say which call failed."],
+    ),
 )
 
 # NCCL refused a call as invalid.
@@ -245,6 +295,13 @@ NCCL_MISUSED = SignalType(
     tier=Tier.UNEXPLAINED_FAILURE,
     position=20,
     firm=False,
+    words=Words(
+        summary='NCCL refused a call of {{ ranks or "a rank" }} as invalid, which is the program\'s fault.',
+        next_steps=[
+            ("Give each rank a GPU of its own, with torch.cuda.set_device(local_rank), before the first collective."),
+            "Rerun with NCCL_DEBUG=WARN, which says what was invalid.",
+        ],
+    ),
 )
 
 # RCCL warns of a setting without which it can hang.
@@ -257,4 +314,8 @@ RCCL_SETTING = FailureEventType(
     tier=Tier.HINT,
     position=50,
     firm=False,
+    words=Words(
+        summary="RCCL warns that {{ event.setting }} is not set, without which it can hang.",
+        next_steps=["Set {{ event.setting }}.", TAKE_STACKS],
+    ),
 )

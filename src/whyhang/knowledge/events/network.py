@@ -2,6 +2,7 @@
 
 from whyhang.knowledge.events import FailureEventType, LinePattern, SignalType, Source, Tier
 from whyhang.knowledge.events.fragments import NCCL_PEER
+from whyhang.knowledge.words import Words
 
 _REASON = r"(?P<reason>[A-Z][a-z]{1,20}(?:\x20[a-z]{1,20}\b){0,4})"
 _OFI_FAILS = (
@@ -10,6 +11,14 @@ _OFI_FAILS = (
 )
 """The fatal warnings of aws-ofi-nccl 1.4 to 1.21. After its others, NCCL goes on with another network."""
 
+
+_INTERFACE = "Name the interface that joins the nodes, as in NCCL_SOCKET_IFNAME=eth0, and check the firewall."
+_FABRIC = [
+    "Test the fabric between the two hosts with `ibstat` and `ib_write_bw`; on RoCE, check NCCL_IB_GID_INDEX.",
+    "Check that the peer was still alive. NCCL_NET=Socket rules InfiniBand out; NCCL_IB_TIMEOUT=22 waits longer.",
+]
+_UNLOCK = "Raise it: `ulimit -l unlimited`, or --ulimit memlock=-1 in Docker."
+_TRANSFER = 'An InfiniBand transfer between {{ hosts or "this host" }} and {{ event.peer or "a peer" }}'
 
 # An InfiniBand adapter reports a fault of its own.
 IB_EVENT = FailureEventType(
@@ -30,6 +39,12 @@ IB_EVENT = FailureEventType(
     counts="if_derived",
     tier=Tier.NCCL_WARNING,
     position=10,
+    words=Words(
+        summary='The InfiniBand adapter of {{ names or "a host" }} reports a {{ event.what }}.',
+        next_steps=[
+            ("Check that host's adapter, cable and switch port (`ibstat`, `dmesg -T`), and run without it meanwhile.")
+        ],
+    ),
 )
 
 # An InfiniBand queue had a fatal error.
@@ -42,6 +57,7 @@ IB_QUEUE = FailureEventType(
     counts="before_time_outs",
     tier=Tier.NCCL_WARNING,
     position=70,
+    words=Words(summary="An InfiniBand queue had a fatal error. The fault may be at either end.", next_steps=_FABRIC),
 )
 
 # An InfiniBand transfer failed.
@@ -60,6 +76,10 @@ IB_COMPLETION = FailureEventType(
     counts="if_derived",
     tier=Tier.BROKEN_LINK,
     position=20,
+    words=Words(
+        summary=(_TRANSFER + " failed (status {{ event.code }}). The fault may be at either end or between them."),
+        next_steps=_FABRIC,
+    ),
 )
 
 # An InfiniBand transfer failed because the peer did not answer.
@@ -69,6 +89,13 @@ IB_TIMEOUT = SignalType(
     shows="end",
     tier=Tier.BROKEN_LINK,
     position=10,
+    quotes=(IB_COMPLETION,),
+    words=Words(
+        summary=(
+            _TRANSFER + " ended in a timeout: the peer did not answer. The fault may be at either end or between them."
+        ),
+        next_steps=_FABRIC,
+    ),
 )
 
 # NCCL cannot register memory for InfiniBand.
@@ -84,6 +111,13 @@ NCCL_MEMLOCK = FailureEventType(
     counts="before_time_outs",
     tier=Tier.NCCL_WARNING,
     position=80,
+    words=Words(
+        summary="NCCL cannot register memory for InfiniBand, mostly because the limit on locked memory is low.",
+        next_steps=[
+            _UNLOCK,
+            "If it is unlimited already, try NCCL_NET_GDR_LEVEL=LOC: GPU memory needs the nvidia-peermem module.",
+        ],
+    ),
 )
 
 # libibverbs warns that little memory may be locked.
@@ -96,6 +130,10 @@ MEMLOCK_LOW = FailureEventType(
     tier=Tier.HINT,
     position=60,
     firm=False,
+    words=Words(
+        summary="Only {{ event.limit }} bytes may be locked, too few for InfiniBand: see `ulimit -l`.",
+        next_steps=[_UNLOCK],
+    ),
 )
 
 # NCCL cannot set up an InfiniBand connection. It retries ibv_modify_qp from 2.24.3 (`ibvwrap.cc`).
@@ -110,6 +148,7 @@ NCCL_VERBS = FailureEventType(
     counts="before_time_outs",
     tier=Tier.NCCL_WARNING,
     position=100,
+    words=Words(summary="NCCL cannot set up an InfiniBand connection.", next_steps=_FABRIC),
 )
 
 # NCCL's libfabric plugin failed.
@@ -123,6 +162,19 @@ NCCL_FABRIC = FailureEventType(
     counts="before_time_outs",
     tier=Tier.NCCL_WARNING,
     position=110,
+    words=Words(
+        summary="NCCL's libfabric plugin (NET/OFI: EFA or Slingshot) failed.",
+        next_steps=[
+            (
+                "Check that the peer was still alive, that `fi_info` lists the adapters on every node, and that "
+                "`ulimit -l` is unlimited."
+            ),
+            (
+                "On EFA, the nodes must share a subnet, and a security group that lets all their traffic in and out. "
+                "NCCL_NET=Socket rules the plugin out."
+            ),
+        ],
+    ),
 )
 
 # NCCL finds no network interface.
@@ -136,6 +188,7 @@ NCCL_INTERFACE = FailureEventType(
     counts="before_time_outs",
     tier=Tier.NCCL_WARNING,
     position=90,
+    words=Words(summary="NCCL finds no network interface to use.", next_steps=[_INTERFACE]),
 )
 
 # NCCL gave up connecting to a peer.
@@ -158,6 +211,10 @@ NCCL_CONNECT = FailureEventType(
     counts="if_derived",
     tier=Tier.BROKEN_LINK,
     position=30,
+    words=Words(
+        summary='NCCL cannot connect to {{ event.peer or "its peer" }}: {{ event.reason or "it timed out" }}.',
+        next_steps=[_INTERFACE, "If the address is right, look in that node's log for a rank that had already ended."],
+    ),
 )
 
 # NCCL is still trying to connect to a peer.
@@ -177,4 +234,8 @@ NCCL_RETRY = FailureEventType(
     tier=Tier.UNFINISHED_START_UP,
     position=30,
     firm=False,
+    words=Words(
+        summary="NCCL keeps trying to connect to a peer ({{ event.reason }}), and nothing follows.",
+        next_steps=[_INTERFACE],
+    ),
 )

@@ -1,10 +1,22 @@
 """What NCCL's RAS service reports. `readers/ras.py` makes these events, from a live answer or from a pasted one."""
 
 from whyhang.knowledge.events import EventType, FailureEventType, SignalType, Tier
+from whyhang.knowledge.words import Words
 
 _FIELDS = ("comm", "size", "comm_rank", "gpu")
 """What is known of the rank that an event is about. `comm_rank` counts within the communicator."""
 
+
+_MEMBER = (
+    "{% if ranks %}{{ ranks | capfirst }}"
+    "{% elif event.pid and hosts %}Process {{ event.pid }} on {{ hosts }}"
+    "{% else %}A rank{% endif %}"
+)
+_ITS_NODE = "On that node, look at the process (`ps -o stat,wchan -p PID`), the end of its log, and `dmesg -T`."
+_ASK_AGAIN = [
+    "Run `ncclras` again in a minute: a healthy job differs for moments, a hung one shows the same counts.",
+    "Take the stack of each rank that is behind, with `whyhang attach` or `py-spy dump --pid PID`.",
+]
 
 # Every rank answers, and all have launched the same collectives.
 RAS_OK = EventType(
@@ -27,6 +39,10 @@ RAS_MISSING = FailureEventType(
     tier=Tier.RAS_REPORT,
     position=20,
     of_the_machine=True,
+    words=Words(
+        summary=(_MEMBER + " does not answer NCCL's RAS service: it is unresponsive, so suspended, dead or cut off."),
+        next_steps=[_ITS_NODE],
+    ),
 )
 
 # The service considers all the missing ranks dead.
@@ -37,6 +53,8 @@ RAS_DEAD = SignalType(
     tier=Tier.RAS_REPORT,
     position=10,
     of_the_machine=True,
+    quotes=(RAS_MISSING,),
+    words=Words(summary=(_MEMBER + " is considered dead by NCCL's RAS service."), next_steps=[_ITS_NODE]),
 )
 
 # A rank has launched fewer collectives than others.
@@ -51,6 +69,13 @@ RAS_BEHIND = FailureEventType(
     tier=Tier.RAS_REPORT,
     position=30,
     of_the_machine=True,
+    words=Words(
+        summary=(
+            _MEMBER + " stopped at {{ event.op }} operation {{ event.count }}, while the others have launched "
+            "{{ any_event.others }} and wait."
+        ),
+        next_steps=_ASK_AGAIN,
+    ),
 )
 
 # One reading shows several ranks behind. A running job has some ranks one call behind at any moment.
@@ -80,6 +105,10 @@ RAS_UNEVEN = SignalType(
     position=30,
     firm=False,
     of_the_machine=True,
+    words=Words(
+        summary="The ranks have launched different numbers of collectives, and no one rank is behind the rest.",
+        next_steps=_ASK_AGAIN,
+    ),
 )
 
 # A rank's communicator is in another state than its peers'.
@@ -101,6 +130,10 @@ RAS_MISMATCH = SignalType(
     position=40,
     firm=False,
     of_the_machine=True,
+    words=Words(
+        summary="NCCL's RAS service finds the ranks of a communicator at different points (MISMATCH).",
+        next_steps=_ASK_AGAIN,
+    ),
 )
 
 # A rank reports an error of NCCL.
@@ -115,4 +148,8 @@ RAS_ERROR = FailureEventType(
     position=20,
     firm=False,
     of_the_machine=True,
+    words=Words(
+        summary=(_MEMBER + " reports an NCCL error."),
+        next_steps=["Read the NCCL WARN lines of that rank (NCCL_DEBUG=WARN); the fault may lie with its peer."],
+    ),
 )

@@ -1,6 +1,8 @@
 """The ranks' meeting at start-up: the store, gloo's mesh, and the launchers' own rendezvous."""
 
 from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, SignalType, Source, Tier
+from whyhang.knowledge.next_steps import ALL_LOGS, SAME_JOB, TAKE_STACKS
+from whyhang.knowledge.words import Words
 
 _HEAD_COUNT = (
     r" rank: <member>,(?: for)? key:[^(]{1,120}\(world_size=<world>, (?:worker_count|num_workers_joined)=<joined>"
@@ -30,6 +32,10 @@ PORT_TAKEN = FailureEventType(
     counts="always",
     tier=Tier.FAILED_RENDEZVOUS,
     position=10,
+    words=Words(
+        summary="The store cannot listen: its address is already in use.",
+        next_steps=["End what is left of the earlier job (`ss -ltnp` shows it), or choose another MASTER_PORT."],
+    ),
 )
 
 # A rank waits at the store for the others to join.
@@ -111,6 +117,15 @@ MEMBER_STARTED = FailureEventType(
     counts="if_derived",
     tier=Tier.UNFINISHED_START_UP,
     position=50,
+    words=Words(
+        summary=(
+            '{{ ranks | capfirst or "A rank" }} of {{ event.world }} began to initialise, and the log shows no others.'
+        ),
+        next_steps=[
+            SAME_JOB,
+            ("Under Slurm, --ntasks-per-node must equal the devices of a node, and the command must start with srun."),
+        ],
+    ),
 )
 
 # A rank timed out while connecting to the store.
@@ -195,6 +210,10 @@ MESH_FAILED = FailureEventType(
     counts="always",
     tier=Tier.FAILED_RENDEZVOUS,
     position=50,
+    words=Words(
+        summary="Gloo's ranks met at the store but cannot connect to each other.",
+        next_steps=["Name the interface that joins the nodes, as in GLOO_SOCKET_IFNAME=eth0, and check /etc/hosts."],
+    ),
 )
 
 # A rank failed to get a key that another should have put in the store.
@@ -218,6 +237,13 @@ KEY_TIMEOUT = FailureEventType(
     counts="if_derived",
     tier=Tier.FAILED_RENDEZVOUS,
     position=60,
+    words=Words(
+        summary=(
+            '{{ ranks | capfirst or "A rank" }} waited at the store until its timeout for another, which had not '
+            "come to make the group."
+        ),
+        next_steps=[TAKE_STACKS, "If one rank works alone at start-up, raise the timeout."],
+    ),
 )
 
 # A rank lost its connection to the store.
@@ -238,6 +264,13 @@ STORE_GONE = FailureEventType(
     tier=Tier.UNEXPLAINED_FAILURE,
     position=60,
     firm=False,
+    words=Words(
+        summary=(
+            '{{ ranks | capfirst or "A rank" }} lost the store, so its host has ended: rank 0, or the first node\'s '
+            "launcher."
+        ),
+        next_steps=["Read the end of the first node's log.", ALL_LOGS],
+    ),
 )
 
 # The rendezvous of torchrun's agents failed.
@@ -279,4 +312,8 @@ JOIN_FAILED = SignalType(
     shows="end",
     tier=Tier.UNFINISHED_START_UP,
     position=10,
+    words=Words(
+        summary='{{ ranks | capfirst or "A rank" }} could not meet the others at the store: {{ error }}.',
+        next_steps=[SAME_JOB, "Look in rank 0's log for an earlier error."],
+    ),
 )

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from whyhang.knowledge.events.tiers import Tier
+from whyhang.knowledge.words import Words
 from whyhang.model import Cause, Event
 
 _LAST_POSITION = 1000
@@ -81,6 +82,8 @@ class Row:
 
     name: str
     """Unique among all rows. An event's is saved as `Event.kind`, and so can never change."""
+    words: Words | None = None
+    """The sentences for a `Fact` whose kind is this name. None where the analysis states other facts in its place."""
 
     def __repr__(self) -> str:
         return self.name.upper()
@@ -182,6 +185,8 @@ class SignalType(Row):
     """False where another reading is open, so that a finding from it counts as inferred."""
     of_the_machine: bool = False
     """It holds beside any other finding, and never says that a job failed which is seen to have ended well."""
+    quotes: tuple[EventType, ...] = ()
+    """The other kinds of event whose fields its words use."""
 
     @property
     def precedence(self) -> tuple[Tier, int, str]:
@@ -200,3 +205,7 @@ class FailureEventType(EventType, SignalType):
 
     counts: Literal["always", "before_time_outs", "if_derived"]
     """When its events give a finding: always, only if no time-out precedes them, or when code in `analysis` says so."""
+
+    def __post_init__(self) -> None:
+        if self.counts != "if_derived" and self.words is None:
+            raise ValueError(f"The row {self.name!r} gives a finding, and so needs words.")

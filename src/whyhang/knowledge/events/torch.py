@@ -7,6 +7,8 @@ and that rank, but no operation, number or size. Their forms are those of torch 
 
 from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, SignalType, Source, Tier
 from whyhang.knowledge.events.fragments import NCCL2_TAG, NCCL_PEER, WATCHDOG_ENDED, WATCHDOG_TAG
+from whyhang.knowledge.next_steps import ALL_LOGS, RERUN, TAKE_STACKS
+from whyhang.knowledge.words import Words
 
 _WORK_TAG = r"\[(?:PG GUID (?P<guid>\w{1,64}?) (?:\((?P<name>[^()]{0,64})\) )?)?Rank <member>\] "
 """The tag of a single operation. From torch 2.14 on it names the group too."""
@@ -20,6 +22,12 @@ _WORK = (
     r"(?:, Timeout\(ms\)=<timeout_ms>)?"
 )
 
+
+_SOURCE = "rank {{ event.source }}{% if names %} of group {{ names }}{% endif %}"
+_WAITED = (
+    '{{ ranks | capfirst or "A rank" }} waited until the timeout'
+    "{% if event.timeout_ms %} of {{ event.timeout_ms | duration_from_ms }}{% endif %} in"
+)
 
 # A collective on NCCL timed out. `repeat` marks a line that only quotes the watchdog's own.
 TIMEOUT = EventType(
@@ -134,6 +142,14 @@ WATCHDOG_STUCK = FailureEventType(
     tier=Tier.TIME_OUT,
     position=20,
     firm=False,
+    words=Words(
+        summary=(
+            'The NCCL watchdog of {{ ranks or "a rank" }} got stuck'
+            "{% if any_event.seconds %} for {{ any_event.seconds }} s{% endif %}"
+            " and missed its heartbeat. That happens to waiting ranks too, and the line names no collective."
+        ),
+        next_steps=[TAKE_STACKS, "If the job has long blocking calls, raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC.", RERUN],
+    ),
 )
 
 # A thread kept the GIL while the job was taken down.
@@ -147,6 +163,10 @@ GIL_HELD = FailureEventType(
     tier=Tier.TIME_OUT,
     position=30,
     firm=False,
+    words=Words(
+        summary='In {{ ranks or "a rank" }}, a thread kept the GIL while the job was taken down.',
+        next_steps=["While it hangs, `whyhang attach` or `py-spy dump --pid PID` shows which thread has the GIL."],
+    ),
 )
 
 # Another rank signalled an error of an operation, which may be a time-out. `source` counts within the group.
@@ -166,6 +186,10 @@ REMOTE_ERROR = FailureEventType(
     tier=Tier.LOST_PEER,
     position=10,
     firm=False,
+    words=Words(
+        summary=("The first error was on " + _SOURCE + ". If that was a timeout, it is only a victim."),
+        next_steps=[("Read the log of " + _SOURCE + ", from its first error on."), ALL_LOGS],
+    ),
 )
 
 # A send or a receive on gloo timed out.
@@ -217,6 +241,8 @@ TIMED_OUT = SignalType(
     tier=Tier.TIME_OUT,
     position=10,
     firm=False,
+    quotes=(TIMEOUT, GLOO_TIMEOUT),
+    words=Words(summary=(_WAITED + ' {{ names or "a collective" }}.')),
 )
 
 # Ranks lost a peer, and nothing says what became of it.
@@ -227,6 +253,20 @@ LOST_PEER = SignalType(
     tier=Tier.LOST_PEER,
     position=30,
     firm=False,
+    quotes=(PEER_GONE,),
+    words=Words(
+        summary=(
+            '{{ ranks | capfirst or "A rank" }} lost the connection to a peer'
+            "{% if event.peer %} at {{ event.peer }}{% endif %}: another rank exited, finished early or was killed"
+            "{% if others %}. {{ others | capfirst }} alone reports no such error"
+            "{% else %}, or a link broke{% endif %}."
+        ),
+        next_steps=[
+            "Read the end of the other ranks' logs, and `dmesg -T` on their hosts for a kill for memory.",
+            "If the peer simply finished first, give the ranks equally many batches and end with a barrier.",
+            ALL_LOGS,
+        ],
+    ),
 )
 
 # A rank died of SIGABRT. That may be a crash, or what the watchdog or gloo does to a victim.
@@ -236,4 +276,10 @@ ABORTED = SignalType(
     shows="end",
     tier=Tier.EARLY_DEPARTURE,
     position=10,
+    words=Words(
+        summary=(
+            '{{ ranks | with_verb("was", "were") | capfirst }} killed by SIGABRT. That may be a crash, or what '
+            "another rank's mistake in a collective leads to."
+        )
+    ),
 )
