@@ -63,6 +63,9 @@ class Xid:
     def __iter__(self) -> Iterator[Any]:
         return iter((self.fault, self.repair))
 
+    def __getitem__(self, index: int) -> Any:
+        return (self.fault, self.repair)[index]
+
 
 XID_OFF_THE_BUS = 79
 XIDS = {

@@ -117,12 +117,12 @@ END = EventType(
 # The last wait or error in a file that later progress has cancelled.
 RECOVERED = EventType(
     name="recovered",
+    words=Words(summary="The job went on after {{ line }}"),
 )
 
 # The log holds a report that whyhang printed.
 WHYHANG_REPORT = EventType(
     name="whyhang_report",
-    words=Words(summary="The job went on after {{ line }}"),
 )
 
 # The log ends as the allocator fails for a second time.
