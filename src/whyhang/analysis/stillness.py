@@ -9,8 +9,9 @@ from typing import NamedTuple
 from whyhang.analysis.live.states import JobView
 from whyhang.knowledge.devices import is_computing
 from whyhang.knowledge.stacks import operation_in
-from whyhang.model import Process, State
+from whyhang.model import Kind, Process, State
 from whyhang.model.process import HOUSEKEEPING_BYTES_PER_S
+from whyhang.model.states import BACKWARD
 
 
 class Worker(NamedTuple):
@@ -18,7 +19,7 @@ class Worker(NamedTuple):
 
     state: State
     ago_s: float
-    """Since it last did."""
+    """The time since it last worked."""
 
     @property
     def may_go_on(self) -> bool:
@@ -28,7 +29,7 @@ class Worker(NamedTuple):
 
 
 def workers_in(job: JobView) -> list[Worker]:
-    """Whatever has worked during the stall, the latest first."""
+    """Return whatever has worked during the stall, the latest first."""
     workers: list[Worker] = []
     for process in job.processes:
         if process.state == "alive":
@@ -53,11 +54,11 @@ def _threads_at_work(job: JobView, process: Process) -> Iterator[Worker]:
 
 
 def _may_spin(state: State) -> bool:
-    """A thread that waits for a collective or for its GPU can use a whole core for that."""
-    return state.kind in ("collective", "device") or operation_in(state.stack) not in (None, "backward")
+    """Whether a thread waits for a collective or for its GPU, for which it can use a whole core."""
+    return state.kind in (Kind.COLLECTIVE, Kind.DEVICE) or operation_in(state.stack) not in (None, BACKWARD)
 
 
 def _gpu_at_work(job: JobView, process: Process) -> Iterator[Worker]:
     ago_s = 0.0 if process.uses_gpu and is_computing(job, process) else process.gpu_worked_ago_s
     if ago_s is not None:
-        yield Worker(State("process", process, rank=job.rank_of(process)), ago_s)
+        yield Worker(State(Kind.PROCESS, process, rank=job.rank_of(process)), ago_s)

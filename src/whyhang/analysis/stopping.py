@@ -12,7 +12,7 @@ Hold = Literal["no_proof", "time_out", "work_beside_a_proof", "work"]
 
 
 def hold_on(evidence: Evidence) -> Hold | None:
-    """None if the job may be stopped. The stall's patience is the one that stopping takes."""
+    """Return what keeps a job from being stopped, or None if it may be. The stall has the patience for stopping."""
     stall = evidence.stall
     judgement, graph, _ = judge_worlds(evidence)
     if stall is None or not judgement.is_hung:
@@ -22,13 +22,22 @@ def hold_on(evidence: Evidence) -> Hold | None:
     if not stall.timed_out and _awaits_a_time_out(graph, stall):
         return "time_out"
     if is_beyond_doubt(graph, stall):
-        works = any(worker.may_go_on and worker.ago_s < lately_s(graph, stall) for worker in graph.workers)
-        return "work_beside_a_proof" if works and stall.quiet_for_s < stall.patience_s else None
-    works = any(worker.ago_s < stall.patience_s for worker in graph.workers)
-    return "work" if works else None
+        # Work elsewhere in the job delays the stop, but only until patience runs out.
+        if stall.quiet_for_s < stall.patience_s and _has_work_under_way(graph, stall):
+            return "work_beside_a_proof"
+        return None
+    if any(worker.ago_s < stall.patience_s for worker in graph.workers):
+        return "work"
+    return None
+
+
+def _has_work_under_way(graph: Graph, stall: Stall) -> bool:
+    """Whether anything has worked lately and can go on by itself."""
+    return any(worker.may_go_on and worker.ago_s < lately_s(graph, stall) for worker in graph.workers)
 
 
 def _awaits_a_time_out(graph: Graph, stall: Stall) -> bool:
+    """Whether a thread is in a collective with a short time-out, which the job may mean to catch."""
     operations = [node.operation for node in graph.operations if node.operation]
     waiters = [waiter for operation in operations for waiter in operation.waiters]
     return any(has_yet_to_time_out(graph.job, waiter, stall) for waiter in waiters)

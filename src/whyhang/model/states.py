@@ -1,4 +1,4 @@
-"""What a thread or a process is doing, and how we know."""
+"""What a thread or a process is doing, and how that is known."""
 
 import dataclasses
 from typing import Literal
@@ -16,11 +16,20 @@ WaitKind = Literal[
     "poll", "shutdown", "native", "gil", "device", "running", "unknown", "event_loop", "awaits", "actor", "idle_actor",
 ]  # fmt: skip
 Basis = Literal["observed", "reported", "inferred"]
-"""Only what was observed makes a proof: a log reports, and is no snapshot."""
+"""How a state is known. Only what was observed makes a proof: a log reports, and is no snapshot."""
 GPU_WAIT = "a GPU sync"
 """The operation of a host that waits for its device, where nothing says what that is running."""
-RENDEZVOUS = frozenset({"init_process_group", "new_group"})
-TRANSFERS = frozenset({"send", "recv"})
+HANDLE_WAIT = "wait"
+"""The operation of a thread that waits for a handle, where nothing says of which call."""
+BACKWARD = "backward"
+"""The operation of a thread in a backward pass, which may or may not hold a collective."""
+NEW_GROUP = "new_group"
+RENDEZVOUS = frozenset({"init_process_group", NEW_GROUP})
+"""The operations in which ranks meet to form a group."""
+OTHER_HALF = {"send": "recv", "recv": "send"}
+"""The call by which a peer answers each transfer."""
+TRANSFERS = frozenset(OTHER_HALF)
+"""The operations between two ranks."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -29,34 +38,45 @@ class Position:
 
     call: Call
     pending: Pending | None = None
-    """None where only the stack says so."""
+    """The rank's record of the operation. None where only the stack shows it."""
     peer: int | None = None
+    """The global rank at the other end of a transfer."""
     on_device: bool = False
+    """Whether a device runs the operation, so that the host may have gone on."""
     presumed: bool = False
-    """It was issued, but whether it has finished is not known."""
+    """Whether the operation is only presumed to be unfinished. It is known to have been issued."""
     merely_open: bool = False
-    """Nothing shows that this is what the thread waits for."""
+    """Whether the operation is unfinished, but nothing shows that it is what the thread waits for."""
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class State:
+    """What one thread, task or process is doing."""
+
     kind: Kind
     process: Process | None = None
     thread: Thread | None = None
     rank: int | None = None
-    """Of the process, or of the rank that started it."""
+    """The rank of the process, or of the process that started it."""
     wait: Wait = NO_WAIT
+    """What the thread is blocked in. A thread of `Kind.COLLECTIVE` has one too."""
     position: Position | None = None
+    """The operation that the thread waits in."""
     basis: Basis = "observed"
     routine: bool = False
-    """It only wakes on a timer, to go round a loop that has no end in sight."""
+    """Whether the thread only wakes on a timer, to go round a loop that has no end in sight."""
 
     def __post_init__(self) -> None:
         self.kind = _Kind(self.kind)
 
+    @property
+    def is_in_its_wait(self) -> bool:
+        """Whether `wait` describes it: it is a thread or a task, and is in no collective."""
+        return self.kind == self.wait.kind
+
     def has(self, flag: WaitFlag) -> bool:
         """Whether this is a thread or a task outside any collective, whose wait has that flag."""
-        return self.kind == self.wait.kind and self.wait.has(flag)
+        return self.is_in_its_wait and self.wait.has(flag)
 
     @property
     def is_vague(self) -> bool:

@@ -53,6 +53,7 @@ class Kind(str, enum.Enum):
     UNSEEN = "unseen"
     """A rank or a process of which the evidence shows nothing."""
     VICTIM = "victim"
+    """A rank of a job that is over, which waited or lost its peer. It is described, but is no node."""
     ORIGIN = "origin"
     SIGN = "sign"
 
@@ -155,6 +156,11 @@ class WaitType:
     """The cause of a hang whose root cause waits like this. None leaves it to the kind, or to the circumstances."""
     sampled_as: Doing = ""
     """What a sample of this kind of wait counts as, in the search for stragglers. Only a general row's is read."""
+
+    awaited: str = ""
+    """The template of what follows "waits for". Its one variable is `target`. Empty leaves it to the kind."""
+    remedy: str = ""
+    """The template of the next step, with the variables of `wording/context.py`. Empty leaves it to the kind."""
 
     def __repr__(self) -> str:
         return f"<WaitType {self.name}>"

@@ -1,6 +1,10 @@
 """Waits for something outside the process: a child, a pipe, a socket, a store, a file or a person."""
 
+from whyhang.knowledge.waits.remedies import EMPTY_THE_QUEUE, SET_THE_KEY
 from whyhang.model.waits import FramePattern, Kind, WaitFlag, WaitType
+
+_PROMPT = "Answer the prompt, or remove the `breakpoint()` or `input()`."
+_PIPED_PROMPT = _PROMPT + " To debug one rank of a job, use `torch.distributed.breakpoint()`."
 
 CHILD = WaitType(
     name="child",
@@ -10,12 +14,18 @@ CHILD = WaitType(
     task_frames=(FramePattern("asyncio/subprocess.py"),),
     flags=(WaitFlag.USUAL_IN_A_LAUNCHER,),
     sampled_as="child",
+    awaited="a child process to end",
 )
 EXTENSION_LOCK = WaitType(
     name="extension_lock",
     kind=Kind.POLL,
     frames=(FramePattern("file_baton.py", depth=2),),
     cause="blocked_io",
+    awaited="the lock file of an extension that is built on first use",
+    remedy=(
+        "If no other process is building it, a killed run left it behind: delete the `lock` file under {{ "
+        'event.folder or "~/.cache/torch_extensions" }}.'
+    ),
 )
 
 PIPE = WaitType(
@@ -25,32 +35,47 @@ PIPE = WaitType(
     flags=(WaitFlag.SHOWN_BY_A_STACK, WaitFlag.WOKEN_BY_OTHERS, WaitFlag.MAY_NEED_A_CHILD),
     cause="blocked_io",
     sampled_as="child",
+    awaited="data from a pipe",
+    remedy=(
+        "Read a child's stdout and stderr while it runs (`communicate()`, a thread), or send them to a file. For a "
+        "read, see why the other end neither writes nor closes."
+    ),
 )
 CHILD_OUTPUT = WaitType(
     name="child_output",
     kind=Kind.PIPE,
     frames=(FramePattern("subprocess.py", depth=2),),
     frames_are_a_fallback=True,
+    awaited="a child process or its pipe",
 )
 FULL_PIPE = WaitType(
     name="full_pipe",
     kind=Kind.PIPE,
+    awaited="someone to read a full pipe",
 )
 PIPED_PROMPT = WaitType(
     name="piped_prompt",
     kind=Kind.PIPE,
+    awaited="an answer to a prompt (stdin is a pipe)",
+    remedy=_PIPED_PROMPT,
 )
 PIPED_DEBUGGER = WaitType(
     name="piped_debugger",
     kind=Kind.PIPE,
+    awaited="an answer to a debugger's prompt (stdin is a pipe)",
+    remedy=_PIPED_PROMPT,
 )
 PROCESS_QUEUE_READER = WaitType(
     name="process_queue_reader",
     kind=Kind.PIPE,
+    awaited="someone to read a multiprocessing queue (a pipe)",
+    remedy=EMPTY_THE_QUEUE,
 )
 PROCESS_QUEUE_ITEM = WaitType(
     name="process_queue_item",
     kind=Kind.PIPE,
+    awaited="an item from a multiprocessing queue (a pipe)",
+    remedy="See why its producer ended or stopped without saying so, and give `get` a time-out.",
 )
 
 SOCKET = WaitType(
@@ -64,23 +89,30 @@ SOCKET = WaitType(
     flags=(WaitFlag.SHOWN_BY_A_STACK, WaitFlag.SERVED_ELSEWHERE),
     cause="blocked_io",
     sampled_as="io",
+    awaited="data from a socket",
+    remedy="See whether the other end is alive, and give the call a time-out.",
 )
 ACCEPT = WaitType(
     name="accept",
     kind=Kind.SOCKET,
     task_frames=(FramePattern("asyncio/base_events.py", ("serve_forever",)),),
+    awaited="a connection to its socket",
 )
 CONNECT = WaitType(
     name="connect",
     kind=Kind.SOCKET,
+    awaited="a socket to connect",
 )
 SOCKET_ROOM = WaitType(
     name="socket_room",
     kind=Kind.SOCKET,
+    awaited="room in a socket",
 )
 ZEROMQ = WaitType(
     name="zeromq",
     kind=Kind.SOCKET,
+    awaited="a ZeroMQ socket",
+    remedy="See why the other end does not answer, and give the socket a time-out (`RCVTIMEO`).",
 )
 
 STORE = WaitType(
@@ -88,6 +120,8 @@ STORE = WaitType(
     kind=Kind.STORE,
     is_general=True,
     flags=(WaitFlag.WEAK_ROOT_CAUSE, WaitFlag.BUSY_WHILE_WAITING),  # It polls the store.
+    awaited="{% if target %}the key `{{ target }}`{% else %}a key{% endif %} in the distributed store",
+    remedy=SET_THE_KEY,
 )
 
 DISK = WaitType(
@@ -95,10 +129,13 @@ DISK = WaitType(
     kind=Kind.DISK,
     is_general=True,
     cause="blocked_io",
+    awaited="{% if target %}I/O on {{ target }}{% else %}a disk or mount{% endif %}",
+    remedy="See whether the mount answers (`ls` on it), or who should open the other end of the named pipe.",
 )
 OPEN = WaitType(
     name="open",
     kind=Kind.DISK,
+    awaited='{{ target or "a file" }} to open (a named pipe, or a mount that does not answer)',
 )
 
 PROMPT = WaitType(
@@ -106,13 +143,17 @@ PROMPT = WaitType(
     kind=Kind.PROMPT,
     is_general=True,
     cause="blocked_io",
+    awaited="a person to answer a prompt on {{ target }}",
+    remedy=_PROMPT,
 )
 DEBUGGER = WaitType(
     name="debugger",
     kind=Kind.PROMPT,
+    awaited="a person to answer a debugger's prompt on {{ target }}",
 )
 NOTEBOOK = WaitType(
     name="notebook",
     kind=Kind.PROMPT,
     flags=(WaitFlag.RESTS_BY_DESIGN,),
+    awaited="the next cell to be run",
 )

@@ -5,6 +5,7 @@ import functools
 from whyhang.knowledge.native_frames import NativeStack, matches
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import has
+from whyhang.knowledge.torch_frames import in_rpc_sync, is_in_torch_future
 from whyhang.knowledge.waits import native, outside, threads
 from whyhang.knowledge.waits.table import WAIT_TYPES, make_wait
 from whyhang.model import Stack, Syscall, Thread
@@ -74,13 +75,13 @@ def refine_native_wait(wait: Wait, thread: Thread) -> Wait:
     """Return the wait of a thread in native code, with the variety that its native or Python frames show."""
     row = type_of_native_wait(thread.native_stack)
     if row is None:
-        if wait.kind is Kind.NATIVE and has(thread.stack, "distributed/rpc/api.py", "rpc_sync"):
+        if wait.kind is Kind.NATIVE and in_rpc_sync(thread.stack):
             row = native.RPC
-        elif has(thread.stack[:1], "torch/futures/__init__.py"):
+        elif is_in_torch_future(thread.stack):
             row = native.TORCH_FUTURE
         else:
             return wait
-    if row.kind is not Kind.NATIVE:
+    if row.kind is not Kind.NATIVE:  # The frames show another kind of wait altogether.
         return make_wait(row)
     return Wait(general=wait.general, type=row, target=wait.target, endless=wait.endless)
 

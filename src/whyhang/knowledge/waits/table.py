@@ -27,7 +27,7 @@ def cause_of(states: Sequence[State], deepest: State) -> Cause | None:
     causes = [own_cause]
     for state in states:
         is_overruled = own_cause is not None and state is deepest
-        if state.kind == state.wait.kind and not is_overruled:
+        if state.is_in_its_wait and not is_overruled:
             causes.append(state.wait.general.cause)
     for cause in causes:
         if cause not in (None, "lock_deadlock"):

@@ -1,4 +1,4 @@
-"""Who waits for whom, and what lies at the bottom."""
+"""Who waits for whom, and the root causes that the waits lead to."""
 
 from whyhang.analysis.live.graph.build import Graph
 from whyhang.analysis.live.graph.nodes import Node, Operation

@@ -2,48 +2,85 @@
 
 from collections.abc import Callable
 
-from whyhang.analysis.live.graph import actors, servers, tasks, threads
+from whyhang.analysis.live.graph import actors, native, processes, servers, tasks, threads
 from whyhang.analysis.live.graph.nodes import Node
-from whyhang.analysis.live.graph.proofs import has_loose_operations, is_exposed
+from whyhang.analysis.live.graph.proofs import has_unawaited_operations, may_run_hidden_code
 from whyhang.analysis.live.graph.surroundings import Surroundings
+from whyhang.analysis.live.graph.unexplained import link_to_anything
 from whyhang.analysis.live.states.threads import idle_for
 from whyhang.knowledge.stacks import awaits_orders, is_housekeeping
+from whyhang.model import Kind
 from whyhang.model.process import SETTLED_S
 
-RULES: dict[str, Callable[[Surroundings, Node], bool]] = {
-    **{"lock": threads.lock, "join": threads.join, "signal": threads.signal, "shutdown": threads.shutdown},
-    **{"loader": threads.loader, "child": threads.child, "pipe": threads.pipe, "socket": servers.socket},
-    **{"store": threads.store, "file_lock": threads.file_lock, "gil": threads.gil, "native": threads.native},
-    **{"event_loop": tasks.event_loop, "awaits": tasks.awaits, "actor": actors.actor, "idle_actor": actors.idle_actor},
-    **dict.fromkeys(("disk", "prompt", "poll", "device", "unknown"), Surroundings.anything),
-    "running": lambda near, node: False,
+EdgeRule = Callable[[Surroundings, Node], bool]
+"""A function that sets a node's edges, and returns whether they are all that could end its wait."""
+
+
+def _link_to_nothing(around: Surroundings, node: Node) -> bool:
+    """Leave a thread that computes without edges."""
+    return False
+
+
+RULES: dict[Kind, EdgeRule] = {
+    Kind.ACTOR: actors.link_actor_call,
+    Kind.AWAITS: tasks.link_await,
+    Kind.CHILD: processes.link_child,
+    Kind.DEVICE: link_to_anything,
+    Kind.DISK: link_to_anything,
+    Kind.EVENT_LOOP: tasks.link_event_loop,
+    Kind.FILE_LOCK: processes.link_file_lock,
+    Kind.GIL: native.link_gil,
+    Kind.IDLE_ACTOR: actors.link_idle_actor,
+    Kind.JOIN: threads.link_join,
+    Kind.LOADER: processes.link_loader,
+    Kind.LOCK: threads.link_lock,
+    Kind.NATIVE: native.link_native,
+    Kind.PIPE: processes.link_pipe,
+    Kind.POLL: link_to_anything,
+    Kind.PROMPT: link_to_anything,
+    Kind.RUNNING: _link_to_nothing,
+    Kind.SHUTDOWN: threads.link_shutdown,
+    Kind.SIGNAL: threads.link_signal,
+    Kind.SOCKET: servers.link_socket,
+    Kind.STORE: processes.link_store,
+    Kind.UNKNOWN: link_to_anything,
 }
-"""Each sets a node's edges, and says whether they are all that could end its wait. Collectives have their own."""
+"""The rule of each kind of wait. Threads in collectives get their edges in `operations.py`."""
 
 
-def link_thread(near: Surroundings, node: Node) -> None:
-    complete = RULES[node.wait.kind](near, node)
-    idle = idle_for(node.thread) if node.thread else None
-    node.certain = complete and node.wait.endless and (idle or 0) >= SETTLED_S and not is_exposed(node)
-    node.certain = node.certain and not has_loose_operations(near.threads(node.process))
-    if node.certain:
-        node.others = [*near.siblings(node), *near.whole(near.children(node))]
+def link_thread(around: Surroundings, node: Node) -> None:
+    """Add the edges of a thread that is in no collective, and decide whether its wait is certain."""
+    has_all_edges = RULES[node.wait.kind](around, node)
+    if not has_all_edges or not node.wait.endless or not _has_settled(node):
+        return
+    if may_run_hidden_code(node) or has_unawaited_operations(around.threads(node.process)):
+        return
+    node.certain = True
+    node.interrupters = around.siblings(node) + around.child_nodes(node)
 
 
-def link_task(near: Surroundings, node: Node) -> None:
-    """After its loop. It can move only if that wakes."""
+def _has_settled(node: Node) -> bool:
+    idle_s = idle_for(node.thread) if node.thread else None
+    return idle_s is not None and idle_s >= SETTLED_S
+
+
+def link_task(around: Surroundings, node: Node) -> None:
+    """Add a task's edges. Link its event loop first, since the task can move only if that wakes."""
     assert node.thread
-    RULES[node.wait.kind](near, node)
-    loops = near.by_ident(node, [node.thread.loop])
-    node.targets, node.certain = [*node.targets, *loops], all(loop.certain for loop in loops)
+    RULES[node.wait.kind](around, node)
+    loops = around.by_ident(node, [node.thread.loop])
+    node.targets = [*node.targets, *loops]
+    node.certain = all(loop.certain for loop in loops)
 
 
-def link_whole(near: Surroundings, node: Node) -> None:
-    """A process can act if any of its threads can."""
+def link_process(around: Surroundings, node: Node) -> None:
+    """Add the edges of a process, which can act if any of its threads can."""
     process = node.process
     assert process
-    own = [thread for thread in near.threads(process) if not is_housekeeping(thread.stack)]
-    node.targets = [thread for thread in own if not awaits_orders(thread.stack)]
-    node.leads = [thread for thread in node.targets if thread.thread and thread.thread.main] or node.targets[:1]
-    is_seen = bool(own) and (not process.python or any(thread.stack for thread in process.threads))
-    node.certain = is_seen or (node.kind == "exited" and process.rank is not None and not process.replaceable)
+    own_threads = [thread for thread in around.threads(process) if not is_housekeeping(thread.stack)]
+    node.targets = [thread for thread in own_threads if not awaits_orders(thread.stack)]
+    node.leads = [thread for thread in node.targets if thread.is_main_thread] or node.targets[:1]
+    lacks_stacks = process.python and not any(thread.stack for thread in process.threads)
+    is_seen = bool(own_threads) and not lacks_stacks
+    is_gone_for_good = node.kind is Kind.EXITED and process.rank is not None and not process.replaceable
+    node.certain = is_seen or is_gone_for_good

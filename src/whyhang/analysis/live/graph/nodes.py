@@ -5,63 +5,109 @@ from collections.abc import Sequence
 
 from whyhang.analysis.live.states import FailureSignal
 from whyhang.knowledge.stacks import own_frame
-from whyhang.model import Frame, Position, State
+from whyhang.model import Frame, Kind, Position, State, WaitFlag
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Node(State):
+    """A thread, a task, a process or an operation, with its edges.
+
+    The graph answers three questions, and each errs on its own safe side, so each follows different edges:
+
+    - Who is to blame? That follows `leads`, the narrowest set. A wrong edge would accuse the innocent.
+    - Is anything that the job waits for still working? That follows `depends_on`, which is `targets` or, for an
+      operation, `possible_issuers`. A missing edge would call a slow job hung.
+    - Can the wait never end? A proof follows `may_be_ended_by`, the widest set, which adds `interrupters`.
+      A missing edge would stop a healthy job.
+
+    Take a thread that waits on a queue beside a producer and a monitor. Both are its `targets`, since either could put
+    an item. Only the producer is a lead. A child process, which could send it a signal, is one of its `interrupters`.
+
+    `watched` serves the second question only. A thread on a timer counts as housekeeping, unless the job is seen to
+    wait for it: through `leads`, or through `watched`, as in `while thread.is_alive(): sleep(1)`.
+    """
+
     targets: list["Node"] = dataclasses.field(default_factory=list)
-    """Whatever could end the wait. It takes all of them for an operation, and any one otherwise."""
+    """Whatever could end the wait in the ordinary way. An operation needs all of them, and any other node just one."""
     leads: list["Node"] = dataclasses.field(default_factory=list)
-    """The targets that are worth following to find the bottom."""
-    polled: Sequence["Node"] = ()
-    """Targets that it is seen to wait for, though they are no leads."""
-    stand_ins: Sequence["Node"] = ()
-    """For an operation, each target or else its whole process, where another thread could issue what is missing."""
-    others: Sequence["Node"] = ()
-    """Whatever else could end the wait, by a release, a kill or a signal. Only a proof has to account for them."""
+    """The nodes that are worth following to find the root cause. As a rule they are some of the targets."""
+    watched: Sequence["Node"] = ()
+    """The nodes that it is seen to wait for, though they are no leads."""
+    possible_issuers: Sequence["Node"] = ()
+    """An operation's targets, each widened to its process where another thread could issue what is missing."""
+    interrupters: Sequence["Node"] = ()
+    """Whatever else could end the wait, by a release, a kill or a signal."""
     certain: bool = False
-    """The wait was observed, it cannot time out into more work, and `targets` and `others` are complete."""
+    """Whether the wait was observed, cannot time out into more work, and has all its edges in `may_be_ended_by`."""
     operation: "Operation | None" = None
+    """The operation that a node of `Kind.OPERATION` stands for."""
     failure_signal: FailureSignal | None = None
 
     @classmethod
     def of(cls, state: State) -> "Node":
-        seen = state.kind, state.process, state.thread, state.rank, state.wait, state.position, state.basis
-        return cls(*seen, state.routine)
+        """Return a node for a state, with no edges yet."""
+        return cls(
+            kind=state.kind,
+            process=state.process,
+            thread=state.thread,
+            rank=state.rank,
+            wait=state.wait,
+            position=state.position,
+            basis=state.basis,
+            routine=state.routine,
+        )
+
+    def point_at(self, nodes: list["Node"]) -> None:
+        """Make these nodes both the targets and the leads."""
+        self.targets = nodes
+        self.leads = nodes
 
     @property
-    def needs(self) -> Sequence["Node"]:
-        """Those whose work may be work towards the end of the wait."""
-        return self.stand_ins or self.targets
+    def depends_on(self) -> Sequence["Node"]:
+        """The nodes whose work may be work towards the end of the wait."""
+        return self.possible_issuers or self.targets
 
     @property
-    def enders(self) -> Sequence["Node"]:
-        return [*self.needs, *self.others] if self.others else self.needs
+    def may_be_ended_by(self) -> Sequence["Node"]:
+        """Every node that a proof has to account for."""
+        if self.interrupters:
+            return [*self.depends_on, *self.interrupters]
+        return self.depends_on
 
     @property
     def is_a_relay(self) -> bool:
-        """It is the loop of the tasks that say more, or waits for threads of its own that are in collectives."""
-        if self.kind == "event_loop":
-            return bool(self.leads)
-        is_sure = self.kind == "join" or self.wait.variety == "future"
-        return is_sure and bool(self.leads) and all(lead.kind == "collective" for lead in self.leads)
+        """Whether it only passes a wait on: a loop to its tasks, or a thread to others that are in collectives."""
+        if not self.leads:
+            return False
+        if self.kind is Kind.EVENT_LOOP:
+            return True
+        return self.has(WaitFlag.RELAYS) and all(lead.kind is Kind.COLLECTIVE for lead in self.leads)
+
+    @property
+    def is_main_thread(self) -> bool:
+        return self.thread is not None and self.thread.main
 
     @property
     def frame(self) -> Frame | None:
+        """The innermost frame in the user's code."""
         return own_frame(self.stack)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Operation:
+    """One collective, transfer or rendezvous, and the threads that wait in it."""
+
     position: Position
+    """The position of its first waiter."""
     waiters: list[Node] = dataclasses.field(default_factory=list)
     rivals: list[int] = dataclasses.field(default_factory=list)
-    """Members that gave this number to an operation that cannot pair with it."""
+    """The members that gave this number to an operation that cannot pair with it."""
     may_pair: bool = False
-    """The rivals' calls differ from it, yet such calls have paired before or have as many bytes. That is no proof."""
+    """Whether the rivals' calls, though they differ, have paired before or have as many bytes. That is no proof."""
     finished_by: list[int] = dataclasses.field(default_factory=list)
+    """The members that have already finished it."""
     needs_all: bool = True
+    """Whether it needs every target. A transfer whose peer is not known needs only one."""
 
     @property
     def op(self) -> str:
@@ -77,4 +123,5 @@ class Operation:
 
     @property
     def ranks(self) -> list[int]:
+        """The ranks of its waiters."""
         return [waiter.rank for waiter in self.waiters if waiter.rank is not None]

@@ -1,110 +1,119 @@
 """The edges that collectives, transfers and rendezvous add to the wait graph."""
 
-import itertools
 from collections.abc import Hashable, Iterable
-from typing import Protocol
+from typing import NamedTuple
 
 import networkx
 
+from whyhang.analysis.live.graph.absentees import absent_ranks
+from whyhang.analysis.live.graph.issuers import Issuers
 from whyhang.analysis.live.graph.nodes import Node, Operation
-from whyhang.analysis.live.states import ROOTED, JobView, signature
-from whyhang.analysis.live.states.collectives import can_pair, may_yet_pair
+from whyhang.analysis.live.graph.proofs import has_unawaited_operations
+from whyhang.analysis.live.graph.surroundings import Surroundings
+from whyhang.analysis.live.states import JobView
+from whyhang.analysis.live.states.pairing import signature
 from whyhang.analysis.live.states.time_outs import short_time_out_s
-from whyhang.knowledge.stacks import in_backward, own_code, own_frame
-from whyhang.model import Pending, Position
+from whyhang.knowledge.stacks import in_backward, own_code
+from whyhang.model import Kind, Position
 from whyhang.model.process import SETTLED_S
-from whyhang.model.states import GPU_WAIT, RENDEZVOUS, TRANSFERS
+from whyhang.model.states import BACKWARD, GPU_WAIT, HANDLE_WAIT, NEW_GROUP, RENDEZVOUS, TRANSFERS
+
+_SETTLED_AGE_S = 3 * SETTLED_S
+"""An operation that has been unfinished for this long has settled, even if its thread was not seen to stand still."""
 
 
-class Issuer(Protocol):
-    def __call__(self, rank: int, group: str | None, like: Node | None = None) -> Node:
-        """The node that would issue a rank's next operation on a group."""
+class _QueuedOperation(NamedTuple):
+    """What tells one unfinished operation from another, across ranks."""
+
+    group: str
+    seq: int | None
+    peer: int | None
 
 
-def link_operations(job: JobView, waiters: Iterable[Node], issuer: Issuer) -> list[Node]:
+def link_operations(around: Surroundings, waiters: Iterable[Node], issuers: Issuers) -> list[Node]:
     """Gather the waiters of each operation under one node, which waits for the members that are not there."""
+    job = around.job
+    nodes = _gather(job, waiters)
+    for node in nodes:
+        operation = node.operation
+        assert operation
+        absent = absent_ranks(job, operation, issuers)
+        node.point_at([issuers.of(rank, operation.group, like=operation.waiters[0]) for rank in absent])
+        node.certain = _is_certain(job, operation, node.targets)
+    _link_past_cycles(job, nodes, issuers)
+    for node in nodes:
+        if job.evidence_source.live and node.operation and not node.operation.rivals:
+            _allow_for_other_threads(around, node)
+    return nodes
+
+
+def _gather(job: JobView, waiters: Iterable[Node]) -> list[Node]:
+    """Return a node for each operation, and link its waiters to it."""
     nodes: dict[Hashable, Node] = {}
-    for waiter in sorted(waiters, key=lambda node: not (node.position and node.position.pending)):
+    # Waiters with a record come first, so that those known only by their stack can join them.
+    for waiter in sorted(waiters, key=_lacks_a_record):
         assert waiter.position
         key = _key(waiter, waiter.position)
-        node = nodes.get(key) or _recorded_twin(job, waiter, waiter.position, nodes)
+        node = nodes.get(key) or _recorded_match(job, waiter, nodes.values())
         if node is None:
-            node = nodes[key] = Node("operation", operation=Operation(waiter.position))
+            node = Node(Kind.OPERATION, operation=Operation(waiter.position))
+            nodes[key] = node
         assert node.operation
         node.operation.waiters.append(waiter)
-        waiter.targets = waiter.leads = [node]
-        waiter.certain = _settled(job, waiter)
-    for node in nodes.values():
-        assert node.operation
-        absent = _absent(job, node.operation, issuer)
-        node.targets = node.leads = [issuer(rank, node.operation.group, node.operation.waiters[0]) for rank in absent]
-        node.certain = _is_certain(job, node.operation, node.targets)
-    _look_past_cycles(job, list(nodes.values()), issuer)
+        waiter.point_at([node])
+        waiter.certain = _has_settled(job, waiter)
     return list(nodes.values())
 
 
-def _look_past_cycles(job: JobView, operations: list[Node], issuer: Issuer) -> None:
-    """A device runs each group on a stream of its own, so the oldest operation need not be what holds a rank back.
-
-    Where the oldest ones form a cycle, its members also wait for any rank at rest that their later operations lack.
-    """
-    graph: networkx.DiGraph[Node] = networkx.DiGraph()
-    for node in operations:
-        if node.operation and node.operation.position.on_device:
-            graph.add_edges_from((node, t.targets[0]) for t in node.targets if t.kind == "collective")
-    for cycle in networkx.strongly_connected_components(graph):
-        members = {node: node.operation for node in cycle if node.operation}
-        if len(members) < 2 or any(operation.rivals for operation in members.values()):
-            continue
-        # A rank that nobody saw is a better guess than the cycle only if a transfer may have been posted early.
-        unseen_too = any(operation.op in TRANSFERS for operation in members.values())
-        lacking: dict[tuple[str, int | None, int | None], list[Node]] = {}
-        for node, operation in members.items():
-            histories = (waiter.process.history for waiter in operation.waiters if waiter.process)
-            later = {(p.group, p.seq, p.peer): None for history in histories if history for p in history.pending}
-            for key in later.keys() - lacking.keys():
-                lacking[key] = [issuer(rank, key[0]) for rank in _yet_to_issue(job, *key)]
-            others = (other for key in later for other in lacking[key] if other.position is None)
-            resting = (other for other in others if unseen_too or other.kind != "unseen")
-            node.targets = node.leads = list(dict.fromkeys((*node.targets, *resting)))
-
-
-def _yet_to_issue(job: JobView, group: str, seq: int | None, peer: int | None) -> list[int]:
-    if seq is None:
-        return [] if peer is None else [peer]
-    views = job.frontier.views(group)
-    return [rank for rank in job.members(group) if rank not in views or (views[rank].log.issued or 0) < seq]
+def _lacks_a_record(waiter: Node) -> bool:
+    return waiter.position is None or waiter.position.pending is None
 
 
 def _key(waiter: Node, position: Position) -> Hashable:
-    call, pending = position.call, position.pending
+    """Return a key that is equal for the waiters of one operation."""
+    call = position.call
+    pending = position.pending
     if call.op in TRANSFERS or (pending and pending.seq is None):
         return id(waiter)
     if pending:
         return pending.group, pending.seq, signature(call)
-    if call.op in RENDEZVOUS:
-        rendezvous = waiter.process.rendezvous if waiter.process else None
-        return call.op, rendezvous and call.op == "new_group" and rendezvous.groups
-    return call.op, own_code(call.stack)
+    if call.op not in RENDEZVOUS:
+        return call.op, own_code(call.stack)
+    rendezvous = waiter.process.rendezvous if waiter.process else None
+    if rendezvous is None:
+        return call.op
+    groups_so_far = rendezvous.groups if call.op == NEW_GROUP else ()
+    return call.op, groups_so_far
 
 
-def _recorded_twin(job: JobView, waiter: Node, position: Position, nodes: dict[Hashable, Node]) -> Node | None:
-    """A rank known only by its stack may well be in the operation that the others have on record."""
-    if position.pending or position.call.op in TRANSFERS or position.call.op in RENDEZVOUS:
+def _recorded_match(job: JobView, waiter: Node, nodes: Iterable[Node]) -> Node | None:
+    """Return the operation that others have on record, and that a rank known only by its stack may well be in."""
+    assert waiter.position
+    op = waiter.position.call.op
+    if waiter.position.pending or op in TRANSFERS or op in RENDEZVOUS:
         return None
-    for node in nodes.values():
-        operation = node.operation
-        if operation and operation.group is not None and waiter.rank in job.members(operation.group):
-            there, view = operation.position.call, job.frontier.views(operation.group).get(waiter.rank)
-            if position.call.op == GPU_WAIT and view and (view.log.issued or 0) < (operation.seq or 0):
-                continue
-            backward = position.call.op == "backward" and (there.in_backward or in_backward(there.stack))
-            if backward or position.call.op in (there.op, "wait", GPU_WAIT):
-                return node
+    for node in nodes:
+        if node.operation and _may_be_in(job, waiter, node.operation):
+            return node
     return None
 
 
-def _settled(job: JobView, waiter: Node) -> bool:
+def _may_be_in(job: JobView, waiter: Node, operation: Operation) -> bool:
+    assert waiter.position
+    if operation.group is None or waiter.rank not in job.members(operation.group):
+        return False
+    op = waiter.position.call.op
+    recorded = operation.position.call
+    if op == GPU_WAIT:
+        record = job.frontier.views(operation.group).get(waiter.rank)
+        return record is None or record.issued >= (operation.seq or 0)
+    if op == BACKWARD and (recorded.in_backward or in_backward(recorded.stack)):
+        return True
+    return op in (recorded.op, HANDLE_WAIT)
+
+
+def _has_settled(job: JobView, waiter: Node) -> bool:
+    """Whether a thread is known to wait in its operation, and was not just caught passing through it."""
     position = waiter.position
     if position is None or position.pending is None or position.merely_open:
         return False
@@ -112,109 +121,84 @@ def _settled(job: JobView, waiter: Node) -> bool:
         return True
     activity = waiter.thread.activity if waiter.thread else None
     is_still = activity is not None and activity.still_for_s >= SETTLED_S
-    return is_still or (position.pending.age_s or 0) >= 3 * SETTLED_S
-
-
-def _absent(job: JobView, operation: Operation, issuer: Issuer) -> list[int]:
-    position, present = operation.position, set(operation.ranks)
-    if operation.op in TRANSFERS:
-        return _absent_peers(job, operation, issuer)
-    if operation.group is None:
-        return [rank for rank in range(job.world_size) if rank not in present]
-    absent, views = [], job.frontier.views(operation.group)
-    own_view, doubtful = views.get(min(present, default=-1)), []
-    for rank in job.members(operation.group):
-        if rank in present:
-            continue
-        view = views.get(rank)
-        if view is None or operation.seq is None or (view.log.issued or 0) < operation.seq:
-            absent.append(rank)
-            continue
-        theirs = view.call(operation.seq)
-        if theirs and not can_pair(theirs, position.call):
-            if own_view and may_yet_pair(own_view, view, operation.seq):
-                doubtful.append(rank)
-            else:
-                operation.rivals.append(rank)
-                absent.append(rank)
-        elif (view.log.completed or 0) >= operation.seq:
-            operation.finished_by.append(rank)
-        elif (
-            (position.on_device and not position.presumed)
-            or job.ranks[rank].state in ("stopped", "exited")
-            or _is_silent(job, rank)
-        ):
-            absent.append(rank)  # It has issued the operation, but is not running it.
-    if doubtful and (operation.rivals or not absent):  # No latecomer explains the wait.
-        operation.may_pair = not operation.rivals
-        operation.rivals = sorted([*operation.rivals, *doubtful])
-        absent = sorted([*absent, *doubtful])
-    # Whoever finished an operation that needs everyone has shown that everyone was there.
-    overtaken = operation.finished_by and position.on_device and operation.op not in ROOTED
-    if overtaken and not operation.rivals:
-        return []
-    lacking = [rank for rank in absent if not _may_have_done_its_part(job, operation, rank)]
-    return lacking or absent
-
-
-def _may_have_done_its_part(job: JobView, operation: Operation, rank: int) -> bool:
-    """It can finish this operation alone, and has left with no error and no record."""
-    process = job.ranks.get(rank)
-    if process is None or process.state != "exited" or process.status or process.fatal_error:
-        return False
-    return operation.op in ROOTED and rank not in job.frontier.views(operation.group or "")
-
-
-def _is_silent(job: JobView, rank: int) -> bool:
-    return job.ranks[rank].host in job.silent_hosts
-
-
-def _absent_peers(job: JobView, operation: Operation, issuer: Issuer) -> list[int]:
-    waiter = operation.waiters[0]
-    transfers = _open_transfers(waiter)
-    if any(peer is None for _, peer in transfers):
-        operation.needs_all = False
-        return [rank for rank in range(job.world_size) if rank != waiter.rank]
-    halves = ((peer, "recv" if op == "send" else "send") for op, peer in transfers if peer is not None)
-    return [peer for peer, op in halves if (op, waiter.rank) not in _open_transfers(issuer(peer, operation.group))]
-
-
-def _open_transfers(node: Node) -> list[tuple[str, int | None]]:
-    """On a device, a batch of sends and receives runs as one."""
-    position = node.position
-    if position is None or position.call.op not in TRANSFERS:
-        return []
-    history = node.process.history if node.process else None
-    if not (position.on_device and position.pending and history and position.pending in history.pending):
-        return [(position.call.op, position.peer)]
-    later: Iterable[Pending] = history.pending[history.pending.index(position.pending) :]
-    batch = itertools.takewhile(lambda p: p.call.op in TRANSFERS and _same_batch(p, position), later)
-    return [(pending.call.op, pending.peer) for pending in batch]
-
-
-def _same_batch(pending: Pending, head: Position) -> bool:
-    return own_frame(pending.call.stack) == own_frame(head.call.stack)
+    return is_still or (position.pending.age_s or 0) >= _SETTLED_AGE_S
 
 
 def _is_certain(job: JobView, operation: Operation, targets: list[Node]) -> bool:
+    """Whether an operation can end only through its targets."""
     if operation.group is None or not targets:
         return False
     if operation.rivals:
         return operation.needs_all and not operation.may_pair
-    if any(target.kind == "exited" for target in targets):
+    if any(target.kind is Kind.EXITED for target in targets):
         return operation.needs_all and (operation.position.on_device or not job.has_orphaned_workers)
     if job.evidence_source.live and any(short_time_out_s(job, waiter) for waiter in operation.waiters):
         return False
-    # A host that only seems to wait on its device may yet issue what is missing.
     return not operation.position.presumed and not any(_may_yet_issue(target, operation) for target in targets)
 
 
 def _may_yet_issue(target: Node, operation: Operation) -> bool:
+    """Whether an absent member that seems to wait in another operation may supply this one all the same."""
     process = target.process
-    if process is None:
+    if process is None or target.position is None:
         return False
-    if target.position and target.position.on_device:
+    if target.position.on_device:  # Its host only seems to wait.
         return True
     log = process.history.group(operation.group or "") if process.history else None
     # Where its count is unknown, what it waits in may be this very operation.
-    return target.position is not None and operation.seq is not None and (log is None or log.issued is None)
+    return operation.seq is not None and (log is None or log.issued is None)
+
+
+def _allow_for_other_threads(around: Surroundings, node: Node) -> None:
+    """Allow that, while an absent member waits in another operation, something else in its process issues this one."""
+    node.possible_issuers = [
+        around.process_node(target.process) if target.position else target for target in node.targets
+    ]
+    in_other_operations = [target for target in node.targets if target.position]
+    may_get_a_callback = any(has_unawaited_operations(around.threads(target.process)) for target in in_other_operations)
+    if may_get_a_callback and not any(target.kind is Kind.EXITED for target in node.targets):
+        node.certain = False
+
+
+def _link_past_cycles(job: JobView, nodes: list[Node], issuers: Issuers) -> None:
+    """Link the operations in a cycle on devices to any rank at rest that their waiters' later operations lack.
+
+    A device runs each group on a stream of its own, so the oldest operation need not be what holds a rank back.
+    """
+    graph: networkx.DiGraph[Node] = networkx.DiGraph()
+    for node in nodes:
+        if node.operation and node.operation.position.on_device:
+            graph.add_edges_from((node, target.targets[0]) for target in node.targets if target.kind is Kind.COLLECTIVE)
+    for cycle in networkx.strongly_connected_components(graph):
+        members = {node: node.operation for node in cycle if node.operation}
+        if len(members) > 1 and not any(operation.rivals for operation in members.values()):
+            _link_past_cycle(job, members, issuers)
+
+
+def _link_past_cycle(job: JobView, members: dict[Node, Operation], issuers: Issuers) -> None:
+    # A rank that nobody saw is a better guess than the cycle only if a transfer may have been posted early.
+    includes_unseen = any(operation.op in TRANSFERS for operation in members.values())
+    lacking: dict[_QueuedOperation, list[Node]] = {}
+    for node, operation in members.items():
+        targets = list(node.targets)
+        for queued in _queued_by_waiters(operation):
+            if queued not in lacking:
+                lacking[queued] = [issuers.of(rank, queued.group) for rank in _yet_to_issue(job, queued)]
+            for other in lacking[queued]:
+                if other.position is None and (includes_unseen or other.kind is not Kind.UNSEEN):
+                    targets.append(other)
+        node.point_at(list(dict.fromkeys(targets)))
+
+
+def _queued_by_waiters(operation: Operation) -> list[_QueuedOperation]:
+    """Return every unfinished operation of the ranks that wait in one, each once."""
+    processes = [waiter.process for waiter in operation.waiters if waiter.process]
+    keys = ((pending.group, pending.seq, pending.peer) for process in processes for pending in process.pending)
+    return [_QueuedOperation(*key) for key in dict.fromkeys(keys)]
+
+
+def _yet_to_issue(job: JobView, queued: _QueuedOperation) -> list[int]:
+    if queued.seq is None:
+        return [] if queued.peer is None else [queued.peer]
+    records = job.frontier.views(queued.group)
+    return [rank for rank in job.members(queued.group) if rank not in records or records[rank].issued < queued.seq]

@@ -6,21 +6,25 @@ from collections.abc import Iterable
 from whyhang.analysis.live.graph.nodes import Node
 from whyhang.analysis.live.graph.proofs import may_serve
 from whyhang.analysis.live.states import JobView
-from whyhang.knowledge import syntax
 from whyhang.knowledge.programs import is_a_fork_server, is_a_helper, is_a_ray_daemon, is_a_ray_worker, is_a_raylet
-from whyhang.knowledge.stacks import has, library_part
-from whyhang.model import OpenFile, Process
+from whyhang.knowledge.python_frames import in_process_pool, in_thread_pool
+from whyhang.knowledge.stacks import library_part
+from whyhang.knowledge.torch_frames import in_ray_init
+from whyhang.model import Kind, OpenFile, Process
 
 
 class Surroundings:
+    """The nodes of all processes, threads and tasks of a job, and ways to find those near a given one."""
+
     def __init__(self, job: JobView) -> None:
         self.job = job
-        self._wholes: dict[int, Node] = {}
+        # These are keyed by the `id` of a process, since a log's processes may be equal or have no pid.
+        self._processes: dict[int, Node] = {}
         self._threads: dict[int, list[Node]] = {}
         self._tasks: dict[int, list[Node]] = {}
         for process in job.processes:
             whole, parts = job.states_of(process)
-            self._wholes[id(process)] = Node.of(whole)
+            self._processes[id(process)] = Node.of(whole)
             self._threads[id(process)] = [Node.of(part) for part in parts if not part.is_a_task]
             self._tasks[id(process)] = [Node.of(part) for part in parts if part.is_a_task]
 
@@ -30,73 +34,102 @@ class Surroundings:
     def tasks(self, process: Process | None) -> list[Node]:
         return self._tasks[id(process)]
 
-    def whole(self, processes: Iterable[Process | None]) -> list[Node]:
-        return [self._wholes[id(process)] for process in processes]
+    def process_node(self, process: Process | None) -> Node:
+        """Return the node of a process as a whole."""
+        return self._processes[id(process)]
+
+    def process_nodes(self, processes: Iterable[Process | None]) -> list[Node]:
+        return [self.process_node(process) for process in processes]
 
     def siblings(self, node: Node) -> list[Node]:
+        """Return the other threads of a node's process that may end its wait."""
         return [other for other in self.threads(node.process) if other is not node and may_serve(other, node)]
 
     def children(self, node: Node) -> list[Process]:
-        """Ray's workers count as those of the driver that started Ray, and a fork server's as those of its client."""
-        own = self.job.children(node.process) if node.process else []
-        children = [p for child in own for p in (self.job.children(child) if is_a_fork_server(child) else [child])]
-        workers = (
-            p for child in children if is_a_raylet(child) for p in self.job.children(child) if is_a_ray_worker(p)
-        )
-        found = [child for child in (*children, *workers) if not is_a_helper(child)]
-        if has(library_part(node.stack), "ray/_private/worker.py", "init"):
-            found = self.ray_processes
-        return [child for child in found if child.state != "exited"]
+        """Return the living processes that work for a node's process. For `ray.init`, those are all of Ray's."""
+        if in_ray_init(library_part(node.stack)):
+            children = self.ray_processes
+        elif node.process:
+            children = self._working_children(node.process)
+        else:
+            children = []
+        return [child for child in children if child.state != "exited"]
+
+    def child_nodes(self, node: Node) -> list[Node]:
+        return self.process_nodes(self.children(node))
+
+    def _working_children(self, process: Process) -> list[Process]:
+        """Return a process's children without helper programs.
+
+        A fork server's children count as those of its client, and Ray's workers as those of the driver that started Ray.
+        """
+        children: list[Process] = []
+        for child in self.job.children(process):
+            if is_a_fork_server(child):
+                children.extend(self.job.children(child))
+            else:
+                children.append(child)
+        ray_workers: list[Process] = []
+        for raylet in filter(is_a_raylet, children):
+            ray_workers.extend(filter(is_a_ray_worker, self.job.children(raylet)))
+        return [child for child in (*children, *ray_workers) if not is_a_helper(child)]
 
     def by_ident(self, node: Node, idents: Iterable[int | None]) -> list[Node]:
-        """Of the threads and tasks of its process."""
-        wanted, parts = set(idents), (*self.threads(node.process), *self.tasks(node.process))
+        """Return the other threads and tasks of a node's process that have one of these `ident`s."""
+        wanted = set(idents)
+        parts = (*self.threads(node.process), *self.tasks(node.process))
         return [other for other in parts if other.thread and other.thread.ident in wanted and other is not node]
 
     def future_owners(self, node: Node) -> list[Node]:
-        """Of several, not those that only tick."""
-        found = self.by_ident(node, node.thread.future_owners if node.thread else ())
-        return [other for other in found if not other.routine] or found
+        """Return the threads and tasks that work on the future that a node waits for, preferring those not routine."""
+        owners = self.by_ident(node, node.thread.future_owners if node.thread else ())
+        return [owner for owner in owners if not owner.routine] or owners
 
     def in_own_code(self, process: Process | None) -> list[Node]:
-        """Its threads and tasks that are in the user's code, and do more than tick. Tasks stand for their loop."""
-        loops = {task.thread.loop for task in self.tasks(process) if task.thread}
-        threads = (node for node in self.threads(process) if not (node.thread and node.thread.ident in loops))
-        return [node for node in (*threads, *self.tasks(process)) if node.frame and not node.routine]
+        """Return the threads and tasks that are in the user's code and are not routine. Tasks stand for their loop."""
+        tasks = self.tasks(process)
+        loops = {task.thread.loop for task in tasks if task.thread}
+        threads = [node for node in self.threads(process) if not (node.thread and node.thread.ident in loops)]
+        return [node for node in (*threads, *tasks) if node.frame and not node.routine]
 
-    def anything(self, node: Node) -> bool:
-        """Nothing says what would end this wait, so work by any thread or child counts, but none is blamed."""
-        node.targets = self.siblings(node) + self.whole(self.children(node))
-        if node.frame is None and node.process and node.process.rank is None and node.kind == "poll":
-            node.leads = [] if node.is_a_task else self.whole(self.children(node))  # A launcher.
-        source = self.job.source(node.frame)
-        lines = [block.text for block in (*source.blocks, *source.bypasses, *source.later_breaks)]
-        if any(syntax.calls(line, "is_alive") for line in lines):
-            node.polled = node.targets
-        elif any(map(syntax.polls_a_child, lines)) or has(library_part(node.stack), "subprocess.py"):
-            node.polled = self.whole(self.children(node))
-        elif node.is_a_task and not node.routine:
-            node.polled = self.tasks(node.process)
-        return False
+    def has_process_pool(self, node: Node) -> bool:
+        """Whether a node's process runs a pool of worker processes."""
+        return any(in_process_pool(thread.stack) for thread in self.threads(node.process))
 
-    def has_pools(self, node: Node) -> bool:
-        stacks = (thread.stack for thread in self.threads(node.process))
-        return any(has(stack, "multiprocessing/pool.py") or has(stack, "futures/process.py") for stack in stacks)
+    def likely_wakers(self, node: Node) -> list[Node]:
+        """Return the threads and tasks in the user's code that most likely should end a node's wait.
 
-    def blocked(self, node: Node) -> list[Node]:
-        """Threads, tasks and pool workers in the user's code. One that merely polls is most often a monitor."""
+        The workers of a pool come first. One that merely polls is left out, since it is most often a monitor.
+        """
         nearby = [other for other in self.in_own_code(node.process) if other is not node and may_serve(other, node)]
-        if self.has_pools(node):
-            nearby += [thread for child in self.children(node) for thread in self.in_own_code(child)]
-        workers = [t for t in nearby if t.process is not node.process or has(t.stack, "futures/thread.py")]
-        return workers or [other for other in nearby if other.kind != "poll"]
+        if self.has_process_pool(node):
+            for child in self.children(node):
+                nearby.extend(self.in_own_code(child))
+        workers = [other for other in nearby if other.process is not node.process or in_thread_pool(other.stack)]
+        return workers or [other for other in nearby if other.kind is not Kind.POLL]
 
     def other_ends(self, node: Node, names: Iterable[str]) -> list[Process]:
-        """The processes that have the other ends of those of its sockets."""
+        """Return the processes at the other ends of the named sockets of a node's process."""
         assert node.process
-        wanted, host = set(names), node.process.host
-        peers = [file.peer for file in node.process.files if file.name in wanted and file.peer]
-        return list({id(p): p for peer in peers for p, _ in self.open_files.get((host, peer), ())}.values())
+        wanted = set(names)
+        found: dict[int, Process] = {}
+        for file in node.process.files:
+            if file.name in wanted and file.peer:
+                for process, _ in self.holders_of(node.process.host, file.peer):
+                    found[id(process)] = process
+        return list(found.values())
+
+    def holders_of(self, host: str | None, name: str) -> list[tuple[Process, OpenFile]]:
+        """Return each process on a host that has the named pipe or socket open, with its end of it."""
+        return self._open_files.get((host, name), [])
+
+    @functools.cached_property
+    def _open_files(self) -> dict[tuple[str | None, str], list[tuple[Process, OpenFile]]]:
+        index: dict[tuple[str | None, str], list[tuple[Process, OpenFile]]] = {}
+        for process in self.job.processes:
+            for file in process.files:
+                index.setdefault((process.host, file.name), []).append((process, file))
+        return index
 
     @functools.cached_property
     def ray_workers(self) -> list[Process]:
@@ -105,12 +138,4 @@ class Surroundings:
     @functools.cached_property
     def ray_processes(self) -> list[Process]:
         """Ray's daemons, and all that they have started."""
-        return [p for p in self.job.processes if any(map(is_a_ray_daemon, self.job.ancestry(p)))]
-
-    @functools.cached_property
-    def open_files(self) -> dict[tuple[str | None, str], list[tuple[Process, OpenFile]]]:
-        index: dict[tuple[str | None, str], list[tuple[Process, OpenFile]]] = {}
-        for process in self.job.processes:
-            for file in process.files:
-                index.setdefault((process.host, file.name), []).append((process, file))
-        return index
+        return [process for process in self.job.processes if any(map(is_a_ray_daemon, self.job.ancestry(process)))]

@@ -7,7 +7,11 @@ from whyhang.model import Call, GroupLog, History, Pending, Process
 from whyhang.model.history import SYNCHRONOUS_BACKENDS
 
 ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
-"""One member can finish these without the others."""
+"""The collectives that one member can finish without the others."""
+_MAY_FINISH_ALONE = ROOTED | {"coalesced"}
+"""The rooted collectives, and a batch of calls, which may hold any."""
+_BYTES_PER_CALL = 2
+"""The size of each entry of `GroupLog.recent`."""
 
 
 class RankRecord(NamedTuple):
@@ -16,41 +20,54 @@ class RankRecord(NamedTuple):
     history: History
     log: GroupLog
 
+    @property
+    def issued(self) -> int:
+        """The number of the last collective that the rank has issued."""
+        return self.log.issued or 0
+
+    @property
+    def completed(self) -> int:
+        """The number up to which its collectives are known to have finished."""
+        return self.log.completed or 0
+
+    @property
+    def oldest_kept(self) -> int:
+        """The number of the oldest collective whose call is still on record."""
+        return self.issued - len(self.log.recent) // _BYTES_PER_CALL + 1
+
     def call(self, seq: int) -> Call | None:
         return self.history.call_at(self.log, seq)
 
 
 class Frontier:
+    """The records of all ranks, compared group by group."""
+
     def __init__(self, ranks: dict[int, Process]) -> None:
         self._ranks = ranks
         self._leaders: dict[str, RankRecord | None] = {}
 
     def views(self, group: str) -> dict[int, RankRecord]:
-        """By rank, of the members whose numbers are known."""
-        return self._views.get(group, {})
+        """Return, by rank, the records of a group's members whose numbers are known."""
+        return self._records.get(group, {})
 
     @functools.cached_property
-    def _views(self) -> dict[str, dict[int, RankRecord]]:
+    def _records(self) -> dict[str, dict[int, RankRecord]]:
         groups: dict[str, dict[int, RankRecord]] = {}
         for rank, process in self._ranks.items():
-            history = process.history
-            for log in history.groups if history else ():
-                if history and log.issued is not None:
-                    groups.setdefault(log.name, {})[rank] = RankRecord(history, log)
-        for views in groups.values():
-            # A number without entries comes from torch's status, which also counts sends and receives.
-            ceiling = max((view.log.issued or 0 for view in views.values() if view.log.recent), default=None)
-            for rank, (history, log) in list(views.items()):
-                if ceiling is not None and (log.issued or 0) > ceiling and history.source == "flight_recorder":
-                    del views[rank]
-        return groups
+            if process.history is None:
+                continue
+            for log in process.history.groups:
+                if log.issued is not None:
+                    groups.setdefault(log.name, {})[rank] = RankRecord(process.history, log)
+        return {group: _without_inflated_counts(records) for group, records in groups.items()}
 
     @functools.cached_property
     def _last_issued(self) -> dict[str, int]:
-        return {
-            group: max((view.log.issued or 0 for view in views.values() if view.log.recent), default=0)
-            for group, views in self._views.items()
-        }
+        return {group: _highest_with_entries(records) or 0 for group, records in self._records.items()}
+
+    @functools.cached_property
+    def _histories(self) -> list[History]:
+        return [process.history for process in self._ranks.values() if process.history]
 
     def is_behind(self, history: History) -> bool:
         """Whether a peer has issued a collective that this rank has not."""
@@ -58,36 +75,59 @@ class Frontier:
 
     @functools.cached_property
     def is_level(self) -> bool:
-        return not any(self.is_behind(process.history) for process in self._ranks.values() if process.history)
+        """Whether no rank is behind another."""
+        return not any(self.is_behind(history) for history in self._histories)
 
     def leader(self, group: str) -> RankRecord | None:
-        """The member that has finished the most, where devices run the group's collectives."""
+        """Return the member that has finished the most, where devices run the group's collectives."""
         if group not in self._leaders:
-            on_devices = (v for v in self.views(group).values() if v.log.backend not in SYNCHRONOUS_BACKENDS)
+            records = self.views(group).values()
+            on_devices = [record for record in records if record.log.backend not in SYNCHRONOUS_BACKENDS]
             self._leaders[group] = max(
-                on_devices, key=lambda view: (view.log.completed or 0, len(view.log.recent)), default=None
+                on_devices, key=lambda record: (record.completed, len(record.log.recent)), default=None
             )
         return self._leaders[group]
 
     def finished_elsewhere(self, pending: Pending) -> RankRecord | None:
-        """A member that has finished this collective, which it could not have done alone."""
+        """Return a member that has finished this collective, which it could not have done alone."""
         leader = self.leader(pending.group)
-        if leader is None or pending.seq is None or pending.call.op in (*ROOTED, "coalesced"):
+        if leader is None or pending.seq is None or pending.call.op in _MAY_FINISH_ALONE:
             return None
-        return leader if (leader.log.completed or 0) >= pending.seq else None
+        return leader if leader.completed >= pending.seq else None
 
     def unrecorded(self, history: History) -> Pending | None:
-        """A collective that a peer finished, so that this rank made it too, but after its records end."""
+        """Return a collective that a peer finished, so that this rank made it too, but after its records end."""
         for log in history.groups:
             leader = self.leader(log.name) if log.recent else None
-            if leader and log.issued is not None and (leader.log.completed or 0) > log.issued:
-                call = leader.call(log.issued + 1) or leader.call(leader.log.completed or 0)
-                if call and call.op not in (*ROOTED, "coalesced"):
-                    return Pending(log.name, call, log.issued + 1)
+            if leader is None or log.issued is None or leader.completed <= log.issued:
+                continue
+            call = leader.call(log.issued + 1) or leader.call(leader.completed)
+            if call and call.op not in _MAY_FINISH_ALONE:
+                return Pending(log.name, call, log.issued + 1)
         return None
 
     @functools.cached_property
     def is_blurred(self) -> bool:
-        """So many ranks' records end early that they must have been taken one by one, while the job advanced."""
-        histories = [process.history for process in self._ranks.values() if process.history]
-        return 2 * sum(self.unrecorded(history) is not None for history in histories) >= max(len(histories), 1)
+        """Whether half of the records or more end early, so that they were taken one by one while the job advanced."""
+        ending_early = sum(self.unrecorded(history) is not None for history in self._histories)
+        return ending_early > 0 and ending_early >= len(self._histories) / 2
+
+
+def _highest_with_entries(records: dict[int, RankRecord]) -> int | None:
+    """Return the highest number that a member has issued, among those that have calls on record."""
+    return max((record.issued for record in records.values() if record.log.recent), default=None)
+
+
+def _without_inflated_counts(records: dict[int, RankRecord]) -> dict[int, RankRecord]:
+    """Return a group's records without those whose number is above all that have entries.
+
+    A Flight Recorder's number without entries comes from torch's status, which also counts sends and receives.
+    """
+    ceiling = _highest_with_entries(records)
+    if ceiling is None:
+        return records
+    return {
+        rank: record
+        for rank, record in records.items()
+        if record.issued <= ceiling or record.history.source != "flight_recorder"
+    }

@@ -8,15 +8,21 @@ from whyhang.model import Evidence, Job, Process
 
 
 def feed_the_job(evidence: Evidence, fetchers: Mapping[int, Collection[int]]) -> bool:
-    """`fetchers` has, by pid, the `ident` of each side thread that has drawn a batch since the last sample."""
+    """Whether any side thread that has drawn a batch since the last sample did so for the training.
+
+    `fetchers` has the `ident` of each such thread, by pid.
+    """
     if not fetchers:
         return False
     job = Job(evidence)
-    return any(_feeds(job, p, ident) for p in job.processes for ident in fetchers.get(p.pid or 0, ()))
+    for process in job.processes:
+        if any(_feeds(job, process, ident) for ident in fetchers.get(process.pid or 0, ())):
+            return True
+    return False
 
 
 def _feeds(job: Job, process: Process, ident: int) -> bool:
-    """The thread that trains waits for the fetcher, or gets on beside one that is no monitor."""
+    """Whether the thread that trains waits for the fetcher, or gets on beside one that is no monitor."""
     trainer = process.trainer
     if trainer is None or trainer.ident == ident:
         return True

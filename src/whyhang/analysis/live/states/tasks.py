@@ -27,7 +27,7 @@ def is_in_a_loop(thread: Thread, line: str) -> bool:
     if thread.rests_in_loop or rests_in_an_event_loop(own_stack(thread.stack)):
         return True
     polls = thread.syscall is not None and thread.syscall.kind == "poll"
-    return polls and (syntax.calls(line, "run_forever") or syntax.calls(line, "run_until_complete"))
+    return polls and syntax.runs_an_event_loop(line)
 
 
 def wait_of_loop(process: Process, thread: Thread) -> Wait:

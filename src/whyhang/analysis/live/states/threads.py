@@ -6,9 +6,12 @@ from whyhang.analysis.live.states.gpu_waits import waits_for_gpu
 from whyhang.analysis.live.states.tasks import is_in_a_loop, tasks_of, wait_of_loop
 from whyhang.knowledge import syntax, waits
 from whyhang.knowledge.packages import package_of
-from whyhang.knowledge.stacks import has, library_part, name_of, operation_in, own_frame, own_stack
+from whyhang.knowledge.python_frames import is_idle_pool_thread, is_in_sleep
+from whyhang.knowledge.stacks import library_part, operation_in, own_frame, own_stack
+from whyhang.knowledge.torch_frames import is_in_elastic_store
 from whyhang.knowledge.waits import make_wait
 from whyhang.model import Job, Kind, Process, Stack, Syscall, Thread, Wait, WaitFlag, WaitType
+from whyhang.model.states import BACKWARD
 
 _GIL_REQUESTS_PER_S = 20
 """A thread that wakes more often than this may be asking for the GIL, which it does every 5 ms on an idle machine."""
@@ -30,7 +33,7 @@ def wait_of(job: Job, process: Process, thread: Thread) -> Wait:
     wait = _wait_without_native_frames(job, process, thread)
     operation = operation_in(thread.stack)
     if process.communicates and operation:
-        may_spin = process.uses_gpu and operation != "backward"
+        may_spin = process.uses_gpu and operation != BACKWARD
         if wait.kind is not Kind.RUNNING or may_spin:
             return make_wait(waits.PEERS, target=operation)
     if wait.has(WaitFlag.IN_NATIVE_CODE):
@@ -75,7 +78,7 @@ def _type_by_line(stack: Stack, line: str) -> WaitType:
     """Return the row of a thread whose system call was not seen."""
     if _reads_a_store(stack, line):
         return waits.STORE
-    if syntax.calls(line, "sleep"):
+    if syntax.sleeps(line):
         return waits.POLL
     return waits.UNKNOWN
 
@@ -83,9 +86,9 @@ def _type_by_line(stack: Stack, line: str) -> WaitType:
 def _futex_wait(thread: Thread, call: Syscall, line: str) -> Wait:
     if thread.native and not thread.main:
         return make_wait(waits.NATIVE, endless=call.private and not call.timed)
-    if has(own_stack(thread.stack)[:1], "futures/thread.py", "_worker"):
+    if is_idle_pool_thread(own_stack(thread.stack)):
         return make_wait(waits.POOL_TASK, endless=not call.timed)
-    if ".get()" in line and call.private:
+    if syntax.takes_from_a_queue(line) and call.private:
         return make_wait(waits.QUEUE_ITEM)
     return make_wait(waits.NATIVE)
 
@@ -104,8 +107,7 @@ def _syscall_wait(job: Job, stack: Stack, *, call: Syscall, line: str) -> Wait:
         return wait
     if call.kind not in ("sleep", "poll"):
         return make_wait(waits.NATIVE)
-    in_sleep = any(name_of(frame) == "sleep" for frame in stack[:1])
-    sleeps = call.kind == "sleep" or syntax.calls(line, "sleep") or in_sleep
+    sleeps = call.kind == "sleep" or syntax.sleeps(line) or is_in_sleep(stack)
     return make_wait(_type_of_pause(job, stack, sleeps))
 
 
@@ -114,7 +116,7 @@ def _type_of_pause(job: Job, stack: Stack, sleeps: bool) -> WaitType:
     blocks = [block for block in job.source(own_frame(stack)).blocks if block.kind in ("loop", "except")]
     if not blocks:
         return waits.SLEEP if sleeps else waits.POLL
-    if any(syntax.polls_a_file(block.text) for block in blocks):
+    if any(syntax.checks_a_file(block) for block in blocks):
         return waits.POLLED_FILE
     if blocks[0].kind == "except":
         return waits.RETRY
@@ -122,7 +124,7 @@ def _type_of_pause(job: Job, stack: Stack, sleeps: bool) -> WaitType:
 
 
 def _reads_a_store(stack: Stack, line: str) -> bool:
-    return syntax.reads_a_store(line) or has(stack[:1], "elastic/utils/store.py")
+    return syntax.reads_a_store(line) or is_in_elastic_store(stack)
 
 
 def _is_starved_of_the_gil(process: Process, thread: Thread) -> bool:

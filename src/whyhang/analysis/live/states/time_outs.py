@@ -7,11 +7,11 @@ from whyhang.model import Job, Stall, State
 _USUAL_S = 600.0
 """NCCL's default time-out. Gloo's is three times that."""
 _TO_RECOVER_S = 5.0
-"""After a time-out, for the job to raise it, catch it and show that it goes on."""
+"""The time that a job gets, after a time-out, to raise it, catch it and show that it goes on."""
 
 
 def short_time_out_s(job: Job, waiter: State) -> float | None:
-    """The longest that a thread will wait in its collective, where that is less than usual."""
+    """Return the longest that a thread will wait in its collective, where that is less than usual."""
     pending = waiter.position.pending if waiter.position else None
     if pending and pending.timeout_s and pending.timeout_s < _USUAL_S:
         return pending.timeout_s
@@ -21,6 +21,7 @@ def short_time_out_s(job: Job, waiter: State) -> float | None:
 
 
 def has_yet_to_time_out(job: Job, waiter: State, stall: Stall) -> bool:
+    """Whether a thread's short time-out is still to come, or came too recently for the job to have recovered."""
     time_out_s = short_time_out_s(job, waiter)
     if time_out_s is None:
         return False
