@@ -55,7 +55,6 @@ class Kind(str, enum.Enum):
     VICTIM = "victim"
     """A rank of a job that is over, which waited or lost its peer. It is described, but is no node."""
     ORIGIN = "origin"
-    SIGN = "sign"
 
 
 class WaitFlag(enum.Enum):

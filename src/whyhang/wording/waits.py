@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 
 from whyhang.knowledge.native_frames import innermost_call
+from whyhang.knowledge.waits import WAIT_TYPES
 from whyhang.model import Kind, Process, State, Thread
 from whyhang.wording.nouns import clip, describe_call
 from whyhang.wording.templates import render
 
+AWAITED = {row.name: row.awaited for row in WAIT_TYPES}
+REMEDIES = {row.name: row.remedy for row in WAIT_TYPES}
 _MAX_LOCKS_NAMED = 3
 _MAX_FUNCTION_CHARS = 60
 """The names of C++ functions can fill several lines."""
@@ -23,7 +26,7 @@ _NO_REMEDY = (
     "{% elif is_launched %}Read the end of its log."
     "{% else %}Read the end of its log. Next time, start the job under `whyhang run`, which sees its line.{% endif %}"
 )
-_LABELS = {
+_LABELS: dict[str, str] = {
     Kind.RUNNING: "computing",
     Kind.EXITED: "exited",
     Kind.STOPPED: "stopped",
@@ -102,7 +105,7 @@ def native_call(state: State) -> str | None:
 
 
 def circumstances(state: State) -> str:
-    """Return the clauses that follow what a thread does: the locks that it holds, its load and who is at the far end."""
+    """Return the clauses that follow what a thread does: its locks, its load and who is at the other end."""
     thread = state.thread
     assert thread and state.process
     text = ""

@@ -41,7 +41,7 @@ def link_idle_actor(around: Surroundings, node: Node) -> bool:
     if node.leads:
         node.targets = [*node.leads, *around.siblings(node)]
     elif node.process.rank is not None or node.process.step:  # Nobody needs the others to be called.
-        drivers = around.process_nodes(filter(_is_a_driver, around.job.processes))
+        drivers = around.process_nodes(process for process in around.job.processes if _is_a_driver(process))
         node.point_at(drivers or [Node(Kind.UNSEEN)])
     return False
 

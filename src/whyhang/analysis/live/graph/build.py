@@ -12,7 +12,6 @@ from whyhang.analysis.live.graph.root_causes import RootCause, reachable, root_c
 from whyhang.analysis.live.graph.surroundings import Surroundings
 from whyhang.analysis.live.graph.work import Work
 from whyhang.analysis.live.states import JobView
-from whyhang.analysis.postmortem.aftermath import origins
 from whyhang.analysis.stillness import Worker, workers_in
 from whyhang.knowledge.stacks import is_launcher
 from whyhang.model import Kind, Process
@@ -119,11 +118,6 @@ class Graph:
             if root_cause.proven and not root_cause.waiters:
                 root_cause.proven = deadlocked.issuperset(self._overseers(root_cause.path[0]))
         return root_causes
-
-    @functools.cached_property
-    def origins(self) -> list[RootCause]:
-        """Of a job that is over, the deepest first."""
-        return origins(self.job, self.root_causes, is_over=True)
 
     def never_started(self, root_cause: RootCause) -> bool:
         """Whether a rank is absent and not just unseen, since it would have to be on a machine that is seen."""

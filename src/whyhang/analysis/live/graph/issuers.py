@@ -35,7 +35,7 @@ class Issuers:
         return self._around.process_node(process)
 
     def _counterpart(self, like: Node, trainer: Node) -> Node | None:
-        """Return the one side thread beside `trainer` that was started on the same function as the side thread `like`."""
+        """Return the one thread beside `trainer` that was started on the same function as the side thread `like`."""
         if like.process is None or like.thread is like.process.trainer:
             return None
         function = _started_on(like)

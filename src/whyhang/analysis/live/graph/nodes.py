@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-from whyhang.analysis.live.states import FailureSignal
 from whyhang.knowledge.stacks import own_frame
 from whyhang.model import Frame, Kind, Position, State, WaitFlag
 
@@ -41,7 +40,6 @@ class Node(State):
     """Whether the wait was observed, cannot time out into more work, and has all its edges in `may_be_ended_by`."""
     operation: "Operation | None" = None
     """The operation that a node of `Kind.OPERATION` stands for."""
-    failure_signal: FailureSignal | None = None
 
     @classmethod
     def of(cls, state: State) -> "Node":

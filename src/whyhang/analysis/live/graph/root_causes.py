@@ -28,8 +28,6 @@ class RootCause:
     waiters: list[Node]
     """The threads in collectives that it holds up, and the ranks that failed for it."""
     proven: bool = False
-    failure_signal: str = ""
-    """The row of `knowledge/signs.py` that it is, where the wait is over."""
 
     @property
     def operations(self) -> list[Node]:
@@ -84,7 +82,7 @@ def _final_components(graph: _LeadGraph, followed: list[Node]) -> list[list[Node
 
 
 def _all_waiters(graph: _LeadGraph, nodes: list[Node]) -> list[Node]:
-    return [node for node in reachable(nodes, graph.predecessors) if node.kind in (Kind.COLLECTIVE, Kind.VICTIM)]
+    return [node for node in reachable(nodes, graph.predecessors) if node.kind is Kind.COLLECTIVE]
 
 
 def _nearest_waiters(graph: _LeadGraph, node: Node) -> list[Node]:
@@ -124,11 +122,7 @@ def _path_to(graph: _LeadGraph, last: Node, starts: set[Node]) -> list[Node]:
         if node in starts:
             break
         for parent in graph.predecessors(node):
-            if (
-                parent not in paths
-                and parent.kind not in (Kind.OPERATION, Kind.ORIGIN)
-                and len(paths[node]) < _MAX_PATH
-            ):
+            if parent not in paths and parent.kind is not Kind.OPERATION and len(paths[node]) < _MAX_PATH:
                 paths[parent] = [parent, *paths[node]]
                 queue.append(parent)
     return paths[node]

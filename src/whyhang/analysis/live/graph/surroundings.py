@@ -61,7 +61,7 @@ class Surroundings:
     def _working_children(self, process: Process) -> list[Process]:
         """Return a process's children without helper programs.
 
-        A fork server's children count as those of its client, and Ray's workers as those of the driver that started Ray.
+        A fork server's children count as its client's, and Ray's workers as those of the driver that started Ray.
         """
         children: list[Process] = []
         for child in self.job.children(process):
