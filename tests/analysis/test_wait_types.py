@@ -1,4 +1,4 @@
-"""Every row of a wait is complete, and one row is all that a new variety needs."""
+"""Every row of a wait is complete, and can be reached."""
 
 import pytest
 from corpus.saved import CASES, evidence_of
@@ -7,7 +7,7 @@ from whyhang.analysis.live.graph import Graph
 from whyhang.analysis.live.graph.links import RULES
 from whyhang.analysis.live.states import JobView
 from whyhang.knowledge import waits
-from whyhang.model import Frame, Kind, State
+from whyhang.model import Frame, Kind, State, WaitType
 from whyhang.wording.waits import awaited
 
 GENERAL_ROWS = [row for row in waits.WAIT_TYPES if row.is_general]
@@ -30,6 +30,10 @@ def state_in(row):
 def test_each_kind_of_wait_has_one_general_row_and_an_edge_rule():
     assert sorted(row.kind.value for row in GENERAL_ROWS) == sorted(kind.value for kind in RULES)
     assert {row.kind for row in waits.WAIT_TYPES} == RULES.keys()
+
+
+def test_no_two_rows_share_a_constant():
+    assert set(waits.WAIT_TYPES) == {value for value in vars(waits).values() if isinstance(value, WaitType)}
 
 
 def test_each_kind_of_wait_has_a_saved_case():

@@ -50,8 +50,8 @@ PEERS = WaitType(
     flags=(WaitFlag.SPINS,),
     awaited="its peers, in {{ target }}",
     remedy=(
-        "Every process must make the same collectives in the same order.{% if not is_launched %} `whyhang run` "
-        "compares their calls.{% endif %}"
+        "Every process must make the same collectives in the same order."
+        "{% if not is_launched %} `whyhang run` compares their calls.{% endif %}"
     ),
 )
 RPC = WaitType(

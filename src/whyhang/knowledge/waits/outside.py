@@ -23,8 +23,8 @@ EXTENSION_LOCK = WaitType(
     cause="blocked_io",
     awaited="the lock file of an extension that is built on first use",
     remedy=(
-        "If no other process is building it, a killed run left it behind: delete the `lock` file under {{ "
-        'event.folder or "~/.cache/torch_extensions" }}.'
+        "If no other process is building it, a killed run left it behind: delete the `lock` file under "
+        '{{ event.folder or "~/.cache/torch_extensions" }}.'
     ),
 )
 

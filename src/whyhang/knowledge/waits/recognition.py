@@ -35,9 +35,12 @@ def wait_in_library(inside: Stack, call: Syscall | None, wants_a_lock: bool) -> 
 
 
 def _is_endless(row: WaitType, call: Syscall | None) -> bool:
+    """Whether a wait that a row's frames show cannot time out. Only such a wait can be part of a proof."""
     if row.endless is not None:
         return row.endless
     if call is None or call.timed:
+        return False
+    if row.kind is Kind.NATIVE:  # Native threads, which are on no stack, may end it.
         return False
     return row.kind is not Kind.CHILD or call.kind == "child"
 
