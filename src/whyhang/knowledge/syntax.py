@@ -1,183 +1,233 @@
-"""What a line of the user's source says. It goes by what is called: a variable's name proves nothing."""
+"""What the user's source says. It goes by what is called: a variable's name proves nothing, unless it names a rank.
 
-import keyword
+Branches and loops are judged by their parsed heads. The line that a thread is at may be any part of a statement, and
+so is judged as text.
+"""
+
 import re
 from collections.abc import Iterable
 
+from whyhang.knowledge.heads import calls_in, head_of, is_a_rank_word, read_head, without_strings
 from whyhang.model import Block, Snippet
+from whyhang.model.code import Head
 
-_NO_CODE = re.compile(r""""[^"]*"|'[^']*'|#.*""")
-_NAME = re.compile(r"(?<![\w.])[A-Za-z_][\w.]*")
-_CALL = re.compile(r"(\w+)\s*\(")
-_RANK = re.compile(
-    r"(?:(?:get|is|my|this|own|cur|current|local|global|world|node|group|dist|ddp|dp|tp|pp|parallel|data|model|tensor"
-    r"|pipeline|proc|process|worker|gpu|device|slurm|main|master)_?)*(?:rank(?:_?(?:id|zero|0))?|procid|process_index)"
-    r"|(?:is_|on_)?(?:local_|global_|world_)?(?:main_process|(?:process_)?zero|master(?:_process)?|leader|chief)"
-    r"|is_main\w*|is_primary",
-    re.I,
-)
-_OF_THE_LAUNCH = re.compile(r"__name__|[\w.]*(?:world_size|WORLD_SIZE|is_initialized|is_available)")
+_SET_BY_THE_LAUNCH = re.compile(r"__name__|[\w.]*(?:world_size|WORLD_SIZE|is_initialized|is_available)")
 _SETTING = re.compile(r"(?:self\.)?(?:args|cfg|config|opt)\.[\w.]+|[A-Z][A-Z_\d]*")
-_COUNTER = re.compile(r"for (\w+) in (?:\w+\()?t?range\(")
-_SYNCHRONISES = re.compile(r"\.(item|cpu|to|tolist|numpy|synchronize|cuda|nonzero|backward|step)\(")
-_FORMATTED_STRING = re.compile(r"""(?<!\w)(?:r?f|fr)("[^"]*"|'[^']*')""", re.I)
-_FORMATTED_FIELD = re.compile(r"(?<!\{)\{([^{}]*)\}")
-_ON_A_FILE = re.compile(r"(?:^|_)(?:l?exists|is_?file|is_?dir|listdir|[ir]?glob|flock|lockf|lock|mkdir)(?:$|_)")
-_FILE_IS_TAKEN = re.compile(r"\b(?:O_EXCL|FileExistsError|BlockingIOError)\b")
-_OTHER_WAITS = re.compile(r"sleep|recv\w*|read\w*|send\w*|write|accept|connect|select|poll|input|open")
-_POLLING = re.compile(
+_FILE_FUNCTION = re.compile(r"(?:^|_)(?:l?exists|is_?file|is_?dir|listdir|[ir]?glob|flock|lockf|lock|mkdir)(?:$|_)")
+_FILE_IS_TAKEN = frozenset({"O_EXCL", "FileExistsError", "BlockingIOError"})
+_CHILD_METHODS = frozenset({"poll", "is_alive"})
+_CHILD_ATTRIBUTES = frozenset({"exitcode", "returncode"})
+_HANDLE_IS_DONE = "is_completed"
+_POLLING_FUNCTION = re.compile(
     r"sleep|print|debug|info|warning|error|time|monotonic|perf_counter|len|min|max|all|any|str|int|join|Path"
     r"|l?exists|is_?file|is_?dir|listdir|i?glob|is_set|is_alive|poll|done|ready|empty|qsize"
 )
-_STOP_EVENT = r"[\w.]+\.(?:is_set|wait)\([^()]*\)"
-_ENDLESS_ITERATOR = r"(?:(?:enumerate|tqdm)\()?(?:itertools\.)?(?:count|cycle|repeat)\("
-_ENDLESS = re.compile(rf"\s*(?:while (?:True|1|not {_STOP_EVENT})|for .* in {_ENDLESS_ITERATOR}.*)\s*:")
-_ON_A_FLAG = re.compile(r"\s*while (?:not )?[\w.]+\s*:")
-_ON_A_STOP_EVENT = re.compile(rf"\s*if {_STOP_EVENT}\s*:")
+_LOOP_KEYWORD = re.compile(r"\s*(?:while|for)\b")
+_SYNCHRONISING_CALL = re.compile(r"\.(item|cpu|to|tolist|numpy|synchronize|cuda|nonzero|backward|step)\(")
+_FORMATTED_STRING = re.compile(r"""(?<!\w)(?:r?f|fr)("[^"]*"|'[^']*')""", re.I)
+_FORMATTED_FIELD = re.compile(r"(?<!\{)\{([^{}]*)\}")
+_OTHER_BLOCKING_FUNCTION = re.compile(r"sleep|recv\w*|read\w*|send\w*|write|accept|connect|select|poll|input|open")
 
 
-def _code(line: str) -> str:
-    return _NO_CODE.sub('""', line)
+# Branches.
 
 
-def calls(line: str, name: str) -> bool:
-    return name in _CALL.findall(_code(line))
+def _identifiers(head: Head) -> set[str]:
+    return {name.partition(".")[0] for name in head.names} | set(head.attributes)
+
+
+def _mentions_a_rank(head: Head) -> bool:
+    return head.quotes_a_rank_variable or any(is_a_rank_word(word) for word in _identifiers(head))
+
+
+def depends_on_the_rank(block: Block) -> bool:
+    """Whether a block's head tests the rank. `os.environ["RANK"]` counts, and `lora_rank` does not."""
+    return _mentions_a_rank(head_of(block))
 
 
 def tests_the_rank(line: str) -> bool:
-    """`os.environ["RANK"]` counts, and `lora_rank` does not."""
-    words = [*re.findall(r"\w+", _code(line)), *re.findall(r"""["']([A-Z_]+)["']""", line.partition("#")[0])]
-    return any(_RANK.fullmatch(word.strip("_")) and word != "zero" for word in words)
+    """Whether the text of a head, or any piece of source, mentions the rank."""
+    return _mentions_a_rank(read_head(line))
 
 
 def is_alike_on_all_ranks(branch: Block, around: Iterable[Block]) -> bool:
-    """It tests nothing but how the job was launched, and the counters of loops over a range."""
-    names = _names_that_may_differ(branch, around)
-    return names is not None and not names
+    """Whether a branch tests nothing but how the job was launched, and the counters of loops over a range."""
+    return _names_that_may_differ(branch, around) == []
 
 
 def tests_only_settings(branch: Block, around: Iterable[Block]) -> bool:
-    """Most settings are the same on all ranks. But one may have been worked out from the rank."""
+    """Whether all that may differ between ranks in a branch is settings, such as `args.x` and constants.
+
+    Most settings are the same on all ranks. But one may have been worked out from the rank.
+    """
     names = _names_that_may_differ(branch, around)
-    return names is not None and all(map(_SETTING.fullmatch, names))
+    return names is not None and all(_SETTING.fullmatch(name) for name in names)
 
 
 def _names_that_may_differ(branch: Block, around: Iterable[Block]) -> list[str] | None:
-    """None for a handler, and for a condition that was cut short."""
-    condition, colon, _ = _code(branch.text).rpartition(":")
-    if branch.kind == "except" or not colon:
+    """Return the names in a condition that may differ between ranks, or None for a handler or a head cut short."""
+    head = head_of(branch)
+    if branch.kind == "except" or head.form == "cut_short":
         return None
-    loops = (block.text for block in around if block.kind == "loop" and not tests_the_rank(block.text))
-    counters = {name for text in loops for name in _COUNTER.findall(text)}
-    names = [name for name in _NAME.findall(condition) if not keyword.iskeyword(name) and name not in counters]
-    return [name for name in names if not _OF_THE_LAUNCH.fullmatch(name)]
+    loops = [block for block in around if block.kind == "loop" and not depends_on_the_rank(block)]
+    counters = {head_of(loop).counter for loop in loops}
+    return [name for name in head.names if name not in counters and not _SET_BY_THE_LAUNCH.fullmatch(name)]
 
 
-def synchronises(line: str) -> bool:
-    """Whether the line makes a call that waits for the GPU. The fields of an f-string are code too."""
-    fields = [field for text in _FORMATTED_STRING.findall(line) for field in _FORMATTED_FIELD.findall(text)]
-    return any(_SYNCHRONISES.search(_code(code)) for code in (line, *fields))
+def jumps_on_its_own_line(branch: Block) -> bool:
+    """Whether a branch is one line that ends in a bare jump, as `if not step(): break` is."""
+    return head_of(branch).jumps
 
 
-def polls_a_file(line: str) -> bool:
-    return any(map(_ON_A_FILE.search, _CALL.findall(_code(line)))) or bool(_FILE_IS_TAKEN.search(_code(line)))
+def checks_is_alive(block: Block) -> bool:
+    """Whether a block's head asks if a thread or a process is alive."""
+    return "is_alive" in head_of(block).calls
 
 
-def is_part_of_polling(function: str) -> bool:
-    return bool(_POLLING.fullmatch(function))
+def checks_a_child(block: Block) -> bool:
+    """Whether a block's head asks if a child process has ended."""
+    head = head_of(block)
+    if _CHILD_METHODS.intersection(head.calls_without_arguments):
+        return True
+    return bool(_CHILD_ATTRIBUTES.intersection(head.attributes))
+
+
+def checks_a_file(block: Block) -> bool:
+    """Whether a block's head checks for a file, tries to lock one, or handles the error that one is taken."""
+    head = head_of(block)
+    if any(_FILE_FUNCTION.search(function) for function in head.calls):
+        return True
+    return bool(_FILE_IS_TAKEN & _identifiers(head))
+
+
+def checks_a_handle(block: Block) -> bool:
+    """Whether a block's head asks if a collective has finished."""
+    return _HANDLE_IS_DONE in head_of(block).calls
+
+
+# Loops.
 
 
 def loops_at(source: Snippet) -> list[Block]:
-    """Innermost first. The line may be the head of one."""
-    head = [Block("loop", source.line, source.line, source.text)] * bool(re.match(r"\s*(?:while|for)\b", source.text))
-    return [*head, *(block for block in source.blocks if block.kind == "loop" and block.line != source.line)]
+    """Return the loops around a line, innermost first. The line may be the head of one."""
+    loops = []
+    if _LOOP_KEYWORD.match(source.text):
+        loops.append(Block(kind="loop", line=source.line, end=source.line, text=source.text))
+    loops += [block for block in source.blocks if block.kind == "loop" and block.line != source.line]
+    return loops
+
+
+def breaks_at(source: Snippet) -> list[Block]:
+    """Return the branches before and after a line that break out of a loop around it."""
+    return [branch for branch in (*source.bypasses, *source.later_breaks) if branch.breaks]
+
+
+def is_a_while_loop(loop: Block) -> bool:
+    """Whether a loop is a `while`, rather than a `for`."""
+    return head_of(loop).is_while
 
 
 def has_no_end_in_sight(loop: Block, exits: Iterable[Block], flags_too: bool) -> bool:
-    """It runs until it is told to stop. `while name:` may be that, or may work through a list."""
-    is_open = _ENDLESS.match(loop.text) or (flags_too and _ON_A_FLAG.match(loop.text))
-    return bool(is_open) and all(_ON_A_STOP_EVENT.match(branch.text) for branch in exits)
+    """Whether a loop runs until it is told to stop. `exits` are the branches that break out of it.
+
+    `while name:` may be such a loop, or may work through a list. `flags_too` says to count it.
+    """
+    form = head_of(loop).form
+    is_open_ended = form in ("always", "event_is_not_set", "endless_iterator") or (flags_too and form == "flag")
+    return is_open_ended and all(head_of(branch).form == "event_is_set" for branch in exits)
 
 
-def polls_a_child(line: str) -> bool:
-    return bool(re.search(r"\.(?:poll\(\)|is_alive\(\)|exitcode\b|returncode\b)", _code(line)))
+def is_part_of_polling(function: str) -> bool:
+    """Whether a loop may call a function of this name and still do nothing but check, log and sleep."""
+    return bool(_POLLING_FUNCTION.fullmatch(function))
 
 
-def waits_for_a_handle(line: str) -> bool:
-    """For a line with no Python frame below it, as an Event or a process would have."""
-    return bool(re.search(r"\.wait\(\)", line))
+# The line that a thread is at.
 
 
-def polls_a_handle(line: str) -> bool:
-    """Whether it asks if a collective has finished, which is how a host waits for one and does something meanwhile."""
-    return calls(line, "is_completed")
-
-
-def waits_with_a_limit(line: str) -> bool:
-    return bool(re.search(r"\.wait\((?!\))|monitored_barrier\(.*timeout", _code(line)))
-
-
-def reads_a_store(line: str) -> bool:
-    """For a line that blocks in native code, with no Python frame below it."""
-    code = _code(line)
-    return bool(re.search(r"\.(get|wait)\([^)]", code)) and not any(map(_OTHER_WAITS.fullmatch, _CALL.findall(code)))
-
-
-def waits_for_keys(line: str) -> bool:
-    return bool(re.search(r"\.wait\(\[", _code(line)))
-
-
-def receives(line: str) -> bool:
-    return any(name.startswith("recv") for name in _CALL.findall(_code(line)))
-
-
-def prompts(line: str) -> bool:
-    return bool(re.search(r"(?<![\w.])input\(|\bsys\.stdin\.read", _code(line)))
-
-
-def collects_garbage(line: str) -> bool:
-    return bool(re.search(r"(?<![\w.])gc\.collect\(", _code(line)))
+def calls(line: str, name: str) -> bool:
+    """Whether a line calls a function or a method of this name."""
+    return name in calls_in(line)
 
 
 def sleeps(line: str) -> bool:
+    """Whether a line calls `sleep`."""
     return calls(line, "sleep")
 
 
 def runs_an_event_loop(line: str) -> bool:
+    """Whether a line runs an event loop directly."""
     return calls(line, "run_forever") or calls(line, "run_until_complete")
 
 
 def takes_from_a_queue(line: str) -> bool:
+    """Whether a line calls `get` as on a queue, with no key and no time-out."""
     return ".get()" in line
 
 
 def names_a_group(line: str) -> bool:
+    """Whether a line passes `group=` to a call."""
     return bool(re.search(r"[(,]\s*group\s*=", line))
 
 
 def is_a_with_statement(line: str) -> bool:
+    """Whether a line begins a `with` statement."""
     return line.lstrip().startswith("with ")
 
 
-def is_a_while_loop(loop: Block) -> bool:
-    return loop.text.split()[0] == "while"
+def synchronises(line: str) -> bool:
+    """Whether a line makes a call that waits for the GPU. The fields of an f-string are code too."""
+    pieces_of_code = [line]
+    for string in _FORMATTED_STRING.findall(line):
+        pieces_of_code += _FORMATTED_FIELD.findall(string)
+    return any(_SYNCHRONISING_CALL.search(without_strings(code)) for code in pieces_of_code)
 
 
-def jumps_on_its_own_line(branch: Block) -> bool:
-    return bool(re.search(r":\s*(break|continue|return)\s*(#.*)?$", branch.text))
+def waits_for_a_handle(line: str) -> bool:
+    """Whether a line waits for a collective, given that it has no Python frame below it as an Event's wait would."""
+    return ".wait()" in line
 
 
-def depends_on_the_rank(block: Block) -> bool:
-    return tests_the_rank(block.text)
+def polls_a_handle(line: str) -> bool:
+    """Whether a line asks if a collective has finished, as a host does that has other work meanwhile."""
+    return calls(line, _HANDLE_IS_DONE)
 
 
-def checks_is_alive(block: Block) -> bool:
-    return calls(block.text, "is_alive")
+def waits_with_a_limit(line: str) -> bool:
+    """Whether a line passes a time-out to `wait` or to `monitored_barrier`."""
+    return bool(re.search(r"\.wait\((?!\))|monitored_barrier\(.*timeout", without_strings(line)))
 
 
-def checks_a_child(block: Block) -> bool:
-    return polls_a_child(block.text)
+def reads_a_store(line: str) -> bool:
+    """Whether a line waits for a key of a store, given that it blocks in native code with no Python frame below it."""
+    if not re.search(r"\.(get|wait)\([^)]", without_strings(line)):
+        return False
+    return not any(_OTHER_BLOCKING_FUNCTION.fullmatch(function) for function in calls_in(line))
 
 
-def checks_a_file(block: Block) -> bool:
-    return polls_a_file(block.text)
+def waits_for_keys(line: str) -> bool:
+    """Whether a line passes a list to `wait`, as a store's takes."""
+    return ".wait([" in without_strings(line)
+
+
+def receives(line: str) -> bool:
+    """Whether a line calls `recv` or one of its variants."""
+    return any(function.startswith("recv") for function in calls_in(line))
+
+
+def prompts(line: str) -> bool:
+    """Whether a line reads from standard input."""
+    return bool(re.search(r"(?<![\w.])input\(|\bsys\.stdin\.read", without_strings(line)))
+
+
+def collects_garbage(line: str) -> bool:
+    """Whether a line calls `gc.collect`."""
+    return bool(re.search(r"(?<![\w.])gc\.collect\(", without_strings(line)))
+
+
+def polls_a_file(line: str) -> bool:
+    return checks_a_file(Block(kind="loop", line=0, end=0, text=line))
+
+
+def polls_a_child(line: str) -> bool:
+    return checks_a_child(Block(kind="loop", line=0, end=0, text=line))

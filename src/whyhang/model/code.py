@@ -1,4 +1,4 @@
-"""Places in a program."""
+"""Places in a program, and the source around them."""
 
 from typing import Literal
 
@@ -6,26 +6,68 @@ from whyhang.model.record import Record
 
 
 class Frame(Record, frozen=True, array_like=True):
+    """One frame of a Python stack."""
+
     file: str
     line: int
     function: str
 
     @property
     def basename(self) -> str:
+        """The file's name without its folder, or "cell" for a cell of a notebook."""
         return "cell" if self.is_in_a_cell else self.file.rpartition("/")[2]
 
     @property
     def is_in_a_cell(self) -> bool:
-        """Of a notebook. IPython 7 to 9 makes up such a name for each."""
-        return "/ipykernel_" in self.file.rpartition("/")[0] or self.file.startswith("<ipython-input-")
+        """Whether the code is a notebook's cell, for each of which IPython 7 to 9 makes up a file name."""
+        folder = self.file.rpartition("/")[0]
+        return "/ipykernel_" in folder or self.file.startswith("<ipython-input-")
 
     @property
     def place(self) -> str:
+        """The file's name and the line, as in `train.py:12`."""
         return f"{self.basename}:{self.line}"
 
 
 Stack = tuple[Frame, ...]
-"""Innermost frame first."""
+"""A thread's frames, innermost first."""
+
+HeadForm = Literal["other", "always", "flag", "event_is_set", "event_is_not_set", "endless_iterator", "cut_short"]
+"""The shape of a whole condition, or of what a `for` loop iterates over.
+
+- `always`: `True` or `1`.
+- `flag`: a name, with or without `not`.
+- `event_is_set`, `event_is_not_set`: `stop.is_set()` or `stop.wait(...)`, without and with `not`.
+- `endless_iterator`: `count`, `cycle` or `repeat` of itertools.
+- `cut_short`: the saved text is not a whole head, so the names are only those of its beginning.
+"""
+
+
+class Head(Record, frozen=True):
+    """What the syntax tree says of a compound statement, up to its colon.
+
+    It holds identifiers and never a literal, which could be a secret.
+    """
+
+    is_while: bool = False
+    form: HeadForm = "other"
+    names: tuple[str, ...] = ()
+    """The variables and keyword arguments, with their attributes: `args.rank`. An f-string is `<f-string>`."""
+    attributes: tuple[str, ...] = ()
+    """Every name that follows a dot."""
+    calls: tuple[str, ...] = ()
+    """The functions and methods that it calls, each by the last part of its name."""
+    calls_without_arguments: tuple[str, ...] = ()
+    """The methods among `calls` that it passes nothing to."""
+    quotes_a_rank_variable: bool = False
+    """Whether a string in it is the name of an environment variable that holds a rank, such as "LOCAL_RANK"."""
+    counter: str | None = None
+    """The variable of a `for` loop over a range."""
+    jumps: bool = False
+    """Whether its body is a bare `break`, `continue` or `return` on the same line."""
+
+
+BlockKind = Literal["if", "else", "loop", "with", "try", "except"]
 
 
 class Block(Record, frozen=True):
@@ -34,14 +76,16 @@ class Block(Record, frozen=True):
     The text of a branch or a loop is its whole head, though the source may wrap that over several lines.
     """
 
-    kind: Literal["if", "else", "loop", "with", "try", "except"]
+    kind: BlockKind
     line: int
     end: int
     text: str
     breaks: bool = False
-    """For a bypass: it leaves the loop, rather than one turn of it."""
+    """Whether a bypass leaves its loop, rather than one iteration of it."""
     idles: bool = False
-    """For a loop: it does nothing but look, log and sleep."""
+    """Whether a loop does nothing but check, log and sleep."""
+    head: Head | None = None
+    """The parsed `text` of a branch or a loop, if it was saved. Read it through `knowledge.heads.head_of`."""
 
 
 class Snippet(Record, frozen=True):
