@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 
 from whyhang.collect.probe_files import OwnGroup, OwnHistory
-from whyhang.knowledge.stacks import has
+from whyhang.knowledge.torch_frames import is_called_from_python
 from whyhang.model import Call, GroupLog, History
 from whyhang.model.history import unpack_calls
 
 _CALLS_CHECKED = 8
+"""How many of a group's last calls are compared."""
 _SIZED_ALIKE = frozenset({"all_reduce", "broadcast", "reduce"})
-"""The probe and every recorder so far give these the size of their one tensor."""
+"""The operations to which the probe and every recorder so far give the size of their one tensor."""
 
 
 def recorder_agrees(dump: History, log: GroupLog, own: OwnHistory, group: OwnGroup) -> bool:
@@ -24,11 +25,19 @@ def recorder_agrees(dump: History, log: GroupLog, own: OwnHistory, group: OwnGro
     if any(wait.group == group.name and wait.seq == group.issued for wait in own.waits):
         seen = seen[:-1]  # Torch may not have come to record it.
     seen = seen[-_CALLS_CHECKED:]
-    direct = [call for call in seen if has(call.stack[:1], "distributed/distributed_c10d.py")]
+    direct = [call for call in seen if is_called_from_python(call.stack)]
     if _has_all_reduce(seen) and not _has_all_reduce(recorded):
         return False
-    remaining = iter(recorded)
-    return all(any(_is_same(call, other) for other in remaining) for call in direct)
+    return _is_subsequence(direct, recorded)
+
+
+def _is_subsequence(seen: Sequence[Call], recorded: Sequence[Call]) -> bool:
+    """Whether every call of `seen` is among `recorded`, in the same order."""
+    found_count = 0
+    for call in recorded:
+        if found_count < len(seen) and _is_same(seen[found_count], call):
+            found_count += 1
+    return found_count == len(seen)
 
 
 def _has_all_reduce(calls: Sequence[Call]) -> bool:

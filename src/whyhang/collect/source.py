@@ -2,40 +2,46 @@
 
 import ast
 import functools
+import logging
 import os
 import re
 import time
 import tokenize
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from whyhang.knowledge.heads import describe_head, function_called, parse_quietly
 from whyhang.knowledge.syntax import is_part_of_polling
 from whyhang.model import Block, Frame, Snippet
+from whyhang.model.code import BlockKind
+
+logger = logging.getLogger(__name__)
 
 MAX_BYTES = 4 << 20
-_MAX_TEXT = 200
-_MAX_HEAD = 600
-_KEYWORD = re.compile(r"\s*(?:if|elif|while|for|async for)\b")
+"""The largest source file that is read."""
+_MAX_LINE_CHARACTERS = 200
+_MAX_HEAD_CHARACTERS = 600
+"""The most that is saved of the head of a branch or a loop, which may be several lines joined into one."""
 _CLOCKS_DIFFER_S = 1.0
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-_LOOPS = (ast.For, ast.AsyncFor, ast.While)
-_WITHS = (ast.With, ast.AsyncWith)
-_NAMES = (ast.Name, ast.Attribute, ast.Subscript)
+"""How much later than a process's start a file must have been written to count as changed."""
+_HEAD_KEYWORD = re.compile(r"\s*(?:if|elif|while|for|async for)\b")
+_BODY_FIELDS = ("body", "orelse", "finalbody", "handlers", "cases")
+
+_Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
+_Loop = ast.For | ast.AsyncFor | ast.While
+_BranchOrLoop = ast.If | _Loop
+_With = ast.With | ast.AsyncWith
+_Reference = ast.Name | ast.Attribute | ast.Subscript
 
 
 class Locks(NamedTuple):
-    """As the source spells them. Whether each one is a lock is for others to say."""
+    """What a line acquires and holds, as the source spells it. Whether each one is a lock is for others to say."""
 
     wanted: tuple[str, ...] = ()
     held: tuple[tuple[str, int], ...] = ()
-
-
-class _Source(NamedTuple):
-    lines: list[str]
-    tree: ast.Module
+    """Each name, with the line that acquired it."""
 
 
 class Sources(NamedTuple):
@@ -43,11 +49,12 @@ class Sources(NamedTuple):
 
     directory: str
     age_s: float | None
+    """How long ago the process started."""
     cells: str | None
     """The folder in which the probe leaves the text of a notebook's cells."""
 
     def path(self, frame: Frame) -> str | None:
-        """None for a file that has changed."""
+        """Return where to read a frame's source: None for a file that has changed, and "" for a cell not saved."""
         if frame.is_in_a_cell and self.cells:
             copy = os.path.join(self.cells, f"{os.path.basename(frame.file)}.cell")
             return copy if os.path.exists(copy) else ""
@@ -56,164 +63,234 @@ class Sources(NamedTuple):
 
 
 def has_changed(path: str, age_s: float | None) -> bool:
-    """Since a process of that age began, so that its lines may not be the ones that run."""
+    """Whether a file was written since a process of that age began, so that its lines may not be the ones that run."""
+    if age_s is None:
+        return False
     try:
-        return age_s is not None and 0 <= time.time() - os.path.getmtime(path) < age_s - _CLOCKS_DIFFER_S
+        written_ago_s = time.time() - os.path.getmtime(path)
     except (OSError, ValueError):
         return False
+    return 0 <= written_ago_s < age_s - _CLOCKS_DIFFER_S
+
+
+class _File(NamedTuple):
+    lines: list[str]
+    tree: ast.Module
+    """The syntax tree, which is empty if the file does not parse."""
 
 
 @functools.lru_cache(maxsize=128)
-def _parse(path: str) -> _Source | None:
+def _read_file(path: str) -> _File | None:
     try:
         if not os.path.isfile(path) or os.path.getsize(path) > MAX_BYTES:
             return None
         with tokenize.open(path) as stream:
             text = stream.read()
-    except (OSError, SyntaxError, ValueError):
+    except (OSError, SyntaxError, ValueError) as error:
+        logger.debug("Cannot read the source %s: %s", path, type(error).__name__)
         return None
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError):  # The job's Python may be newer than ours.
-        tree = ast.Module([], [])
-    return _Source(text.split("\n"), tree)
+    return _File(text.split("\n"), parse_quietly(text) or ast.Module([], []))
 
 
-def _contains(node: ast.AST, line: int) -> bool:
-    return getattr(node, "lineno", line + 1) <= line <= (getattr(node, "end_lineno", None) or 0)
+class _Level(NamedTuple):
+    """One level of nesting around a line."""
+
+    node: ast.AST
+    """The compound statement, the function or the module."""
+    body: list[ast.stmt]
+    """Its list of statements that holds the line."""
+    place: int
+    """Which of those holds the line."""
+
+    @property
+    def statement(self) -> ast.stmt:
+        return self.body[self.place]
+
+    @property
+    def earlier(self) -> list[ast.stmt]:
+        return self.body[: self.place]
+
+    @property
+    def later(self) -> list[ast.stmt]:
+        return self.body[self.place + 1 :]
 
 
-def _enclosing(tree: ast.Module, line: int) -> list[tuple[ast.AST, list[ast.stmt], int]]:
-    """From the function inwards: each compound statement, its list that holds the line, and the place in that."""
-    steps: list[tuple[ast.AST, list[ast.stmt], int]] = []
+def _levels_around(tree: ast.Module, line: int) -> list[_Level]:
+    """Return the levels around a line, from its function inwards."""
+    levels: list[_Level] = []
     node: ast.AST = tree
-    while True:
-        lists = [getattr(node, name, []) for name in ("body", "orelse", "finalbody", "handlers", "cases")]
-        found = ((body, i) for body in lists if isinstance(body, list) for i, s in enumerate(body) if _holds(s, line))
-        body, place = next(found, ([], 0))
-        if not body:
-            return steps
-        if isinstance(node, _FUNCTIONS):
-            steps.clear()
-        steps.append((node, body, place))
-        node = body[place]
+    while level := _level_in(node, line):
+        if isinstance(node, _Scope):
+            levels.clear()
+        levels.append(level)
+        node = level.statement
+    return levels
 
 
-def _holds(node: ast.AST, line: int) -> bool:
-    return any(_contains(part, line) for part in (node.body if isinstance(node, ast.match_case) else [node]))
+def _level_in(node: ast.AST, line: int) -> _Level | None:
+    for field in _BODY_FIELDS:
+        body = getattr(node, field, None)
+        if not isinstance(body, list):
+            continue
+        for place, statement in enumerate(body):
+            if _holds(statement, line):
+                return _Level(node, body, place)
+    return None
+
+
+def _holds(statement: ast.stmt | ast.match_case, line: int) -> bool:
+    if isinstance(statement, ast.match_case):  # It has no lines of its own.
+        return any(_holds(part, line) for part in statement.body)
+    return statement.lineno <= line <= (statement.end_lineno or 0)
+
+
+# Branches and loops.
 
 
 @functools.lru_cache(maxsize=4096)
 def read_snippet(path: str, file: str, line: int) -> Snippet | None:
-    """`path` is where we can open what the job calls `file`."""
-    source = _parse(path)
+    """Return the source around a line. `path` is where we can open what the job calls `file`."""
+    source = _read_file(path)
     if source is None or not 0 < line <= len(source.lines):
         return None
-
-    def block(kind: str, node: ast.stmt | ast.ExceptHandler, end: int | None = None, breaks: bool = False) -> Block:
-        text = _head(source, node)
-        return Block(kind, node.lineno, end or node.end_lineno or line, text, breaks)  # type: ignore[arg-type]
-
-    blocks, bypasses, breaks = [], [], []
-    steps = _enclosing(source.tree, line)
-    for node, body, place in steps:
-        if isinstance(node, ast.If):
-            blocks.append(block("if" if body is node.body else "else", node))
-        elif isinstance(node, _LOOPS):
-            blocks.append(replace(block("loop", node), idles=_only_polls(node)))
-        elif isinstance(node, _WITHS):
-            blocks.append(block("with", node))
-        elif isinstance(node, ast.Try) and body is node.body and node.handlers:
-            blocks.append(block("try", node))
-        elif isinstance(node, ast.ExceptHandler):
-            blocks.append(block("except", node))
-        for earlier in body[:place]:
-            for kind, branch, jump in _jumps(earlier):
-                bypasses.append(block(kind, branch, breaks=isinstance(jump, ast.Break)))
-        later = (jump for statement in body[place + 1 :] for jump in _jumps(statement))
-        breaks += [block(kind, branch, breaks=True) for kind, branch, jump in later if isinstance(jump, ast.Break)]
-    text = source.lines[line - 1].rstrip()[:_MAX_TEXT]
-    statement = steps[-1][1][steps[-1][2]] if steps else None
-    if isinstance(statement, (ast.If, *_LOOPS)) and line <= _end_of_test(statement):
-        text = _head(source, statement)
-    nearest = sorted(breaks, key=lambda found: found.line)
-    return Snippet(file, line, text, tuple(blocks[::-1]), tuple(bypasses[::-1]), tuple(nearest))
+    levels = _levels_around(source.tree, line)
+    blocks = []
+    bypasses = []
+    later_breaks = []
+    for level in levels:
+        if block := _enclosing_block(source, level):
+            blocks.append(block)
+        bypasses += _jumping_branches(source, level.earlier)
+        later_breaks += [branch for branch in _jumping_branches(source, level.later) if branch.breaks]
+    text = source.lines[line - 1].rstrip()[:_MAX_LINE_CHARACTERS]
+    statement = levels[-1].statement if levels else None
+    if isinstance(statement, _BranchOrLoop) and line <= _last_line_of_head(statement):
+        text = _text_of_head(source, statement)
+    return Snippet(
+        file=file,
+        line=line,
+        text=text,
+        blocks=tuple(reversed(blocks)),
+        bypasses=tuple(reversed(bypasses)),
+        later_breaks=tuple(sorted(later_breaks, key=lambda branch: branch.line)),
+    )
 
 
-def _head(source: _Source, node: ast.stmt | ast.ExceptHandler) -> str:
-    """The line that a statement begins with. A condition that is wrapped over several is joined into one."""
-    first = source.lines[node.lineno - 1].rstrip()
-    if not isinstance(node, (ast.If, *_LOOPS)):
-        return first[:_MAX_TEXT]
-    is_wrapped = _end_of_test(node) > node.lineno or ":" not in first
-    start = _KEYWORD.match(first)
-    if not is_wrapped or start is None:
-        return first[:_MAX_HEAD]
-    if isinstance(node, (ast.If, ast.While)):
-        return f"{start[0]} {ast.unparse(node.test)}:"[:_MAX_HEAD]
-    return f"{start[0]} {ast.unparse(node.target)} in {ast.unparse(node.iter)}:"[:_MAX_HEAD]
+def _enclosing_block(source: _File, level: _Level) -> Block | None:
+    node = level.node
+    if isinstance(node, ast.If):
+        return _block(source, "if" if level.body is node.body else "else", node)
+    if isinstance(node, _Loop):
+        return replace(_block(source, "loop", node), idles=_only_polls(node))
+    if isinstance(node, _With):
+        return _block(source, "with", node)
+    if isinstance(node, ast.Try) and level.body is node.body and node.handlers:
+        return _block(source, "try", node)
+    if isinstance(node, ast.ExceptHandler):
+        return _block(source, "except", node)
+    return None
 
 
-def _end_of_test(node: ast.If | ast.While | ast.For | ast.AsyncFor) -> int:
-    test = node.test if isinstance(node, (ast.If, ast.While)) else node.iter
-    return test.end_lineno or node.lineno
+def _block(source: _File, kind: BlockKind, node: ast.stmt | ast.ExceptHandler) -> Block:
+    end = node.end_lineno or node.lineno
+    if not isinstance(node, _BranchOrLoop):
+        first_line = source.lines[node.lineno - 1].rstrip()
+        return Block(kind=kind, line=node.lineno, end=end, text=first_line[:_MAX_LINE_CHARACTERS])
+    text = _text_of_head(source, node)
+    # Secrets are looked for in the text, so the parsed head must hold no name that the text lacks.
+    is_whole = len(text) < _MAX_HEAD_CHARACTERS and _HEAD_KEYWORD.match(text) is not None
+    return Block(kind=kind, line=node.lineno, end=end, text=text, head=describe_head(node) if is_whole else None)
 
 
-def _only_polls(loop: ast.AST) -> bool:
-    functions = (node.func for node in ast.walk(loop) if isinstance(node, ast.Call))
-    names = [getattr(function, "attr", None) or getattr(function, "id", "") for function in functions]
-    return isinstance(loop, ast.While) and "sleep" in names and all(map(is_part_of_polling, names))
+def _text_of_head(source: _File, node: _BranchOrLoop) -> str:
+    """Return the line that a branch or a loop begins with. A head that is wrapped over several is joined into one."""
+    text = source.lines[node.lineno - 1].rstrip()
+    is_wrapped = _last_line_of_head(node) > node.lineno or ":" not in text
+    keyword = _HEAD_KEYWORD.match(text)
+    if is_wrapped and keyword:
+        if isinstance(node, ast.If | ast.While):
+            text = f"{keyword[0]} {ast.unparse(node.test)}:"
+        else:
+            text = f"{keyword[0]} {ast.unparse(node.target)} in {ast.unparse(node.iter)}:"
+    return text[:_MAX_HEAD_CHARACTERS]
 
 
-def _jumps(statement: ast.stmt) -> Iterator[tuple[str, ast.If | ast.ExceptHandler, ast.AST]]:
+def _last_line_of_head(node: _BranchOrLoop) -> int:
+    last_expression = node.test if isinstance(node, ast.If | ast.While) else node.iter
+    return last_expression.end_lineno or node.lineno
+
+
+def _only_polls(loop: _Loop) -> bool:
+    """Whether a loop does nothing but check, log and sleep."""
+    if not isinstance(loop, ast.While):
+        return False
+    functions = [function_called(node) for node in ast.walk(loop) if isinstance(node, ast.Call)]
+    return "sleep" in functions and all(is_part_of_polling(function) for function in functions)
+
+
+def _jumping_branches(source: _File, statements: list[ast.stmt]) -> list[Block]:
+    """Return the branches and handlers among these statements that hold a `break`, `continue` or `return`."""
     branches: list[ast.If | ast.ExceptHandler] = []
-    if isinstance(statement, ast.If):
-        branches = [statement]
-    elif isinstance(statement, ast.Try):
-        branches = [*statement.handlers]
+    for statement in statements:
+        if isinstance(statement, ast.If):
+            branches.append(statement)
+        elif isinstance(statement, ast.Try):
+            branches += statement.handlers
+    blocks = []
     for branch in branches:
-        if jump := next(_exits(branch), None):
-            yield "if" if isinstance(branch, ast.If) else "except", branch, jump
+        if first_jump := next(_jumps_out_of(branch), None):
+            block = _block(source, "if" if isinstance(branch, ast.If) else "except", branch)
+            blocks.append(replace(block, breaks=isinstance(first_jump, ast.Break)))
+    return blocks
 
 
-def _exits(node: ast.AST, in_loop: bool = False) -> Iterator[ast.AST]:
+def _jumps_out_of(node: ast.AST, in_inner_loop: bool = False) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.Return) or (isinstance(child, (ast.Break, ast.Continue)) and not in_loop):
+        leaves_the_iteration = isinstance(child, ast.Break | ast.Continue) and not in_inner_loop
+        if leaves_the_iteration or isinstance(child, ast.Return):
             yield child
-        elif not isinstance(child, _FUNCTIONS):
-            yield from _exits(child, in_loop or isinstance(child, _LOOPS))
+        elif not isinstance(child, _Scope):
+            yield from _jumps_out_of(child, in_inner_loop or isinstance(child, _Loop))
+
+
+# Locks.
 
 
 @functools.lru_cache(maxsize=4096)
 def read_locks(path: str, line: int) -> Locks:
-    source = _parse(path)
-    steps = _enclosing(source.tree, line) if source else []
+    """Return what a line acquires, and what its function has acquired on the way to it."""
+    source = _read_file(path)
+    levels = _levels_around(source.tree, line) if source else []
+    if not levels:
+        return Locks()
     held: dict[str, int] = {}
-    for node, body, place in steps:
-        if isinstance(node, _WITHS):
-            held.update(dict.fromkeys(_context_names(node), node.lineno))
-        for earlier in body[:place]:
-            for name, method in _lock_calls(earlier):
-                if method == "acquire":
-                    held[name] = earlier.lineno
-                else:
-                    held.pop(name, None)
-    statement = steps[-1][1][steps[-1][2]] if steps else None
-    wanted = _context_names(statement) if isinstance(statement, _WITHS) else []
-    wanted += [name for name, method in _lock_calls(statement) if method == "acquire"] if statement else []
+    for level in levels:
+        if isinstance(level.node, _With):
+            for name in _context_names(level.node):
+                held[name] = level.node.lineno
+        for earlier in level.earlier:
+            if acquired := _receiver_of(earlier, "acquire"):
+                held[acquired] = earlier.lineno
+            elif released := _receiver_of(earlier, "release"):
+                held.pop(released, None)
+    statement = levels[-1].statement
+    wanted = _context_names(statement) if isinstance(statement, _With) else []
+    if acquired := _receiver_of(statement, "acquire"):
+        wanted.append(acquired)
     return Locks(tuple(wanted), tuple(held.items()))
 
 
-def _context_names(node: ast.With | ast.AsyncWith) -> list[str]:
-    return [ast.unparse(item.context_expr) for item in node.items if isinstance(item.context_expr, _NAMES)]
+def _context_names(node: _With) -> list[str]:
+    """Return the existing objects that a `with` statement enters, as opposed to the results of calls."""
+    contexts = [item.context_expr for item in node.items]
+    return [ast.unparse(context) for context in contexts if isinstance(context, _Reference)]
 
 
-def _lock_calls(statement: ast.stmt) -> list[tuple[str, str]]:
+def _receiver_of(statement: ast.stmt, method: str) -> str | None:
+    """Return the `x` of a statement whose value is `x.method(...)`, awaited or not."""
     call = getattr(statement, "value", None)
-    call = call.value if isinstance(call, ast.Await) else call
-    method = call.func if isinstance(call, ast.Call) else None
-    if isinstance(method, ast.Attribute) and re.fullmatch("acquire|release", method.attr):
-        return [(ast.unparse(method.value), method.attr)]
-    return []
+    if isinstance(call, ast.Await):
+        call = call.value
+    if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == method:
+        return ast.unparse(call.func.value)
+    return None

@@ -1,62 +1,78 @@
-"""What a sampled stack is doing, and how much of a spell a rank spent waiting for the others."""
+"""What a sampled stack is doing, and how much of a sample window a rank spent waiting for the others."""
 
 from collections.abc import Sequence
 
 from whyhang.knowledge import syntax
-from whyhang.knowledge.packages import package_of
-from whyhang.knowledge.stacks import has, library_part, operation_in, own_stack, pickles_for_a_collective
+from whyhang.knowledge.python_frames import is_stdlib_frame
+from whyhang.knowledge.stacks import library_part, operation_in, own_stack, pickles_for_a_collective
+from whyhang.knowledge.torch_frames import is_in_cuda_call, is_in_elastic_store
 from whyhang.knowledge.waits import wait_in_library
 from whyhang.model import Pace, SampleWindow, Snippet, Stack
 from whyhang.model.pace import Doing
 
-_BY_WAIT: dict[str, Doing] = {
-    "loader": "loader", "signal": "thread", "join": "thread", "lock": "thread", "child": "child", "pipe": "child",
-    "socket": "io",
-}  # fmt: skip
-
 
 def doing_in(stack: Stack, line: str, sources: Sequence[Snippet] = ()) -> Doing:
-    """`line` is the source of its innermost frame, the probe's aside. `sources` are those of the user's frames."""
+    """Return what a sampled stack is doing, or "" for the rank's own work.
+
+    `line` is the source of its innermost frame, the probe's aside. `sources` are those of the user's frames.
+    """
     stack = own_stack(stack)
-    if (operation := operation_in(stack)) and not pickles_for_a_collective(stack):
+    operation = operation_in(stack)
+    if operation and not pickles_for_a_collective(stack):
         return "backward" if operation == "backward" else "collective"
-    if any(map(_polls_for_a_collective, sources)):
+    if any(_polls_for_a_collective(source) for source in sources):
         return "collective"
-    if wait := wait_in_library(library_part(stack), None, False):
-        return _BY_WAIT.get(wait.kind, "")
-    if syntax.waits_for_a_handle(line) and package_of(stack[0].file) != "stdlib":
+    if wait := wait_in_library(library_part(stack), call=None, wants_a_lock=False):
+        return wait.general.sampled_as
+    if syntax.waits_for_a_handle(line) and not is_stdlib_frame(stack[0]):
         return "collective"
     if _waits_at_a_store(stack, line):
         return "collective"
     if syntax.collects_garbage(line):
         return "gc"
-    in_cuda = has(stack[:1], "cuda/__init__.py") or has(stack[:1], "cuda/streams.py")
-    return "sync" if in_cuda or syntax.synchronises(line) else ""
+    if is_in_cuda_call(stack) or syntax.synchronises(line):
+        return "sync"
+    return ""
 
 
 def _polls_for_a_collective(source: Snippet) -> bool:
-    """Whatever a loop does that lasts until a collective has finished, it does because the others are not there."""
-    heads = [loop.text for loop in syntax.loops_at(source)[:1] if loop.text.lstrip().startswith("while")]
-    exits = [block.text for block in (*source.bypasses, *source.later_breaks) if block.breaks and heads]
-    return any(map(syntax.polls_a_handle, (source.text, *heads, *exits)))
+    """Whether a line, or the `while` loop around it, asks if a collective has finished.
+
+    Whatever such a loop does, it does because the other ranks are not there.
+    """
+    if syntax.polls_a_handle(source.text):
+        return True
+    loops = syntax.loops_at(source)
+    if not loops or not syntax.is_a_while_loop(loops[0]):
+        return False
+    return any(syntax.checks_a_handle(block) for block in (loops[0], *syntax.breaks_at(source)))
 
 
 def _waits_at_a_store(stack: Stack, line: str) -> bool:
-    """Only the other ranks set a store's keys. Its `wait` takes a list, and has no Python frame."""
-    return has(stack[:1], "elastic/utils/store.py") or (not library_part(stack) and syntax.waits_for_keys(line))
+    """Whether a stack waits for a store's keys, which only the other ranks set. A store's `wait` has no frame."""
+    if is_in_elastic_store(stack):
+        return True
+    return not library_part(stack) and syntax.waits_for_keys(line)
 
 
 def waiting_in_backward(window: SampleWindow) -> float:
-    """DDP waits for its peers within the pass, in C++. Only being parked tells that from computing gradients."""
-    backward = window.inside.get("backward", 0.0)
+    """Return the share of a window that a rank spent waiting inside its backward pass.
+
+    DDP waits for its peers within the pass, in C++. Only being parked on a futex tells that from computing gradients.
+    """
+    backward_share = window.inside.get("backward", 0.0)
     if window.calls is None:
-        return backward
-    elsewhere = window.inside.get("collective", 0.0) + window.inside.get("thread", 0.0)
-    return min(backward, max(window.calls.get("futex", 0.0) - elsewhere, 0.0))
+        return backward_share
+    parked_elsewhere = window.inside.get("collective", 0.0) + window.inside.get("thread", 0.0)
+    parked_in_backward = max(window.calls.get("futex", 0.0) - parked_elsewhere, 0.0)
+    return min(backward_share, parked_in_backward)
 
 
 def waiting_in(pace: Pace, window: SampleWindow) -> float | None:
-    """On a device, the time that it had work queued. NCCL waits by spinning, so the one that idles is the late one."""
+    """Return the share of a window that a rank spent waiting for the others.
+
+    On a device, that is the time that it had work queued. NCCL waits by spinning, so the late rank is the idle one.
+    """
     if pace.on_device:
         return window.queued if window.gpu_busy is None else window.gpu_busy
     return window.inside.get("collective", 0.0) + waiting_in_backward(window)

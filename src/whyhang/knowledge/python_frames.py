@@ -69,3 +69,18 @@ def is_in_sleep(stack: Stack) -> bool:
 def in_finaliser(stack: Stack) -> bool:
     """Whether the thread is inside a `__del__` of the user's."""
     return any(name_of(frame) == "__del__" for frame in own_code(stack))
+
+
+def joins_spawned_processes(stack: Stack) -> bool:
+    """Whether the thread waits for the processes that `mp.spawn` has started."""
+    return has(stack, "multiprocessing/spawn.py", "join")
+
+
+def serves_a_manager(stack: Stack) -> bool:
+    """Whether this is the main thread of the server process of a `multiprocessing.Manager`."""
+    return has(stack, "managers.py", "serve_forever")
+
+
+def in_import(stack: Stack) -> bool:
+    """Whether the thread is importing a module."""
+    return has(stack, "importlib._bootstrap>")

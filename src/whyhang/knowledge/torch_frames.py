@@ -99,3 +99,28 @@ def is_in_torch_future(stack: Stack) -> bool:
 def in_ray_init(stack: Stack) -> bool:
     """Whether the thread is inside `ray.init`."""
     return has(stack, "ray/_private/worker.py", "init")
+
+
+def is_called_from_python(stack: Stack) -> bool:
+    """Whether the innermost frame of a call is a function of `torch.distributed`, rather than a caller of C++."""
+    return has(stack[:1], _C10D)
+
+
+def is_c10d_transfer(frame: Frame) -> bool:
+    """Whether a frame is `torch.distributed`'s `send` or `recv`."""
+    return "distributed_c10d" in frame.file and name_of(frame) in ("send", "recv")
+
+
+def is_in_autograd_engine(stack: Stack) -> bool:
+    """Whether the innermost frame is the one from which Python starts a backward pass in C++."""
+    return has(stack[:1], "autograd/__init__.py") or has(stack[:1], "autograd/graph.py")
+
+
+def is_in_cuda_call(stack: Stack) -> bool:
+    """Whether the innermost frame is a function of `torch.cuda`, or a method of a stream or an event."""
+    return in_torch_cuda(stack[:1])
+
+
+def in_import_of_torch(stack: Stack) -> bool:
+    """Whether the thread is inside `import torch`."""
+    return has(stack, "torch/__init__.py", "<module>")
