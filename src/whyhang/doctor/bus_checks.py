@@ -11,8 +11,11 @@ from whyhang.doctor.host import Host
 from whyhang.model import Check
 
 _DEVICES = Path("sys/bus/pci/devices")
+_STANDARD_HEADER_BYTES = 64
 _EXTENDED_CAPABILITIES = 0x100
+"""Where the list of extended capabilities begins in a device's configuration space."""
 _ACS = 0x000D
+"""The id of the capability for Access Control Services."""
 _ACS_REDIRECTS = 0x1 | 0x4 | 0x8
 """Source validation, request redirect and completion redirect, from linux/pci_regs.h."""
 _MEANWHILE = "Until then, if collectives hang: export NCCL_P2P_DISABLE=1"
@@ -29,7 +32,8 @@ def _not_needed(name: str, host: Host) -> Check | None:
 def iommu(host: Host) -> Check:
     if skipped := _not_needed("iommu", host):
         return skipped
-    translated, unknown = [], []
+    translated = []
+    unknown = []
     for gpu in host.visible_gpus:
         device = _DEVICES / (gpu.bus_id or "unknown")
         entries = host.names_in(device)
@@ -40,10 +44,10 @@ def iommu(host: Host) -> Check:
             unknown.append(gpu)
     if translated:
         finding = f"The IOMMU translates for {name_gpus(translated)}, which can stall or corrupt peer-to-peer copies."
-        return Check("iommu", "warning", finding, f"Boot with iommu=pt, or switch the IOMMU off. {_MEANWHILE}")
+        return Check("iommu", "warning", finding, remedy=f"Boot with iommu=pt, or switch the IOMMU off. {_MEANWHILE}")
     if unknown:
         finding = f"sysfs does not show the IOMMU's mode for {name_gpus(unknown)}."
-        return Check("iommu", "unknown", finding, "sudo dmesg | grep -i iommu")
+        return Check("iommu", "unknown", finding, remedy="sudo dmesg | grep -i iommu")
     return Check("iommu", "ok", "The IOMMU is off, or passes the GPUs' traffic through.")
 
 
@@ -55,24 +59,27 @@ def acs(host: Host) -> Check:
     bridges = {above for device in devices for above in device.resolve().parents if above.name.count(":") == 2}
     controls = {bridge.name: _acs_control(bridge / "config") for bridge in sorted(bridges)}
     if on := [name for name, control in controls.items() if control and control & _ACS_REDIRECTS]:
-        where = on[0] + (f" and {len(on) - 1} more" if len(on) > 1 else "")
+        where = on[0]
+        if len(on) > 1:
+            where += f" and {len(on) - 1} more"
         finding = f"ACS on PCI bridge {where} sends GPU-to-GPU traffic through the CPU, which slows or stalls it."
-        return Check("acs", "warning", finding, f"Switch ACS off in the BIOS. {_MEANWHILE}")
+        return Check("acs", "warning", finding, remedy=f"Switch ACS off in the BIOS. {_MEANWHILE}")
     if None in controls.values() or not all(device.exists() for device in devices):
         remedy = "sudo lspci -vvv | grep ACSCtl    # SrcValid+ means that it is on"
-        return Check("acs", "unknown", "The settings of the PCI bridges may not be read here.", remedy)
+        return Check("acs", "unknown", "The settings of the PCI bridges may not be read here.", remedy=remedy)
     return Check("acs", "ok", "ACS is off on every PCI bridge above the GPUs.")
 
 
 def _acs_control(path: Path) -> int | None:
-    """0 if the bridge has no ACS, and None if we cannot see."""
+    """Return a bridge's ACS control register: 0 if it has no ACS, and None if we cannot see."""
     try:
         # Reading configuration space is slow, and upsets some devices: touch only the words that we need.
         with path.open("rb", buffering=0) as config:
-            config.seek(64)
+            config.seek(_STANDARD_HEADER_BYTES)
             if not config.read(4):  # Only root may read past the standard header.
                 return None
-            offset, seen = _EXTENDED_CAPABILITIES, set()
+            offset = _EXTENDED_CAPABILITIES
+            seen = set()
             while offset >= _EXTENDED_CAPABILITIES and offset not in seen:
                 seen.add(offset)
                 config.seek(offset)

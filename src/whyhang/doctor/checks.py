@@ -7,8 +7,9 @@ from whyhang.doctor.host import Host
 from whyhang.model import Check, Event, Gpu
 
 GRAVITY = ("problem", "warning", "unknown", "ok", "skipped")
+"""The statuses of a check, gravest first."""
 
-_OF_ANY_TIME = (
+_VALID_WHILE_TRAINING = (
     gpu_checks.versions,
     gpu_checks.driver,
     gpu_checks.xid,
@@ -24,7 +25,9 @@ _OF_ANY_TIME = (
 
 
 def checks_before_training(host: Host) -> tuple[Check, ...]:
-    return (*(check(host) for check in _OF_ANY_TIME), gpu_checks.holders(host))
+    """Return the results of all the passive checks, for a machine that should be idle."""
+    results = [check(host) for check in _VALID_WHILE_TRAINING]
+    return (*results, gpu_checks.holders(host))
 
 
 def checks_for_hang(
@@ -34,7 +37,8 @@ def checks_for_hang(
     events: Sequence[Event],
     facts: Mapping[str, str],
 ) -> tuple[Check, ...]:
-    """What bears on a `transport` or `gpu_fault` diagnosis of a job on this machine, the gravest first."""
-    host = Host(environment, versions, gpus, events, facts)
-    found = [result for check in _OF_ANY_TIME if (result := check(host)).status != "skipped"]
+    """Return what bears on a `transport` or `gpu_fault` diagnosis of a job on this machine, the gravest first."""
+    host = Host(environment=environment, versions=versions, gpus=gpus, events=events, facts=facts)
+    results = [check(host) for check in _VALID_WHILE_TRAINING]
+    found = [result for result in results if result.status != "skipped"]
     return tuple(sorted(found, key=lambda check: GRAVITY.index(check.status)))

@@ -8,10 +8,17 @@ from whyhang.doctor.trial import Outcome, Trial
 from whyhang.doctor.workarounds import Workaround, workarounds
 from whyhang.model import Check
 
+_GLOO_DEADLINE_S = 20
+_NCCL_DEADLINE_S = 60
+_PROCESSES_PER_EXTRA_SECOND = 10
+"""How a trial's deadline grows with its size, since more processes take longer to connect."""
+
 
 def run_trial(team: Team, trial: Trial, timeout_s: float | None, tell: Callable[[str], None]) -> Check:
-    name, what = f"trial_{trial}", _describe(team, trial)
-    deadline_s = timeout_s or (20 if trial == "gloo" else 60) + team.size(trial) // 10
+    """Return the result of a trial, after trying the workarounds if it went wrong. `tell` announces each attempt."""
+    name = f"trial_{trial}"
+    what = _describe(team, trial)
+    deadline_s = timeout_s or _default_deadline_s(team, trial)
 
     def attempt(workaround: Workaround | None, announcement: str) -> Outcome:
         tell(announcement)
@@ -22,10 +29,11 @@ def run_trial(team: Team, trial: Trial, timeout_s: float | None, tell: Callable[
     if first.result == "passed":
         return Check(name, "ok", f"{what} works ({time.monotonic() - started:.0f} s with start-up).")
     if first.result == "unstarted":
-        return Check(name, "unknown", f"{what} was not tried: {first.detail}.", "Try again on an idle machine.")
+        return Check(name, "unknown", f"{what} was not tried: {first.detail}.", remedy="Try again on an idle machine.")
     fault = f"hung {first.detail} for {deadline_s:g} s" if first.result == "hung" else f"failed: {first.detail}"
     tell(f"It {fault}.")
-    cure, useless = None, []
+    cure = None
+    useless = []
     for workaround in workarounds(team, trial, first):
         if attempt(workaround, f"Trying with {workaround.brief}.").result == "passed":
             cure = workaround
@@ -35,21 +43,32 @@ def run_trial(team: Team, trial: Trial, timeout_s: float | None, tell: Callable[
     if attempt(None, "Trying once more with nothing changed.").result == "passed":
         finding = f"{what} {fault}. It worked when repeated unchanged, so no setting is the cure."
         return Check(
-            name, "warning", finding, "Run the doctor a few more times; if this was only slow, raise --timeout."
+            name, "warning", finding, remedy="Run the doctor a few more times; if this was only slow, raise --timeout."
         )
-    finding = f"{what} {fault}." + (f" No help: {', '.join(useless)}." if useless else "")
+    finding = f"{what} {fault}."
+    if useless:
+        finding += f" No help: {', '.join(useless)}."
     if cure:
         finding += f" It works with {cure.brief}, and goes wrong again without."
-        return Check(name, "problem", finding, "\n".join([*cure.commands, f"Cost: {cure.cost}"]))
-    return Check(name, "problem", finding, _next_step(team, trial))
+        return Check(name, "problem", finding, remedy="\n".join([*cure.commands, f"Cost: {cure.cost}"]))
+    return Check(name, "problem", finding, remedy=_next_step(team, trial))
+
+
+def _default_deadline_s(team: Team, trial: Trial) -> int:
+    base_s = _GLOO_DEADLINE_S if trial == "gloo" else _NCCL_DEADLINE_S
+    return base_s + team.size(trial) // _PROCESSES_PER_EXTRA_SECOND
 
 
 def _describe(team: Team, trial: Trial) -> str:
     if trial == "replicate":
         return "replicate's broadcast from one process to every GPU"
-    size, nodes = team.size(trial), len(team.nodes)
-    who = f"across {size:,} {'processes' if trial == 'gloo' else 'GPUs'}" if size > 1 else "on the one GPU"
-    return f"{'gloo' if trial == 'gloo' else 'NCCL'} all_reduce {who}" + (f" on {nodes:,} nodes" if nodes > 1 else "")
+    backend = "gloo" if trial == "gloo" else "NCCL"
+    participants = "processes" if trial == "gloo" else "GPUs"
+    size = team.size(trial)
+    where = f"across {size:,} {participants}" if size > 1 else "on the one GPU"
+    if len(team.nodes) > 1:
+        where += f" on {len(team.nodes):,} nodes"
+    return f"{backend} all_reduce {where}"
 
 
 def _next_step(team: Team, trial: Trial) -> str:

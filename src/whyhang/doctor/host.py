@@ -1,4 +1,4 @@
-"""What the checks look at: one machine, as one job would find it."""
+"""What the checks examine: one machine, as one job would find it."""
 
 import os
 import re
@@ -9,12 +9,13 @@ from pathlib import Path
 
 import psutil
 
+from whyhang.knowledge.devices import names_mig_instances, select_gpus
 from whyhang.model import Event, Gap, Gpu
 from whyhang.model.text import as_text
 
 
 def read_addresses() -> dict[str, str]:
-    """One address for each interface that has any, with the prefix length if it is IPv4."""
+    """Return one address for each interface that has any, with the prefix length if it is IPv4."""
     addresses = {}
     for name, entries in psutil.net_if_addrs().items():
         v4 = [f"{e.address}/{e.netmask or 32}" for e in entries if e.family == socket.AF_INET]
@@ -25,13 +26,15 @@ def read_addresses() -> dict[str, str]:
 
 
 def version_numbers(version: str) -> tuple[int, ...]:
-    """`2.4.0+cu121` gives (2, 4, 0)."""
+    """Return the leading numbers of a version: (2, 4, 0) for `2.4.0+cu121`."""
     leading = re.match(r"\d{1,9}(?:\.\d{1,9})*", version)
     return tuple(map(int, leading[0].split("."))) if leading else ()
 
 
 @dataclass(frozen=True)
 class Host:
+    """One machine, and the environment that a job would have on it."""
+
     environment: Mapping[str, str] = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=dict)
     gpus: Sequence[Gpu] = ()
@@ -41,6 +44,7 @@ class Host:
     """Why the driver, though installed, did not tell us everything."""
     addresses: Mapping[str, str] = field(default_factory=read_addresses)
     root: Path = Path("/")
+    """The folder below which /proc, /sys, /dev and /etc are read."""
 
     def read(self, path: str | Path) -> str | None:
         try:
@@ -55,7 +59,7 @@ class Host:
             return []
 
     def setting(self, name: str) -> str | None:
-        """The environment's value, or else the one that NCCL would take from its files."""
+        """Return a variable's value in the environment, or else the one that NCCL would take from its files."""
         if name in self.environment or not name.startswith("NCCL_"):
             return self.environment.get(name)
         own = self.environment.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
@@ -73,8 +77,7 @@ class Host:
 
     @property
     def visible_gpus(self) -> list[Gpu]:
-        chosen = self.environment.get("CUDA_VISIBLE_DEVICES")
-        if chosen is None or "MIG-" in chosen:
+        """The GPUs that a job could use, by index. With MIG that is not known, so all count."""
+        if names_mig_instances(self.environment):
             return list(self.gpus)
-        names = [name.strip() for name in chosen.split(",") if name.strip()]
-        return [g for g in self.gpus if any(n == str(g.index) or (g.uuid or "").startswith(n) for n in names)]
+        return sorted(select_gpus(self.gpus, self.environment), key=lambda gpu: gpu.index)

@@ -1,6 +1,5 @@
 """Running our script in the job's interpreter, and never waiting for it without a deadline."""
 
-import contextlib
 import json
 import os
 import re
@@ -15,11 +14,18 @@ from typing import Any
 
 from whyhang.collect.deadline import wait_until
 from whyhang.model import InputError, Record
+from whyhang.model.debugging import suppressed
 from whyhang.model.secrets import scrub
 from whyhang.model.text import as_text
 
 IMPORT_DEADLINE_S = 180
-"""Importing torch from a cold network disk can take minutes."""
+"""How long a child may take to import torch, which from a cold network disk can be minutes."""
+ALARM_MARGIN_S = 30
+"""How long after our own deadline a child ends itself, in case we are gone by then."""
+_MAX_ALARM_S = 1e9
+"""A limit that still fits the C integer of `alarm`."""
+_EXIT_DEADLINE_S = 10
+_MAX_MESSAGE_CHARACTERS = 300
 _SCRIPT = Path(__file__).parent / "scripts" / "with-torch.py"
 _MARK = "whyhang-doctor: "
 
@@ -35,7 +41,7 @@ class Child:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             self._process = subprocess.Popen(
-                [python, str(_SCRIPT), json.dumps({**task, "limit_s": int(min(limit_s, 1e9))})],
+                [python, str(_SCRIPT), json.dumps({**task, "limit_s": int(min(limit_s, _MAX_ALARM_S))})],
                 stdin=subprocess.PIPE,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
@@ -52,28 +58,29 @@ class Child:
 
     def __exit__(self, *error: object) -> None:
         # The process has not been reaped, so its number still names our own group.
-        with contextlib.suppress(ProcessLookupError):
+        with suppressed(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        with contextlib.suppress(subprocess.TimeoutExpired):  # Asleep in the driver, where no signal reaches it.
-            self._process.wait(10)
+        with suppressed(subprocess.TimeoutExpired):  # Asleep in the driver, where no signal reaches it.
+            self._process.wait(_EXIT_DEADLINE_S)
         if self._process.stdin:
             self._process.stdin.close()
         self._output.close()
 
     def send(self, request: object) -> None:
-        with contextlib.suppress(BrokenPipeError):
+        with suppressed(BrokenPipeError):
             os.write(self._process.stdin.fileno(), json.dumps(request).encode() + b"\n")  # type: ignore[union-attr]
 
     def ended(self) -> bool:
-        """Also reads what it has said since the last call."""
+        """Whether the child has ended. This also reads what it has said since the last call."""
         end = os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         unread = os.fstat(self._output.fileno()).st_size - self._offset
         data = os.pread(self._output.fileno(), unread, self._offset)
-        data = data if end else data[: data.rfind(b"\n") + 1]
+        if not end:
+            data = data[: data.rfind(b"\n") + 1]  # Its last line may be incomplete.
         self._offset += len(data)
         for line in as_text(data).split("\n"):
             if line.startswith(_MARK):
-                with contextlib.suppress(ValueError):
+                with suppressed(ValueError):
                     self.said.update(json.loads(line.removeprefix(_MARK)))
             elif line.strip():
                 self._other_lines.append(line)
@@ -93,9 +100,10 @@ class Child:
 
 
 def one_line(message: str) -> str:
+    """Return the first line of an error, without secrets and without the place in C++ that raised it."""
     first = message.strip().partition("\n")[0]
     first = re.sub(r"\[(?:enforce fail at )?\S+\.(?:cc|cpp|h):\d+\] (?:\S+ [!=<>]= \S+ (?:\S+ vs \S+ )?)?", "", first)
-    return " ".join(scrub(first).split())[:300].rstrip(".")
+    return " ".join(scrub(first).split())[:_MAX_MESSAGE_CHARACTERS].rstrip(".")
 
 
 class Installation(Record, frozen=True):
@@ -114,26 +122,34 @@ class Installation(Record, frozen=True):
 
 
 def find_installation(python: str | None) -> Installation:
-    """Without a name: the interpreter on PATH, unless it has no torch and ours does."""
+    """Describe the named interpreter. With no name, the one on PATH, unless it has no torch and ours does."""
     if python is not None:
         if not (path := shutil.which(python)):
             raise InputError(f"--python {python} is not a program that can be run.")
         return _describe(path)
     path = shutil.which("python") or shutil.which("python3") or sys.executable
     found = _describe(path)
-    if found.lacks_torch and path != sys.executable and not (own := _describe(sys.executable)).lacks_torch:
-        return own
-    return found
+    if not found.lacks_torch or path == sys.executable:
+        return found
+    own = _describe(sys.executable)
+    return found if own.lacks_torch else own
 
 
 def _describe(python: str) -> Installation:
-    with Child(python, {"trial": "describe"}, os.environ, IMPORT_DEADLINE_S + 30) as child:
+    with Child(python, {"trial": "describe"}, os.environ, limit_s=IMPORT_DEADLINE_S + ALARM_MARGIN_S) as child:
         ended = wait_until(child.ended, IMPORT_DEADLINE_S)
-        said, error = child.said, child.error
+        said = child.said
+        error = child.error
     if "versions" not in said:
         raise InputError(f"{python} is not Python 3.6 or later ({error or 'it gave no answer'}); use --python.")
     cuda_error = one_line(said["cuda_error"]) if "cuda_error" in said else None
     if not ended:
         error = f"{'starting CUDA' if 'backends' in said else 'the import'} took over {IMPORT_DEADLINE_S} s"
-    backends = tuple(said.get("backends", ()))
-    return Installation(python, said["versions"], backends, said.get("devices", 0), cuda_error, error)
+    return Installation(
+        python=python,
+        versions=said["versions"],
+        backends=tuple(said.get("backends", ())),
+        devices=said.get("devices", 0),
+        cuda_error=cuda_error,
+        error=error,
+    )

@@ -15,19 +15,25 @@ from whyhang.model.ranks import MAX_RANKS
 
 _DAY_S = 86400
 _SLACK_S = 30
+"""How much longer than it was asked to wait the relay may take to answer."""
+_SLURM_PORTS = range(20000, 30000)
+"""The ports from which the tasks of a Slurm step choose one by its ids. They lie below Linux's ephemeral ports."""
 
 
 class Launch(NamedTuple):
+    """This doctor's place among those that one launcher has started."""
+
     rank: int
     size: int
     address: tuple[str, int]
     serves: bool
-    """This doctor must start the store: torchrun's agent has not."""
+    """Whether this doctor must start the store, because torchrun's agent has not."""
     name: str
+    """The prefix of this launch's keys in the store."""
 
 
 def find_launch(environment: Mapping[str, str]) -> Launch | None:
-    """None when this doctor is alone. A batch script has SLURM_PROCID too, but no step."""
+    """Return this doctor's launch, or None if it is alone. A batch script has SLURM_PROCID too, but no step."""
 
     def number(name: str, least: int, limit: int) -> int:
         value = environment.get(name, "")
@@ -37,9 +43,11 @@ def find_launch(environment: Mapping[str, str]) -> Launch | None:
 
     host = environment.get("MASTER_ADDR")
     if host and "RANK" in environment and "WORLD_SIZE" in environment:
-        rank_name, size_name = "RANK", "WORLD_SIZE"
+        rank_name = "RANK"
+        size_name = "WORLD_SIZE"
     elif "SLURM_STEP_NUM_TASKS" in environment and "SLURM_PTY_PORT" not in environment:
-        rank_name, size_name = "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"
+        rank_name = "SLURM_PROCID"
+        size_name = "SLURM_STEP_NUM_TASKS"
         host = host or _first_node(environment.get("SLURM_STEP_NODELIST", ""))
     else:
         return None
@@ -50,22 +58,24 @@ def find_launch(environment: Mapping[str, str]) -> Launch | None:
     if "MASTER_PORT" in environment or rank_name == "RANK":
         port = number("MASTER_PORT", 1, 1 << 16)
     else:
-        port = 20000 + (number("SLURM_JOB_ID", 0, 1 << 32) * 7 + number("SLURM_STEP_ID", 0, 1 << 32)) % 10000
+        job_id = number("SLURM_JOB_ID", 0, 1 << 32)
+        step_id = number("SLURM_STEP_ID", 0, 1 << 32)
+        port = _SLURM_PORTS[(job_id * 7 + step_id) % len(_SLURM_PORTS)]
     serves = rank == 0 and environment.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     name = f"whyhang-doctor/{environment.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    return Launch(rank, size, (host, port), serves, name)
+    return Launch(rank=rank, size=size, address=(host, port), serves=serves, name=name)
 
 
 def _first_node(nodes: str) -> str:
-    """`gpu[03-04,07],login` begins with `gpu03`."""
+    """Return the first of a Slurm node list: `gpu03` for `gpu[03-04,07],login`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
 def source_address(address: tuple[str, int]) -> str | None:
-    """Our own address on the route to this one. Connecting a datagram socket sends nothing."""
+    """Return our own address on the route to this one. Connecting a datagram socket sends nothing."""
     try:
-        family, kind, _, _, target = min(socket.getaddrinfo(*address, type=socket.SOCK_DGRAM))
-        with socket.socket(family, kind) as route:
+        domain, kind, _, _, target = min(socket.getaddrinfo(*address, type=socket.SOCK_DGRAM))
+        with socket.socket(domain, kind) as route:
             route.connect(target)
             return str(route.getsockname()[0])
     except (OSError, UnicodeError):
@@ -73,26 +83,30 @@ def source_address(address: tuple[str, int]) -> str | None:
 
 
 class LostTouch(Exception):
-    """The message says with whom."""
+    """Another doctor, or the store, does not answer. The message says which."""
 
 
 def start_relay(launch: Launch, python: str) -> Child:
-    task = {"trial": "relay", "host": launch.address[0], "port": launch.address[1], "serve": launch.serves}
-    return Child(python, task, os.environ, _DAY_S)
+    """Start the child that carries this doctor's messages to and from the store."""
+    host, port = launch.address
+    task = {"trial": "relay", "host": host, "port": port, "serve": launch.serves}
+    return Child(python, task, os.environ, limit_s=_DAY_S)
 
 
 class Mailbox:
     """Messages by name, kept in torch's own store, so that no port is needed that the job would not need."""
 
     def __init__(self, launch: Launch, relay: Child, deadline_s: float) -> None:
-        self._launch, self._relay = launch, relay
+        self._launch = launch
+        self._relay = relay
         self._await("stage", deadline_s)
 
     def put(self, messages: Mapping[str, object]) -> None:
-        self._ask({self._key(name): msgspec.json.encode(value).decode() for name, value in messages.items()}, (), 0)
+        encoded = {self._key(name): msgspec.json.encode(value).decode() for name, value in messages.items()}
+        self._ask(put=encoded, get=(), wait_s=0)
 
     def get(self, names: Sequence[str], kind: Any, wait_s: float) -> list[Any]:
-        """None for each that has not come in time."""
+        """Return the messages of these names, with None for each that has not come in time."""
         values = self._ask({}, [self._key(name) for name in names], wait_s)
         try:
             return [None if value is None else msgspec.json.decode(value, type=kind) for value in values]

@@ -8,29 +8,43 @@ from whyhang.model import Check
 
 IFNAME = {"gloo": "GLOO_SOCKET_IFNAME", "nccl": "NCCL_SOCKET_IFNAME"}
 _OF_CONTAINERS = re.compile(r"docker|br-|virbr|cni|cali|flannel|lxc|podman")
+_MAX_LISTED_INTERFACES = 6
 
 
 def nccl_selects(setting: str, names: Iterable[str]) -> list[str]:
-    """NCCL's lists hold prefixes. A leading `^` excludes them, and `=` asks for whole names."""
-    excludes, exact = setting.startswith("^"), setting.removeprefix("^").startswith("=")
-    wanted = [entry.partition(":")[0] for entry in setting.lstrip("^=").split(",") if entry]
-    return [name for name in names if excludes != any(name == w if exact else name.startswith(w) for w in wanted)]
+    """Return the names that one of NCCL's lists selects.
+
+    The list holds prefixes. A leading `^` excludes them, and `=` asks for whole names.
+    """
+    excludes = setting.startswith("^")
+    is_exact = setting.removeprefix("^").startswith("=")
+    entries = tuple(entry.partition(":")[0] for entry in setting.lstrip("^=").split(",") if entry)
+    selected = []
+    for name in names:
+        is_listed = name in entries if is_exact else name.startswith(entries)
+        if is_listed != excludes:
+            selected.append(name)
+    return selected
 
 
 def usable_interfaces(host: Host) -> list[str]:
-    """Those that could lead to another node, the bridges of containers last."""
+    """Return the interfaces that could lead to another node, the bridges of containers last."""
     names = [name for name in host.addresses if name != "lo" and _is_up(host, name)]
     routable = [name for name in names if not host.addresses[name].startswith("fe80:")]
     return sorted(routable, key=lambda name: (bool(_OF_CONTAINERS.match(name)), name))
 
 
 def _is_up(host: Host, name: str) -> bool:
-    """`operstate` follows the carrier by up to a second, so a container that has just started can still say down."""
+    """Whether an interface is up.
+
+    `operstate` follows the carrier by up to a second, so a container that has just started can still say down.
+    """
     folder = f"sys/class/net/{name}"
     return host.read(f"{folder}/carrier") == "1" or host.read(f"{folder}/operstate") not in ("down", "lowerlayerdown")
 
 
 def _fault(host: Host, variable: str, value: str) -> str | None:
+    """Return what is wrong with a variable that chooses interfaces, as the rest of a sentence."""
     if variable == IFNAME["nccl"]:
         names = nccl_selects(value, host.addresses)
         if not names:
@@ -47,19 +61,28 @@ def _fault(host: Host, variable: str, value: str) -> str | None:
 
 def interfaces(host: Host) -> Check:
     usable = usable_interfaces(host)
-    listed = ", ".join(f"{name} ({host.addresses[name].partition('/')[0]})" for name in usable[:6])
-    choice = f"Up: {listed}{', ...' * (len(usable) > 6)}." if usable else "Only loopback is up."
-    settings = {variable: value for variable in IFNAME.values() if (value := host.setting(variable))}
-    faults = {variable: fault for variable, value in settings.items() if (fault := _fault(host, variable, value))}
+    listed = [f"{name} ({host.addresses[name].partition('/')[0]})" for name in usable[:_MAX_LISTED_INTERFACES]]
+    if len(usable) > _MAX_LISTED_INTERFACES:
+        listed.append("...")
+    choice = f"Up: {', '.join(listed)}." if usable else "Only loopback is up."
+    settings = {}
+    faults = {}
+    for variable in IFNAME.values():
+        value = host.setting(variable)
+        if not value:
+            continue
+        settings[variable] = value
+        if fault := _fault(host, variable, value):
+            faults[variable] = fault
     if faults:
         finding = " ".join(f"{variable}={settings[variable]} {fault}." for variable, fault in faults.items())
         remedy = f"Unset {' and '.join(faults)}, or name an interface that is up."
-        return Check("interfaces", "problem", f"{finding} {choice}", remedy)
+        return Check("interfaces", "problem", f"{finding} {choice}", remedy=remedy)
     return Check("interfaces", "ok", " ".join([choice, *(f"{name}={value}." for name, value in settings.items())]))
 
 
 def infiniband_switch(host: Host) -> str | None:
-    """The settings that keep NCCL off InfiniBand. A plug-in may ignore NCCL_IB_DISABLE, as HPC-X's does."""
+    """Return the settings that keep NCCL off InfiniBand. A plug-in may ignore NCCL_IB_DISABLE, as HPC-X's does."""
     if (host.setting("NCCL_NET") or "").lower() == "socket":
         return "NCCL_NET=Socket"
     if host.setting("NCCL_IB_DISABLE") == "1" and (host.setting("NCCL_NET_PLUGIN") or "").lower() == "none":
@@ -72,7 +95,7 @@ def infiniband(host: Host) -> Check:
     if check.status not in ("problem", "warning") or host.setting("NCCL_IB_DISABLE") != "1":
         return check
     finding = f"{check.finding} This matters only with a network plug-in that ignores NCCL_IB_DISABLE=1, like HPC-X's."
-    return Check("infiniband", "warning", finding, "To rule InfiniBand out, set NCCL_NET=Socket.")
+    return Check("infiniband", "warning", finding, remedy="To rule InfiniBand out, set NCCL_NET=Socket.")
 
 
 def _infiniband(host: Host) -> Check:
@@ -85,14 +108,14 @@ def _infiniband(host: Host) -> Check:
     chosen = nccl_selects(setting, devices) if setting else devices
     if not chosen:
         finding = f"NCCL_IB_HCA={setting} matches none of {', '.join(devices)}."
-        return Check("infiniband", "problem", finding, "Unset NCCL_IB_HCA, or name some of these devices.")
+        return Check("infiniband", "problem", finding, remedy="Unset NCCL_IB_HCA, or name some of these devices.")
     states = {
         f"{device}:{port}": host.read(f"sys/class/infiniband/{device}/ports/{port}/state")
         for device in chosen
         for port in host.names_in(f"sys/class/infiniband/{device}/ports")
     }
     if not states or None in states.values():
-        return Check("infiniband", "unknown", "The state of the ports cannot be read.", "ibstat")
+        return Check("infiniband", "unknown", "The state of the ports cannot be read.", remedy="ibstat")
     down = {
         port: state.partition(": ")[2] or state for port, state in states.items() if state and "ACTIVE" not in state
     }
@@ -102,5 +125,7 @@ def _infiniband(host: Host) -> Check:
     remedy = "If they should be in use, have the cables and the subnet manager looked at (ibstat)."
     # Many machines have ports that were never cabled, and NCCL passes over them.
     if len(down) < len(states):
-        return Check("infiniband", "warning", f"{finding} NCCL will use the other {len(states) - len(down)}.", remedy)
-    return Check("infiniband", "problem" if setting else "warning", f"{finding} NCCL is left with TCP.", remedy)
+        return Check(
+            "infiniband", "warning", f"{finding} NCCL will use the other {len(states) - len(down)}.", remedy=remedy
+        )
+    return Check("infiniband", "problem" if setting else "warning", f"{finding} NCCL is left with TCP.", remedy=remedy)

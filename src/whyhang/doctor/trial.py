@@ -9,7 +9,7 @@ from typing import Literal
 
 from whyhang.collect.deadline import wait_until
 from whyhang.doctor.host import Host
-from whyhang.doctor.interpreter import IMPORT_DEADLINE_S, Child
+from whyhang.doctor.interpreter import ALARM_MARGIN_S, IMPORT_DEADLINE_S, Child
 from whyhang.doctor.network_checks import IFNAME, nccl_selects
 from whyhang.model import Record
 
@@ -17,44 +17,54 @@ Trial = Literal["gloo", "nccl", "replicate"]
 
 _OF_A_REAL_JOB = ("NCCL_DEBUG_FILE", "NCCL_TOPO_DUMP_FILE", "NCCL_GRAPH_DUMP_FILE", "TORCH_NCCL_DEBUG_INFO_PIPE_FILE")
 _LEAVE_NO_TRACE = {"NCCL_RAS_ENABLE": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_FR_DUMP_ON_TIMEOUT": "0"}
-"""A trial must not overwrite a job's files, or answer on its RAS port."""
+"""The settings that keep a trial from overwriting a job's files, or answering on its RAS port."""
 
 
 class Order(Record, frozen=True, tag=True):
+    """What rank 0 asks of one member for one attempt."""
+
     trial: Trial
     name: str
     size: int
     first_rank: int
     devices: tuple[tuple[int, ...], ...]
-    """Those of each process to start."""
+    """The GPUs of each process to start."""
     changes: dict[str, str | None]
-    """To the environment. None unsets."""
+    """The changes to the environment. None unsets a variable."""
     timeout_s: float
     loopback: bool
 
 
 class Outcome(Record, frozen=True):
+    """How one attempt went."""
+
     result: Literal["failed", "hung", "unstarted", "passed"]
     detail: str = ""
 
 
 def worst(outcomes: Sequence[Outcome]) -> Outcome:
-    """The one that says most: an error before a hang, and a cause before the broken connections that follow it."""
+    """Return the outcome that says most: an error before a hang, and a cause before the connections that it broke."""
     order = ("failed", "hung", "unstarted", "passed")
-    return min(outcomes, key=lambda outcome: (order.index(outcome.result), " by peer" in outcome.detail))
+
+    def rank(outcome: Outcome) -> tuple[int, bool]:
+        is_a_broken_connection = " by peer" in outcome.detail
+        return order.index(outcome.result), is_a_broken_connection
+
+    return min(outcomes, key=rank)
 
 
 def carry_out(order: Order, python: str, host: Host, address: tuple[str, int] | None) -> Outcome:
+    """Start this member's processes for one attempt, and return how they fared."""
     if not order.devices:
         return Outcome("passed")
     environment = _environment(order, host)
-    limit_s = IMPORT_DEADLINE_S + order.timeout_s + 30
+    limit_s = IMPORT_DEADLINE_S + order.timeout_s + ALARM_MARGIN_S
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="whyhang-doctor-"))
         task = {"trial": order.trial, "name": order.name, "size": order.size, "address": address}
         task["file"] = os.path.join(folder, "store")
         children = [
-            stack.enter_context(Child(python, {**task, "rank": rank, "devices": devices}, environment, limit_s))
+            stack.enter_context(Child(python, {**task, "rank": rank, "devices": devices}, environment, limit_s=limit_s))
             for rank, devices in enumerate(order.devices, order.first_rank)
         ]
 
@@ -85,8 +95,12 @@ def _environment(order: Order, host: Host) -> dict[str, str]:
 
 
 def _onto_loopback(host: Host) -> Mapping[str, str]:
-    """Every real interface becomes `lo`. A name that matches none stays, to fail here as it would in the job."""
-    gloo, nccl = (host.setting(IFNAME[backend]) or "lo" for backend in ("gloo", "nccl"))
+    """Return the settings of interfaces with `lo` for every real one.
+
+    A name that matches none stays, to fail here as it would in the job.
+    """
+    gloo = host.setting(IFNAME["gloo"]) or "lo"
+    nccl = host.setting(IFNAME["nccl"]) or "lo"
     return {
         IFNAME["gloo"]: ",".join("lo" if name in host.addresses else name for name in gloo.split(",")),
         IFNAME["nccl"]: "lo" if nccl_selects(nccl, host.addresses) else nccl,

@@ -10,25 +10,43 @@ from whyhang.doctor.team import Changes, Member, Team
 from whyhang.doctor.trial import Outcome, Trial
 from whyhang.model.ranks import name_ranks
 
+
+class _Setting(NamedTuple):
+    variable: str
+    value: str
+    cost: str
+
+
 _MAX_INTERFACES = 4
-_NO_P2P = ("NCCL_P2P_DISABLE", "1", "GPUs exchange data through host memory: slower on PCIe, much slower on NVLink.")
+"""The most choices of interface that are tried. Each may take a whole deadline."""
+_NO_P2P = _Setting(
+    "NCCL_P2P_DISABLE", "1", "GPUs exchange data through host memory: slower on PCIe, much slower on NVLink."
+)
 _CHEAP = (
-    ("NCCL_CUMEM_HOST_ENABLE", "0", "next to none; NCCL goes back to /dev/shm, which should have 1 GiB free."),
-    ("NCCL_CUMEM_ENABLE", "0", "NCCL's older allocator, without NVLink SHARP or registered buffers."),
-    ("NCCL_NVLS_ENABLE", "0", "large all-reduces over NVSwitch are somewhat slower."),
+    _Setting("NCCL_CUMEM_HOST_ENABLE", "0", "next to none; NCCL goes back to /dev/shm, which should have 1 GiB free."),
+    _Setting("NCCL_CUMEM_ENABLE", "0", "NCCL's older allocator, without NVLink SHARP or registered buffers."),
+    _Setting("NCCL_NVLS_ENABLE", "0", "large all-reduces over NVSwitch are somewhat slower."),
 )
 _BETWEEN_NODES = (
-    ("NCCL_NET_GDR_LEVEL", "0", "data between nodes is copied through host memory, which lowers the bandwidth."),
-    ("NCCL_NET_PLUGIN", "none", "the vendor's network plug-in is not used; on some clouds that leaves only TCP."),
-    ("NCCL_NET", "Socket", "nodes talk over TCP instead of InfiniBand or RoCE, often many times slower."),
+    _Setting(
+        "NCCL_NET_GDR_LEVEL", "0", "data between nodes is copied through host memory, which lowers the bandwidth."
+    ),
+    _Setting(
+        "NCCL_NET_PLUGIN", "none", "the vendor's network plug-in is not used; on some clouds that leaves only TCP."
+    ),
+    _Setting("NCCL_NET", "Socket", "nodes talk over TCP instead of InfiniBand or RoCE, often many times slower."),
 )
-_NO_SHM = ("NCCL_SHM_DISABLE", "1", "GPUs without a direct path talk through the network stack, which is much slower.")
+_NO_SHM = _Setting(
+    "NCCL_SHM_DISABLE", "1", "GPUs without a direct path talk through the network stack, which is much slower."
+)
 
 
 class Workaround(NamedTuple):
+    """A change to one environment variable, on every member."""
+
     variable: str
     values: Sequence[str | None]
-    """For each member. None unsets it."""
+    """The value for each member. None unsets it."""
     cost: str
 
     @property
@@ -50,11 +68,14 @@ class Workaround(NamedTuple):
 
 
 def workarounds(team: Team, trial: Trial, failure: Outcome) -> Iterator[Workaround]:
-    """The user's own settings first, then the interface, then NCCL's paths one by one."""
-    count, ifname = len(team.members), IFNAME["gloo" if trial == "gloo" else "nccl"]
+    """Yield what to try: the user's own settings first, then the interface, then NCCL's paths one by one."""
+    count = len(team.members)
+    ifname = IFNAME["gloo" if trial == "gloo" else "nccl"]
     between_nodes = len(team.nodes) > 1 and trial != "replicate"
     for variable in sorted({name for member in team.members for name in member.suspects}):
-        if variable.startswith("GLOO_") == (trial == "gloo") and not (variable == ifname and between_nodes):
+        is_of_this_backend = variable.startswith("GLOO_") == (trial == "gloo")
+        is_tried_below = variable == ifname and between_nodes
+        if is_of_this_backend and not is_tried_below:
             yield Workaround(variable, [None] * count, "none, unless it was set for a reason.")
     if between_nodes:
         for names in _interface_choices(team, ifname):
@@ -62,16 +83,21 @@ def workarounds(team: Team, trial: Trial, failure: Outcome) -> Iterator[Workarou
     if trial == "gloo":
         return
     # Broken peer-to-peer hangs, and each hang takes a whole deadline; errors are quick, so the cheap cures go first.
-    within = (_NO_P2P, *_CHEAP) if failure.result == "hung" else (*_CHEAP, _NO_P2P)
-    for variable, value, cost in (*within, *(_BETWEEN_NODES if between_nodes else ()), _NO_SHM):
-        yield Workaround(variable, [value] * count, cost)
+    settings = [_NO_P2P, *_CHEAP] if failure.result == "hung" else [*_CHEAP, _NO_P2P]
+    if between_nodes:
+        settings += _BETWEEN_NODES
+    settings.append(_NO_SHM)
+    for setting in settings:
+        yield Workaround(setting.variable, [setting.value] * count, setting.cost)
 
 
 def _interface_choices(team: Team, variable: str) -> list[tuple[str, ...]]:
-    """The network that the nodes met over, and then each interface that they all have."""
+    """Return an interface for each member, several times: the network they met over, then each that they all have."""
     members: Sequence[Member] = team.members
     routes = tuple(filter(None, team.routes()))
     choices = [routes] if len(routes) == len(members) else []
-    choices += [(name,) * len(members) for name in members[0].interfaces if all(name in m.interfaces for m in members)]
+    for name in members[0].interfaces:
+        if all(name in member.interfaces for member in members):
+            choices.append((name,) * len(members))
     tried = tuple(member.suspects.get(variable) for member in members)
     return [choice for choice in dict.fromkeys(choices) if choice != tried][:_MAX_INTERFACES]

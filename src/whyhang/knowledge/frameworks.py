@@ -1,7 +1,7 @@
 """Finding a framework's advice for a call that only some ranks make. The advice is in `libraries/advice.py`."""
 
-from whyhang.knowledge.libraries import LIBRARIES
 from whyhang.knowledge.libraries.schema import Advice, Library
+from whyhang.knowledge.libraries.table import LIBRARIES
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import name_of
 from whyhang.model import Frame, Stack

@@ -4,7 +4,8 @@ import functools
 import re
 import sys
 
-from whyhang.knowledge.libraries import LIBRARIES, NOTEBOOK_PACKAGES, WELL_KNOWN_PACKAGES
+from whyhang.knowledge.libraries import NOTEBOOK_PACKAGES, WELL_KNOWN_PACKAGES
+from whyhang.knowledge.libraries.table import LIBRARIES
 from whyhang.model import Frame, Stack
 
 FRAMEWORKS = WELL_KNOWN_PACKAGES

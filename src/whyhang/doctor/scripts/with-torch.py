@@ -17,9 +17,9 @@ from typing import Any, Callable  # noqa: UP035
 
 MARK = "whyhang-doctor: "
 FOR_EVER = datetime.timedelta(hours=24)
-"""The deadline is the doctor's, so that a hang is not mistaken for a failure."""
+"""The time-out that torch is given. The deadline is the doctor's, so that a hang is not mistaken for a failure."""
 SIZES = (1, 1 << 14, 1 << 22)
-"""NCCL picks another protocol for each."""
+"""How many numbers each all_reduce sums. NCCL picks another protocol for each size."""
 
 
 def say(**facts: Any) -> None:
@@ -32,7 +32,9 @@ def describe(task: Any) -> None:
     import torch.distributed as dist
 
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    versions.update({name: getattr(torch.version, name) for name in ("cuda", "hip") if getattr(torch.version, name, 0)})
+    for name in ("cuda", "hip"):
+        if getattr(torch.version, name, None):
+            versions[name] = getattr(torch.version, name)
     classes = {"gloo": "ProcessGroupGloo", "nccl": "ProcessGroupNCCL"}
     backends = [name for name in classes if hasattr(dist, classes[name])]
     if "nccl" in backends:
@@ -92,7 +94,8 @@ def all_reduce(task: Any) -> None:
     import torch
     import torch.distributed as dist
 
-    rank, size = task["rank"], task["size"]
+    rank = task["rank"]
+    size = task["size"]
     shared = connect(*task["address"]) if task["address"] else dist.FileStore(task["file"], size)
     store = dist.PrefixStore(task["name"], shared)
 
@@ -144,7 +147,9 @@ def main() -> None:
     if task["trial"] != "relay":
         threading.Thread(target=leave_with_the_doctor, daemon=True).start()
     try:
-        {"describe": describe, "relay": relay, "replicate": replicate}.get(task["trial"], all_reduce)(task)
+        actions = {"describe": describe, "relay": relay, "replicate": replicate}
+        action = actions.get(task["trial"], all_reduce)
+        action(task)
         say(stage="done")
     except Exception as error:
         say(error="".join(traceback.format_exception_only(type(error), error))[:4000])
