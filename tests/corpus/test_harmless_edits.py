@@ -17,6 +17,7 @@ ARGUMENTS = (
     ("--report_to", "wandb"),
     ("/data/wandb-core", "resource_tracker", "torch_shm_manager"),
     ("/tmp/ray/_private/workers/", "/tmp/ray/dashboard/", "torchrun", "srun"),
+    ("--note", "from multiprocessing.forkserver import main"),
 )
 MESSAGES = (
     "the sample is not valid",
@@ -47,7 +48,7 @@ def test_adding_a_librarys_name_to_the_arguments(case):
 
 
 def wrapped(head, path):
-    """The text that is collected for a branch or a loop, once a formatter has put its condition on lines of its own."""
+    """Return the text that is collected for a branch or a loop, once a formatter has wrapped its condition."""
     keyword, _, rest = head.strip().partition(" ")
     if keyword not in ("if", "elif", "while"):
         return head
@@ -65,7 +66,8 @@ def wrapped(head, path):
 
 @each_case
 def test_wrapping_every_condition(case, tmp_path):
-    evidence, texts = evidence_of(case), {}
+    evidence = evidence_of(case)
+    texts = {}
 
     def text(old):
         if old not in texts:
@@ -73,7 +75,7 @@ def test_wrapping_every_condition(case, tmp_path):
         return texts[old]
 
     def blocks(olds):
-        return tuple(replace(block, text=text(block.text)) for block in olds)
+        return tuple(replace(block, text=text(block.text), head=None) for block in olds)
 
     def snippet(old):
         around = {name: blocks(getattr(old, name)) for name in ("blocks", "bypasses", "later_breaks")}
@@ -87,7 +89,7 @@ def test_a_wrapped_condition_is_collected_whole(tmp_path):
 
 
 def reworded(evidence, message):
-    """Each error that came from a line of the job's own becomes a `raise` with that message."""
+    """Return the evidence with each error from a line of the job's own as a `raise` with that message."""
 
     def errors(process):
         raised = [replace(error, message=message, explicit=True) for error in process.errors]

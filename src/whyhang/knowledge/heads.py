@@ -145,6 +145,8 @@ def _form_of(statement: Compound) -> HeadForm:
     test = statement.test
     if isinstance(test, ast.Constant) and test.value == 1:
         return "always"
+    if isinstance(test, ast.NamedExpr):
+        return "flag"
     is_negated = False
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         is_negated = True
@@ -201,6 +203,8 @@ def _jumps_at_once(statement: Compound) -> bool:
 @functools.lru_cache(maxsize=4096)
 def read_head(text: str) -> Head:
     """Return what the saved text of a head says."""
+    if re.match(r"\s*try\s*:", text):
+        return Head()
     statement = _parse_head(text)
     if statement is None:
         return _read_fragment(text)

@@ -36,7 +36,7 @@ HeadForm = Literal["other", "always", "flag", "event_is_set", "event_is_not_set"
 """The shape of a whole condition, or of what a `for` loop iterates over.
 
 - `always`: `True` or `1`.
-- `flag`: a name, with or without `not`.
+- `flag`: a name, with or without `not`, or `name := ...`.
 - `event_is_set`, `event_is_not_set`: `stop.is_set()` or `stop.wait(...)`, without and with `not`.
 - `endless_iterator`: `count`, `cycle` or `repeat` of itertools.
 - `cut_short`: the saved text is not a whole head, so the names are only those of its beginning.
