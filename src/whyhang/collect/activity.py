@@ -1,127 +1,206 @@
-"""Telling work from waiting and polling, by comparing one sample of a process with the last."""
+"""Telling work from waiting and polling, by comparing one sample of a process with the last.
 
-import contextlib
+This file keeps what each thread has done during a stall. `work.py` has the thresholds.
+"""
+
 import dataclasses
-import os
-import re
-import stat
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from whyhang.collect import procfs
+from whyhang.collect.counters import Counters
+from whyhang.collect.housekeeping import is_log_during_a_stall
 from whyhang.collect.sockets import Socket
 from whyhang.collect.tasks import TaskMeter
+from whyhang.collect.work import BUSY_SHARE, FileTraffic, data_moved, has_computed, is_main_or_trainer
 from whyhang.knowledge.stacks import in_training, operation_in, own_frame, rests_in_an_event_loop
 from whyhang.model import Activity, Stack, Thread
 from whyhang.model.process import HOUSEKEEPING_BYTES_PER_S, HOUSEKEEPING_SHARE
 from whyhang.model.states import RENDEZVOUS
 
-_LOG_NAME = re.compile(r"\.(log|out|err)$|(^|[/_.-])(logs?|stdout|stderr|heartbeat|tfevents)([_.-][^/]*)?$", re.I)
-_MAX_FILES = 256
-_MAX_PLACES = 256
-_BUSY = 0.3
+_STDOUT_AND_STDERR = (1, 2)
+_MAX_STACKS = 256
+"""Bounds the memory that one thread takes. After this many, a new stack no longer counts as movement."""
+_MIN_WINDOW_S = 0.001
+"""Rates are divided by the window, and a window of zero stands for the first sample."""
 _COST_OF_A_PAUSE_S = 0.02
 """Far more processor time than it takes a sleeping thread to be stopped and go back to sleep."""
 _WAKEUPS_OF_A_PAUSE = 20
-"""Likewise. A thread that waits for the GIL takes as little time, but wakes every 5 ms."""
+"""Far more wake-ups than a pause causes. A thread that waits for the GIL takes as little time, but wakes every 5 ms."""
 
 
-class Counters(NamedTuple):
-    running_s: float
-    runnable_s: float
-    wakeups: int
-    io_bytes: int
-    io_calls: int
-    major_faults: int
-    mapped_bytes: int
-    """How much of its mapped files the process has touched."""
-    children_s: float
-    """The processor time of the children that the process has reaped."""
-    children_bytes: int = 0
-    """What those children wrote."""
+class _Interval(NamedTuple):
+    """What is true of the whole process between two samples."""
 
-
-def read_counters(pid: int, task: procfs.Stat, tid: int) -> Counters:
-    folder = f"/proc/{pid}/task/{tid}"
-    running, runnable = (int(word) / 1e9 for word in (procfs.read(f"{folder}/schedstat") + " 0 0").split()[:2])
-    own, children = (ticks / os.sysconf("SC_CLK_TCK") for ticks in (task.own_ticks, task.children_ticks))
-    running = running or own  # Some kernels and sandboxes keep no scheduler statistics.
-    io, status = procfs.fields(f"{folder}/io"), procfs.fields(f"{folder}/status")
-    io_bytes, io_calls = (int(io.get(a, 0)) + int(io.get(b, 0)) for a, b in (("rchar", "wchar"), ("syscr", "syscw")))
-    wakeups = int(status.get("voluntary_ctxt_switches", 0))
-    mapped = 1024 * sum(int(status.get(name, "0").split()[0]) for name in ("RssFile", "RssShmem"))
-    return Counters(running, runnable, wakeups, io_bytes, io_calls, task.major_faults, mapped, children)
-
-
-def with_childrens_bytes(pid: int, counters: Counters) -> Counters:
-    """For a process of one thread, such as a shell. Linux adds a reaped child's I/O to the process, not the thread."""
-    whole, own = procfs.fields(f"/proc/{pid}/io"), procfs.fields(f"/proc/{pid}/task/{pid}/io")
-    return counters._replace(children_bytes=max(int(whole.get("wchar", 0)) - int(own.get("wchar", 0)), 0))
-
-
-def read_positions(pid: int, files: Mapping[int, str], writing: Sequence[str]) -> dict[str, int]:
-    """How far each open file has been read or written. One long write moves only the file's size."""
-    positions = {}
-    for fd, name in list(files.items())[:_MAX_FILES]:
-        if name.startswith("/") and not name.startswith(("/dev/", "/proc/", "/sys/")):
-            positions[name] = int(procfs.fields(f"/proc/{pid}/fdinfo/{fd}").get("pos", 0))
-            if name in writing:
-                with contextlib.suppress(OSError):
-                    found = os.stat(f"/proc/{pid}/fd/{fd}")
-                    positions[name] += found.st_size * stat.S_ISREG(found.st_mode)
-    return positions
+    now: float
+    window_s: float
+    """The time since the last sample, or zero for the first."""
+    spins: bool
+    """The process waits by spinning, so running shows nothing."""
+    syscalls_hidden: bool
+    """No thread is ever seen asleep in a system call, so any stack at which it is seen counts."""
+    files: FileTraffic
+    socket_bytes: dict[str, int]
+    """The traffic of each socket, by its name."""
+    python_socket_bytes: dict[str, int]
+    """The traffic of the sockets on which no native thread waits."""
 
 
 @dataclasses.dataclass
-class _Track:
+class _ThreadHistory:
+    """What one thread has done during the stall. Each time is of the last sample at which it did so."""
+
     counters: Counters
     still_since: float
     stack: Stack
-    places: set[Stack]
+    resting_stacks: set[Stack]
+    """The stacks at which it has been found asleep."""
     computed_at: float | None = None
-    moved_at: float | None = None
+    moved_data_at: float | None = None
     advanced_at: float | None = None
-    strained_at: float | None = None
-    turned_at: float | None = None
+    """When it got through a collective, a backward pass or an optimizer step."""
+    above_housekeeping_at: float | None = None
+    iterated_at: float | None = None
     iterations: set[Hashable] = dataclasses.field(default_factory=set)
     has_moved: bool = False
     awaited: Hashable = None
-    pace: int = 0
+    """The store's keys or Ray's results for which it last waited."""
+    timer_balance: int = 0
     """How much more often it was found asleep on a timer than asleep on anything else."""
+
+    def update(self, thread: Thread, change: Counters, moved: int, *, interval: _Interval) -> None:
+        self._note_work(thread, change, moved, interval=interval)
+        self._note_timer(thread, moved)
+        self._note_stack(thread, interval)
+        if self._has_advanced(thread, change, interval):
+            self.advanced_at = interval.now
+        self.stack = thread.stack
+
+    def note_movement(self, now: float) -> None:
+        self.still_since = now
+        self.has_moved = True
+
+    def activity(self, change: Counters, moved: int, interval: _Interval) -> Activity:
+        def ago_s(time: float | None) -> float | None:
+            return None if time is None else interval.now - time
+
+        cpu = (change.running_s + change.runnable_s) / interval.window_s if interval.window_s else 0.0
+        return Activity(
+            window_s=interval.window_s,
+            cpu=round(cpu, 3),
+            wakeups=change.wakeups,
+            data_bytes=moved,
+            still_for_s=interval.now - self.still_since,
+            computed_ago_s=ago_s(self.computed_at),
+            moved_data_ago_s=ago_s(self.moved_data_at),
+            advanced_ago_s=ago_s(self.advanced_at),
+            strained_ago_s=ago_s(self.above_housekeeping_at),
+            paced=self.timer_balance > 0,
+            has_moved=self.has_moved,
+            turned_ago_s=ago_s(self.iterated_at),
+        )
+
+    def _note_work(self, thread: Thread, change: Counters, moved: int, *, interval: _Interval) -> None:
+        window_s = interval.window_s
+        # gVisor counts whole ticks, and its system calls are dear: gloo's idle poller reads as 6% of a core in long
+        # bursts.
+        is_busy = change.running_s >= BUSY_SHARE * window_s
+        may_only_poll = interval.syscalls_hidden and not is_main_or_trainer(thread) and not is_busy
+        if window_s and not may_only_poll and has_computed(thread, change, window_s):
+            self.computed_at = interval.now
+        if moved:
+            self.moved_data_at = interval.now
+
+        span_s = max(window_s, 1)
+        housekeeping_s = HOUSEKEEPING_SHARE * span_s
+        spent_s = change.running_s
+        if change.wakeups:  # Only a thread that woke can have reaped the children.
+            spent_s += change.children_s
+        wanted_s = change.running_s + change.runnable_s
+        is_starved = self.computed_at == interval.now and wanted_s >= housekeeping_s
+        if is_starved or spent_s >= housekeeping_s or moved >= HOUSEKEEPING_BYTES_PER_S * span_s:
+            self.above_housekeeping_at = interval.now
+
+    def _note_timer(self, thread: Thread, moved: int) -> None:
+        call = thread.syscall
+        if call is None:
+            return
+        is_fed = bool(call.files and moved)
+        if call.timed and call.kind in ("sleep", "futex", "poll") and not is_fed:
+            self.timer_balance += 1
+        else:
+            self.timer_balance -= 1
+
+    def _note_stack(self, thread: Thread, interval: _Interval) -> None:
+        """Count a new resting stack as movement.
+
+        A heartbeat thread may be caught awake or in its collective, first or later. So only a thread's second resting
+        stack counts, and a side thread's collective does not.
+        """
+        may_be_asleep = thread.syscall is not None or interval.spins or interval.syscalls_hidden
+        rests = may_be_asleep and (is_main_or_trainer(thread) or not operation_in(thread.stack))
+        if rests and thread.stack not in self.resting_stacks and len(self.resting_stacks) < _MAX_STACKS:
+            if self.resting_stacks:
+                self.note_movement(interval.now)
+            self.resting_stacks.add(thread.stack)
+        # A host that waits for its device stays on one line.
+        if interval.spins and thread.syscall is None and thread.stack != self.stack:
+            self.still_since = interval.now
+
+    def _has_advanced(self, thread: Thread, change: Counters, interval: _Interval) -> bool:
+        """Whether the thread got through the collective, backward pass or optimizer step of the last sample."""
+        if not is_main_or_trainer(thread) or not in_training(self.stack) or operation_in(self.stack) in RENDEZVOUS:
+            return False
+        has_both_stacks = bool(thread.stack and self.stack)
+        if has_both_stacks and thread.stack != self.stack and change.running_s > 0:
+            return True
+        # No timer ends this sleep, so a thread that woke is in a later collective.
+        call = thread.syscall
+        in_untimed_futex = call is not None and call.kind == "futex" and not call.timed
+        sleeps_in_collective = in_untimed_futex and bool(operation_in(thread.stack))
+        return sleeps_in_collective and change.wakeups != 0 and not interval.spins
 
 
 class Meter:
-    """Follows one process through one stall."""
+    """Measures the activity of one process's threads through one stall."""
 
     def __init__(self) -> None:
-        self._tracks: dict[int, _Track] = {}
+        self._histories: dict[int, _ThreadHistory] = {}
         self._positions: dict[str, int] = {}
-        self._sockets: dict[str, int] = {}
-        self._time: float | None = None
-        self._blind = not procfs.shows_system_calls()
-        """No thread is ever seen asleep in a call, so any place where it is seen counts."""
+        self._socket_totals: dict[str, int] = {}
+        self._sampled_at: float | None = None
+        self._syscalls_hidden = not procfs.shows_system_calls()
         self.tasks = TaskMeter()
         self.was_paused = False
-        """By us, which wakes every thread."""
+        """Whether we have paused the process since the last sample, which wakes every thread."""
 
     def note_waits(self, now: float, awaited: Mapping[int, Hashable]) -> None:
-        """By thread, the keys or results that it waits for. A loop that gets one after another rests on one line."""
+        """Count a wait for other keys or results as movement. `awaited` has them by tid.
+
+        A loop that gets one after another rests on one line, so its stack shows nothing.
+        """
         for tid, what in awaited.items():
-            if track := self._tracks.get(tid):
-                if what and track.awaited and what != track.awaited:
-                    track.still_since, track.has_moved = now, True
-                track.awaited = what or track.awaited
+            history = self._histories.get(tid)
+            if history is None or not what:
+                continue
+            if history.awaited and what != history.awaited:
+                history.note_movement(now)
+            history.awaited = what
 
     def note_iterations(self, now: float, iterations: Mapping[int, Hashable]) -> None:
-        """By thread, where it is in its loops. Only a new turn counts: a poller may go through one list for ever."""
+        """Record where each thread, by tid, is in its loops.
+
+        Only an iteration that was not seen before counts: a poller may go through one list for ever.
+        """
         for tid, iteration in iterations.items():
-            track = self._tracks.get(tid)
-            if track and iteration and iteration not in track.iterations:
-                if track.iterations:
-                    track.turned_at = now
-                track.iterations.add(iteration)
+            history = self._histories.get(tid)
+            if history is None or not iteration or iteration in history.iterations:
+                continue
+            if history.iterations:
+                history.iterated_at = now
+            history.iterations.add(iteration)
 
     def measure(
         self,
@@ -133,116 +212,105 @@ class Meter:
         sockets: Mapping[str, Socket],
         spins: bool,
     ) -> list[Thread]:
-        """`spins` says that the process waits by spinning, so that running shows nothing."""
-        window = max(now - self._time, 1e-3) if self._time is not None else 0.0
-        logs = {name for fd, name in files.items() if fd in (1, 2) or _LOG_NAME.search(name)}
-        grown = {name: abs(at - self._positions[name]) for name, at in positions.items() if name in self._positions}
-        totals = {name: sockets[name].moved for name in files.values() if name in sockets}
-        flows = {name: total - self._sockets.get(name, 0) for name, total in totals.items()} if window else {}
-        logged = sum(size for name, size in grown.items() if name in logs)
-        filed = sum(size for name, size in grown.items() if name not in logs)
-        # Gloo's own thread watches its sockets, so a heartbeat's collectives are no work of the thread that calls them.
-        watched = {name for t in threads if t.native and t.syscall for name in t.syscall.files}
-        unwatched = {name: flow for name, flow in flows.items() if name not in watched}
-        measured = []
-        for thread in threads:
-            if thread.tid is None or thread.tid not in counters:
-                measured.append(replace(thread, activity=Activity(window)))
-                continue
-            current = counters[thread.tid]
-            places = {thread.stack} if _leads(thread) else set()
-            track = self._tracks.setdefault(thread.tid, _Track(current, now, thread.stack, places))
-            if self.was_paused and _was_only_paused(track.counters, current):
-                track.counters = current
-            change = Counters._make(new - old for new, old in zip(current, track.counters, strict=True))
-            sockets_moved = flows if thread.native else unwatched
-            if thread.syscall and _asks_through_zeromq(thread, change):
-                sockets_moved = unwatched | {name: flows.get(name, 0) for name in thread.syscall.files}
-            moved = _data_moved(thread, change, window, logged, filed, sockets_moved) if window else 0
-            _update(track, thread, change, window, moved, now, spins, self._blind)
-            track.counters = current
-            times = track.computed_at, track.moved_at, track.advanced_at, track.strained_at, track.turned_at
-            computed, fed, advanced, strained, turned = (None if at is None else now - at for at in times)
-            cpu = (change.running_s + change.runnable_s) / window if window else 0.0
-            activity = Activity(window, round(cpu, 3), change.wakeups, moved, now - track.still_since, computed, fed,
-                                advanced, strained, track.pace > 0, track.has_moved, turned)  # fmt: skip
-            measured.append(replace(thread, activity=activity))
-        self._tracks = {tid: track for tid, track in self._tracks.items() if tid in counters}
-        self._positions, self._sockets, self._time, self.was_paused = positions, totals, now, False
+        """Return the threads, each with its activity since the last call.
+
+        `counters` is by tid, `files` by descriptor, and `positions` and `sockets` by name. `spins` says that the
+        process waits by spinning, so that running shows nothing.
+        """
+        socket_totals = {name: sockets[name].moved for name in files.values() if name in sockets}
+        window_s = 0.0
+        socket_bytes = {}
+        if self._sampled_at is not None:
+            window_s = max(now - self._sampled_at, _MIN_WINDOW_S)
+            socket_bytes = {name: total - self._socket_totals.get(name, 0) for name, total in socket_totals.items()}
+        interval = _Interval(
+            now=now,
+            window_s=window_s,
+            spins=spins,
+            syscalls_hidden=self._syscalls_hidden,
+            files=self._file_traffic(files, positions),
+            socket_bytes=socket_bytes,
+            python_socket_bytes=_without_native_sockets(socket_bytes, threads),
+        )
+        measured = [replace(thread, activity=self._activity(thread, counters, interval)) for thread in threads]
+
+        self._histories = {tid: history for tid, history in self._histories.items() if tid in counters}
+        self._positions = positions
+        self._socket_totals = socket_totals
+        self._sampled_at = now
+        self.was_paused = False
         return measured
 
+    def _file_traffic(self, files: Mapping[int, str], positions: Mapping[str, int]) -> FileTraffic:
+        logs = {name for fd, name in files.items() if fd in _STDOUT_AND_STDERR or is_log_during_a_stall(name)}
+        log_bytes = 0
+        data_bytes = 0
+        for name, position in positions.items():
+            if name not in self._positions:
+                continue
+            distance = abs(position - self._positions[name])
+            if name in logs:
+                log_bytes += distance
+            else:
+                data_bytes += distance
+        return FileTraffic(log_bytes=log_bytes, data_bytes=data_bytes)
 
-def _was_only_paused(before: Counters, now: Counters) -> bool:
-    ran_s, wakeups = now.running_s - before.running_s, now.wakeups - before.wakeups
-    return ran_s < _COST_OF_A_PAUSE_S and wakeups < _WAKEUPS_OF_A_PAUSE
+    def _activity(self, thread: Thread, counters: Mapping[int, Counters], interval: _Interval) -> Activity:
+        if thread.tid is None or thread.tid not in counters:
+            return Activity(interval.window_s)
+        current = counters[thread.tid]
+        if thread.tid not in self._histories:
+            self._histories[thread.tid] = _ThreadHistory(
+                counters=current,
+                still_since=interval.now,
+                stack=thread.stack,
+                resting_stacks={thread.stack} if is_main_or_trainer(thread) else set(),
+            )
+        history = self._histories[thread.tid]
+        if self.was_paused and _is_only_a_pause(current.since(history.counters)):
+            history.counters = current
+        change = current.since(history.counters)
+        history.counters = current
 
-
-def _asks_through_zeromq(thread: Thread, change: Counters) -> bool:
-    """All of ZeroMQ's traffic is credited to it, heartbeats too, so it has to be the user's and to have woken."""
-    is_the_users = own_frame(thread.stack) is not None and not rests_in_an_event_loop(thread.stack)
-    return thread.syscall is not None and thread.syscall.zeromq and change.wakeups > 0 and is_the_users
-
-
-def _leads(thread: Thread) -> bool:
-    return thread.main or thread.trains
-
-
-def _update(
-    track: _Track, thread: Thread, change: Counters, window: float, moved: int, now: float, spins: bool, blind: bool
-) -> None:
-    # gVisor counts whole ticks, and its system calls are dear: gloo's idle poller reads as 6% of a core in long bursts.
-    may_poll = blind and not _leads(thread) and change.running_s < _BUSY * window
-    if window and not may_poll and _computed(change, window, _leads(thread)):
-        track.computed_at = now
-    if moved:
-        track.moved_at = now
-    spent_s, span_s = change.running_s + change.children_s * bool(change.wakeups), max(window, 1)
-    is_starved = track.computed_at == now and change.running_s + change.runnable_s >= HOUSEKEEPING_SHARE * span_s
-    if is_starved or spent_s >= HOUSEKEEPING_SHARE * span_s or moved >= HOUSEKEEPING_BYTES_PER_S * span_s:
-        track.strained_at = now
-    if call := thread.syscall:
-        is_a_timer = call.timed and call.kind in ("sleep", "futex", "poll") and not (call.files and moved)
-        track.pace += 1 if is_a_timer else -1
-    # A heartbeat may be caught awake or in its collective, first or later. Only its second resting place is news.
-    rests = (thread.syscall or spins or blind) and (_leads(thread) or not operation_in(thread.stack))
-    if rests and thread.stack not in track.places and len(track.places) < _MAX_PLACES:
-        if track.places:
-            track.still_since, track.has_moved = now, True
-        track.places.add(thread.stack)
-    if spins and call is None and thread.stack != track.stack:  # A host that waits for its device stays on one line.
-        track.still_since = now
-    sleeps_in_collective = operation_in(thread.stack) and call is not None and call.kind == "futex" and not call.timed
-    moved_on = thread.stack != track.stack and bool(thread.stack and track.stack) and change.running_s > 0
-    was_training = _leads(thread) and in_training(track.stack) and operation_in(track.stack) not in RENDEZVOUS
-    if was_training and (moved_on or (sleeps_in_collective and change.wakeups and not spins)):
-        track.advanced_at = now
-    track.stack = thread.stack
+        moved = 0
+        if interval.window_s:
+            socket_bytes = _credited_socket_bytes(thread, change, interval)
+            moved = data_moved(
+                thread, change, window_s=interval.window_s, files=interval.files, socket_bytes=socket_bytes
+            )
+        history.update(thread, change, moved, interval=interval)
+        return history.activity(change, moved, interval)
 
 
-def _computed(change: Counters, window: float, leads: bool) -> bool:
-    """A poller also runs, but only in very short bursts. A thread that `leads` gets the benefit of the doubt."""
-    share, burst_s = change.running_s / window, change.running_s / max(change.wakeups, 1)
-    if leads and ((share >= 0.001 and burst_s >= 0.001) or (change.wakeups and change.children_s >= 0.05 * window)):
-        return True
-    return share >= _BUSY or (share >= 0.015 and burst_s >= 0.004) or (share >= 0.1 and burst_s >= 0.0005)
+def _is_only_a_pause(change: Counters) -> bool:
+    return change.running_s < _COST_OF_A_PAUSE_S and change.wakeups < _WAKEUPS_OF_A_PAUSE
 
 
-def _data_moved(thread: Thread, change: Counters, window: float, logged: int, filed: int, flows: dict[str, int]) -> int:
-    """Bytes that count as work. Log lines, heartbeats and polled status files are small and do not."""
-    call = thread.syscall
-    awaited = call.files if call else ()
-    own = max(change.io_bytes - logged, 0)
-    ran = change.wakeups > 0 or change.running_s > 0
-    is_bulk = (own >= 1024 and own >= 256 * change.io_calls) or own >= 64_000 * window
-    is_fed = call is not None and call.kind in ("read", "write", "disk") and bool(awaited)
-    on_its_socket = sum(flows.get(name, 0) for name in awaited)
-    on_any_socket = sum(flows.values())
-    return max(
-        own if is_bulk or is_fed else 0,
-        filed if ran and (own >= 128 * max(change.io_calls, 1) or (is_fed and not own)) else 0,
-        on_its_socket if not thread.native or on_its_socket >= 16_000 * window else 0,
-        on_any_socket if ran and not thread.native and on_any_socket >= 2048 * max(window, 1) else 0,
-        change.major_faults * 4096,
-        change.children_bytes if change.children_bytes >= 64_000 * window else 0,
-        change.mapped_bytes if ran and change.mapped_bytes >= 256_000 and not thread.native else 0,
-    )
+def _without_native_sockets(socket_bytes: Mapping[str, int], threads: Sequence[Thread]) -> dict[str, int]:
+    """Leave out the sockets on which a native thread waits.
+
+    Gloo's own thread watches its sockets, so a heartbeat's collectives are no work of the thread that calls them.
+    """
+    watched: set[str] = set()
+    for thread in threads:
+        if thread.native and thread.syscall:
+            watched.update(thread.syscall.files)
+    return {name: size for name, size in socket_bytes.items() if name not in watched}
+
+
+def _credited_socket_bytes(thread: Thread, change: Counters, interval: _Interval) -> dict[str, int]:
+    """Return the traffic that may be this thread's, by socket."""
+    if thread.syscall and _uses_zeromq(thread, change):
+        relayed = {name: interval.socket_bytes.get(name, 0) for name in thread.syscall.files}
+        return interval.python_socket_bytes | relayed
+    return interval.socket_bytes if thread.native else interval.python_socket_bytes
+
+
+def _uses_zeromq(thread: Thread, change: Counters) -> bool:
+    """Whether a thread is credited with all of ZeroMQ's traffic.
+
+    That includes heartbeats, so the thread has to be the user's and to have woken.
+    """
+    if thread.syscall is None or not thread.syscall.zeromq or change.wakeups <= 0:
+        return False
+    return own_frame(thread.stack) is not None and not rests_in_an_event_loop(thread.stack)

@@ -1,18 +1,47 @@
-"""A Ray worker's environment. It learns its rank after it starts, and writes its title over what procfs shows."""
+"""A Ray worker's environment. It learns its rank after it starts, and writes its title over what procfs shows.
 
-import contextlib
+So the variables are read from the process's memory, through the symbol `environ`.
+"""
+
 import functools
 import mmap
 import os
 import struct
+from typing import NamedTuple
 
 from whyhang.collect import procfs
+from whyhang.model.debugging import suppressed
 from whyhang.model.text import as_text
 
-_DYNSYM = 11
-_POSITION_INDEPENDENT = 3
+# From elf(5), for 64 bits and little-endian. Each structure has only the fields that we read.
+_ELF_MAGIC = b"\x7fELF\x02\x01"
+_ELF_HEADER = struct.Struct("<16xH22xQ10xHH")  # e_type, e_shoff, e_shentsize and e_shnum.
+_ELF_SECTION = struct.Struct("<4xI16xQQI")  # sh_type, sh_offset, sh_size and sh_link.
+_ELF_SYMBOL = struct.Struct("<I2xHQ8x")  # st_name, st_shndx and st_value.
+_ET_DYN = 3
+_SHT_DYNSYM = 11
+_POINTER = struct.Struct("<Q")
+
+_SYMBOL_NAMES = (b"environ\0", b"__environ\0")
+_LONGEST_SYMBOL_NAME = max(map(len, _SYMBOL_NAMES))
+_C_LIBRARIES = ("libc.so", "libc-", "ld-musl")
+# These bound the reading of memory that may be changing, or may not be an environment at all.
 _MAX_VARIABLES = 4096
-_MAX_BYTES = 1024
+_MAX_VARIABLE_BYTES = 1024
+
+
+class _Section(NamedTuple):
+    type: int
+    offset: int
+    size: int
+    link: int
+    """The index of the section that has a symbol table's names."""
+
+
+class _Symbol(NamedTuple):
+    value: int
+    is_relative: bool
+    """Whether the value counts from where the file is loaded."""
 
 
 def is_ray_worker(pid: int) -> bool:
@@ -20,59 +49,77 @@ def is_ray_worker(pid: int) -> bool:
 
 
 def environment(pid: int) -> dict[str, str]:
-    """Of any process. Reading a worker's takes the same right as reading its stacks."""
+    """Return the variables of any process. Reading a Ray worker's takes the same right as reading its stacks."""
     if is_ray_worker(pid):
         return present_environment(pid) or procfs.environment(pid)
     return procfs.environment(pid)
 
 
 def present_environment(pid: int) -> dict[str, str]:
-    """With what the process has set since it started. Empty if its memory cannot be read."""
-    with contextlib.suppress(OSError, ValueError, OverflowError, IndexError, struct.error):
+    """Return the variables with what the process has set since it started, or none if its memory cannot be read."""
+    with suppressed(OSError, ValueError, OverflowError, IndexError, struct.error):
         return _from_memory(pid)
     return {}
 
 
 def _from_memory(pid: int) -> dict[str, str]:
-    address, found = _address_of_environ(pid), {}
+    environ = _address_of_environ(pid)
+    variables = {}
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
 
-        def pointer_at(place: int) -> int:
-            return int(struct.unpack("<Q", os.pread(memory.fileno(), 8, place))[0])
+        def pointer_at(address: int) -> int:
+            (pointer,) = _POINTER.unpack(os.pread(memory.fileno(), _POINTER.size, address))
+            return int(pointer)
 
-        table = pointer_at(address)
+        table = pointer_at(environ)
         for index in range(_MAX_VARIABLES):
-            if not (entry := pointer_at(table + 8 * index)):
+            entry = pointer_at(table + index * _POINTER.size)
+            if not entry:
                 break
-            name, _, value = os.pread(memory.fileno(), _MAX_BYTES, entry).partition(b"\0")[0].partition(b"=")
-            found[as_text(name)] = as_text(value)
-    return found
+            text, _, _ = os.pread(memory.fileno(), _MAX_VARIABLE_BYTES, entry).partition(b"\0")
+            name, _, value = text.partition(b"=")
+            variables[as_text(name)] = as_text(value)
+    return variables
 
 
 def _address_of_environ(pid: int) -> int:
-    """The variable is libc's, unless the program has a copy of its own, which then is the one in use."""
-    bases: dict[str, int] = {}
-    for line in procfs.read(f"/proc/{pid}/maps").splitlines():
-        if (fields := line.split(maxsplit=5))[5:]:
-            bases.setdefault(fields[5], int(fields[0].partition("-")[0], 16))
-    libraries = [path for path in bases if os.path.basename(path).startswith(("libc.so", "libc-", "ld-musl"))]
-    for path in (procfs.link(f"/proc/{pid}/exe"), *libraries):
-        if path in bases and (symbol := _find_environ(f"/proc/{pid}/root{path}")):
-            return symbol[0] + bases[path] * symbol[1]
+    """Return the address of `environ`. It is libc's, unless the program has a copy, which then is the one in use."""
+    load_addresses = _load_addresses(pid)
+    c_libraries = [path for path in load_addresses if os.path.basename(path).startswith(_C_LIBRARIES)]
+    for path in (procfs.link(f"/proc/{pid}/exe"), *c_libraries):
+        if path not in load_addresses:
+            continue
+        if symbol := _find_environ(f"/proc/{pid}/root{path}"):
+            return load_addresses[path] + symbol.value if symbol.is_relative else symbol.value
     raise ValueError("no symbol for the environment")
 
 
+def _load_addresses(pid: int) -> dict[str, int]:
+    """Return the lowest address of each mapped file, by its path."""
+    addresses: dict[str, int] = {}
+    for line in procfs.read(f"/proc/{pid}/maps").splitlines():
+        fields = line.split(maxsplit=5)  # Addresses, permissions, offset, device, inode and path.
+        if len(fields) == 6:
+            span, *_, path = fields
+            addresses.setdefault(path, int(span.partition("-")[0], 16))
+    return addresses
+
+
 @functools.lru_cache(maxsize=64)
-def _find_environ(path: str) -> tuple[int, bool] | None:
-    """In a 64-bit, little-endian ELF file: its value, and whether that counts from where the file is loaded."""
+def _find_environ(path: str) -> _Symbol | None:
+    """Return the symbol `environ`, if this is a 64-bit, little-endian ELF file that defines it."""
     with open(path, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as elf:
-        if elf[:6] != b"\x7fELF\x02\x01":
+        if elf[: len(_ELF_MAGIC)] != _ELF_MAGIC:
             return None
-        kind, start, size, count = struct.unpack_from("<16xH22xQ10xHH", elf)
-        sections = [struct.unpack_from("<4xI16xQQI", elf, start + size * index) for index in range(count)]
-        for _, offset, length, link in (section for section in sections if section[0] == _DYNSYM):
-            names = sections[link][1]
-            for name, section, value in struct.iter_unpack("<I2xHQ8x", elf[offset : offset + length]):
-                if section and elf[names + name : names + name + 10].startswith((b"environ\0", b"__environ\0")):
-                    return value, kind == _POSITION_INDEPENDENT
+        file_type, start, size, count = _ELF_HEADER.unpack_from(elf)
+        sections = [_Section(*_ELF_SECTION.unpack_from(elf, start + size * index)) for index in range(count)]
+        for section in sections:
+            if section.type != _SHT_DYNSYM:
+                continue
+            names_at = sections[section.link].offset
+            symbols = elf[section.offset : section.offset + section.size]
+            for name_offset, defined_in, value in _ELF_SYMBOL.iter_unpack(symbols):
+                name_at = names_at + name_offset
+                if defined_in and elf[name_at : name_at + _LONGEST_SYMBOL_NAME].startswith(_SYMBOL_NAMES):
+                    return _Symbol(value, is_relative=file_type == _ET_DYN)
     return None

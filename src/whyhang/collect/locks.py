@@ -5,39 +5,61 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from whyhang.collect.probe_files import SeenLock
-from whyhang.collect.source import Locks, Sources, read_locks
+from whyhang.collect.source import Sources, read_locks
 from whyhang.knowledge.packages import OF_NOTEBOOKS, package_of
 from whyhang.knowledge.stacks import own_stack
 from whyhang.model import Frame, Lock, Thread
 
+_Objects = Mapping[str, SeenLock]
+"""The locks that the probe found in one frame, by their names in the source."""
 
-def with_locks(thread: Thread, sources: Sources, seen: Sequence[Mapping[str, SeenLock]] | None) -> Thread:
-    """`seen` has the probe's findings for each frame, if it made any."""
-    if thread.syscall is not None and thread.syscall.kind != "futex" and seen is None:
+
+def with_locks(thread: Thread, sources: Sources, seen: Sequence[_Objects] | None) -> Thread:
+    """Return the thread with its locks. `seen` has the probe's findings for each frame, if it made any."""
+    sleeps_on_no_lock = thread.syscall is not None and thread.syscall.kind != "futex"
+    if sleeps_on_no_lock and seen is None:
         return thread
-    holds: list[Lock] = []
+    holds = []
     wants = None
     for depth, frame in enumerate(own_stack(thread.stack)):
-        if (
-            package_of(frame.file) in ("torch", *OF_NOTEBOOKS)
-            or frame.file.endswith("/threading.py")
-            or (package_of(frame.file) == "stdlib" and depth > 0 and "logging" not in frame.file)
-        ):
+        if _is_skipped(frame, depth):
             continue
+        path = sources.path(frame)
+        if not path:
+            continue
+        names = read_locks(path, frame.line)
         objects = seen[depth] if seen and depth < len(seen) else None
-        names = read_locks(path, frame.line) if (path := sources.path(frame)) else Locks()
         for name, line in names.held:
-            holds += _lock(name, Frame(frame.file, line, frame.function), objects)
-        if depth == 0:
-            wanted = [lock for name in names.wanted for lock in _lock(name, frame, objects)]
-            # In `with a, b:` there is no telling which of them it has reached.
-            wants = wanted[0] if len(wanted) == 1 else wanted and replace(wanted[-1], exact=False)
-            holds += [replace(lock, exact=False) for lock in wanted[:-1]]
-    return replace(thread, wants=wants or None, holds=tuple(holds))
+            if lock := _find_lock(name, Frame(frame.file, line, frame.function), objects):
+                holds.append(lock)
+        if depth > 0:
+            continue
+        wanted = []
+        for name in names.wanted:
+            if lock := _find_lock(name, frame, objects):
+                wanted.append(lock)
+        if len(wanted) > 1:  # In `with a, b:` there is no telling which of them it has reached.
+            wanted = [replace(lock, exact=False) for lock in wanted]
+        if wanted:
+            wants = wanted[-1]
+            holds += wanted[:-1]
+    return replace(thread, wants=wants, holds=tuple(holds))
 
 
-def _lock(name: str, frame: Frame, objects: Mapping[str, SeenLock] | None) -> list[Lock]:
-    if objects is None or (name not in objects and "[" in name):
-        return [Lock(name.rpartition(".")[2], name, frame)]
-    found = objects.get(name)
-    return [Lock(str(found.id), name, frame, True, found.reentrant, owner=found.owner)] if found else []
+def _is_skipped(frame: Frame, depth: int) -> bool:
+    """Whether the frame is one of a library whose own locks are not followed. The innermost frame has depth 0."""
+    package = package_of(frame.file)
+    if package in ("torch", *OF_NOTEBOOKS) or frame.file.endswith("/threading.py"):
+        return True
+    return package == "stdlib" and depth > 0 and "logging" not in frame.file
+
+
+def _find_lock(name: str, frame: Frame, objects: _Objects | None) -> Lock | None:
+    """Return the lock of this name, or None if the probe saw that it is no lock."""
+    is_a_subscript = "[" in name
+    if objects is None or (name not in objects and is_a_subscript):
+        return Lock(key=name.rpartition(".")[2], name=name, frame=frame)
+    seen = objects.get(name)
+    if seen is None:
+        return None
+    return Lock(key=str(seen.id), name=name, frame=frame, exact=True, reentrant=seen.reentrant, owner=seen.owner)

@@ -1,6 +1,6 @@
 """The supervisor's side of the files that `whyhang.probe` writes."""
 
-import contextlib
+import logging
 import os
 import time
 from collections.abc import Collection
@@ -12,7 +12,10 @@ import msgspec
 import whyhang.probe
 from whyhang.collect import procfs
 from whyhang.model import Error, Frame, Stack
+from whyhang.model.debugging import suppressed
 from whyhang.model.history import NCCL_BACKENDS
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -24,11 +27,15 @@ SUPERVISOR_VARIABLE = "WHYHANG_PROBE_SUPERVISOR"
 TIMEOUT_PREFIX = "timeout_rank_"
 _COUNT_PREFIX = "whyhang:"
 """A probe that cannot write its counters gives its thread this name, with a count."""
+_POLL_S = 0.03
 
 RawCall = tuple[str, tuple[int, ...] | None, str | None, Stack]
+"""The arguments of a `Call`, in their order."""
 
 
 class Status(msgspec.Struct, frozen=True):
+    """A probe's counters, from PID.status."""
+
     steps: int
     batches: int
     iterations: int
@@ -36,12 +43,16 @@ class Status(msgspec.Struct, frozen=True):
     passes: int = 0
     on_device: bool = False
     collecting_ms: int = 0
-    looks: int = 0
-    queued_looks: int = 0
-    """Of the times that it looked at NCCL's recorder while being sampled, those that found a collective unfinished."""
+    """The time spent in garbage collection."""
+    recorder_checks: int = msgspec.field(default=0, name="looks")
+    """How often the probe has checked NCCL's recorder during sample windows."""
+    recorder_checks_queued: int = msgspec.field(default=0, name="queued_looks")
+    """How many of those checks found a collective unfinished."""
 
 
 class Facts(msgspec.Struct):
+    """What a probe knows of its process that changes seldom, from PID.facts. The file outlives the process."""
+
     rank: int | None
     world_size: int | None
     address: str | None
@@ -55,7 +66,7 @@ class Facts(msgspec.Struct):
     versions: dict[str, str]
     environment: dict[str, str]
     lost_count: bool = False
-    """Its own numbering of collectives no longer matches the other ranks'."""
+    """Whether the probe's numbering of collectives no longer matches the other ranks'."""
     came_at: float = 0.0
     """When it came to the rendezvous. Every rank of one launch does so before any has joined."""
     joined_at: float = 0.0
@@ -67,21 +78,30 @@ class Facts(msgspec.Struct):
     has_a_gil: bool = True
     parent: int | None = None
     unknown_torch: bool = False
-    """Its torch is newer than any that we know, so its recorders count only where they agree with the probe."""
+    """Whether torch is newer than any that we know. Its recorders then count only where they agree with the probe."""
 
     @property
     def counts_progress(self) -> bool:
-        """False if a part of the probe that the counters rest on has failed."""
+        """Whether every part of the probe that the counters rest on works."""
         return self.failures.keys().isdisjoint({"start answering", "progress counters", "note step"})
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether an error has ended the process, or is ending it."""
+        return any(error.fate == "fatal" for error in self.errors)
 
 
 class SeenLock(msgspec.Struct):
+    """A lock, queue, event or future that the probe found in a frame's variables."""
+
     id: int
     reentrant: bool
     owner: int | None = None
 
 
 class SeenThread(msgspec.Struct):
+    """A Python thread as the probe saw it. `Thread` explains the fields that the two share."""
+
     ident: int
     tid: int | None
     name: str | None
@@ -93,9 +113,9 @@ class SeenThread(msgspec.Struct):
     has_deadline: bool = False
     iterations: tuple[tuple[Frame, int], ...] = ()
     loop_marks: tuple[tuple[Frame, int], ...] = ()
-    """For each line that may be the head of a loop, a number that changes as the loop gets on."""
+    """Each line that may be the head of a loop, with a number that changes as the loop gets on."""
     task_mark: int | None = None
-    """The same, for the item that a pool or a loader has given the thread."""
+    """A number that changes with each item that a pool or a loader gives the thread."""
     origin: Stack = ()
     future_owners: tuple[int, ...] = ()
     keys: tuple[str, ...] = ()
@@ -105,12 +125,14 @@ class SeenThread(msgspec.Struct):
 
 
 class SeenTask(msgspec.Struct):
+    """An asyncio task as the probe saw it. `Thread` explains the fields that the two share."""
+
     ident: int
     loop: int
     name: str
     stack: Stack
     woke: bool
-    """Since the last snapshot."""
+    """Whether it has run since the last snapshot."""
     alike: int = 1
     wanted: int | None = None
     """The `SeenLock.id` of the queue, event, lock or future that it awaits."""
@@ -121,18 +143,21 @@ class SeenTask(msgspec.Struct):
 
 
 class OwnGroup(msgspec.Struct):
-    """One backend of one group."""
+    """The probe's own record of one backend of one process group."""
 
     name: str
     group: str
     """Torch's name, which the backends of a group share."""
     backend: str
     issued: int | None
-    """None where the probe does not keep count."""
+    """The number of collectives issued, or None where the probe does not keep count."""
     recent: list[int]
+    """The latest collectives, as indexes into `OwnHistory.calls`."""
 
 
 class OwnWait(msgspec.Struct):
+    """A collective or transfer that the probe saw a thread enter, and not leave."""
+
     group: str
     op: str
     thread: int
@@ -141,10 +166,12 @@ class OwnWait(msgspec.Struct):
     seq: int | None = None
     call: RawCall | None = None
     presumed: bool = False
-    """DDP's all_reduce, which is recorded as the backward pass begins."""
+    """Whether this is DDP's all_reduce, which is recorded as the backward pass begins."""
 
 
 class OwnHistory(msgspec.Struct):
+    """The probe's own record of collectives, as against a Flight Recorder's."""
+
     on_device: bool
     groups: list[OwnGroup]
     calls: list[RawCall]
@@ -152,33 +179,41 @@ class OwnHistory(msgspec.Struct):
 
 
 class Snapshot(msgspec.Struct):
+    """A probe's answer to a request, from PID.snapshot: the state of its process at one moment."""
+
     asked: float | None
-    """None for the one written at exit."""
+    """The time of the request that it answers, or None for the snapshot that is written at exit."""
     time: float
     trainer: int
+    """The `ident` of the thread that trains."""
     reporter: int
+    """The `ident` of the probe's own thread."""
     threads: list[SeenThread]
     recorder: OwnHistory
     dumps: list[str]
     """The Flight Recorders whose files are of this moment."""
     captured_collectives: bool
-    """A CUDA graph holds some, or may. NCCL's recorder is then read only once the job is hung."""
+    """Whether a CUDA graph holds collectives, or may. NCCL's recorder is then read only once the job is hung."""
     resumptions: int | None
-    """Grows while the main thread of a GPU process gets past its waits."""
+    """A count that grows while the main thread of a GPU process gets past its waits."""
     tasks: list[SeenTask] = []
     actors: list[str] = []
     side_batches: dict[int, int] = {}
-    """By `ident`, how many batches each thread has drawn beside the one that trains."""
+    """How many batches each thread other than the one that trains has drawn, by `ident`."""
     step_times: list[float] = []
     """When the host made its last optimizer steps."""
     reached: dict[str, dict[int, bool]] = {}
-    """By group and `op_id`, whether the GPU has come to the operation. Only on nccl2, with timing on."""
+    """Whether the GPU has come to each operation, by group and `op_id`. Only on nccl2, with timing on."""
 
 
 def home_of(pid: int) -> str:
-    """Equal for processes to which a pid means the same. Empty where the kernel does not say."""
-    parts = procfs.read("/proc/sys/kernel/random/boot_id").strip(), procfs.link(f"/proc/{pid}/ns/pid")
-    return "".join(parts) if all(parts) else ""
+    """Return a text that is equal for processes to which a pid means the same: the boot and the pid namespace.
+
+    The text is empty where the kernel does not say.
+    """
+    boot_id = procfs.read("/proc/sys/kernel/random/boot_id").strip()
+    namespace = procfs.link(f"/proc/{pid}/ns/pid")
+    return boot_id + namespace if boot_id and namespace else ""
 
 
 def _count_in_name(pid: int, tid: int) -> str:
@@ -187,35 +222,52 @@ def _count_in_name(pid: int, tid: int) -> str:
 
 
 class ProbeFolder:
+    """The folder through which the probes of one job and their supervisor talk. A probe's files are PID.KIND."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._counting_threads: dict[int, int] = {}
+        """The tid of the thread that shows a count in its name, by the pid of each probe that cannot write."""
 
     def prepare(self) -> None:
-        """Probes answer when the time of this file changes, which works on a full disk too."""
-        with contextlib.suppress(OSError):
+        """Make the request file. Probes answer when its time changes, which works on a full disk too."""
+        with suppressed(OSError):
             (self.path / "request").touch()
             os.utime(self.path / "request", (0, 0))
 
     def pids(self, kind: str) -> list[int]:
+        """Return the processes that have a file of this kind."""
         try:
-            names = [name.partition(".") for name in os.listdir(self.path)]
-        except OSError:
+            names = os.listdir(self.path)
+        except OSError as error:
+            logger.debug("Cannot list the probes' folder: %r", error)
             return []
-        return [int(pid) for pid, _, rest in names if rest == kind and pid.isdigit()]
+        pids = []
+        for name in names:
+            pid, _, suffix = name.partition(".")
+            if suffix == kind and pid.isdigit():
+                pids.append(int(pid))
+        return pids
 
     def read(self, name: str) -> bytes:
+        """Return the content of a file, or nothing if it is missing or cannot be read."""
         try:
             return (self.path / name).read_bytes()
-        except OSError:
+        except FileNotFoundError:
+            return b""
+        except OSError as error:
+            logger.debug("Cannot read the probe's file %s: %r", name, error)
             return b""
 
     def _decode(self, name: str, kind: type[T]) -> T | None:
         data = self.read(name)
+        if not data:
+            return None
         try:
             # A file name or message may hold half a surrogate pair, which Python writes and JSON forbids.
-            return msgspec.json.decode(data.replace(b"\\udc", b"\\u00"), type=kind) if data else None
-        except msgspec.MsgspecError:
+            return msgspec.json.decode(data.replace(b"\\udc", b"\\u00"), type=kind)
+        except msgspec.MsgspecError as error:
+            logger.debug("Cannot decode the probe's file %s: %r", name, error)
             return None
 
     def status(self, pid: int) -> Status | None:
@@ -224,50 +276,84 @@ class ProbeFolder:
     def facts(self, pid: int) -> Facts | None:
         return self._decode(f"{pid}.facts", Facts)
 
-    def find_unwritten(self, pids: Collection[int]) -> set[int]:
-        """Those whose probes cannot write, so that their files are out of date. It reads the name of every thread."""
-        threads = ((pid, tid) for pid in pids for tid in procfs.listing(f"/proc/{pid}/task"))
-        self._counting_threads = {pid: tid for pid, tid in threads if _count_in_name(pid, tid)}
-        return set(self._counting_threads)
-
-    def unwritten_counts(self) -> dict[int, str]:
-        """By pid, a text that changes with the counters, of the probes that `find_unwritten` has found."""
-        return {pid: count for pid, tid in self._counting_threads.items() if (count := _count_in_name(pid, tid))}
-
     def snapshot(self, pid: int) -> Snapshot | None:
         return self._decode(f"{pid}.snapshot", Snapshot)
 
+    def find_unwritten(self, pids: Collection[int]) -> set[int]:
+        """Return the processes whose probes cannot write, so that their files are out of date.
+
+        This reads the name of every thread.
+        """
+        counting_threads = {}
+        for pid in pids:
+            for tid in procfs.listing(f"/proc/{pid}/task"):
+                if _count_in_name(pid, tid):
+                    counting_threads[pid] = tid
+        self._counting_threads = counting_threads
+        return set(counting_threads)
+
+    def unwritten_counts(self) -> dict[int, str]:
+        """Return a text that changes with the counters, by the pid of each probe that `find_unwritten` has found."""
+        counts = {}
+        for pid, tid in self._counting_threads.items():
+            if count := _count_in_name(pid, tid):
+                counts[pid] = count
+        return counts
+
     def ask(self, pids: Collection[int], deadline_s: float, hung: bool = False) -> dict[int, Snapshot]:
-        """Fresh snapshots. A process that is stopped, or whose GIL is held, gives none."""
+        """Ask for fresh snapshots, and return them by pid. A process that is stopped, or whose GIL is held, gives none.
+
+        `hung` lets the probes read what is safe to read only in a job that is hung.
+        """
+        self._set_flag("hung", hung)
         request = self.path / "request"
-        with contextlib.suppress(OSError):
-            (self.path / "hung").touch() if hung else (self.path / "hung").unlink()
         try:
             request.touch()
-            asked = request.stat().st_mtime
-        except OSError:
+            asked_at = request.stat().st_mtime
+        except OSError as error:
+            logger.debug("Cannot ask the probes: %r", error)
             return {}
         answers: dict[int, Snapshot] = {}
-        deadline = time.monotonic() + deadline_s
-        while len(answers) < len(pids) and time.monotonic() < deadline:
-            time.sleep(0.03)
+        end = time.monotonic() + deadline_s
+        while len(answers) < len(pids) and time.monotonic() < end:
+            time.sleep(_POLL_S)
             for pid in set(pids) - answers.keys():
-                with contextlib.suppress(OSError):
-                    is_new = (self.path / f"{pid}.snapshot").stat().st_mtime >= asked
-                    if is_new and (snapshot := self.snapshot(pid)) and (snapshot.asked or asked) >= asked:
-                        answers[pid] = snapshot
+                if snapshot := self._answer(pid, asked_at):
+                    answers[pid] = snapshot
         for pid in set(pids) - answers.keys():
-            # A probe writes these before a dump that asks CUDA, from which it may never return.
+            logger.debug("The probe of process %s wrote no snapshot in %s s", pid, deadline_s)
+            # A probe writes its stacks before a dump that asks CUDA, from which it may never return.
             stacks = self._decode(f"{pid}.stacks", Snapshot)
-            if stacks and (stacks.asked or 0) >= asked:
+            if stacks and (stacks.asked or 0) >= asked_at:
                 answers[pid] = stacks
         return answers
 
+    def _answer(self, pid: int, asked_at: float) -> Snapshot | None:
+        """Return the snapshot of a process if it answers this request, or was written since then at exit."""
+        try:
+            written_at = (self.path / f"{pid}.snapshot").stat().st_mtime
+        except OSError:  # It has not answered yet. `ask` logs those that never do.
+            return None
+        if written_at < asked_at:
+            return None
+        snapshot = self.snapshot(pid)
+        if snapshot and snapshot.asked and snapshot.asked < asked_at:
+            return None
+        return snapshot
+
     def note_sampling(self, on: bool) -> None:
-        with contextlib.suppress(OSError):
-            (self.path / "sampling").touch() if on else (self.path / "sampling").unlink()
+        """Tell the probes that a sample window begins or ends."""
+        self._set_flag("sampling", on)
+
+    def _set_flag(self, name: str, on: bool) -> None:
+        with suppressed(OSError):
+            if on:
+                (self.path / name).touch()
+            else:
+                (self.path / name).unlink(missing_ok=True)
 
     def forget(self, pid: int) -> None:
+        """Remove the files of a process."""
         for kind in ("status", "answers", "facts", "snapshot", "stacks", "gloo", *NCCL_BACKENDS):
-            with contextlib.suppress(OSError):
-                (self.path / f"{pid}.{kind}").unlink()
+            with suppressed(OSError):
+                (self.path / f"{pid}.{kind}").unlink(missing_ok=True)

@@ -221,7 +221,7 @@ def descendants(roots: Iterable[int], table: dict[int, Stat]) -> list[Stat]:
     children: dict[int, list[Stat]] = {}
     for entry in table.values():
         children.setdefault(entry.parent, []).append(entry)
-    found = []
+    found: list[Stat] = []
     for root in roots:
         found.extend(children.pop(root, ()))
     for entry in found:  # The list grows as it is walked.

@@ -1,56 +1,72 @@
-"""One sample of a live job on this machine, as `Evidence`."""
+"""Taking one sample of a live job on this machine, as `Evidence`."""
 
-import contextlib
+import logging
 import os
 import platform
-import signal
 import socket
 import time
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
 
 from whyhang.collect import procfs
 from whyhang.collect.activity import Meter
-from whyhang.collect.deadline import Task, within
-from whyhang.collect.gaps import AMD_GAP, changed_source, find_gaps
+from whyhang.collect.deadline import Task, seconds_until, within
+from whyhang.collect.exited import exited_processes, is_worth_listing, without_the_replaced
+from whyhang.collect.gaps import AMD_GAP, blocked_processes, changed_source, find_gaps
 from whyhang.collect.gpu import NO_DRIVER, read_gpus
-from whyhang.collect.gpu_work import GpuWork
-from whyhang.collect.histories import live_history, timeout_history
+from whyhang.collect.gpu_work import GpuWork, uses_device
 from whyhang.collect.native_stacks import NativeStacks
 from whyhang.collect.observe import Observation, observe
 from whyhang.collect.probe_files import Facts, ProbeFolder, Snapshot
-from whyhang.collect.ranks import all_on_this_node, is_local, label_ranks, vanished_ranks
+from whyhang.collect.probed import with_probe
+from whyhang.collect.ranks import label_ranks, vanished_ranks
 from whyhang.collect.scrubbing import scrub_process, scrub_snippet
 from whyhang.collect.side_batches import SideBatches
 from whyhang.collect.sockets import read_sockets
 from whyhang.collect.source import Sources, read_snippet
 from whyhang.knowledge.stacks import own_code
-from whyhang.model import Event, Evidence, Exit, Gap, Gpu, History, Machine, Process, Rendezvous, Snippet
-from whyhang.model.groups import meeting_of
-from whyhang.model.history import SYNCHRONOUS_BACKENDS
-from whyhang.model.ranks import format_ranks
+from whyhang.model import Event, Evidence, Exit, Frame, Gap, Gpu, History, Machine, Process, Snippet
+from whyhang.model.debugging import suppressed
 from whyhang.model.secrets import known_secrets
-from whyhang.model.states import TRANSFERS
 
-_GpuReading = tuple[tuple[Gpu, ...], tuple[Event, ...], dict[str, str], tuple[Gap, ...]]
+logger = logging.getLogger(__name__)
+
+_GpuState = tuple[tuple[Gpu, ...], tuple[Event, ...], dict[str, str], tuple[Gap, ...]]
+"""What `read_gpus` returns: the GPUs, their faults, the driver's facts, and the gaps."""
 
 PROBE_DEADLINE_S = 1.5
+"""How long the probes have to answer. One that cannot get the GIL never does."""
 PROCESS_DEADLINE_S = 12.0
+"""How long reading all the processes may take."""
 GPU_DEADLINE_S = 5.0
-_CRASHES = frozenset({-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT})
-_MAX_CRASHES = 4
+_GPU_MARGIN_S = 1
+"""`read_gpus` keeps its own deadline, and names a better gap. This is the time that it gets to say so."""
+_SOURCE_DEADLINE_S = 3
+"""How long reading the job's source may take. It may be on a mount that does not answer."""
+_LEAST_TIME_PER_PROCESS_S = 6
+"""Once only this much of the deadline is left, every process that still waits to be read is read at once."""
 _PARALLEL = max(4, min(16, os.cpu_count() or 1))
+"""How many processes are read at a time. Each may take a run of py-spy."""
+_POLL_S = 0.002
+_MAX_CHANGED_FILES = 2
+"""How many changed source files are named as gaps."""
 
 
 class Sampler:
-    """Activity is measured from one sample to the next, so use a new one for each stall."""
+    """Takes the samples of one stall.
+
+    Activity is measured from one sample to the next, so use a new one for each stall.
+    """
 
     def __init__(self, probes: ProbeFolder | None, source: Literal["run", "attach"]) -> None:
-        self._probes, self._source = probes, source
+        self._probes = probes
+        self._source = source
         self._meters: dict[tuple[int, int], Meter] = {}
-        self._late: dict[int, Task[Observation]] = {}
+        """The meter of each process, by its pid and start time."""
+        self._blocked: dict[int, Task[Observation]] = {}
+        """The reads that missed their deadline and have not ended, by pid."""
         self._secrets: set[str] = set(known_secrets(os.environ))
         self._directory = ""
         self._gpu_work = GpuWork()
@@ -58,203 +74,199 @@ class Sampler:
         self._native = NativeStacks()
         self.side_batches = SideBatches()
         self.unprobed = False
-        """Some process uses torch without the probe, so the counters may miss progress."""
+        """Whether some process uses torch without the probe, so that the counters may miss progress."""
         self.hung = False
-        """Set it to have the probes read what is safe to read only in a job that is hung."""
+        """Set this to have the probes read what is safe to read only in a job that is hung."""
         self.holds_back = False
-        """The last sample would have shown more with `hung`."""
+        """Whether the last sample would have shown more with `hung` set."""
 
     @property
     def secrets(self) -> tuple[str, ...]:
+        """The secrets seen so far, longest first."""
         return tuple(sorted(self._secrets, key=len, reverse=True))
 
     def sample(self, tree: Sequence[procfs.Stat], exits: Mapping[int, Exit] = {}) -> Evidence:
-        """`tree` has the job's processes, parents first; `exits` what is known of those that are gone."""
+        """Take a sample. `tree` has the job's processes, parents first, and `exits` is of those that are gone."""
         gpus = Task(lambda: read_gpus(GPU_DEADLINE_S))
         facts, snapshots = self._ask_probes(tree)
         self.side_batches.note(snapshots)
-        seen, gaps = self._observe(tree, snapshots)
-        has_probes = any(own.has_torch for own in facts.values())
-        for one in seen:
-            self._secrets.update(known_secrets(one.environment, one.process.command))
-            own = facts.get(one.stat.pid)
-            one.process = replace(one.process, environment=one.environment, probed=one.stat.forked and has_probes)
-            if own is not None:
-                one.process = self._with_probe(one.process, own, snapshots.get(one.stat.pid))
-        gone = self._gone(facts, {one.stat.pid for one in seen}, exits)
+        seen = self._observe(tree, snapshots)
+        self._add_probes(seen, facts, snapshots)
+        exited = []
+        if self._probes:
+            present = {one.stat.pid for one in seen}
+            exited = exited_processes(self._probes, facts=facts, present=present, exits=exits)
         label_ranks(seen)
-        self.unprobed = any(one.has_torch and not one.process.probed and not one.stat.forked for one in seen)
-        living = {(one.process.rank, meeting_of(one.process)) for one in seen if one.process.state != "exited"}
-        processes = [one.process for one in seen if _matters(one.process)]
-        processes += [process for process in gone if not _is_replaced(process, living)]
-        if self._source == "attach" or self.unprobed:
-            known = {process.rank for process in processes}
-            processes += [process for process in vanished_ranks(seen) if process.rank not in known]
+        self.unprobed = any(one.lacks_the_probe for one in seen)
+        processes = self._list_processes(seen, exited)
+
+        gaps = [blocked_processes(list(self._blocked))] if self._blocked else []
         unwritten = self._probes.unwritten_counts() if self._probes else {}
-        gaps += find_gaps(seen, facts, snapshots, self._probes is not None, unwritten)
-        self._directory = next((one.directory for one in seen[::-1] if one.has_torch), self._directory)
-        self.holds_back = not self.hung and any(own.captured_collectives for own in snapshots.values())
+        gaps += find_gaps(seen, facts, snapshots, launched=self._probes is not None, unwritten=unwritten)
+        for one in seen:
+            if one.has_torch:
+                self._directory = one.directory
+        self.holds_back = not self.hung and any(snapshot.captured_collectives for snapshot in snapshots.values())
+
+        evidence = self._assemble(processes, facts=facts, gpu_task=gpus, gaps=gaps)
         resumptions = {pid: own.resumptions for pid, own in snapshots.items() if own.resumptions is not None}
-        return self._native.add_to(self._gpu_work.add_to(self._assemble(processes, facts, gpus, gaps), resumptions))
+        evidence = self._gpu_work.add_to(evidence, resumptions)
+        return self._native.add_to(evidence)
 
     def with_native_stacks(self, evidence: Evidence, pids: Collection[int]) -> Evidence:
-        """This pauses those processes. Later samples keep the frames of each thread that has not moved."""
+        """Add the native frames of these processes, which pauses them.
+
+        Later samples keep the frames of each thread that has not moved.
+        """
         self._native.take(pids)
         for (pid, _), meter in self._meters.items():
-            meter.was_paused |= pid in pids
+            if pid in pids:
+                meter.was_paused = True
         return self._native.add_to(evidence)
 
     def with_histories(self, evidence: Evidence, histories: Mapping[int, History]) -> Evidence:
         """Give the processes with these pids their histories, and add the source of the calls in them."""
-        processes = [
-            scrub_process(replace(process, history=histories[process.pid]), self.secrets)
-            if process.pid is not None and process.pid in histories
-            else process
-            for process in evidence.processes
-        ]
+        processes = []
+        for process in evidence.processes:
+            if process.pid is not None and process.pid in histories:
+                process = scrub_process(replace(process, history=histories[process.pid]), self.secrets)
+            processes.append(process)
         snippets = evidence.snippets
-        with contextlib.suppress(TimeoutError):
-            snippets = within(3, lambda: self._snippets(processes))[0]
+        with suppressed(TimeoutError):
+            snippets, _ = within(_SOURCE_DEADLINE_S, lambda: self._read_snippets(processes))
         return replace(evidence, processes=tuple(processes), snippets=snippets)
 
     def _ask_probes(self, tree: Sequence[procfs.Stat]) -> tuple[dict[int, Facts], dict[int, Snapshot]]:
+        """Return the facts and the fresh snapshots, by pid. The facts include those of processes that are gone."""
         probes = self._probes
         if probes is None:
             return {}, {}
-        awake = {entry.pid for entry in tree if entry.state not in "ZXTt"}
+        awake = {entry.pid for entry in tree if not entry.ended and not entry.stopped}
         unwritten = probes.find_unwritten([entry.pid for entry in tree])
         answering = {*probes.pids("status"), *probes.pids("answers")} - unwritten
         snapshots = probes.ask(awake & answering, PROBE_DEADLINE_S, self.hung)
-        current = (pid for pid in probes.pids("facts") if pid not in unwritten)
-        return {pid: found for pid in current if (found := probes.facts(pid))}, snapshots
+        facts = {}
+        for pid in probes.pids("facts"):
+            own = None if pid in unwritten else probes.facts(pid)
+            if own:
+                facts[pid] = own
+        return facts, snapshots
 
-    def _observe(
-        self, tree: Sequence[procfs.Stat], snapshots: Mapping[int, Snapshot]
-    ) -> tuple[list[Observation], list[Gap]]:
+    def _observe(self, tree: Sequence[procfs.Stat], snapshots: Mapping[int, Snapshot]) -> list[Observation]:
+        """Read every process, a few at a time. One whose last read still blocks is not read again."""
         sockets = read_sockets()
-        self._meters = {key: self._meters.get(key) or Meter() for key in ((e.pid, e.started) for e in tree)}
-        self._late = {pid: task for pid, task in self._late.items() if not task.done}
-        deadline = time.monotonic() + PROCESS_DEADLINE_S
-        tasks: dict[procfs.Stat, Task[Observation]] = {}
+        keys = [(entry.pid, entry.started) for entry in tree]
+        self._meters = {key: self._meters.get(key) or Meter() for key in keys}
+        self._blocked = {pid: task for pid, task in self._blocked.items() if not task.done}
+        end = time.monotonic() + PROCESS_DEADLINE_S
 
         def start(entry: procfs.Stat) -> Task[Observation]:
             meter = self._meters[entry.pid, entry.started]
-            return Task(lambda: observe(entry, snapshots.get(entry.pid), meter, sockets, self._cells))
+            snapshot = snapshots.get(entry.pid)
+            return Task(lambda: observe(entry, snapshot=snapshot, meter=meter, sockets=sockets, cells=self._cells))
 
+        tasks: dict[procfs.Stat, Task[Observation]] = {}
         for entry in tree:
-            while sum(not task.done for task in tasks.values()) >= _PARALLEL and time.monotonic() < deadline - 6:
-                time.sleep(0.002)
-            tasks[entry] = self._late.get(entry.pid) or start(entry)
+            _wait_for_a_slot(tasks.values(), end - _LEAST_TIME_PER_PROCESS_S)
+            tasks[entry] = self._blocked.get(entry.pid) or start(entry)
         seen = []
         for entry, task in tasks.items():
             try:
-                seen.append(task.result(0 if entry.pid in self._late else max(deadline - time.monotonic(), 0)))
+                seen.append(task.result(0 if entry.pid in self._blocked else seconds_until(end)))
             except TimeoutError:
-                self._late[entry.pid] = task
+                logger.debug("Reading process %s blocks", entry.pid)
+                self._blocked[entry.pid] = task
                 seen.append(Observation(Process(pid=entry.pid, parent=entry.parent, state="alive"), entry))
-        late = ", ".join(map(str, list(self._late)[:8]))
-        return seen, [Gap(f"process {late}", "reading it blocks, as on a mount that does not answer")] * bool(late)
+        return seen
 
-    def _with_probe(self, process: Process, facts: Facts, snapshot: Snapshot | None) -> Process:
-        assert self._probes and process.pid
-        if not facts.has_torch:
-            return replace(process, errors=tuple(facts.errors), versions=facts.versions, probed=False)
-        status = self._probes.status(process.pid)
-        if snapshot is None and facts.finished_at:  # It wrote one as it finished.
-            snapshot = self._probes.snapshot(process.pid)
-        history = None
-        if facts.joined:
-            history = live_history(self._probes, process.pid, facts, snapshot) if snapshot else None
-            history = history or timeout_history(self._probes, facts)
-        environment = process.environment | facts.environment
-        local = (is_local(facts.address) if facts.address else False) or all_on_this_node(environment)
-        groups = tuple(map(format_ranks, facts.new_groups))
-        meeting = Rendezvous(facts.address, local, facts.joined, groups, facts.came_at, facts.joined_at or None)
-        restarts = (environment.get(f"TORCHELASTIC_{name}", "0") for name in ("MAX_RESTARTS", "RESTART_COUNT"))
-        return replace(
-            process,
-            rank=facts.rank,
-            world_size=facts.world_size,
-            probed=facts.counts_progress,
-            finished=facts.finished_at is not None,
-            replaceable=len(set(restarts)) > 1,
-            uses_gpu=process.uses_gpu or bool(facts.devices) or (snapshot is not None and snapshot.recorder.on_device),
-            step=status.steps if status else None,
-            steps_ahead=_steps_ahead(history, snapshot) if history and snapshot else 0,
-            batches=status.batches or None if status else None,
-            passes=status.passes or None if status else None,
-            rendezvous=meeting if facts.rank is not None else None,
-            history=history,
-            errors=tuple(facts.errors),
-            environment=environment,
-            versions=facts.versions,
-        )
+    def _add_probes(
+        self, seen: Sequence[Observation], facts: Mapping[int, Facts], snapshots: Mapping[int, Snapshot]
+    ) -> None:
+        """Add to each process its environment and what its probe knows, and note its secrets."""
+        any_probe_has_torch = any(own.has_torch for own in facts.values())
+        for one in seen:
+            pid = one.stat.pid
+            self._secrets.update(known_secrets(one.environment, one.process.command))
+            inherits_a_probe = one.stat.forked and any_probe_has_torch
+            one.process = replace(one.process, environment=one.environment, probed=inherits_a_probe)
+            if self._probes and pid in facts:
+                one.process = with_probe(one.process, self._probes, facts=facts[pid], snapshot=snapshots.get(pid))
 
-    def _gone(self, facts: Mapping[int, Facts], present: set[int], exits: Mapping[int, Exit]) -> list[Process]:
-        statuses = {pid: (parent, status) for parent, own in facts.items() for pid, status in own.child_exits.items()}
-        gone = []
-        for pid, own in facts.items():
-            if pid not in present and (own.rank is not None or any(error.fate == "fatal" for error in own.errors)):
-                parent, status = statuses.get(pid, (None if own.has_torch else own.parent, None))
-                known = exits.get(pid, Exit())
-                exit_ = Exit(known.status if status is None else status, own.finished_at or known.time)
-                gone.append(self._with_probe(Process(pid=pid, parent=parent, state="exited", exit=exit_), own, None))
-        killed = {pid: found for pid, found in statuses.items() if found[1] in _CRASHES and pid not in present}
-        for pid in sorted(killed.keys() - {process.pid for process in gone})[-_MAX_CRASHES:]:
-            gone.append(Process(pid=pid, parent=killed[pid][0], state="exited", exit=Exit(killed[pid][1])))
-        return sorted(gone, key=lambda process: (process.exit and process.exit.time) or 0)
+    def _list_processes(self, seen: Sequence[Observation], exited: Sequence[Process]) -> list[Process]:
+        present = [one.process for one in seen]
+        processes = [process for process in present if is_worth_listing(process)]
+        processes += without_the_replaced(exited, present)
+        if self._source == "attach" or self.unprobed:  # No probe has left word of a rank that is gone.
+            known_ranks = {process.rank for process in processes}
+            processes += [process for process in vanished_ranks(seen) if process.rank not in known_ranks]
+        return processes
 
     def _assemble(
-        self, processes: list[Process], probes: Mapping[int, Facts], gpus: Task[_GpuReading], gaps: list[Gap]
+        self, processes: Sequence[Process], *, facts: Mapping[int, Facts], gpu_task: Task[_GpuState], gaps: list[Gap]
     ) -> Evidence:
-        host, secrets = socket.gethostname(), self.secrets
-        try:
-            found, events, facts, gpu_gaps = gpus.result(GPU_DEADLINE_S + 1)
-        except TimeoutError:
-            found, events, facts, gpu_gaps = (), (), {}, (Gap("GPU state", "the driver did not answer"),)
-        processes = [
-            scrub_process(replace(p, host=host, devices=_devices(p, probes.get(p.pid or 0), found)), secrets)
-            for p in processes
-        ]
+        """Scrub the processes, and add the machine and the source."""
+        host = socket.gethostname()
+        secrets = self.secrets
+        gpus, events, driver_facts, gpu_gaps = _wait_for_gpus(gpu_task)
+        scrubbed = []
+        for process in processes:
+            own = facts.get(process.pid or 0)
+            uuids = own.devices if own else ()
+            devices = tuple(gpu.index for gpu in gpus if uses_device(process.pid, uuids, gpu))
+            scrubbed.append(scrub_process(replace(process, host=host, devices=devices), secrets))
+
         snippets: tuple[Snippet, ...] = ()
-        with contextlib.suppress(TimeoutError):
-            snippets, changed = within(3, lambda: self._snippets(processes))
-            gaps = [*gaps, *changed]
-        machine = Machine(host, {"kernel": platform.release(), **facts}, found)
-        gaps = [*gaps, *(gap for gap in gpu_gaps if gap != NO_DRIVER or AMD_GAP not in gaps)]
-        evidence = Evidence(self._source, tuple(processes), (machine,), taken_at=time.time(), snippets=snippets)
-        return replace(evidence, events=tuple(replace(event, host=host) for event in events), gaps=tuple(gaps))
+        source_gaps: list[Gap] = []
+        with suppressed(TimeoutError):
+            snippets, source_gaps = within(_SOURCE_DEADLINE_S, lambda: self._read_snippets(scrubbed))
+        if AMD_GAP in gaps:  # That there is no NVIDIA driver goes without saying.
+            gpu_gaps = tuple(gap for gap in gpu_gaps if gap != NO_DRIVER)
+        return Evidence(
+            source=self._source,
+            processes=tuple(scrubbed),
+            machines=(Machine(host=host, facts={"kernel": platform.release(), **driver_facts}, gpus=gpus),),
+            taken_at=time.time(),
+            events=tuple(replace(event, host=host) for event in events),
+            snippets=snippets,
+            gaps=(*gaps, *source_gaps, *gpu_gaps),
+        )
 
-    def _snippets(self, processes: Sequence[Process]) -> tuple[tuple[Snippet, ...], list[Gap]]:
-        places = {(frame, p.age_s) for p in processes for stack in p.stacks for frame in own_code(stack)}
-        files = {(frame.file, age_s): frame for frame, age_s in places}
-        paths = {key: Sources(self._directory, key[1], self._cells).path(frame) for key, frame in files.items()}
-        changed = sorted({file for (file, _), path in paths.items() if path is None})
-        lines = sorted({(f.file, f.line, paths[f.file, age_s] or "") for f, age_s in places if f.file not in changed})
-        found, secrets = (read_snippet(path, file, line) for file, line, path in lines), self.secrets
-        return tuple(scrub_snippet(one, secrets) for one in found if one), list(map(changed_source, changed[:2]))
+    def _read_snippets(self, processes: Sequence[Process]) -> tuple[tuple[Snippet, ...], list[Gap]]:
+        """Return the source of the user's frames, and gaps for files that changed after a process started."""
+        frames: set[tuple[Frame, float | None]] = set()
+        for process in processes:
+            for stack in process.stacks:
+                frames.update((frame, process.age_s) for frame in own_code(stack))
+
+        paths: dict[tuple[str, float | None], str | None] = {}
+        changed = set()
+        lines = set()
+        for frame, age_s in frames:
+            if (frame.file, age_s) not in paths:
+                paths[frame.file, age_s] = Sources(self._directory, age_s, self._cells).path(frame)
+            path = paths[frame.file, age_s]
+            if path is None:
+                changed.add(frame.file)
+            else:
+                lines.add((frame.file, frame.line, path))
+
+        secrets = self.secrets
+        snippets = []
+        for file, line, path in sorted(lines):
+            snippet = None if file in changed else read_snippet(path, file, line)
+            if snippet:
+                snippets.append(scrub_snippet(snippet, secrets))
+        return tuple(snippets), [changed_source(file) for file in sorted(changed)[:_MAX_CHANGED_FILES]]
 
 
-def _steps_ahead(history: History, snapshot: Snapshot) -> int:
-    on_hosts = {log.name for log in history.groups if log.backend in SYNCHRONOUS_BACKENDS}
-    queued = (p for p in history.pending if p.group not in on_hosts and p.call.op not in TRANSFERS)
-    oldest_s = max((pending.age_s or 0 for pending in queued), default=0)
-    return sum(made_at > snapshot.time - oldest_s for made_at in snapshot.step_times)
+def _wait_for_a_slot(tasks: Collection[Task[Observation]], end: float) -> None:
+    while sum(not task.done for task in tasks) >= _PARALLEL and time.monotonic() < end:
+        time.sleep(_POLL_S)
 
 
-def _devices(process: Process, facts: Facts | None, gpus: Sequence[Gpu]) -> tuple[int, ...]:
-    uuids = facts.devices if facts else ()
-    return tuple(g.index for g in gpus if process.pid in g.pids or (g.uuid or "").removeprefix("GPU-") in uuids)
-
-
-def _is_replaced(gone: Process, living: set[tuple[int | None, Hashable]]) -> bool:
-    """A living process has its rank, and not in another world while its own lives on."""
-    meetings = {meeting for rank, meeting in living if rank == gone.rank is not None}
-    lives_on = any(rank is not None and meeting == meeting_of(gone) for rank, meeting in living)
-    return bool(meetings) and (meeting_of(gone) in meetings or not lives_on)
-
-
-def _matters(process: Process) -> bool:
-    """A worker that has ended matters only if it failed."""
-    crashed = process.exit is not None and process.exit.status in _CRASHES
-    return process.state != "exited" or process.rank is not None or crashed or bool(process.errors)
+def _wait_for_gpus(task: Task[_GpuState]) -> _GpuState:
+    try:
+        return task.result(GPU_DEADLINE_S + _GPU_MARGIN_S)
+    except TimeoutError:
+        logger.debug("Reading the GPUs blocks")
+        return (), (), {}, (Gap("GPU state", "the driver did not answer"),)

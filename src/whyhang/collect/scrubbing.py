@@ -9,33 +9,42 @@ from whyhang.model import Block, Error, Process, Snippet, Thread
 from whyhang.model.secrets import allowed_environment, scrub, scrub_arguments, scrub_source
 from whyhang.model.text import valid
 
-_MAX_WORDS, _MAX_WORD = 200, 400
+# A command line is cut to this size, so that one with a long list of files or a whole script does not fill a report.
+_MAX_WORDS = 200
+_MAX_WORD_CHARS = 400
 
 
 def scrub_process(process: Process, known: Sequence[str]) -> Process:
-    meeting = process.rendezvous
+    """Return the process without its secrets. `known` has the values that are known to be secret."""
+    rendezvous = process.rendezvous
+    if rendezvous and rendezvous.address:
+        rendezvous = replace(rendezvous, address=scrub(rendezvous.address, known))
     return replace(
         process,
         command=scrub_command(process.command, known),
         environment={name: scrub(value, known) for name, value in allowed_environment(process.environment).items()},
         errors=tuple(_scrub_error(error, known) for error in process.errors),
         threads=tuple(_scrub_thread(thread, known) for thread in process.threads),
-        rendezvous=replace(meeting, address=scrub(meeting.address, known)) if meeting and meeting.address else meeting,
+        rendezvous=rendezvous,
     )
 
 
 def _scrub_error(error: Error, known: Sequence[str]) -> Error:
-    return replace(error, message=scrub(error.message, known), thread=error.thread and scrub(error.thread, known))
+    return replace(error, message=scrub(error.message, known), thread=_scrub_name(error.thread, known))
 
 
 def _scrub_thread(thread: Thread, known: Sequence[str]) -> Thread:
     keys = tuple(scrub(key, known) for key in thread.keys)
-    return replace(thread, name=thread.name and scrub(thread.name, known), keys=keys)
+    return replace(thread, name=_scrub_name(thread.name, known), keys=keys)
+
+
+def _scrub_name(name: str | None, known: Sequence[str]) -> str | None:
+    return scrub(name, known) if name else name
 
 
 def scrub_command(command: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
     words = (valid(word) for word in command[:_MAX_WORDS])
-    return tuple(word[:_MAX_WORD] for word in scrub_arguments(words, known))
+    return tuple(word[:_MAX_WORD_CHARS] for word in scrub_arguments(words, known))
 
 
 @functools.lru_cache(maxsize=4096)

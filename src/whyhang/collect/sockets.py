@@ -1,81 +1,162 @@
-"""Each socket's other end and byte count, from the kernel's sock_diag: /proc/PID/io does not count `recv`."""
+"""Each socket's other end and byte count, from the kernel's sock_diag: /proc/PID/io does not count `recv`.
 
-import contextlib
+The constants and structures are those of netlink(7) and sock_diag(7).
+"""
+
 import socket
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST, _DONE_OR_ERROR = 4, 20, 0x301, (2, 3)
-_INET_INFO, _UNIX_PEER, _UNIX_QUEUED, _SHOW_PEER_AND_QUEUED = 2, 2, 3, 4 | 8
+from whyhang.model.debugging import suppressed
+
+_NETLINK_SOCK_DIAG = 4
+_SOCK_DIAG_BY_FAMILY = 20
+_NLM_F_REQUEST = 0x1
+_NLM_F_DUMP = 0x300
+_NLMSG_ERROR = 2
+_NLMSG_DONE = 3
+_INET_DIAG_INFO = 2
+_UNIX_DIAG_PEER = 2
+_UNIX_DIAG_ICONS = 3
+"""The attribute that lists a listener's connections that it has not accepted."""
+_UDIAG_SHOW_PEER = 4
+_UDIAG_SHOW_ICONS = 8
+_ALL_STATES = 0xFFFFFFFF
+_TCP_TIME_WAIT = 6
+
+# The structures, each with only the fields that we set or read.
+_NLMSGHDR = struct.Struct("IHH8x")  # Length, type and flags.
+_RTATTR = struct.Struct("HH")  # Length and type.
+_UNIX_DIAG_REQ = struct.Struct("B3xI4xI8x")  # Address family, states, and the attributes to show.
+_UNIX_DIAG_MSG = struct.Struct("4xI8x")  # Inode.
+_INET_DIAG_REQ = struct.Struct("BBBxI48x")  # Address family, protocol, the attributes to show, and states.
+_INET_DIAG_SOCKID = struct.Struct(">4xHH16s16s")  # The start of `inet_diag_msg`: both ports, then both hosts.
+_INET_DIAG_MSG = struct.Struct("56xI8xI")  # Unread bytes and inode.
+_TCP_INFO = struct.Struct("120xQQ")  # Bytes acknowledged and bytes received.
+
 _NOT_ACCEPTED = "socket:[0]"
-_BYTES_ACKED_AT = 120
+"""A connection has no inode until it is accepted."""
+_DEADLINE_S = 1
+_BUFFER_BYTES = 1 << 16
 
 
 class Socket(NamedTuple):
     peer: str | None = None
+    """The other end's `socket:[inode]`, if it is on this host."""
     address: str | None = None
+    """The other end's `host:port`, for TCP."""
     moved: int = 0
+    """The bytes that it has sent and that its owner has read, for TCP."""
+
+
+class _TcpEnd(NamedTuple):
+    name: str
+    local: str
+    remote: str
+    moved: int
 
 
 def read_sockets() -> dict[str, Socket]:
-    """By `socket:[inode]`, for our own network namespace. Until a connection is accepted, its peer is the listener."""
+    """Return the sockets of our own network namespace, by `socket:[inode]`.
+
+    Until a connection is accepted, its peer is the listener.
+    """
     found: dict[str, Socket] = {}
-    with contextlib.suppress(OSError, struct.error):
-        found.update(_tcp())
-    with contextlib.suppress(OSError, struct.error):
-        found.update(_unix())
+    with suppressed(OSError, struct.error):
+        found.update(_tcp_sockets())
+    with suppressed(OSError, struct.error):
+        found.update(_unix_sockets())
     return found
 
 
-def _unix() -> dict[str, Socket]:
-    found, queued = {}, {}
-    for message in _ask(struct.pack("BBHIIIII", socket.AF_UNIX, 0, 0, 0xFFFFFFFF, 0, _SHOW_PEER_AND_QUEUED, 0, 0)):
-        attributes, (inode,) = _attributes(message[16:]), struct.unpack_from("I", message, 4)
-        found[inode] = struct.unpack_from("I", attributes.get(_UNIX_PEER, bytes(4)))[0]
-        queued.update({client: inode for (client,) in struct.iter_unpack("I", attributes.get(_UNIX_QUEUED, b""))})
-    return {
-        f"socket:[{inode}]": Socket(f"socket:[{peer}]" if peer else None) for inode, peer in (found | queued).items()
-    }
+def _name(inode: int) -> str:
+    return f"socket:[{inode}]"
 
 
-def _tcp() -> dict[str, Socket]:
-    ends: dict[tuple[str, str], tuple[str, int]] = {}
-    for family, size in ((socket.AF_INET, 4), (socket.AF_INET6, 16)):
-        request = struct.pack("BBBBI48x", family, socket.IPPROTO_TCP, 1 << (_INET_INFO - 1), 0, 0xFFFFFFFF & ~(1 << 6))
-        for message in _ask(request):
-            ports = struct.unpack_from(">HH", message, 4)
-            hosts = (socket.inet_ntop(family, message[at : at + size]).removeprefix("::ffff:") for at in (8, 24))
-            here, there = (f"{host}:{port}" for host, port in zip(hosts, ports, strict=True))
-            unread, _, _, inode = struct.unpack_from("IIII", message, 56)
-            info = _attributes(message[72:]).get(_INET_INFO, b"").ljust(_BYTES_ACKED_AT + 16, b"\0")
-            ends[here, there] = f"socket:[{inode}]", sum(struct.unpack_from("QQ", info, _BYTES_ACKED_AT)) - unread
-    listeners = {here.rpartition(":")[2]: name for (here, there), (name, _) in ends.items() if there.endswith(":0")}
+def _unix_sockets() -> dict[str, Socket]:
+    peers = {}
+    listeners = {}
+    for message in _ask(_UNIX_DIAG_REQ.pack(socket.AF_UNIX, _ALL_STATES, _UDIAG_SHOW_PEER | _UDIAG_SHOW_ICONS)):
+        (inode,) = _UNIX_DIAG_MSG.unpack_from(message)
+        attributes = _attributes(message[_UNIX_DIAG_MSG.size :])
+        (peers[inode],) = struct.unpack_from("I", attributes.get(_UNIX_DIAG_PEER, bytes(4)))
+        for (client,) in struct.iter_unpack("I", attributes.get(_UNIX_DIAG_ICONS, b"")):
+            listeners[client] = inode
+    peers.update(listeners)
+    return {_name(inode): Socket(peer=_name(peer) if peer else None) for inode, peer in peers.items()}
+
+
+def _tcp_sockets() -> dict[str, Socket]:
+    ends = {}
+    for address_family in (socket.AF_INET, socket.AF_INET6):
+        for end in _tcp_ends(address_family):
+            ends[end.local, end.remote] = end
+    listeners = {_port(end.local): end.name for end in ends.values() if _port(end.remote) == "0"}
     found = {}
-    for (here, there), (name, moved) in ends.items():
-        peer = ends[there, here][0] if (there, here) in ends else None
-        found[name] = Socket(listeners.get(there.rpartition(":")[2]) if peer == _NOT_ACCEPTED else peer, there, moved)
+    for end in ends.values():
+        other_end = ends.get((end.remote, end.local))
+        peer = other_end.name if other_end else None
+        if peer == _NOT_ACCEPTED:
+            peer = listeners.get(_port(end.remote))
+        found[end.name] = Socket(peer=peer, address=end.remote, moved=end.moved)
     return found
+
+
+def _tcp_ends(address_family: int) -> Iterator[_TcpEnd]:
+    show_info = 1 << (_INET_DIAG_INFO - 1)
+    states = _ALL_STATES & ~(1 << _TCP_TIME_WAIT)
+    for message in _ask(_INET_DIAG_REQ.pack(address_family, socket.IPPROTO_TCP, show_info, states)):
+        local_port, remote_port, local_host, remote_host = _INET_DIAG_SOCKID.unpack_from(message)
+        unread, inode = _INET_DIAG_MSG.unpack_from(message)
+        info = _attributes(message[_INET_DIAG_MSG.size :]).get(_INET_DIAG_INFO, b"")
+        acknowledged, received = _TCP_INFO.unpack_from(info.ljust(_TCP_INFO.size, b"\0"))
+        yield _TcpEnd(
+            name=_name(inode),
+            local=_address(address_family, local_host, local_port),
+            remote=_address(address_family, remote_host, remote_port),
+            moved=acknowledged + received - unread,
+        )
+
+
+def _address(address_family: int, host: bytes, port: int) -> str:
+    if address_family == socket.AF_INET:
+        host = host[:4]
+    text = socket.inet_ntop(address_family, host).removeprefix("::ffff:")
+    return f"{text}:{port}"
+
+
+def _port(address: str) -> str:
+    return address.rpartition(":")[2]
 
 
 def _ask(request: bytes) -> Iterator[bytes]:
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG) as kernel:
-        kernel.settimeout(1)
-        kernel.send(struct.pack("IHHII", 16 + len(request), _BY_FAMILY, _DUMP_REQUEST, 0, 0) + request)
-        while data := kernel.recv(1 << 16):
-            at = 0
-            while at < len(data):
-                length, kind = struct.unpack_from("IH", data, at)
-                if kind in _DONE_OR_ERROR or length < 16:
+    """Send a request to the kernel, and yield the body of each message of its answer."""
+    header = _NLMSGHDR.pack(_NLMSGHDR.size + len(request), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST | _NLM_F_DUMP)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
+        kernel.settimeout(_DEADLINE_S)
+        kernel.send(header + request)
+        while data := kernel.recv(_BUFFER_BYTES):
+            offset = 0
+            while offset < len(data):
+                length, kind, _ = _NLMSGHDR.unpack_from(data, offset)
+                if kind in (_NLMSG_DONE, _NLMSG_ERROR) or length < _NLMSGHDR.size:
                     return
-                yield data[at + 16 : at + length]
-                at += (length + 3) & ~3
+                yield data[offset + _NLMSGHDR.size : offset + length]
+                offset += _aligned(length)
 
 
 def _attributes(data: bytes) -> dict[int, bytes]:
-    found, at = {}, 0
-    while at + 4 <= len(data):
-        length, kind = struct.unpack_from("HH", data, at)
-        found[kind] = data[at + 4 : at + length]
-        at += max((length + 3) & ~3, 4)
+    """Return the attributes that follow a message, by their type."""
+    found = {}
+    offset = 0
+    while offset + _RTATTR.size <= len(data):
+        length, kind = _RTATTR.unpack_from(data, offset)
+        found[kind] = data[offset + _RTATTR.size : offset + length]
+        offset += max(_aligned(length), _RTATTR.size)
     return found
+
+
+def _aligned(length: int) -> int:
+    """Round up to a multiple of four bytes."""
+    return (length + 3) & ~3

@@ -1,6 +1,6 @@
 """asyncio's tasks as the probe saw them, with when each last woke and who else knows what it awaits."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -10,54 +10,89 @@ from whyhang.collect.source import Sources
 from whyhang.knowledge.stacks import own_frame
 from whyhang.model import Activity, Lock, Stack, Thread
 
-_MAX_PLACES = 4096
+_MAX_STACKS = 4096
+"""After this many different stacks in one process, a new one no longer counts as movement."""
+
+_ObjectNames = dict[int, str]
+"""The names that the code of one thread or task has for locks, queues, events and futures, by `SeenLock.id`."""
 
 
 class TaskMeter:
-    """Follows the tasks of one process through one stall. They come and go, so it goes by where they wait."""
+    """Measures the activity of one process's tasks through one stall.
+
+    Tasks come and go, so they are told apart by their stacks.
+    """
 
     def __init__(self) -> None:
-        self._time: float | None = None
-        self._began = 0.0
-        self._places: set[Hashable] = set()
+        self._first_sampled_at = 0.0
+        self._sampled_at: float | None = None
+        self._stacks: set[Stack] = set()
         self._moved_at: dict[Stack, float] = {}
         self._woke_at: dict[Stack, float] = {}
 
     def read(self, now: float, snapshot: Snapshot, sources: Sources) -> tuple[Thread, ...]:
-        window = None if self._time is None else now - self._time
-        self._time, self._began = now, now if window is None else self._began
-        for task in snapshot.tasks:
-            is_new = task.stack not in self._places and len(self._places) < _MAX_PLACES
-            self._places.add(task.stack)
-            if window is not None and is_new:
+        """Return the tasks of a snapshot, each with its activity since the last call."""
+        if self._sampled_at is None:
+            window_s = 0.0
+            self._first_sampled_at = now
+            self._stacks.update(task.stack for task in snapshot.tasks)
+        else:
+            window_s = now - self._sampled_at
+            self._note_changes(now, snapshot.tasks)
+        self._sampled_at = now
+
+        names = {thread.ident: _object_names(thread.locks or ()) for thread in snapshot.threads}
+        names |= {task.ident: _object_names(task.locks) for task in snapshot.tasks}
+        return tuple(
+            _as_thread(task, activity=self._activity(task, now, window_s), names=names, sources=sources)
+            for task in snapshot.tasks
+        )
+
+    def _note_changes(self, now: float, tasks: Iterable[SeenTask]) -> None:
+        for task in tasks:
+            if task.stack not in self._stacks and len(self._stacks) < _MAX_STACKS:
                 self._moved_at[task.stack] = now
-            if window is not None and task.woke:
+            self._stacks.add(task.stack)
+            if task.woke:
                 self._woke_at[task.stack] = now
-        named = {one.ident: _objects(one.locks or ()) for one in snapshot.threads}
-        named |= {task.ident: _objects(task.locks) for task in snapshot.tasks}
-        return tuple(_task(task, self._activity(task, now, window), named, sources) for task in snapshot.tasks)
 
-    def _activity(self, task: SeenTask, now: float, window: float | None) -> Activity:
-        moved_at, woke_at = self._moved_at.get(task.stack), self._woke_at.get(task.stack)
-        still_for, woke_ago = now - (moved_at or self._began), None if woke_at is None else now - woke_at
-        return Activity(window or 0.0, still_for_s=still_for, advanced_ago_s=woke_ago, has_moved=moved_at is not None)
-
-
-def _objects(frames: Iterable[Mapping[str, SeenLock]]) -> dict[int, str]:
-    return {seen.id: name for frame in frames for name, seen in frame.items()}
+    def _activity(self, task: SeenTask, now: float, window_s: float) -> Activity:
+        moved_at = self._moved_at.get(task.stack)
+        woke_at = self._woke_at.get(task.stack)
+        return Activity(
+            window_s=window_s,
+            still_for_s=now - (moved_at or self._first_sampled_at),
+            advanced_ago_s=None if woke_at is None else now - woke_at,
+            has_moved=moved_at is not None,
+        )
 
 
-def _task(task: SeenTask, activity: Activity, named: Mapping[int, Mapping[int, str]], sources: Sources) -> Thread:
-    sharers = tuple(ident for ident, objects in named.items() if task.wanted in objects and ident != task.ident)
-    thread = Thread(task.stack, task.name, ident=task.ident, activity=activity, has_deadline=task.has_deadline)
-    thread = replace(
-        thread,
+def _object_names(frames: Iterable[Mapping[str, SeenLock]]) -> _ObjectNames:
+    names = {}
+    for objects in frames:
+        for name, seen in objects.items():
+            names[seen.id] = name
+    return names
+
+
+def _as_thread(task: SeenTask, *, activity: Activity, names: Mapping[int, _ObjectNames], sources: Sources) -> Thread:
+    """Return the record of a task. `names` is by the `ident` of each thread and task of the process."""
+    sharers = tuple(ident for ident, objects in names.items() if task.wanted in objects and ident != task.ident)
+    thread = Thread(
+        stack=task.stack,
+        name=task.name,
+        ident=task.ident,
+        activity=activity,
+        has_deadline=task.has_deadline,
         iterations=task.iterations,
         future_owners=task.future_owners,
         loop=task.loop,
         alike=task.alike,
         sharers=sharers,
     )
-    frame, name = own_frame(task.stack), named[task.ident].get(task.wanted or 0, "")
-    wants = Lock(str(task.wanted), name, frame, True, False) if frame and task.wanted else None
+    wants = None
+    frame = own_frame(task.stack)
+    if frame and task.wanted:
+        name = names[task.ident].get(task.wanted, "")
+        wants = Lock(key=str(task.wanted), name=name, frame=frame, exact=True, reentrant=False)
     return replace(with_locks(thread, sources, task.locks), wants=wants)

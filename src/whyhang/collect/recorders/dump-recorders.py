@@ -1,4 +1,8 @@
-"""Run inside a rank by `whyhang attach --remote-exec`, perhaps long after the request. It raises nothing."""
+"""The script that `whyhang attach --remote-exec` has a rank run, perhaps long after the request. It raises nothing.
+
+This runs on the job's own Python, which is 3.14 or later, and where whyhang may not be importable. So it imports only
+the standard library, and logs nothing: the job's logging is not ours.
+"""
 
 import contextlib
 import os
@@ -10,17 +14,21 @@ from collections.abc import Iterator
 from typing import Any
 
 REQUEST_LASTS_S = 10
+"""An older request is ignored: nobody waits for its answer, and the job may be training again."""
+GROUP_AND_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def is_asked(folder: str) -> bool:
+    """Whether the folder is this user's alone, and holds a recent request."""
     status = os.lstat(folder)
-    is_private = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
-    return is_private and time.time() - os.stat(f"{folder}/request").st_mtime < REQUEST_LASTS_S
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & GROUP_AND_OTHERS:
+        return False
+    return time.time() - os.stat(f"{folder}/request").st_mtime < REQUEST_LASTS_S
 
 
 @contextlib.contextmanager
 def without_inductor(torch: Any) -> Iterator[None]:
-    """To name frames, torch asks whether it has `_inductor`, and asking imports it."""
+    """Hide `torch._inductor` from this thread. To name frames, torch asks whether it is there, which imports it."""
     original = torch.__getattr__
     this_thread = threading.get_ident()
 
@@ -37,17 +45,20 @@ def without_inductor(torch: Any) -> Iterator[None]:
 
 
 def dump(torch: Any, backend: str) -> Any:
+    """Return the pickled dump of a backend's recorder, or None if it is not safe to take."""
     bindings = torch._C._distributed_c10d
+    options = (True, True, False)  # includeCollectives, includeStackTraces and onlyActive.
     if backend == "gloo":
-        return bindings._dump_fr_trace(True, True, False)
+        return bindings._dump_fr_trace(*options)
     if backend != "nccl":
-        return bindings._dump_fr_trace(True, True, False, backend=backend)
+        return bindings._dump_fr_trace(*options, backend=backend)
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():  # It queries CUDA events.
-        return bindings._dump_nccl_trace(True, True, False)
+        return bindings._dump_nccl_trace(*options)
     return None
 
 
 def answer(folder: str) -> None:
+    """Write a dump of each backend that the request names."""
     torch = sys.modules["torch"]
     open(f"{folder}/begun", "x").close()
     with open(f"{folder}/request") as request:
@@ -61,5 +72,6 @@ def answer(folder: str) -> None:
 
 
 with contextlib.suppress(Exception):
-    if is_asked(FOLDER := f"/tmp/whyhang-recorders-{os.getpid()}"):
+    FOLDER = f"/tmp/whyhang-recorders-{os.getpid()}"
+    if is_asked(FOLDER):
         answer(FOLDER)

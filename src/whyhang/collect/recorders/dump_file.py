@@ -15,14 +15,21 @@ from pathlib import Path
 from whyhang.collect import procfs
 from whyhang.collect.recorders.rank import NoDump, Rank
 from whyhang.model import InputError
+from whyhang.model.debugging import suppressed
 from whyhang.readers.dump_bytes import Dump, load_dump
 
-_PREFIX_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
+_PREFIX_VARIABLE = "TORCH_FR_DUMP_TEMP_FILE"
+_OLD_PREFIX_VARIABLE = "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"
+_FIRST_WITH_PREFIX_VARIABLE = (2, 8)
+"""Before this release of torch only the old variable counts, and the default may be in /tmp."""
 _POLL_S = 0.1
 
 
 def dump_through_file(rank: Rank, request: Callable[[], bool], end: float) -> Dump | None:
-    """Call `request`, which returns whether torch is going to write, and return what it writes by the time `end`."""
+    """Call `request`, which returns whether torch is going to write, and return what it writes by the time `end`.
+
+    An earlier dump is put back only once torch can no longer write over it.
+    """
     names = _possible_names(rank)
     with _only_reader(rank):
         moved: dict[str, str] = {}
@@ -47,38 +54,50 @@ def dump_through_file(rank: Rank, request: Callable[[], bool], end: float) -> Du
         except OSError as error:
             if not may_be_written:
                 raise
-            is_late = isinstance(error, TimeoutError)
-            why = "torch wrote no dump in time, as when the GIL is held" if is_late else error.strerror or str(error)
             kept = "".join(f"; the earlier dump is kept as {aside}" for aside in moved.values())
-            raise NoDump(f"{why}{kept}") from None
+            raise NoDump(f"{_why_no_dump(error)}{kept}") from error
         finally:
             if not may_be_written:
                 for name, aside in moved.items():
                     rank.path(aside).rename(rank.path(name))
 
 
+def _why_no_dump(error: OSError) -> str:
+    if isinstance(error, TimeoutError):
+        return "torch wrote no dump in time, as when the GIL is held"
+    return error.strerror or str(error)
+
+
 def _possible_names(rank: Rank) -> list[str]:
-    """Every file that this rank's torch may write to. The default has moved between releases."""
+    """Return every file that this rank's torch may write to. The default has moved between releases."""
     environment = rank.environment
     if not environment:
         raise NoDump("its variables cannot be read, and they say which file a dump would overwrite")
     if rank.is_set("TORCH_FR_DUMP_DYNAMIC_FILE_NAME"):
         raise NoDump("with TORCH_FR_DUMP_DYNAMIC_FILE_NAME, the ranks may overwrite each other's dumps")
-    prefixes = [environment[name] for name in _PREFIX_VARIABLES if name in environment]
-    # Before torch 2.8 only the second variable counts.
-    if not prefixes or (rank.release < (2, 8) and _PREFIX_VARIABLES[1] not in environment):
-        caches = [f"{environment.get('HOME', '/tmp')}/.cache"]
-        if "XDG_CACHE_HOME" in environment:
-            caches.append(environment["XDG_CACHE_HOME"])
-        prefixes += [f"{cache}/torch/{stem}_trace_rank_" for cache in caches for stem in ("comm_lib", "nccl")]
-        if rank.release < (2, 8):
-            prefixes.append("/tmp/nccl_trace_rank_")
+    prefixes = [environment[name] for name in (_PREFIX_VARIABLE, _OLD_PREFIX_VARIABLE) if name in environment]
+    heeds_none = rank.release < _FIRST_WITH_PREFIX_VARIABLE and _OLD_PREFIX_VARIABLE not in environment
+    if not prefixes or heeds_none:
+        prefixes += _default_prefixes(rank)
     return [f"{prefix}{rank.number}" for prefix in dict.fromkeys(prefixes)]
+
+
+def _default_prefixes(rank: Rank) -> list[str]:
+    home = rank.environment.get("HOME", "/tmp")
+    caches = [f"{home}/.cache"]
+    if "XDG_CACHE_HOME" in rank.environment:
+        caches.append(rank.environment["XDG_CACHE_HOME"])
+    prefixes = []
+    for cache in caches:
+        prefixes += [f"{cache}/torch/comm_lib_trace_rank_", f"{cache}/torch/nccl_trace_rank_"]
+    if rank.release < _FIRST_WITH_PREFIX_VARIABLE:
+        prefixes.append("/tmp/nccl_trace_rank_")
+    return prefixes
 
 
 @contextlib.contextmanager
 def _only_reader(rank: Rank) -> Iterator[None]:
-    """A second `attach` could have torch overwrite the file that the first has just put back."""
+    """Lock the rank for us. A second `attach` could have torch overwrite the file that the first has just put back."""
     descriptor = os.open(f"/proc/{rank.pid}", os.O_RDONLY)
     try:
         try:
@@ -91,7 +110,7 @@ def _only_reader(rank: Rank) -> Iterator[None]:
 
 
 def _move_aside(rank: Rank, name: str) -> str | None:
-    """Return the file's new name, or None if there was no file."""
+    """Rename a file, and return its new name, or None if there was no file."""
     path = rank.path(name)
     if not os.path.lexists(path):
         return None
@@ -108,10 +127,11 @@ def _is_its_own_file(rank: Rank, path: Path) -> bool:
 
 
 def _wait_for_dump(rank: Rank, names: list[str], end: float) -> tuple[str, Dump]:
+    """Return the name and the content of the first of these files that torch has written whole."""
     while time.monotonic() < end:
         for name in names:
             path = rank.path(name)
-            with contextlib.suppress(FileNotFoundError, InputError):  # Not begun, or not yet whole.
+            with suppressed(FileNotFoundError, InputError):  # Not begun, or not yet whole.
                 if _is_its_own_file(rank, path) and not _is_open(rank, path):
                     return name, load_dump(path.read_bytes(), name)
         time.sleep(_POLL_S)
@@ -123,12 +143,14 @@ def _is_open(rank: Rank, path: Path) -> bool:
 
 
 def _has_timed_out(dump: Dump) -> bool:
+    """Whether an unfinished operation in the dump is past its time-out."""
     for entry in dump.get("entries") or ():
         if entry.get("state") == "completed" or not entry.get("timeout_ms"):
             continue
         is_finished_on_gloo = entry["retired"] and entry["profiling_name"].startswith("gloo")
         is_overdue = entry["time_created_ns"] + entry["timeout_ms"] * 1_000_000 < time.time_ns()
         # The members of a batch of transfers stay "scheduled" for ever.
-        if is_overdue and not is_finished_on_gloo and not (entry.get("is_p2p") and entry["retired"]):
+        is_a_retired_transfer = entry.get("is_p2p") and entry["retired"]
+        if is_overdue and not is_finished_on_gloo and not is_a_retired_transfer:
             return True
     return False

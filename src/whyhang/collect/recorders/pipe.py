@@ -3,33 +3,36 @@
 It is `DumpPipe` in ProcessGroupNCCL.hpp. The default backend of torch 2.15 and 2.16, nccl2, has none.
 """
 
-import contextlib
 import os
 import stat
 
 from whyhang.collect import procfs
 from whyhang.collect.recorders.dump_file import dump_through_file
 from whyhang.collect.recorders.rank import OLD_NCCL, NoDump, Rank
+from whyhang.model.debugging import suppressed
 from whyhang.readers.dump_bytes import Dump
 
 VARIABLE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
 
 
 def find_pipe(rank: Rank) -> str | None:
-    """The rank's own descriptor for it. The FIFO's name may have been taken over by another job since."""
-    if not (stem := rank.environment.get(VARIABLE)):
+    """Return the path of the rank's own descriptor for its pipe. Another job may have taken over the FIFO's name."""
+    stem = rank.environment.get(VARIABLE)
+    if not stem:
         return None
     name = os.path.basename(f"{stem}{rank.number}.pipe")
     for descriptor, target in procfs.descriptors(rank.pid).items():
+        if os.path.basename(target.removesuffix(" (deleted)")) != name:
+            continue
         path = f"/proc/{rank.pid}/fd/{descriptor}"
-        with contextlib.suppress(OSError):
-            if os.path.basename(target.removesuffix(" (deleted)")) == name and stat.S_ISFIFO(os.stat(path).st_mode):
+        with suppressed(OSError):
+            if stat.S_ISFIFO(os.stat(path).st_mode):
                 return path
     return None
 
 
 def dump_through_pipe(rank: Rank, pipe: str, end: float) -> dict[str, Dump]:
-    """The old NCCL backend's dump, under that backend's name."""
+    """Return the old NCCL backend's dump, under that backend's name."""
     if OLD_NCCL not in rank.backends:
         raise NoDump("with TORCH_NCCL_BLOCKING_WAIT, a dump could crash the job")
     descriptor = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)

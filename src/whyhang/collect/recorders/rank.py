@@ -12,20 +12,23 @@ OLD_NCCL = "nccl"
 GLOO = "gloo"
 FIRST_WITH_NCCL2 = (2, 15)
 _TRUE = ("1", "y", "yes", "t", "true")
+"""The values that switch a variable of torch's on."""
 
 
 class NoDump(Exception):
-    """A way in is there, and gave nothing. The message says why, as a clause."""
+    """A rank has a way to ask for a dump, and it gave none. The message says why, as a clause."""
 
 
 @dataclass(frozen=True)
 class Rank:
+    """A living rank whose recorders are to be read."""
+
     pid: int
     number: int
     owner: int
-    """Its user's id."""
+    """The id of the user who runs it."""
     environment: dict[str, str]
-    """As it is now, with what the program has set since it started. Empty if that cannot be read."""
+    """The variables, with what the program has set since it started. Empty if they cannot be read."""
     torch_folder: str
     torch_version: str
     threads: dict[int, procfs.Stat]
@@ -37,12 +40,15 @@ class Rank:
 
     @property
     def blocks_in_waits(self) -> bool:
-        """That mode has no watchdog. NCCL's entries are never retired, and a dump would query freed CUDA events."""
+        """Whether NCCL's blocking wait is on.
+
+        That mode has no watchdog. NCCL's entries are never retired, and a dump would query freed CUDA events.
+        """
         return self.is_set("TORCH_NCCL_BLOCKING_WAIT") or self.is_set("NCCL_BLOCKING_WAIT")
 
     @property
     def backends(self) -> tuple[str, ...]:
-        """Those whose recorders it may have, and that are safe to dump."""
+        """The backends whose recorders it may have, and that are safe to dump."""
         if self.blocks_in_waits or not self.environment:
             return (GLOO,)
         if self.release >= FIRST_WITH_NCCL2:
@@ -53,18 +59,17 @@ class Rank:
         return self.environment.get(variable, "").lower() in _TRUE
 
     def path(self, name: str) -> Path:
-        """Where we find a file that the rank knows by this name, even if it is in a container."""
+        """Return where we find a file that the rank knows by this name, even if it is in a container."""
         if os.path.isabs(name):
             return Path(f"/proc/{self.pid}/root{name}")
         return Path(f"/proc/{self.pid}/cwd/{name}")
 
 
 def describe_rank(pid: int, number: int) -> Rank:
-    """Raises OSError if the process has ended."""
+    """Read what must be known of a rank. Raise OSError if the process has ended."""
     library = re.search(r" (/.*/torch)/lib/libtorch", procfs.read(f"/proc/{pid}/maps"))
     folder = library[1] if library else ""
     version = re.search(r"""__version__ = ['"]([^'"]+)""", procfs.read(f"/proc/{pid}/root{folder}/version.py"))
-    threads = {tid: task for tid in procfs.listing(f"/proc/{pid}/task") if (task := procfs.stat(pid, tid))}
     return Rank(
         pid=pid,
         number=number,
@@ -72,5 +77,5 @@ def describe_rank(pid: int, number: int) -> Rank:
         environment=live_environment.present_environment(pid),
         torch_folder=folder,
         torch_version=version[1] if version else "",
-        threads=threads,
+        threads=procfs.threads(pid),
     )

@@ -18,6 +18,7 @@ from whyhang.readers.dump_bytes import Dump, load_dump
 
 SCRIPT = Path(__file__).with_name("dump-recorders.py")
 _BEGINS_WITHIN_S = 3.0
+"""A main thread that has not begun the script by then is taken to wait in native code."""
 _REQUEST = """
 import sys
 if not hasattr(sys, "remote_exec"):
@@ -27,13 +28,13 @@ sys.remote_exec(int(sys.argv[1]), sys.argv[2])
 
 
 def dump_through_remote_exec(rank: Rank, end: float) -> dict[str, Dump]:
-    """A dump for each backend that the rank has a recorder of."""
+    """Return a dump for each backend that the rank has a recorder of."""
     if rank.owner != os.geteuid():
         raise NoDump("--remote-exec runs the job's interpreter, so it is only for the job's own user")
-    if not rank.path(str(SCRIPT)).exists() or not rank.path(str(SCRIPT)).samefile(SCRIPT):
+    script_in_the_job = rank.path(str(SCRIPT))
+    if not script_in_the_job.exists() or not script_in_the_job.samefile(SCRIPT):
         raise NoDump("the job cannot see whyhang's files; run --remote-exec in its container")
-    own_pid = procfs.fields(f"/proc/{rank.pid}/status").get("NSpid", str(rank.pid)).split()[-1]
-    folder = rank.path(f"/tmp/whyhang-recorders-{own_pid}")
+    folder = rank.path(f"/tmp/whyhang-recorders-{_pid_in_its_namespace(rank.pid)}")
     folder.mkdir(mode=0o700)
     try:
         (folder / "request").write_text(" ".join(rank.backends))
@@ -47,8 +48,13 @@ def dump_through_remote_exec(rank: Rank, end: float) -> dict[str, Dump]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _pid_in_its_namespace(pid: int) -> str:
+    outermost_first = procfs.fields(f"/proc/{pid}/status").get("NSpid", str(pid)).split()
+    return outermost_first[-1]
+
+
 def _request(rank: Rank, end: float) -> None:
-    """Only the same version of Python can make it, so the rank's own interpreter does."""
+    """Ask the rank to run the script. Only the same version of Python can ask, so the rank's own interpreter does."""
     program = procfs.link(f"/proc/{rank.pid}/exe")
     if not os.path.basename(program).startswith("python"):
         raise NoDump("its program is not Python's own, so --remote-exec has no interpreter to run")
@@ -58,4 +64,5 @@ def _request(rank: Rank, end: float) -> None:
     except subprocess.TimeoutExpired:
         raise TimeoutError from None
     if result.returncode:
-        raise NoDump(as_text(result.stderr).strip().rpartition("\n")[2] or "its interpreter refused")
+        last_line = as_text(result.stderr).strip().rpartition("\n")[2]
+        raise NoDump(last_line or "its interpreter refused")

@@ -12,7 +12,8 @@ import struct
 import time
 
 from whyhang.collect import procfs
-from whyhang.collect.ras import listeners, time_left
+from whyhang.collect.deadline import time_left
+from whyhang.collect.ras import listeners
 from whyhang.collect.recorders.dump_file import dump_through_file
 from whyhang.collect.recorders.rank import GLOO, OLD_NCCL, NoDump, Rank
 from whyhang.collect.syscalls import read_syscall
@@ -22,10 +23,15 @@ _THREAD = "pt_workerserver"
 _MAX_ANSWER_BYTES = 256 << 20
 _OLD_NCCL_HANDLER = "dump_nccl_trace_pickle"
 _FILE_HANDLER = "fr_dump_file"
-"""Writes every entry, without frames."""
+"""The handler that writes every entry to a file, without frames."""
 _UNFINISHED_HANDLER = "fr_trace_json"
-"""Answers with the unfinished entries only, without frames."""
+"""The handler that answers with the unfinished entries only, without frames."""
 _RETRY_S = 0.1
+_UCRED = struct.Struct("3i")
+"""The pid, uid and gid of a Unix socket's peer."""
+# The columns of /proc/net/unix. A socket without a name has no path.
+_INODE = 6
+_PATH = 7
 
 
 def has_server(rank: Rank) -> bool:
@@ -33,7 +39,7 @@ def has_server(rank: Rank) -> bool:
 
 
 def dump_through_server(rank: Rank, end: float) -> dict[str, Dump]:
-    """A dump for each backend that the server has one of."""
+    """Return a dump for each backend that the server has one of."""
     server = _Server(rank, end)
     handlers = json.loads(server.ask("GET", "") or b"[]")
     dumps = {}
@@ -52,6 +58,8 @@ def dump_through_server(rank: Rank, end: float) -> dict[str, Dump]:
 
 
 class _Server:
+    """The worker server of one rank, which is asked until the time `end`."""
+
     def __init__(self, rank: Rank, end: float) -> None:
         self._rank = rank
         self._end = end
@@ -63,14 +71,18 @@ class _Server:
 
     def dump_to_file(self, backend: str) -> Dump | None:
         def request() -> bool:
-            while (answer := self.ask("POST", f"{_FILE_HANDLER}?backend={backend}")) and b"in progress" in answer:
+            while True:
+                answer = self.ask("POST", f"{_FILE_HANDLER}?backend={backend}")
+                if answer is None:  # It refuses for a backend that no group has used.
+                    return False
+                if b"in progress" not in answer:
+                    return True
                 time.sleep(_RETRY_S)
-            return answer is not None  # It refuses for a backend that no group has used.
 
         return dump_through_file(self._rank, request, self._end)
 
     def ask(self, method: str, handler: str) -> bytes | None:
-        """None if it refuses."""
+        """Return a handler's answer, or None if the server refuses."""
         with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
             connection.sock = self._connect()
             connection.request(method, f"/handler/{handler}")
@@ -85,35 +97,48 @@ class _Server:
             connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             connection.settimeout(time_left(self._end))
             connection.connect(self._address)
-            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
-            if struct.unpack("3i", credentials)[0] != self._rank.pid:
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
+            peer_pid, _, _ = _UCRED.unpack(credentials)
+            if peer_pid != self._rank.pid:
                 raise NoDump("another process has taken over the socket of its debug server")
             on_failure.pop_all()
             return connection
 
 
 def _address_of(rank: Rank) -> str | tuple[str, int]:
-    """The path of a Unix socket, or an address of this machine on which nothing else listens."""
+    """Return the path of the server's Unix socket, or an address of this machine on which nothing else listens."""
     name = _accepting_socket(rank)
-    for row in procfs.read(f"/proc/{rank.pid}/net/unix").splitlines():
-        fields = row.split(maxsplit=7)
-        if len(fields) == 8 and f"socket:[{fields[6]}]" == name:
-            is_shared = procfs.link(f"/proc/{rank.pid}/ns/mnt") == procfs.link("/proc/self/ns/mnt")
-            # A socket's path has room for 107 bytes, so the longer way is taken only where it is needed.
-            return fields[7] if is_shared and fields[7].startswith("/") else str(rank.path(fields[7]))
+    if path := _unix_path(rank, name):
+        return path
     listening = list(listeners())
-    for host, port, listener in listening:
-        if listener == name:
-            if sum(other == port for _, other, _ in listening) > 1:
-                raise NoDump(f"several processes listen on port {port}, and any of them might answer")
-            return host, port
+    for listener in listening:
+        if listener.name == name:
+            if sum(other.port == listener.port for other in listening) > 1:
+                raise NoDump(f"several processes listen on port {listener.port}, and any of them might answer")
+            return listener.host, listener.port
     raise NoDump("its debug server is in another network namespace")
 
 
+def _unix_path(rank: Rank, name: str) -> str | None:
+    """Return the path by which we reach the rank's socket of this name, if it is a Unix socket."""
+    for row in procfs.read(f"/proc/{rank.pid}/net/unix").splitlines():
+        fields = row.split(maxsplit=_PATH)
+        if len(fields) <= _PATH or f"socket:[{fields[_INODE]}]" != name:
+            continue
+        path = fields[_PATH]
+        shares_our_mounts = procfs.link(f"/proc/{rank.pid}/ns/mnt") == procfs.link("/proc/self/ns/mnt")
+        # A socket's path has room for 107 bytes, so the longer way is taken only where it is needed.
+        return path if shares_our_mounts and path.startswith("/") else str(rank.path(path))
+    return None
+
+
 def _accepting_socket(rank: Rank) -> str:
+    """Return the `socket:[inode]` on which the server's thread waits in `accept`."""
     files = procfs.descriptors(rank.pid)
     for tid, thread in rank.threads.items():
-        call = read_syscall(rank.pid, tid, thread.state, files) if thread.name == _THREAD else None
+        if thread.name != _THREAD:
+            continue
+        call = read_syscall(rank.pid, tid, state=thread.state, files=files)
         if call and call.kind == "accept" and call.files:
             return call.files[0]
     raise NoDump("which of its sockets is the debug server's cannot be seen")

@@ -1,0 +1,72 @@
+"""Adding to a process what its probe knows: its rank, its counters, its history and its errors."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from whyhang.collect.histories import live_history, timeout_history
+from whyhang.collect.probe_files import Facts, ProbeFolder, Snapshot
+from whyhang.collect.ranks import all_on_this_node, is_local
+from whyhang.model import History, Process, Rendezvous
+from whyhang.model.history import SYNCHRONOUS_BACKENDS
+from whyhang.model.ranks import format_ranks
+from whyhang.model.states import TRANSFERS
+
+
+def with_probe(process: Process, probes: ProbeFolder, *, facts: Facts, snapshot: Snapshot | None) -> Process:
+    """Return the process with what its probe wrote. There is no snapshot if it is gone, or did not answer."""
+    assert process.pid
+    if not facts.has_torch:
+        return replace(process, errors=tuple(facts.errors), versions=facts.versions, probed=False)
+    status = probes.status(process.pid)
+    if snapshot is None and facts.finished_at:  # It wrote one as it finished.
+        snapshot = probes.snapshot(process.pid)
+    history = None
+    if facts.joined and snapshot:
+        history = live_history(probes, process.pid, facts, snapshot)
+    if facts.joined and not history:
+        history = timeout_history(probes, facts)
+    environment = process.environment | facts.environment
+    queues_on_a_gpu = snapshot is not None and snapshot.recorder.on_device
+    return replace(
+        process,
+        rank=facts.rank,
+        world_size=facts.world_size,
+        probed=facts.counts_progress,
+        finished=facts.finished_at is not None,
+        replaceable=_has_restarts_left(environment),
+        uses_gpu=process.uses_gpu or bool(facts.devices) or queues_on_a_gpu,
+        step=status.steps if status else None,
+        steps_ahead=_steps_ahead(history, snapshot) if history and snapshot else 0,
+        batches=status.batches if status and status.batches else None,
+        passes=status.passes if status and status.passes else None,
+        rendezvous=_rendezvous(facts, environment) if facts.rank is not None else None,
+        history=history,
+        errors=tuple(facts.errors),
+        environment=environment,
+        versions=facts.versions,
+    )
+
+
+def _has_restarts_left(environment: Mapping[str, str]) -> bool:
+    return environment.get("TORCHELASTIC_RESTART_COUNT", "0") != environment.get("TORCHELASTIC_MAX_RESTARTS", "0")
+
+
+def _rendezvous(facts: Facts, environment: dict[str, str]) -> Rendezvous:
+    has_a_local_address = is_local(facts.address) if facts.address else False
+    return Rendezvous(
+        address=facts.address,
+        local=has_a_local_address or all_on_this_node(environment),
+        joined=facts.joined,
+        groups=tuple(map(format_ranks, facts.new_groups)),
+        came_at=facts.came_at,
+        joined_at=facts.joined_at or None,
+    )
+
+
+def _steps_ahead(history: History, snapshot: Snapshot) -> int:
+    """Return how many steps the host has made since it queued the oldest collective that is unfinished on its GPU."""
+    synchronous = {log.name for log in history.groups if log.backend in SYNCHRONOUS_BACKENDS}
+    queued = [one for one in history.pending if one.group not in synchronous and one.call.op not in TRANSFERS]
+    oldest_s = max((pending.age_s or 0 for pending in queued), default=0)
+    return sum(made_at > snapshot.time - oldest_s for made_at in snapshot.step_times)
