@@ -14,7 +14,7 @@ LIVE_JOBS ?= $$(($(WORKERS) + 1))
 SEEDS ?= 0-1999
 # The tests that start jobs worth keeping.
 RECORDED := tests/causes tests/commands tests/generated tests/nccl tests/stacks tests/logs/test_real_torch.py \
-	tests/cluster/test_one_answer.py
+	tests/cluster/test_one_answer.py tests/stragglers/test_real_jobs.py
 
 .PHONY: answers bytecode corpus demo lint standin-env test test-all test-envs test-extended test-fast test-generated \
 	test-gpu

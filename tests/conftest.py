@@ -39,7 +39,7 @@ def box(tmp_path, request):
     if request.config.getoption("--record-corpus"):
         from corpus.recording import Recorder, folder_for
 
-        recorder = Recorder(made)
+        recorder = Recorder(made, keeps_healthy=request.path.parent.name == "stragglers")
     yield made
     made.close()
     if recorder:

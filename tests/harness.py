@@ -50,6 +50,13 @@ def torchrun(ranks, script, *arguments):
     return [str(BIN / "torchrun"), "--nproc-per-node", str(ranks), *meeting, str(script), *arguments]
 
 
+def from_a_shell_loop(ranks, script, *arguments):
+    """A launcher that, unlike torchrun, ends no rank when another fails."""
+    meeting = f"MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()} WORLD_SIZE={ranks}"
+    loop = f'for rank in $(seq 0 {ranks - 1}); do RANK=$rank {meeting} "$@" & done; wait'
+    return ["sh", "-c", loop, "sh", PYTHON, str(script), *arguments]
+
+
 def python_of(environment):
     """The interpreter of one of the environments that tests/build-envs builds."""
     python = ENVIRONMENTS / environment / "bin" / "python"

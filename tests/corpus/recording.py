@@ -18,13 +18,18 @@ from whyhang.readers.logs import read_logs
 _OURS = re.compile(r"^whyhang: [A-Z]{4}.*?vidence(?::| in) [^\n]*\n|^whyhang[:-][^\n]*\n", re.S | re.M)
 _ADVERTS = re.compile(r"^.*💡 Tip: .*\n", re.M)  # Lightning 2.6.
 _MAX_LOG_BYTES = 60_000
+_FOLDERS = {"real_jobs": "stragglers", "one_answer": "nodes"}
+"""Names for the cases of those test files whose own name says too little."""
 
 
 class Recorder:
     """A job that ends well overwrites the evidence of its stall, so each version is read as it appears."""
 
-    def __init__(self, box):
-        self._box, self._versions, self._done = box, {}, threading.Event()
+    def __init__(self, box, keeps_healthy):
+        self._box = box
+        self._keeps_healthy = keeps_healthy
+        self._versions = {}
+        self._done = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
 
@@ -43,10 +48,13 @@ class Recorder:
         self._read()
 
     def save(self, folder):
-        """Of the test's first run that was not healthy throughout."""
+        """Save the test's first run that was not healthy throughout, or with `keeps_healthy` the end of any."""
         runs = {}
         for file, versions in self._versions.items():
-            if stalled := [data for data in versions if diagnose(decode(data, file.name)).verdict != "healthy"]:
+            stalled = [data for data in versions if diagnose(decode(data, file.name)).verdict != "healthy"]
+            if self._keeps_healthy:
+                runs.setdefault(file.parent, []).append(list(versions)[-1])
+            elif stalled:
                 runs.setdefault(file.parent, []).append(_most_telling(stalled))
         for nodes in list(runs.values())[:1]:
             folder.mkdir(parents=True, exist_ok=True)
@@ -81,10 +89,11 @@ def anonymous(text, job_folder):
     places |= {sys.base_prefix: "/usr", Path.home(): "/home/user"}
     for place in sorted(map(str, places), key=len, reverse=True):
         text = re.sub(rf"{re.escape(place)}(?![\w-])", places.get(place) or places[Path(place)], text)
-    return re.sub(rf"(?<![\w-]){re.escape(socket.gethostname())}\b", "node", text)
+    return re.sub(rf"(?<![\w-]){re.escape(socket.gethostname())}\b", "node07", text)
 
 
 def folder_for(test):
     name, _, case = test.name.removeprefix("test_").partition("[")
     slug = "-".join(filter(None, [name[:60], re.sub(r"\W+", "_", case).strip("_")[:50]]))
-    return HERE / "cases" / test.path.stem.removeprefix("test_") / slug
+    topic = test.path.stem.removeprefix("test_")
+    return HERE / "cases" / _FOLDERS.get(topic, topic) / slug

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from harness import JOBS, PYTHON, free_port, torchrun
+from harness import JOBS, PYTHON, from_a_shell_loop, torchrun
 
 
 class Hang(NamedTuple):
@@ -26,14 +26,14 @@ class Hang(NamedTuple):
         if self.launcher == "torchrun":
             return torchrun(self.ranks, self.script, *arguments)
         if self.launcher == "shell":
-            meeting = f"MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()} WORLD_SIZE={self.ranks}"
-            loop = f'for rank in $(seq 0 {self.ranks - 1}); do RANK=$rank {meeting} "$@" & done; wait'
-            return ["sh", "-c", loop, "sh", PYTHON, str(self.script), *arguments]
+            return from_a_shell_loop(self.ranks, self.script, *arguments)
         return [PYTHON, str(self.script), *arguments]
 
     @property
     def limits(self):
-        return ["--patience", "4", *["--max-quiet", "12"] * (self.cause == "busy_loop")]
+        if self.cause == "busy_loop":
+            return ["--patience", "4", "--max-quiet", "12"]
+        return ["--patience", "4"]
 
 
 HANGS = [
