@@ -48,25 +48,25 @@ class DescribedGroup(Record, frozen=True):
     at: Frame | None = None
     is_root_cause: bool = False
     waits_for: tuple[int, ...] = ()
-    """Places in `Diagnosis.parties`."""
+    """The indexes in `Diagnosis.state_groups` of the groups that this one waits for."""
 
 
 class Diagnosis(Record, frozen=True):
     verdict: Verdict
     findings: tuple[Finding, ...] = ()
-    """The best comes first."""
+    """The findings, the best first."""
     gaps: tuple[Gap, ...] = ()
     step: int | None = None
     quiet_for_s: float | None = None
     idle_for_s: float | None = None
-    """For how long nothing at the bottom of the wait graph has worked."""
+    """The time since anything that the job waits for has worked."""
     recoveries: tuple[Recovery, ...] = ()
     state_groups: tuple[DescribedGroup, ...] = ()
     notes: tuple[str, ...] = ()
-    """Worth knowing, though no cause: how the ranks' settings differ, what earlier runs did."""
+    """What is worth knowing, though no cause: how the ranks' settings differ, what earlier runs did."""
     stragglers: tuple[Straggler, ...] = ()
 
     @property
     def gist(self) -> object:
-        """Equal for two diagnoses that give the same answer."""
+        """A value that is equal for two diagnoses that give the same answer."""
         return self.verdict, *((f.cause, f.culprit_ranks, f.went_wrong_at, f.stuck_at) for f in self.findings[:1])

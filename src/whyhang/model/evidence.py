@@ -18,12 +18,12 @@ class Gap(Record, frozen=True, omit_defaults=False):
     why: str
     remedy: str = ""
     kind: Literal["stacks", "unheard", "driver_mismatch", "driver_stuck", "pace", "cells"] | UnsetType = UNSET
-    """Only where something is decided by it."""
+    """The kind of gap, set only where something is decided by it."""
 
 
 class Gpu(Record, frozen=True):
     index: int
-    """Physical, as nvidia-smi counts."""
+    """The physical index, as nvidia-smi counts."""
     name: str | None = None
     uuid: str | None = None
     bus_id: str | None = None
@@ -50,11 +50,11 @@ class Check(Record, frozen=True, omit_defaults=False):
 class Machine(Record, frozen=True):
     host: str | None = None
     facts: dict[str, str] = {}
-    """Kernel, driver and the like, by name."""
+    """The versions of the kernel, the driver and the like, by name."""
     gpus: tuple[Gpu, ...] = ()
     checks: tuple[Check, ...] = ()
     silent_for_s: float | None = None
-    """Set for a node that reported once and then fell silent."""
+    """The time since the node was last heard from, if it reported once and then fell silent."""
 
 
 class Event(Record, frozen=True):
@@ -69,22 +69,22 @@ class Event(Record, frozen=True):
     stack: Stack = ()
 
     def number(self, name: str) -> int | None:
-        """Saved evidence may hold any text here."""
+        """Return a value as a whole number, or None: saved evidence may hold any text here."""
         value = self.values.get(name, "")
         return int(value) if value.removeprefix("-").isdecimal() and len(value) < 30 else None
 
 
 class Stall(Record, frozen=True):
-    """A spell without progress, and the limits that the user set on it."""
+    """A time without progress, and the limits that the user set on it."""
 
     quiet_for_s: float
     samples: int
     patience_s: float
     max_quiet_s: float | None = None
     watched_for_s: float = 0.0
-    """From the first sample to the last."""
+    """The time from the first sample to the last."""
     timed_out: bool = False
-    """It lasted until a collective's own time-out."""
+    """Whether the stall lasted until a collective's own time-out."""
 
 
 class Recovery(Record, frozen=True, omit_defaults=False):
@@ -98,7 +98,7 @@ class Recovery(Record, frozen=True, omit_defaults=False):
 
 class Ending(Record, frozen=True):
     status: int
-    """The command's; negative for a signal."""
+    """The command's exit status, negative for a signal."""
     signal: int | None = None
     """The signal from outside that asked the job to end."""
     stopped_by_whyhang: bool = False
@@ -112,7 +112,7 @@ class Evidence(Record, frozen=True):
     directory: str | None = None
     taken_at: float | None = None
     stall: Stall | None = None
-    """None while the job advances, and for logs and dumps."""
+    """The present stall. None while the job advances, and for logs and dumps."""
     ending: Ending | None = None
     recoveries: tuple[Recovery, ...] = ()
     events: tuple[Event, ...] = ()
@@ -128,6 +128,6 @@ class Evidence(Record, frozen=True):
 
     @property
     def observed(self) -> list[Process]:
-        """Without the stand-ins for the ranks of nodes that fell silent."""
+        """The processes, without the placeholders for the ranks of nodes that fell silent."""
         silent = {machine.host for machine in self.machines if machine.silent_for_s is not None}
         return [process for process in self.processes if process.host not in silent]

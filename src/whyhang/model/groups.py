@@ -1,4 +1,4 @@
-"""Which records are of one group. A name alone does not say: it takes one life, the same members and one count."""
+"""Which records are of one group. That takes one name, one generation, the same members and one way of counting."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -27,13 +27,13 @@ def comparable(processes: Sequence[Process]) -> tuple[Process, ...]:
 
 
 def meeting_of(process: Process) -> Hashable:
-    """Equal within a world. Nodes may know the master by different names, but not by different ports."""
+    """Return a key that is equal within a world. Nodes may know the master by different names, but by one port."""
     address = process.rendezvous.address if process.rendezvous else None
     return process.world_size, address.rpartition(":")[2] if address else None
 
 
 def _of_one_generation(processes: Sequence[Process]) -> list[Process]:
-    """A rank that is still in the groups of an earlier `init_process_group` has no record of the new ones."""
+    """Drop the history of each rank that is still in the groups of an earlier `init_process_group`."""
     living = [process for process in processes if process.state != "exited"]
     generation = max((process.history.generation or 0 for process in living if process.history), default=0)
     meetings = (p.rendezvous for p in living if p.history and p.history.generation == generation)

@@ -28,14 +28,14 @@ class Call(Record, frozen=True):
     """One kind of call: an operation on a tensor of some shape, from some place."""
 
     op: str
-    """As in `torch.distributed`: all_reduce, all_gather, reduce_scatter, broadcast, barrier, send, recv, ..."""
+    """The operation, as in `torch.distributed`: all_reduce, all_gather, reduce_scatter, broadcast, barrier, send, recv, ..."""
     shape: tuple[int, ...] | None = None
-    """Of the input; several tensors count as one flat one."""
+    """The input's shape. Several tensors count as one flat one."""
     dtype: str | None = None
-    """As in `torch`: float32, bfloat16, ..."""
+    """The type, as in `torch`: float32, bfloat16, ..."""
     stack: Stack = ()
     in_backward: bool = False
-    """Issued by an autograd thread, which has no Python frames of its own."""
+    """Whether an autograd thread issued it, which has no Python frames of its own."""
 
 
 class Pending(Record, frozen=True):
@@ -46,7 +46,7 @@ class Pending(Record, frozen=True):
     seq: int | None = None
     """The collective's number in its group. None for send and recv, and where the source does not say."""
     peer: int | None = None
-    """For send and recv, the other side's global rank."""
+    """The global rank of the other side of a send or a recv."""
     thread: int | None = None
     """The `Thread.ident` that issued it."""
     age_s: float | None = None
@@ -61,7 +61,7 @@ class GroupLog(Record, frozen=True):
     """One rank's view of one backend of one process group."""
 
     name: str
-    """The same on every member, unlike torch's `pg_id`. Where two have one name in torch, a slash and more follow."""
+    """The group's name, the same on every member. Where two have one name in torch, a slash and more follow."""
     description: str | None = None
     ranks: str | None = None
     """The members' global ranks, as `format_ranks` writes them."""
@@ -69,30 +69,30 @@ class GroupLog(Record, frozen=True):
     issued: int | None = None
     """The number of the last collective issued; 0 before the first. Send and recv are not counted."""
     completed: int | None = None
-    """Every collective up to this number has finished."""
+    """The number up to which every collective has finished."""
     recent: bytes = b""
     """The last collectives, ending at `issued`, as `pack_calls` writes their places in `History.calls`."""
     threads: tuple[int, ...] = ()
     """The `Thread.ident`s that have issued operations here."""
     quote: Quote | None = None
     by_probe: bool = False
-    """Counted by the probe, which misses calls from C++ and so numbers them differently from torch."""
+    """Whether the probe counted the calls. It misses those from C++, and so numbers them differently from torch."""
 
 
 class History(Record, frozen=True):
-    """With no groups, it is an empty dump: the rank was asked and recorded nothing."""
+    """A rank's collectives. With no groups, it is an empty dump: the rank was asked and recorded nothing."""
 
     source: Literal["flight_recorder", "probe", "log"]
     calls: tuple[Call, ...] = ()
     groups: tuple[GroupLog, ...] = ()
     pending: tuple[Pending, ...] = ()
-    """In the order of issue, over all groups."""
+    """The unfinished operations in the order of issue, over all groups."""
     completion_known: bool = True
     """False where a device may still be working on operations that `pending` does not list."""
     order: bytes = b""
     """The last calls of all groups, sends and receives included, as `pack_calls` writes their places in `calls`."""
     generation: int | None = field(default=None, name="life")
-    """Higher for a rank that has called `init_process_group` again. Only its latest groups are listed."""
+    """A number that grows when the rank calls `init_process_group` again. Only its latest groups are listed."""
 
     def group(self, name: str) -> GroupLog | None:
         return next((log for log in self.groups if log.name == name), None)

@@ -12,6 +12,8 @@ from whyhang.model.process import Process
 from whyhang.model.ranks import parse_ranks
 
 _NO_SOURCE = Snippet("", 0, "")
+_MAX_ANCESTORS = 64
+"""A bound on the depth of a process tree, since saved evidence may hold a cycle of parents."""
 
 
 class Job:
@@ -62,16 +64,16 @@ class Job:
         return [] if process.pid is None else self._children.get((process.host, process.pid), [])
 
     def ancestry(self, process: Process) -> Iterator[Process]:
-        """The process, its parent, and so on."""
+        """Yield the process, its parent, and so on."""
         current: Process | None = process
-        for _ in range(64):
+        for _ in range(_MAX_ANCESTORS):
             if current is None:
                 return
             yield current
             current = self.find(current.host, current.parent)
 
     def rank_of(self, process: Process) -> int | None:
-        """A worker or child answers to the rank that started it."""
+        """Return the rank of a process, or of the one that started it."""
         if process.rank is not None:
             return process.rank
         return next((p.rank for p in self.ancestry(process) if p.rank is not None), None)

@@ -8,7 +8,7 @@ from whyhang.model.code import Frame, Stack
 from whyhang.model.record import Record
 
 COMPARED_WINDOWS = 24
-"""The latest spells, which are compared. Earlier ones are kept only for the picture, and ever fewer of them."""
+"""How many of the latest sample windows are compared. Earlier ones are kept for the picture, ever fewer of them."""
 Doing = Literal["", "collective", "backward", "sync", "loader", "thread", "child", "io", "gc"]
 """What a stack is inside. `sync` waits for a device, and `thread` for another thread."""
 Reason = Literal["", "loader", "thread", "child", "io", "gc", "core", "device"]
@@ -18,7 +18,7 @@ class SampleWindow(Record, frozen=True):
     """A few steps of one rank's training thread. Each plain number from `inside` on is a share of its length."""
 
     at_s: float
-    """Since the job was first seen to train."""
+    """The window's start, counted from when the job was first seen to train."""
     length_s: float
     samples: int
     iterations: int = field(name="turns")
@@ -26,23 +26,23 @@ class SampleWindow(Record, frozen=True):
     steps: int | None = None
     inside: dict[Doing, float] = {}
     calls: dict[str, float] | None = None
-    """By the kind of system call that it slept in: futex, io, child or sleep."""
+    """The shares by the kind of system call that it slept in: futex, io, child or sleep."""
     awaits_core: float = 0.0
     collecting: float = 0.0
-    """Garbage."""
+    """The share spent in garbage collection."""
     workers_busy: float | None = None
-    """Of its loader's workers, where they were sampled."""
+    """The share in which its loader's workers were busy, where they were sampled."""
     queued: float | None = None
-    """It had issued collectives that had not finished."""
+    """The share in which it had issued collectives that had not finished."""
     gpu_busy: float | None = None
     gpu_clock_mhz: int | None = None
 
 
 class Hotspot(Record, frozen=True):
-    """A place where time went, over the window."""
+    """A place where time went, over the sample windows that are compared."""
 
     stack: Stack
-    """Only the user's frames."""
+    """The user's frames of the stack."""
     doing: Doing
     where: Literal["trainer", "thread", "worker", "child"]
     share: float
@@ -52,12 +52,12 @@ class Pace(Record, frozen=True):
     rank: int
     world_size: int
     on_device: bool = False
-    """Its collectives are queued, so its host runs ahead."""
+    """Whether the rank's collectives are queued, so that its host runs ahead."""
     gpu: str | None = None
     windows: tuple[SampleWindow, ...] = field(default=(), name="spells")
     hotspots: tuple[Hotspot, ...] = field(default=(), name="spots")
     failure: str | None = None
-    """Why the last spell could not be sampled."""
+    """The reason why the last window could not be sampled."""
 
 
 class Straggler(Record, frozen=True):

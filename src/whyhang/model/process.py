@@ -12,7 +12,7 @@ SETTLED_S = 1.0
 """A thread that has stood still for this long was seen in the same wait at least twice."""
 HOUSEKEEPING_SHARE = 0.1
 HOUSEKEEPING_BYTES_PER_S = 256_000
-"""A monitor, a heartbeat or an uploader of metrics stays below this, and below that share of a core."""
+"""A monitor, a heartbeat or an uploader of metrics stays below this rate, and below `HOUSEKEEPING_SHARE` of a core."""
 
 
 class Activity(Record, frozen=True):
@@ -23,21 +23,21 @@ class Activity(Record, frozen=True):
     """The share of the window in which it ran or waited for a core."""
     wakeups: int = 0
     data_bytes: int = 0
-    """Moved through files, pipes and sockets, without log output."""
+    """Bytes moved through files, pipes and sockets, without log output."""
     still_for_s: float = 0.0
-    """Since it was last found asleep in a place where it had not been before."""
+    """Time since it was last found asleep in a place where it had not been before."""
     computed_ago_s: float | None = None
     moved_data_ago_s: float | None = None
     advanced_ago_s: float | None = None
-    """Since it was seen to get through a backward pass or a collective. These three are None if it never did."""
+    """Time since it got through a backward pass or a collective. Each `_ago_s` is None if that was never seen."""
     strained_ago_s: float | None = None
-    """Since it did more than a monitor does."""
+    """Time since it computed or moved more than housekeeping does."""
     paced: bool = False
-    """It has mostly been found asleep on a timer."""
+    """Whether the thread has mostly been found asleep on a timer."""
     has_moved: bool = False
-    """`still_for_s` counts from a new resting place, and not from when it was first seen."""
+    """Whether `still_for_s` counts from a new resting place, and not from when it was first seen."""
     turned_ago_s: float | None = None
-    """Since it came to a new turn of a loop that has an end."""
+    """Time since it began a new iteration of a loop that has an end."""
 
 
 class Syscall(Record, frozen=True):
@@ -47,36 +47,36 @@ class Syscall(Record, frozen=True):
                   "disk", "other"]  # fmt: skip
     timed: bool = False
     private: bool = False
-    """A futex that no other process can wake."""
+    """Whether it is a futex that no other process can wake."""
     files: tuple[str, ...] = ()
     """What it waits on, as procfs names it: `pipe:[12]`, `socket:[34]` or a path."""
     pid: int | None = None
     """The child waited for, or the holder of the file lock."""
     owner: int | None = None
-    """For a native mutex, the `Thread.tid` that holds it."""
+    """The `Thread.tid` that holds the native mutex which it waits for."""
     zeromq: bool = False
-    """It waits for ZeroMQ's own thread. `files` then has all that thread's connections, not only this socket's."""
+    """Whether it waits for ZeroMQ's own thread. `files` then has all that thread's connections, not one socket's."""
 
 
 class Lock(Record, frozen=True):
     """A lock that a thread holds or wants."""
 
     key: str
-    """Equal for the same lock within a process."""
+    """An identifier that is equal for the same lock within a process."""
     name: str
-    """As the source spells it."""
+    """The lock's name in the source."""
     frame: Frame
     exact: bool = False
-    """The probe saw the object. Otherwise it was matched by its name in the source."""
+    """Whether the probe saw the object. Otherwise it was matched by its name in the source."""
     reentrant: bool | None = None
     shared: bool = False
-    """Other processes can release it."""
+    """Whether other processes can release the lock."""
     owner: int | None = None
     """The `Thread.ident` that an RLock records."""
 
 
 class Thread(Record, frozen=True):
-    """Or one of asyncio's tasks."""
+    """A thread or an asyncio task."""
 
     stack: Stack = ()
     name: str | None = None
@@ -84,9 +84,9 @@ class Thread(Record, frozen=True):
     ident: int | None = None
     main: bool = False
     trains: bool = False
-    """It makes the optimizer steps. Where none is marked, the main thread stands in."""
+    """Whether the thread makes the optimizer steps. Where none is marked, the main thread stands in."""
     native: bool = False
-    """It runs no Python. Such threads are listed only if they work, or if the process has no others."""
+    """Whether the thread runs no Python. Such threads are listed only if they work, or if there are no others."""
     daemon: bool | None = None
     holds_gil: bool = False
     activity: Activity | None = None
@@ -98,14 +98,14 @@ class Thread(Record, frozen=True):
     peer: int | None = None
     """The global rank that its send or recv is with."""
     awaits_transfer: bool = False
-    """The probe saw it enter the wait of a send or recv."""
+    """Whether the probe saw it enter the wait of a send or recv."""
     quote: Quote | None = None
     has_deadline: bool = False
-    """The loader that it waits for was given a time-out."""
+    """Whether the loader that it waits for was given a time-out."""
     iterations: tuple[tuple[Frame, int], ...] = field(default=(), name="turns")
     """The head of each loop that counts, in the functions on its stack, and how far it has counted."""
     origin: Stack = ()
-    """Where it was started."""
+    """The stack from which the thread was started."""
     future_owners: tuple[int, ...] = field(default=(), name="owers")
     """The `ident`s of the threads and tasks that work on the future that it waits for. A loop's is its main task."""
     keys: tuple[str, ...] = ()
@@ -115,13 +115,13 @@ class Thread(Record, frozen=True):
     native_stack: tuple[tuple[str, str], ...] = ()
     """The function and the library of each native frame below its Python code, innermost first."""
     loop: int | None = None
-    """For a task, the `ident` of the thread that runs it. Its `activity` says only when it woke and moved."""
+    """The `ident` of the thread that runs this task. A task's `activity` says only when it woke and moved."""
     alike: int = 1
-    """For a task, how many wait in the same place. Only a few of those are listed."""
+    """The number of tasks that wait in the same place as this one. Only a few of those are listed."""
     sharers: tuple[int, ...] = ()
-    """For a task, the other tasks and threads whose code names the queue, event or future that it awaits."""
+    """The other tasks and threads whose code names the queue, event or future that this task awaits."""
     rests_in_loop: bool = False
-    """The probe saw that it is inside an event loop which has no frames of its own, and runs no task."""
+    """Whether the probe saw it inside an event loop which has no frames of its own, and runs no task."""
 
     @property
     def computes(self) -> bool:
@@ -132,29 +132,29 @@ class Error(Record, frozen=True):
     type: str
     message: str
     fate: Literal["caught", "parked", "ended_thread", "ended_task", "fatal"]
-    """A parked error is stored, to be raised later by whoever collects it."""
+    """What became of the error. A parked error is stored, to be raised later by whoever collects it."""
     stack: Stack = ()
-    """From where it was raised out to the start of the thread."""
+    """The frames from where it was raised out to the start of the thread."""
     caught_at: Frame | None = None
     thread: str | None = None
     ident: int | None = None
     time: float | None = None
-    """Of the last occurrence."""
+    """The wall time of the last occurrence."""
     count: int = 1
     step: int | None = None
     issued: dict[str, int] = {}
     """The last collective that each group had issued by then."""
     quote: Quote | None = None
     explicit: bool = False
-    """A `raise` statement made it, and not native code."""
+    """Whether a `raise` statement made it, and not native code."""
     by_signal: bool = False
-    """A handler for TERM, INT or HUP raised it."""
+    """Whether a handler for TERM, INT or HUP raised it."""
     chained: bool = False
-    """The error that the thread went down with was raised while it handled this one."""
+    """Whether the error that the thread went down with was raised while it handled this one."""
     during: Literal["", "waiting", "leaving"] = ""
-    """The thread was still handling it when it last waited, or when it left its group."""
+    """What the thread was doing while it still handled the error: its last wait, or leaving its group."""
     since: float | None = None
-    """When its last occurrence was first seen."""
+    """The time at which its last occurrence was first seen."""
 
 
 class OpenFile(Record, frozen=True):
@@ -165,14 +165,14 @@ class OpenFile(Record, frozen=True):
     reads: bool = False
     writes: bool = False
     peer: str | None = None
-    """For a socket, the other end's `socket:[inode]` if it is on this host."""
+    """The `socket:[inode]` of a socket's other end, if that is on this host."""
     address: str | None = None
-    """For a socket, the other end's address."""
+    """The address of a socket's other end."""
 
 
 class Exit(Record, frozen=True):
     status: int | None = None
-    """Negative for a signal; None where nobody told us."""
+    """The exit status: negative for a signal, and None where nobody told us."""
     time: float | None = None
     quote: Quote | None = None
 
@@ -182,7 +182,7 @@ class Rendezvous(Record, frozen=True):
 
     address: str | None = None
     local: bool | None = None
-    """Every member must be on this host: loopback, or a file on a local disk."""
+    """Whether every member must be on this host: loopback, or a file on a local disk."""
     joined: bool = False
     groups: tuple[str, ...] = ()
     """The members given to each `new_group` call so far, as `format_ranks` writes them."""
@@ -191,7 +191,10 @@ class Rendezvous(Record, frozen=True):
 
 
 class Process(Record, frozen=True):
-    """A rank is an optional label: many hangs are inside one process, and logs may name no process at all."""
+    """One process of a job.
+
+    A rank is an optional label: many hangs are inside one process, and logs may name no process at all.
+    """
 
     rank: int | None = None
     world_size: int | None = None
@@ -204,19 +207,19 @@ class Process(Record, frozen=True):
     python: bool = True
     probed: bool = False
     finished: bool = False
-    """Its program has returned, though the process may live on."""
+    """Whether its program has returned, though the process may live on."""
     forked: bool = False
-    """It began as a copy of its parent, locks included."""
+    """Whether the process began as a copy of its parent, locks included."""
     replaceable: bool = False
-    """An elastic launcher will start it again if it fails."""
+    """Whether an elastic launcher will start it again if it fails."""
     uses_gpu: bool | None = None
     devices: tuple[int, ...] = ()
     """The physical GPUs that it uses. Empty where that is not known."""
     out_of_memory_count: int | None = None
-    """From torch's CUDA allocator, in older saved evidence. Asking the allocator can freeze a process."""
+    """The CUDA allocator's count of failures, in older saved evidence only: asking for it can freeze a process."""
     age_s: float | None = None
     gpu_worked_ago_s: float | None = None
-    """Since its GPU was seen to compute, or to be given new work."""
+    """Time since its GPU was seen to compute, or to be given new work."""
     step: int | None = None
     batches: int | None = None
     passes: int | None = None
@@ -227,16 +230,16 @@ class Process(Record, frozen=True):
     errors: tuple[Error, ...] = ()
     files: tuple[OpenFile, ...] = ()
     environment: dict[str, str] = {}
-    """Only variables on the allow-list."""
+    """The environment variables that are on the allow-list."""
     versions: dict[str, str] = {}
-    """Of Python and of the packages that it has imported."""
+    """The versions of Python and of the packages that it has imported."""
     handles: tuple[int, ...] = ()
     """The signals that it has a handler for."""
     tasks: tuple[Thread, ...] = ()
     actor: str | None = None
-    """Its id, if it is a Ray actor."""
+    """The id of the Ray actor that the process is."""
     communicates: bool = False
-    """It is in a process group, and has not said as which rank."""
+    """Whether the process is in a process group, and has not said as which rank."""
     steps_ahead: int = 0
     """How many of its steps the host made after it had queued the oldest operation that its GPU has not finished."""
 

@@ -4,7 +4,7 @@ import functools
 import re
 
 _MAX_NAME = 200
-"""Of a longer run of letters, only the end is read as a name."""
+"""The longest name. Only the end of a longer run of letters is read."""
 _STEMS = ("token", "secret", "pass", "pw", "cred", "auth", "key", "login", "cookie", "bearer")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _IN_ANY_WORD = re.compile(
@@ -13,7 +13,7 @@ _IN_ANY_WORD = re.compile(
 )
 _WHOLE_WORDS = frozenset({"pwd", "pw", "creds", "bearer", "cookie", "cookies"})
 _OF_ACCESS = frozenset({"api", "access", "auth", "private", "account", "wandb", "hf", "hub"})
-"""After one of these, a key or a token is a credential in the plural too, and whatever follows."""
+"""Words after which a key or a token is a credential in the plural too, and whatever follows."""
 _KINDS_OF_TOKEN = re.compile(
     r"pad|padding|eos|bos|eot|eod|unk|sep|cls|mask|special|start|end|stop|next|prev|first|last|per|each|max|min|num"
     r"|image|video|audio|vision|class|prompt|input|output|target|blank|sentinel|placeholder|draft|sampled|predicted"
@@ -30,18 +30,18 @@ _KINDS_OF_PASS = re.compile(r"forward|backward|fwd|bwd|first|second|last|single|
 
 
 def may_name_a_credential(text: str) -> bool:
-    """A quick look, which most text fails."""
+    """Whether text has the stem of a credential's name. This test is quick, and most text fails it."""
     lowered = text.lower()
     return any(stem in lowered for stem in _STEMS)
 
 
 def is_credential(name: str) -> bool:
-    """For a name in code or in a message, in snake case, in camel case or with hyphens."""
+    """Whether a name in code or in a message, in snake case, in camel case or with hyphens, is a credential's."""
     return _is_credential(name[-_MAX_NAME:])
 
 
 def is_credential_setting(name: str) -> bool:
-    """For an option or an environment variable, where a bare `key` is one too. A notifier's URL holds a token."""
+    """Whether an option or an environment variable holds a credential, as a bare `key` and a notifier's URL do."""
     if name in ("PWD", "OLDPWD"):
         return False
     return is_credential(name) or bool(re.search(r"^-*(?:key|pass)$|(?:^|[-_])notify(?:.command)?$", name, re.I))

@@ -9,7 +9,7 @@ _BODY = (
     r"(?P<body>(?:[^\"'\\]+|\\.?|(?!(?P=quote))[\"'])*)"
     r"(?P<close>(?P=quote)?)"
 )
-"""It always matches, and so never backtracks. A string that was cut short runs to the end."""
+"""A quoted string, or one that was cut short. The pattern always matches, and so never backtracks."""
 _PREFIX = r"(?:[rbuf]|r[bf]|[bf]r)"
 _IN_SOURCE = re.compile(rf"(?P<comment>#[^\n]*)|(?P<prefix>(?<!\w){_PREFIX})?{_BODY}", re.I | re.S)
 # An apostrophe opens no string. Nor does the quote that `subprocess` puts around a list: Command '['ls', '-l']'.
@@ -29,7 +29,7 @@ _FIELD = re.compile(r"((?<!\{)\{[A-Za-z_][^{}\"']*\})")
 
 
 def hide_in_source(code: str) -> str:
-    """Its comment goes too, where an old password is often kept."""
+    """Hide the strings of a line of code, and its comment, where an old password is often kept."""
     return _IN_SOURCE.sub(lambda match: f"# {HIDDEN}" if match["comment"] else _hidden(match), code)
 
 
@@ -38,7 +38,8 @@ def hide_in_prose(line: str) -> str:
 
 
 def _hidden(string: re.Match[str]) -> str:
-    prefix, body = string["prefix"] or "", string["body"]
+    prefix = string["prefix"] or ""
+    body = string["body"]
     if _HARMLESS.fullmatch(body) or _only_names_something(string):
         return string[0]
     # The fields of an f-string are code, and may be where the line waits.
@@ -48,7 +49,7 @@ def _hidden(string: re.Match[str]) -> str:
 
 
 def _only_names_something(string: re.Match[str]) -> bool:
-    """A key of a dictionary, an environment variable, or the file of a traceback's frame."""
+    """Whether a string is a key of a dictionary, an environment variable, or the file of a traceback's frame."""
     before = string.string[max(string.start() - _NEAR, 0) : string.start()]
     after = string.string[string.end() : string.end() + _NEAR]
     if before.endswith("File ") and after.startswith(", line "):

@@ -10,9 +10,9 @@ from whyhang.model.secret_names import is_credential, is_credential_setting, may
 from whyhang.model.secret_strings import HIDDEN, hide_in_prose, hide_in_source
 
 _SHORTEST_KNOWN = 6
-"""A shorter value would be found in ordinary words."""
+"""The shortest secret that is hidden by its value. A shorter one would be found in ordinary words."""
 _COMMON_VALUES = ("password", "secret")
-"""As a value they guard nothing, and hiding them everywhere would hide the names by which other secrets are found."""
+"""Values that guard nothing. Hiding them everywhere would hide the names by which other secrets are found."""
 
 _IN_URL = r"(?:(?!://)[^\s\"'])"
 _SHAPES = [
@@ -30,16 +30,16 @@ _SHAPES = [
 _URL = re.compile(r"(://[^\s?\"']*)(\?[^\s\"']+)?")
 
 _NAME = re.compile(r"(?:\b(?i:per|next|each|first|last|api|access|private) )?[\w-]+")
-"""With the word that says, in a sentence, what kind of token or key is meant."""
+"""A name, with the word that says, in a sentence, what kind of token or key is meant."""
 _LOGIN = re.compile(r"(?:\b|_)(?:login|authenticate)\(")
 _QUOTED = r"[bru]?\\?(?P<quote>[\"'])(?P<quoted>(?:[^\"'\\\n]+|\\.|(?!(?P=quote))[\"'])*)"
 _NO_VALUE = r"[=<\s]|[\w.]{1,80}[(\[]|(?:str|bytes|None|True|False)\b"
-"""A call or a subscript is none: `token = queue.get()` is a line that a report must be able to show."""
+"""What is no secret's value, such as a call: `token = queue.get()` is a line that a report must be able to show."""
 _ASSIGNED = re.compile(
     rf"\\?[\"']?\]?[ \t]{{0,40}}[=:][ \t]{{0,40}}(?:{_QUOTED}|(?!{_NO_VALUE})(?P<bare>[^\s\"',;)]+))"
 )
 _MENTIONED = re.compile(r" (?:(?:is|was|provided|given):? )?(?=[a-z_-]{0,64}\d)(?P<bare>[a-z][^\s\"',;)]{7,})", re.I)
-"""As in "wrong password hunter2024". The digit tells it from the next word of the sentence."""
+"""A value in a sentence, as in "wrong password hunter2024". The digit tells it from the next word of the sentence."""
 _AFTER_A_FLAG = re.compile(rf"(?:[\"'],\s{{0,40}}|[ \t]{{1,40}})(?![\"']?--)(?:{_QUOTED}|(?P<bare>[^\s\"']+))")
 _JOINED_IN_A_LIST = re.compile(r"=(?P<bare>[^\"'\n]+)")
 _NUMBER = re.compile(r"\s{0,40}(?::\s?int\s?)?==?\s{0,40}(?P<bare>\d{4,})")
@@ -60,7 +60,7 @@ _Span = tuple[int, int]
 
 
 def scrub(text: str, known: Iterable[str] = ()) -> str:
-    """For messages and commands. Hides what looks or is named like a credential, and every value in `known`."""
+    """Hide what looks or is named like a credential in a message or a command, and every value in `known`."""
     text = _hide_shapes(text, known)
     if not may_name_a_credential(text):
         return text
@@ -71,7 +71,7 @@ def scrub(text: str, known: Iterable[str] = ()) -> str:
 
 
 def scrub_source(code: str, known: Iterable[str] = ()) -> str:
-    """For a line of Python, or one statement over several. Its names stay: a secret there is a literal."""
+    """Hide the credentials in a line or a statement of Python. Its names stay: a secret there is a literal."""
     if may_name_a_credential(code) and _names_a_credential(code, flags_count=True):
         code = hide_in_source(_hide(code, _named_numbers(code)))
     return _hide_shapes(code, known)
@@ -87,7 +87,8 @@ def _hide_shapes(text: str, known: Iterable[str]) -> str:
 
 
 def _hide(text: str, spans: Iterable[_Span]) -> str:
-    kept, done = [], 0
+    kept = []
+    done = 0
     for start, end in spans:
         kept.append(text[done:start])
         done = end
@@ -95,7 +96,7 @@ def _hide(text: str, spans: Iterable[_Span]) -> str:
 
 
 def _names_a_credential(line: str, flags_count: bool) -> bool:
-    """In a command, a flag says which word is the secret, so the others can stay."""
+    """Whether a line names a credential. A command's flag says which word is the secret, so the others can stay."""
     names = (name[0] for name in _NAME.finditer(line))
     return bool(_LOGIN.search(line)) or any(
         is_credential_setting(name) and flags_count if name.startswith("-") else is_credential(name) for name in names
@@ -113,7 +114,9 @@ def _named_values(text: str) -> Iterator[_Span]:
 
 
 def _value_of(name: re.Match[str]) -> re.Match[str] | None:
-    text, end, is_flag = name.string, name.end(), name[0].startswith("-")
+    text = name.string
+    end = name.end()
+    is_flag = name[0].startswith("-")
     if not (is_credential_setting(name[0]) if is_flag else is_credential(name[0])):
         return None
     if not is_flag:

@@ -1,6 +1,5 @@
 """The evidence file: versioned JSON, written atomically."""
 
-import contextlib
 import functools
 import os
 import tempfile
@@ -11,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from whyhang.model.code import Frame, Stack
+from whyhang.model.debugging import suppressed
 from whyhang.model.errors import InputError
 from whyhang.model.evidence import Evidence
 from whyhang.model.history import Call, History, unpack_calls
@@ -29,14 +29,14 @@ class _Header(msgspec.Struct):
 
 
 class _File(_Header):
-    """Ranks mostly run the same code and make the same calls, so each stack and table is stored, and decoded, once."""
+    """The file's contents. Ranks mostly make the same calls, so each stack and table is stored, and decoded, once."""
 
     evidence: Evidence
     stacks: list[msgspec.Raw]
     call_tables: list[msgspec.Raw]
-    """Each a list of calls without their stacks, paired with places in `stacks`."""
+    """Lists of calls without their stacks, paired with places in `stacks`."""
     places: list[tuple[list[int], int, int]]
-    """For each process: its threads' stacks, its table of calls, and the table of its pending calls."""
+    """Each process's places in those lists: its threads' stacks, its table of calls, and the table of its pending calls."""
 
 
 def encode(evidence: Evidence) -> bytes:
@@ -95,7 +95,7 @@ def decode(data: bytes, name: str) -> Evidence:
 
 
 class _Stacks:
-    """Hashed by identity, which is what makes it a cheap key."""
+    """A file's stacks, hashed by identity, which is what makes it a cheap key."""
 
     def __init__(self, items: list[Stack]) -> None:
         self.items = items
@@ -145,13 +145,13 @@ def save(evidence: Evidence, path: Path) -> None:
 
 
 def is_appended_to(path: Path) -> bool:
-    """Pipes and devices, such as /dev/stdout, are written in place."""
+    """Whether a path is a pipe or a device, such as /dev/stdout, which is written in place."""
     is_special = os.path.exists(path) and not os.path.isfile(path)
     return is_special or path.is_relative_to("/dev/fd") or path.parent == Path("/dev")
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
-    """A reader sees the old file or the new one."""
+    """Write a file so that a reader sees the old one or the new one."""
     if is_appended_to(path):
         with path.open("ab") as stream:
             stream.write(data)
@@ -165,6 +165,6 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
                 os.fchmod(descriptor, mode)
         os.replace(temporary, target)
     except BaseException:
-        with contextlib.suppress(OSError):
+        with suppressed(OSError):
             os.unlink(temporary)
         raise

@@ -7,12 +7,12 @@ from itertools import chain
 
 
 def saved_text(head: bytes, rest: Iterable[bytes] = ()) -> Iterator[str]:
-    """A file as an editor or a shell saved it: UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    """Decode a file as an editor or a shell saved it: UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     return codecs.iterdecode(chain([head], rest), json.detect_encoding(head), "replace")
 
 
 def as_text(data: bytes | bytearray) -> str:
-    """For what is UTF-8 by its nature: procfs, and the output of our own commands."""
+    """Decode what is UTF-8 by its nature: procfs, and the output of our own commands."""
     return data.decode(errors="replace")
 
 
@@ -21,5 +21,5 @@ def as_bytes(text: str, encoding: str = "utf-8") -> bytes:
 
 
 def valid(text: str) -> str:
-    """Without the lone surrogates that Python makes of bad bytes in a name, and that JSON forbids."""
+    """Replace the lone surrogates that Python makes of bad bytes in a name, and that JSON forbids."""
     return as_text(as_bytes(text))
