@@ -28,7 +28,7 @@ class Call(Record, frozen=True):
     """One kind of call: an operation on a tensor of some shape, from some place."""
 
     op: str
-    """The operation, as in `torch.distributed`: all_reduce, all_gather, reduce_scatter, broadcast, barrier, send, recv, ..."""
+    """The operation, as in `torch.distributed`: all_reduce, all_gather, broadcast, barrier, send, recv, ..."""
     shape: tuple[int, ...] | None = None
     """The input's shape. Several tensors count as one flat one."""
     dtype: str | None = None

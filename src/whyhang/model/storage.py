@@ -36,7 +36,7 @@ class _File(_Header):
     call_tables: list[msgspec.Raw]
     """Lists of calls without their stacks, paired with places in `stacks`."""
     places: list[tuple[list[int], int, int]]
-    """Each process's places in those lists: its threads' stacks, its table of calls, and the table of its pending calls."""
+    """Each process's places in those lists: its threads' stacks, its table of calls, and that of its pending calls."""
 
 
 def encode(evidence: Evidence) -> bytes:

@@ -10,7 +10,8 @@ _NAME_PREFIX = "whyhang:"
 _NAME_BYTES = 16
 _COUNTS_IN_A_NAME = 16**7
 """Seven hexadecimal digits fit between the prefix and the closing zero."""
-_PR_SET_NAME, _PR_GET_NAME = 15, 16
+_PR_SET_NAME = 15
+_PR_GET_NAME = 16
 _STATUS_BYTES = 320
 
 
@@ -28,7 +29,7 @@ def write_status(status: Json) -> bool:
 
 
 class ThreadName:
-    """Of the probe's own thread, which alone may use this. Setting it takes no disk and no descriptor."""
+    """The name of the probe's thread, which alone may use this. Setting it takes no disk and no descriptor."""
 
     def __init__(self) -> None:
         self._usual = ctypes.create_string_buffer(_NAME_BYTES)

@@ -17,11 +17,13 @@ _BROADCASTS = (
 
 class _Model:
     def __init__(self, group: Any, gradients: Unseen) -> None:
-        self.group, self.gradients, self.rebuilt = weakref.ref(group), gradients, False
+        self.group = weakref.ref(group)
+        self.gradients = gradients
+        self.rebuilt = False
 
 
 _models: Dict[int, _Model] = {}
-"""By the `id` of their reducers."""
+"""The DDP models, by the `id` of their reducers."""
 _armed: Optional[_Model] = None
 
 
@@ -52,11 +54,12 @@ def _record(model: _Model, op: str, counts: bool) -> Optional[Entry]:
 
 
 def reduction_in_backward() -> Optional[Entry]:
-    """For the backward pass that is about to begin."""
+    """Return an entry for the reduction of the backward pass that is about to begin."""
     global _armed
     if _armed is None:
         return None
-    model, _armed = _armed, None
+    model = _armed
+    _armed = None
     entry = _record(model, "all_reduce", True)
     if entry is not None:
         entry.presumed = True
@@ -64,7 +67,7 @@ def reduction_in_backward() -> Optional[Entry]:
 
 
 def _watch_reducers(kind: type) -> None:
-    """Only once a model needs it, since these are called in every step."""
+    """Hook the reducers. That waits until a model needs it, since they are called in every step."""
 
     def preparing(original: Function) -> Function:
         def prepare_for_backward(self: Any, *args: Any) -> Any:

@@ -23,7 +23,7 @@ def _cuda() -> Any:
 
 @harmless
 def note_devices() -> None:
-    """For the job's own threads. In a container, NVML's pids do not show which GPU is whose, but a UUID does."""
+    """Note the GPUs' UUIDs, on a thread of the job's. In a container, NVML's pids do not show which GPU is whose."""
     cuda = _cuda()
     has_context = getattr(sys.modules["torch"]._C, "_cuda_hasPrimaryContext", None)
     if cuda is None or has_context is None or STATE.capturing:
@@ -31,7 +31,8 @@ def note_devices() -> None:
     used = (cuda.get_device_properties(index) for index in range(cuda.device_count()) if has_context(index))
     uuids = [str(device.uuid) for device in used if hasattr(device, "uuid")]  # From torch 2.5.
     if uuids != STATE.devices:
-        STATE.devices, STATE.unsaved = uuids, True
+        STATE.devices = uuids
+        STATE.unsaved = True
 
 
 class Resumptions:
@@ -48,7 +49,8 @@ class Resumptions:
     def count(self) -> Optional[int]:
         if _cuda() is None or STATE.trainer != threading.main_thread().ident:
             return None
-        libc, value = ctypes.PyDLL(None), ctypes.c_int()
+        libc = ctypes.PyDLL(None)
+        value = ctypes.c_int()
         if self._semaphore is None:
             libc.calloc.restype = ctypes.c_void_p
             self._semaphore = ctypes.c_void_p(libc.calloc(1, _SEMAPHORE_BYTES))  # Never freed: a call may be pending.

@@ -92,7 +92,8 @@ def uncaught_error() -> Optional[BaseException]:
     `sys.last_value` does not say so. Notebooks, test runners and any C call of `PyErr_Print` set it and go on, as
     NumPy's `import_array` does. Only the error that ends the program has come through the outermost frame.
     """
-    error, entry = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+    error = getattr(sys, "last_value", None)
+    entry = getattr(sys, "last_traceback", None)
     if error is None or hasattr(sys, "ps1"):  # The interactive prompt outlives its errors.
         return None
     if entry is None:  # A program that does not compile never has a frame.
@@ -185,7 +186,9 @@ def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
         if entry is not None:
             if entry["site"] == site:  # The frames further out see the same error again.
                 entry["count"] += 1
-                entry["time"], entry["step"], STATE.unsaved = time.time(), STATE.steps, True
+                entry["time"] = time.time()
+                entry["step"] = STATE.steps
+                STATE.unsaved = True
             return
         entry = record_errors(error, "caught", sys._getframe(2))
         if entry is not None:
@@ -210,7 +213,7 @@ def _is_memory(error: BaseException) -> bool:
 
 
 def _monitor_raises(callback: Function) -> bool:
-    """In place of any earlier callback of ours. False before Python 3.12, or if others have taken both free ids."""
+    """Make this our one callback for raises. Returns False before Python 3.12, or if both free ids are taken."""
     monitoring = getattr(sys, "monitoring", None)
     usable = [tool for tool in (4, 3) if monitoring and monitoring.get_tool(tool) in (None, "whyhang")]
     if not monitoring or not usable:
@@ -234,7 +237,7 @@ def _on_raise_without_torch(code: CodeType, offset: int, error: BaseException) -
 
 @harmless
 def watch_troubled_tasks() -> None:
-    """With torch, `watch_caught_errors` fills `TROUBLED_TASKS`. A driver or a server needs that too."""
+    """Fill `TROUBLED_TASKS` in a process without torch, such as a driver or a server."""
     if sys.version_info >= (3, 14) and not STATE.has_torch and _monitor_raises(_on_raise_without_torch):
         atexit.register(stop_watching_caught_errors)
 

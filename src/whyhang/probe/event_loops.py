@@ -21,7 +21,7 @@ class _Countdown:
     """Has the probe start answering, unless the loop ends first. Then its thread ends too, so that a fork sees none."""
 
     spent_s = 0.0
-    """By all the loops that have ended."""
+    """The time spent by all the loops that have ended."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -47,12 +47,12 @@ class _Countdown:
 
 
 _countdowns: Dict[int, _Countdown] = {}
-"""By the thread that runs the loop."""
+"""Each loop's countdown, by the thread that runs it."""
 
 
 @harmless
 def note_loop(loop: Optional[Any]) -> None:
-    """This thread starts to run `loop`. With None, it has stopped."""
+    """Note that this thread starts to run `loop`, or with None that it has stopped."""
     thread = _thread.get_ident()
     countdown = _countdowns.pop(thread, None)
     if countdown is not None:

@@ -19,7 +19,7 @@ from .state import FOLDER, STATE, is_switched_on, torch_version, write
 
 _DUMPERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 HOOKED_NCCL = ("nccl2", "nccl-lazy")
-"""Their hook sees each operation finish. For other backends it may retire an entry as soon as it is issued."""
+"""Backends whose hook sees each operation finish. For others it may retire an entry as soon as it is issued."""
 # Each with its name up to torch 2.7, and from 2.8, which warns about the old one.
 _SIZES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")
 _PREFIXES = ("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", "TORCH_FR_DUMP_TEMP_FILE")
@@ -43,7 +43,10 @@ def _dumpers() -> Dict[str, Any]:
 
 
 def _blocks_in_waits() -> bool:
-    """From torch 2.6 that mode has no watchdog to retire entries, and the old backend's outlive their CUDA events."""
+    """Whether NCCL's waits block.
+
+    From torch 2.6 that mode has no watchdog to retire entries, and the old backend's outlive their CUDA events.
+    """
     return is_switched_on("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 
@@ -165,7 +168,8 @@ def save(hung: bool, old_nccl: bool) -> List[str]:
 @contextlib.contextmanager
 def _without_inductor() -> Iterator[None]:
     """To name frames, torch asks whether it has `_inductor`, and asking imports it: 2 s and 70 MB."""
-    namespace, us = vars(sys.modules["torch"]), threading.get_ident()
+    namespace = vars(sys.modules["torch"])
+    us = threading.get_ident()
     original = namespace.get("__getattr__")
     if original is None:
         yield

@@ -18,7 +18,7 @@ _OBJECTS = ctypes.cast(_WORD, ctypes.POINTER(ctypes.py_object))
 
 
 class _InterpreterFrame(ctypes.Structure):
-    """From `pycore_frame.h` of CPython 3.11."""
+    """The start of an interpreter frame, from `pycore_frame.h` of CPython 3.11."""
 
     _fields_ = (
         ("pointers", ctypes.c_void_p * 8),
@@ -42,7 +42,7 @@ def variables_of(frame: FrameType) -> Dict[str, Any]:
 
 
 def _names_of(code: CodeType) -> Tuple[str, ...]:
-    """In the order of their slots. From Python 3.11, an argument that is a cell has one slot and not two."""
+    """Return the variables in the order of their slots. From Python 3.11, an argument that is a cell has one slot."""
     names = code.co_varnames + code.co_cellvars + code.co_freevars
     return tuple(dict.fromkeys(names)) if sys.version_info >= (3, 11) else names
 

@@ -34,13 +34,20 @@ def _note_rendezvous(function: Function, args: Any, kwargs: Json) -> None:
     given = _arguments(function, args, kwargs)
     STATE.rank = _number(given.get("rank"), "RANK")
     STATE.world_size = _number(given.get("world_size"), "WORLD_SIZE")
-    STATE.trainer, STATE.joined, STATE.lost_count = threading.get_ident(), False, False
-    STATE.new_groups, STATE.members, STATE.came_at = [], {}, time.time()
-    STATE.generation, STATE.captured_collectives = STATE.generation + 1, False
+    STATE.trainer = threading.get_ident()
+    STATE.joined = False
+    STATE.lost_count = False
+    STATE.new_groups = []
+    STATE.members = {}
+    STATE.came_at = time.time()
+    STATE.generation += 1
+    STATE.captured_collectives = False
     recorder.RECORDER.reset()
-    address, store = given.get("init_method") or "env://", given.get("store")
+    address = given.get("init_method") or "env://"
+    store = given.get("store")
     if store is not None:
-        path, host = getattr(store, "path", None), getattr(store, "host", None)
+        path = getattr(store, "path", None)
+        host = getattr(store, "host", None)
         address = f"file://{path}" if path else f"tcp://{host}:{store.port}" if host else None
     elif address.startswith("env://"):
         address = "tcp://{}:{}".format(os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"))
@@ -53,7 +60,11 @@ def _note_rendezvous(function: Function, args: Any, kwargs: Json) -> None:
 
 @harmless
 def _note_arrival(c10d: Any) -> None:
-    STATE.rank, STATE.world_size, STATE.joined = c10d.get_rank(), c10d.get_world_size(), True
+    rank = c10d.get_rank()
+    world_size = c10d.get_world_size()
+    STATE.rank = rank
+    STATE.world_size = world_size
+    STATE.joined = True
     STATE.joined_at = time.time()
     STATE.members.setdefault("0", list(range(STATE.world_size or 0)))
     time_collections()

@@ -9,7 +9,7 @@ class Due(NamedTuple):
     callback: Any
     arguments: Tuple[Any, ...]
     when: Optional[float]
-    """For a timer, by the loop's clock."""
+    """The time at which a timer is due, by the loop's clock."""
 
 
 def due_calls(loop: Any) -> List[Due]:

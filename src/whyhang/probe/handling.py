@@ -9,12 +9,13 @@ from .patching import Function, harmless
 from .state import STATE
 
 _MAX_COLLECTIVES = 8
-"""After more, or after a step, the job is simply running inside a handler."""
+"""The most collectives in a clean-up. After more, or after a step, the job is simply running inside a handler."""
 
 
 @harmless
 def note_handling(error: Optional[BaseException], during: str, thread: int, collectives: int) -> None:
-    seen, progress = STATE.handling.get(thread), (STATE.steps, STATE.backwards)
+    seen = STATE.handling.get(thread)
+    progress = (STATE.steps, STATE.backwards)
     if seen is not None and seen["id"] != id(error):
         # An error that is replaced by one raised in its own clean-up is still the first thing that went wrong.
         if error is None or id(error.__context__) != seen["id"]:
@@ -35,7 +36,8 @@ def note_handling(error: Optional[BaseException], during: str, thread: int, coll
 
 def _mark(entry: Any, during: str) -> None:
     if entry is not None and entry["during"] != during:
-        entry["during"], STATE.unsaved = during, True
+        entry["during"] = during
+        STATE.unsaved = True
         if during and entry["count"] <= _MAX_COLLECTIVES:  # Peers may fail, and end us, before the next tick.
             STATE.save()
 

@@ -73,7 +73,8 @@ def _note_step() -> None:
     if is_asked and _is_nested(sys._getframe(3)):  # Past the guard and the hook, to the caller of the hook.
         STATE.nests_optimizers = True
         return
-    STATE.steps, STATE.trainer = steps + 1, threading.get_ident()
+    STATE.steps = steps + 1
+    STATE.trainer = threading.get_ident()
     STATE.step_times.append(time.time())
     if not steps & (steps + 1):  # At each power of two.
         note_devices()
@@ -125,7 +126,8 @@ def _is_a_side_thread() -> bool:
 
 @harmless
 def _note_side_batches() -> None:
-    thread, counts = threading.get_ident(), STATE.side_batches
+    thread = threading.get_ident()
+    counts = STATE.side_batches
     counts[thread] = counts.get(thread, 0) + 1
     if not counts[thread] & (counts[thread] - 1):
         note_devices()

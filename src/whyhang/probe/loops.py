@@ -10,7 +10,7 @@ from .errors import is_users
 from .frame_locals import variables_of
 
 _Names = Dict[int, List[Tuple[str, ...]]]
-"""By line, variables, each with the attributes that are read from it."""
+"""The variables of each line, each with the attributes that are read from it."""
 
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
 _VALUES = (int, float, str, bytes)
@@ -22,7 +22,7 @@ _HANDS_OUT_ITEMS = ("futures/thread.py", "futures/process.py", "multiprocessing/
 
 
 def loop_marks_in(frame: types.FrameType) -> List[Any]:
-    """For each line that may be the head of a loop, a number that changes as the loop gets on.
+    """Return, for each line that may be the head of a loop, a number that changes as the loop gets on.
 
     Bytecode does not tell a `while` from an `if`. The supervisor does that, from the source.
     """
@@ -66,7 +66,7 @@ def _look_up(variables: Any, name: Tuple[str, ...]) -> Any:
 
 
 def _identity(item: Any) -> Any:
-    """Of the item that a `for` has taken. A new object may get the last one's address, so its contents count too."""
+    """Identify the item that a `for` has taken. A new object may get the last one's address, so contents count too."""
     if type(item) in _VALUES:
         return item
     parts = item[:_MAX_PARTS] if type(item) in (tuple, list) else ()
@@ -76,7 +76,7 @@ def _identity(item: Any) -> Any:
 
 
 def _amount(value: Any) -> Any:
-    """Of what a `while` tests: a count, or the length of a list of things to do."""
+    """Measure what a `while` tests: a count, or the length of a list of things to do."""
     if type(value) is int:
         return value
     return len(value) if type(value) in _CONTAINERS else 0
@@ -89,9 +89,12 @@ def _names_of(code: types.CodeType) -> Tuple[_Names, _Names]:
     targets: _Names = {}
     read: _Names = {}
     with_a_test = set()
-    line, head, follows_a_name = 0, None, False
+    line = 0
+    head = None
+    follows_a_name = False
     for instruction in dis.get_instructions(code):
-        operation, argument = instruction.opname, instruction.argval
+        operation = instruction.opname
+        argument = instruction.argval
         line = starts.get(instruction.offset) or line
         names = argument if isinstance(argument, tuple) else (argument,)  # From 3.13, two at once.
         if head is not None and operation.startswith("STORE_"):

@@ -26,7 +26,7 @@ def replace(owner: Any, name: str, make: Callable[[Function], Function]) -> None
 
 
 def harmless(function: F) -> F:
-    """For what the probe does on the job's threads: a failure switches that part off and becomes a gap."""
+    """Guard what the probe does on the job's threads: a failure switches that part off and becomes a gap."""
     part = function.__name__.strip("_").replace("_", " ")
 
     def guarded(*args: Any) -> Any:

@@ -46,7 +46,10 @@ class Log:
     """One backend of one group. Each numbers its collectives for itself."""
 
     def __init__(self, name: str, group: str, backend: str, trials: int) -> None:
-        self.name, self.group, self.backend, self.trials = name, group, backend, trials
+        self.name = name
+        self.group = group
+        self.backend = backend
+        self.trials = trials
         self.issued = 0
         self.recent: Deque[Any] = collections.deque(maxlen=RING)
         self.used = False
@@ -58,7 +61,9 @@ class Entry:
     """An operation. Inside `with`, the thread waits in it."""
 
     def __init__(self, log: Log, op: str) -> None:
-        self.log, self.op, self.time = log, op, time.time()
+        self.log = log
+        self.op = op
+        self.time = time.time()
         self.peer: Optional[int] = None
         self.seq: Optional[int] = None
         self.call: Any = None
@@ -96,7 +101,7 @@ class Recorder:
 
     def reset(self) -> None:
         self.groups: "weakref.WeakKeyDictionary[Any, Dict[str, Log]]" = weakref.WeakKeyDictionary()
-        """By type of device."""
+        """Each group's logs, by type of device."""
         self.logs: Dict[str, Log] = {}
         self.waits: Dict[int, Entry] = {}
         self.on_device = False
@@ -126,10 +131,12 @@ class Recorder:
     def adopt(self, group: Any) -> Optional[Dict[str, Log]]:
         """`split_group` and its like make groups out of sight, but torch lists them all (1.3 to 2.16)."""
         c10d = sys.modules["torch.distributed.distributed_c10d"]
-        name, places = c10d._pg_names.get(group), c10d._pg_group_ranks.get(group)
+        name = c10d._pg_names.get(group)
+        places = c10d._pg_group_ranks.get(group)
         if name is None or not places:
             return None
-        STATE.members[name], STATE.unsaved = sorted(places, key=places.get), True
+        STATE.members[name] = sorted(places, key=places.get)
+        STATE.unsaved = True
         return self.add(group, name, str(c10d._pg_map[group][0]).lower())
 
     def issue(self, group: Any, op: str, data: Any, peer: Any, counts: bool) -> Optional[Entry]:
@@ -198,7 +205,7 @@ class Recorder:
         return self._works.pop(id(work), None)
 
     def first_calls(self) -> Dict[int, float]:
-        """By thread, the wall time at which it began a group's first call, if it is still in it."""
+        """Return the wall time at which each thread that is in a group's first call began it."""
         return {thread: entry.time for thread, entry in list(self.waits.items()) if entry.is_first}
 
     def snapshot(self) -> Json:
@@ -225,7 +232,7 @@ RECORDER = Recorder()
 
 
 def _name_of(backend: Any) -> str:
-    """Its own word: one that is registered under another name may be gloo."""
+    """Return a backend's own name: one that is registered under another name may be gloo."""
     try:
         return str(backend.name()).lower()
     except RuntimeError:  # A backend need not have a name.

@@ -23,7 +23,7 @@ from .threads import describe_threads, frames_of_threads
 TICK_S = 0.5
 _SUPERVISOR = "/proc/" + os.environ.get("WHYHANG_PROBE_SUPERVISOR", "0")
 _SETTLING_S = 0.5
-"""After this long, a thread that makes a group or its first call is taken to be waiting for other ranks."""
+"""The time after which a thread that makes a group or its first call is taken to be waiting for other ranks."""
 
 
 class _Reporter:
@@ -72,7 +72,7 @@ class _Reporter:
             _attempt("facts", STATE.save)
 
     def _follow_the_main_thread(self) -> None:
-        """Its death is the process's, unless another thread goes on training."""
+        """Take the main thread's death for the process's, unless another thread goes on training."""
         if self._work_at_death is None and uncaught_error() is not None:
             self._work_at_death = _work()
             self._death = record_errors(uncaught_error(), "fatal", None, threading.main_thread().ident)
@@ -102,9 +102,11 @@ class _Reporter:
             return
         if counters.write_status(status):
             STATE.unsaved |= self._unwritten is not None
-            self._written, self._unwritten = status, None
+            self._written = status
+            self._unwritten = None
         else:  # No capture will say whose batches they are, so all count.
-            self._written, self._unwritten = None, iterations + side_batches + self._collectives
+            self._written = None
+            self._unwritten = iterations + side_batches + self._collectives
 
     def _show_unwritten(self, name: counters.ThreadName) -> None:
         if self._unwritten is None:
@@ -167,7 +169,7 @@ def _save_dumps(hung: bool, old_nccl: bool) -> List[str]:
 
 
 def _changing_groups() -> Dict[int, float]:
-    """By thread, since when it has been making a group, or a group's first call.
+    """Return since when each thread has been making a group, or a group's first call.
 
     Both add to maps that torch reads without a lock for a recorder's status (`getPgStatus`, torch 2.13 to 2.16).
     """
@@ -212,7 +214,7 @@ _reporter = _Reporter()
 
 @harmless
 def start_reporting() -> None:
-    """Called at the first sign of training, so launchers and loader workers never get a thread."""
+    """Start the probe's thread. This waits for training to begin, so launchers and loader workers get none."""
     STATE.reporting = True
     start_answering()
     if "start answering" in STATE.failures:  # No thread could be started, so none will say so later.

@@ -17,10 +17,10 @@ from .state import STATE, is_switched_on
 
 _HOOK_ID = 0x77687968
 _EVENTS_KEPT = 1024
-"""For each group. A host cannot get further ahead of its device than CUDA's queue is long."""
+"""The events kept for each group. A host cannot get further ahead of its device than CUDA's queue is long."""
 _QUERY_DEADLINE_S = 0.3
 _HAPPENED = {0: True, 600: False}
-"""By the driver's result: CUDA_SUCCESS and CUDA_ERROR_NOT_READY. Any other tells nothing."""
+"""What the driver's results CUDA_SUCCESS and CUDA_ERROR_NOT_READY say of an event. Any other tells nothing."""
 
 
 class _Marks:
@@ -29,9 +29,9 @@ class _Marks:
     def __init__(self, group: Any) -> None:
         self.group = weakref.ref(group)
         self.events: Dict[Tuple[int, int], Any] = {}
-        """By device and slot."""
+        """The CUDA events, by device and slot."""
         self.latest: Dict[int, Tuple[int, Any]] = {}
-        """By slot, the operation's `op_id` and its event."""
+        """The latest operation's `op_id` and its event, by slot."""
 
 
 _marks: Dict[str, _Marks] = {}
@@ -74,7 +74,7 @@ def stop_watching_starts() -> None:
 
 
 def reached() -> Dict[str, Dict[int, bool]]:
-    """By group and `op_id`, whether the GPU has come to the operation. Empty if CUDA cannot be asked in time.
+    """Return, by group and `op_id`, whether the GPU has come to the operation. Empty if CUDA cannot be asked in time.
 
     A query can block, so it is made without the GIL, on a thread that nothing waits for beyond the deadline.
     """

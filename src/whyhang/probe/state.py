@@ -12,7 +12,7 @@ from typing import Any, Deque, Dict, List, Optional, Set, Tuple
 Json = Dict[str, Any]
 Place = Tuple[str, int, str]
 _MAX_STEPS_AHEAD = 1024
-"""Of a host before its GPU: each step launches a kernel, and CUDA queues about this many."""
+"""The most steps that a host can be before its GPU: each step launches a kernel, and CUDA queues about this many."""
 
 FOLDER = os.environ.get("WHYHANG_PROBE_DIR", "")
 MAX_FRAMES = 120
@@ -38,7 +38,7 @@ class State:
         self.trainer = threading.get_ident()
         self.steps = self.batches = self.passes = self.backwards = self.transfers = 0
         self.side_batches: Dict[int, int] = {}
-        """By thread, the batches that were drawn beside the thread that trains. `batches` leaves them out."""
+        """The batches that each thread drew beside the one that trains. `batches` leaves them out."""
         self.side_passes = 0
         self.step_times: Deque[float] = collections.deque(maxlen=_MAX_STEPS_AHEAD)
         self.rank: Optional[int] = None
@@ -50,13 +50,13 @@ class State:
         self.new_groups: List[List[int]] = []
         self.members: Dict[str, List[int]] = {}
         self.making: Dict[int, float] = {}
-        """By thread, the wall time at which it began to make a group."""
+        """The wall time at which each thread began to make a group."""
         self.backends: Set[str] = set()
         self.errors: Dict[Any, Json] = {}
         self.handling: Dict[int, Json] = {}
-        """By thread, the error that it was last seen to handle."""
+        """The error that each thread was last seen to handle."""
         self.keys: Dict[int, List[str]] = {}
-        """By thread, the keys that it waits for in a store."""
+        """The keys that each thread waits for in a store."""
         self.child_exits: Dict[str, int] = {}
         self.finished_at: Optional[float] = None
         self.devices: List[str] = []

@@ -6,12 +6,14 @@ from typing import Any
 from .patching import Function, harmless, replace
 from .state import STATE
 
-_MAX_KEYS, _MAX_LENGTH = 4, 100
+_MAX_KEYS = 4
+_MAX_LENGTH = 100
 
 
 def _waiting(original: Function) -> Function:
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given, thread = args[0] if args else None, threading.get_ident()
+        given = args[0] if args else None
+        thread = threading.get_ident()
         keys = given[:_MAX_KEYS] if type(given) is list else [given]
         STATE.keys[thread] = [key[:_MAX_LENGTH] for key in keys if type(key) is str]
         try:
@@ -24,7 +26,7 @@ def _waiting(original: Function) -> Function:
 
 @harmless
 def watch_stores(torch: Any) -> None:
-    """Not `Store` itself: pybind11 would take our function for an override in each Python subclass."""
+    """Hook the subclasses of `Store`. On the class itself, pybind11 would take our function for an override."""
     for name in ("TCPStore", "FileStore", "PrefixStore"):
         for method in ("get", "wait", "multi_get"):
             replace(getattr(getattr(torch, "distributed", None), name, None), method, _waiting)

@@ -19,11 +19,13 @@ from .state import MAX_FRAMES, Json, is_ours, place_of
 from .threads import Frames, awaited_future, runners_of_futures
 from .variables import is_of, iterations_in, local_of, locks_in
 
-_MAX_TASKS, _MAX_ALIKE, _MAX_DESCRIBED = 20_000, 4, 200
+_MAX_TASKS = 20_000
+_MAX_ALIKE = 4
+_MAX_DESCRIBED = 200
 _SOON_S = 30.0
 """A wait with a time-out as short as this may be a poll."""
 _waits: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
-"""By task, a weak reference to the future that it awaited when it was last seen."""
+"""A weak reference to the future that each task awaited when it was last seen."""
 _reported: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -42,7 +44,7 @@ class Running:
 
 
 LOOPS: Dict[int, Running] = {}
-"""By thread, the event loop that it ran last."""
+"""The event loop that each thread ran last."""
 
 
 @harmless
@@ -74,7 +76,7 @@ def record_failed_tasks() -> None:
 
 
 def describe_tasks(threads: Frames, described: List[Json]) -> List[Json]:
-    """Of every running loop. It adds to the `owers` of the `described` threads."""
+    """Describe the tasks of every running loop, and add to the `future_owners` of the `described` threads."""
     known = {ident: running.loop() for ident, running in list(LOOPS.items()) if ident in threads}
     loops = {ident: loop for ident, loop in known.items() if loop is not None and loop.is_running()}
     list_tasks = getattr(sys.modules.get("asyncio"), "all_tasks", lambda loop: ())
@@ -101,8 +103,11 @@ def describe_tasks(threads: Frames, described: List[Json]) -> List[Json]:
 
 class _Task:
     def __init__(self, task: Any, loop: int) -> None:
-        self.task, self.loop, self.shown_as = task, loop, id(task)
-        self.waiter, self.frames = task._fut_waiter, _frames_of(task._coro)
+        self.task = task
+        self.loop = loop
+        self.shown_as = id(task)
+        self.waiter = task._fut_waiter
+        self.frames = _frames_of(task._coro)
         self.stack = tuple(place_of(frame) for frame in self.frames)
         self.alike = 1
         before = _waits.get(task)
@@ -137,7 +142,8 @@ def _fold(tasks: List[_Task]) -> List[_Task]:
     kept = []
     for group in sorted(places.values(), key=len):
         for task in group[_MAX_ALIKE:]:
-            task.shown_as, group[0].woke = group[0].shown_as, group[0].woke or task.woke
+            task.shown_as = group[0].shown_as
+            group[0].woke = group[0].woke or task.woke
         for task in group[:_MAX_ALIKE]:
             task.alike = len(group)
             kept.append(task)
@@ -211,7 +217,7 @@ def _describe(tasks: List[_Task], shown: Dict[int, int], future_owners: Dict[int
 
 
 def _mark_deadlines(entries: List[Json], timed: Set[int]) -> None:
-    """Before Python 3.12, `wait_for` runs what it bounds as a task of its own."""
+    """Mark the tasks that have a deadline. Before Python 3.12, `wait_for` runs what it bounds as a task of its own."""
     bounded = {owner for entry in entries if entry["has_deadline"] for owner in entry["future_owners"]}
     for entry in entries:
         entry["has_deadline"] = entry["has_deadline"] or entry["ident"] in timed or entry["ident"] in bounded

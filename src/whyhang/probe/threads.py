@@ -33,7 +33,9 @@ def frames_of_threads() -> Frames:
 
 def describe_threads(threads: Frames) -> List[Json]:
     known = {thread.ident: thread for thread in threading.enumerate()}
-    described, seen, places = [], {}, {}
+    described = []
+    seen = {}
+    places = {}
     handled = _of_each_thread(getattr(sys, "_current_exceptions", dict)) if threads else {}  # From Python 3.10.
     runners = runners_of_futures(threads)
     for ident, frames in threads.items():
@@ -86,7 +88,7 @@ def _of_each_thread(read: Callable[[], Dict[int, Any]]) -> Dict[int, Any]:
 
 
 def runners_of_futures(threads: Frames) -> Dict[int, int]:
-    """By the `id` of a future, the pool's thread that works on it. From CPython 3.6 to 3.14."""
+    """Return the pool's thread that works on each future, by its `id`. From CPython 3.6 to 3.14."""
     items = (
         (local_of(frames, "futures/thread.py", "_worker", "work_item"), ident) for ident, frames in threads.items()
     )
@@ -116,7 +118,9 @@ def _note_origin(thread: threading.Thread) -> None:
     places = [place_of(frame) for frame in frames_from(sys._getframe())]
     own = [depth for depth, place in enumerate(places) if is_users(place[0])]
     if own and type(thread).__hash__ is object.__hash__:
-        _origins[thread] = [places[depth] for depth in [own[0] - 1] * bool(own[0]) + own]
+        if own[0] > 0:
+            own.insert(0, own[0] - 1)
+        _origins[thread] = [places[depth] for depth in own]
 
 
 @harmless

@@ -34,7 +34,8 @@ def time_collections() -> None:
 
 
 def timings() -> Json:
-    (started, began), (stopped, ended) = _sums[0][0], _sums[1][0]
+    started, began = _sums[0][0]
+    stopped, ended = _sums[1][0]
     if started == stopped:
         _known["collecting_ms"] = (ended - began) // 1000000
     return _known
@@ -45,7 +46,7 @@ def is_asked() -> bool:
 
 
 def look_at_the_queue() -> None:
-    """Only the recorder's counters, which ask CUDA nothing."""
+    """Note whether collectives are unfinished, from the recorder's counters, which ask CUDA nothing."""
     queued = flight.has_unfinished()
     if queued is not None:
         _known["looks"] += 1

@@ -11,8 +11,10 @@ from .errors import is_users
 from .frame_locals import variables_of
 from .state import Json
 
-_LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
-_MAX_DEPTH, _MAX_VISITS = 3, 400
+_LOCK = type(threading.Lock())
+_RLOCK = type(threading.RLock())
+_MAX_DEPTH = 3
+_MAX_VISITS = 400
 
 
 def local_of(frames: List[types.FrameType], file: str, functions: str, name: str) -> Any:
@@ -40,12 +42,17 @@ def iterations_in(frame: types.FrameType) -> List[Any]:
 @functools.lru_cache(maxsize=256)
 def _counters_of(code: types.CodeType) -> List[Tuple[int, str]]:
     """The line and the first variable of each `for` over a range or an enumeration."""
-    lines, found = dict(dis.findlinestarts(code)), []
-    line, counts, in_head = 0, False, False
+    lines = dict(dis.findlinestarts(code))
+    found = []
+    line = 0
+    counts = False
+    in_head = False
     for instruction in dis.get_instructions(code):
-        name, argument = instruction.opname, instruction.argval
+        name = instruction.opname
+        argument = instruction.argval
         if (lines.get(instruction.offset) or line) != line and not in_head:
-            line, counts = lines[instruction.offset] or line, False
+            line = lines[instruction.offset] or line
+            counts = False
         counts |= name in ("LOAD_GLOBAL", "LOAD_NAME") and argument in ("range", "trange", "enumerate")
         if in_head and name.startswith("STORE_"):
             found.append((line, argument[0] if isinstance(argument, tuple) else argument))
@@ -55,7 +62,8 @@ def _counters_of(code: types.CodeType) -> List[Tuple[int, str]]:
 
 def locks_in(frame: types.FrameType) -> Dict[str, Json]:
     """Follows the names that the function uses through plain dictionaries, so none of the job's code runs."""
-    code, found = frame.f_code, {}
+    code = frame.f_code
+    found = {}
     if "/torch/" in code.co_filename or code.co_filename == threading.__file__:
         return {}
     variables = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}

@@ -6,7 +6,7 @@ import sys
 
 def _leave_the_path():
     # type: () -> None
-    """In our folder's place goes what a launch script would have had there. See supervise/pythonpath.py."""
+    """Put what a launch script would have had in our folder's place. See supervise/pythonpath.py."""
     here = os.path.dirname(os.path.normpath(__file__))
     default = os.environ.get("WHYHANG_PROBE_FOR_DEFAULT")
     if default:

@@ -37,7 +37,7 @@ def _call(module: str, function: str, *arguments: "Any") -> None:
 
 
 def _mark_import(package: str, begins: bool) -> None:
-    """It can take minutes, in which the supervisor must not take this process for one without the probe."""
+    """Mark an import that can take minutes, so that the supervisor does not think that the probe is missing."""
     try:
         if package == "torch" and not _has_moved():
             path = "{}/{}.importing".format(os.environ["WHYHANG_PROBE_DIR"], os.getpid())
@@ -54,7 +54,8 @@ class _Finder:
     """Stays until the import really runs, since a program may call `find_spec("torch")` first."""
 
     def __init__(self, package: str, part: str) -> None:
-        self._package, self._part = package, part
+        self._package = package
+        self._part = part
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name != self._package or self not in sys.meta_path:
