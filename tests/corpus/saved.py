@@ -1,7 +1,8 @@
-"""The saved jobs, and their answers. `python tests/corpus/saved.py` writes the answers and docs/causes.md again.
+"""The saved jobs, and their reports. `python tests/corpus/saved.py` writes the reports and docs/causes.md again.
 
-A case is a folder with a job's evidence, its log where that says anything, and `answer.md`. `cases` is what
-`make corpus` recorded last. `format-1` was written by the first release, and is never recorded again.
+A case is a folder with a job's evidence, its log where that says anything, and `answer.md`. That shows change,
+not truth: the right answer is in `expected.csv`. `cases` is what `make corpus` recorded last. `format-1` was written
+by the first release, and is never recorded again.
 """
 
 import functools
@@ -30,10 +31,22 @@ def evidence_of(case):
 
 @functools.cache
 def log_of(case):
-    """By its bare name: a report quotes the path, and its lines must break alike in every checkout."""
+    """Read the log by its bare name: a report quotes the path, and its lines must break alike in every checkout."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(HERE / case)
         return load_evidence([LOG], lambda *_: None) if LOG.exists() else None
+
+
+def sources_of(case):
+    """Return a case's `evidence`, and its `log` if it has one."""
+    if log_of(case):
+        return {"evidence": evidence_of(case), "log": log_of(case)}
+    return {"evidence": evidence_of(case)}
+
+
+@functools.cache
+def diagnoses_of(case):
+    return {source: diagnose(evidence) for source, evidence in sources_of(case).items()}
 
 
 def shown(diagnosis):
@@ -42,14 +55,12 @@ def shown(diagnosis):
 
 def answer_of(case):
     sections = []
-    for title, evidence in (("From its evidence", evidence_of(case)), ("From its log", log_of(case))):
-        if evidence:
-            diagnosis = diagnose(evidence)
-            findings = "".join(
-                f"- {f.cause}, {f.confidence}: culprits {list(f.culprit_ranks)}, waiting {list(f.waiting_ranks)}\n"
-                for f in diagnosis.findings
-            )
-            sections.append(f"## {title}: {diagnosis.verdict}\n\n{findings}\n```text\n{shown(diagnosis)}\n```\n")
+    for source, diagnosis in diagnoses_of(case).items():
+        findings = "".join(
+            f"- {f.cause}, {f.confidence}: culprits {list(f.culprit_ranks)}, waiting {list(f.waiting_ranks)}\n"
+            for f in diagnosis.findings
+        )
+        sections.append(f"## From its {source}: {diagnosis.verdict}\n\n{findings}\n```text\n{shown(diagnosis)}\n```\n")
     return "\n".join(sections)
 
 
