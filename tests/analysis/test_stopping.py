@@ -11,7 +11,7 @@ from whyhang.cluster.exchange import Exchange
 from whyhang.cluster.identity import Identity
 from whyhang.collect.probe_files import ProbeFolder
 from whyhang.model import Activity, Evidence, Frame, Machine, Process, Syscall, Thread
-from whyhang.supervise import inquiry, watch
+from whyhang.supervise import stall_monitor, watch
 from whyhang.supervise.patience import Patience
 from whyhang.supervise.policy import stop_due_since
 
@@ -65,7 +65,7 @@ def follow(monkeypatch, tmp_path):
     clock = types.SimpleNamespace(now=0.0)
     made_up = types.SimpleNamespace(monotonic=lambda: 1000 + clock.now, time=lambda: 1000 + clock.now)
     monkeypatch.setattr(watch, "time", made_up)
-    monkeypatch.setattr(inquiry, "time", made_up)
+    monkeypatch.setattr(stall_monitor, "time", made_up)
 
     def run(processes_at, patience_s=None, max_quiet_s=None, advances_at=lambda now: False):
         machines = (Machine("a"),)
@@ -76,7 +76,7 @@ def follow(monkeypatch, tmp_path):
             holds_back=False,
             side_batches=types.SimpleNamespace(fetchers={}),
         )
-        monkeypatch.setattr(inquiry, "Sampler", lambda *_: sampler)
+        monkeypatch.setattr(stall_monitor, "Sampler", lambda *_: sampler)
         tree = types.SimpleNamespace(processes=list, exits={}, reap=lambda: None, status=None)
         file = types.SimpleNamespace(changed=lambda: advances_at(clock.now))
         exchange = Exchange(tmp_path, Identity(None, False, False), "a", notifies=False)

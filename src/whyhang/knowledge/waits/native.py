@@ -10,7 +10,7 @@ from whyhang.model.waits import NO_WAIT, Kind, NativePattern, WaitFlag, WaitType
 
 _SET_UP = "See that every member of the group comes to this call. If all do, `whyhang doctor` tests the network."
 
-UNKNOWN = NO_WAIT.general
+UNKNOWN = NO_WAIT.general  # Declared in `model`, where it is the default of every state.
 RUNNING = WaitType(
     name="running",
     kind=Kind.RUNNING,

@@ -10,8 +10,9 @@ EVENT_LOOP = WaitType(
     flags=(WaitFlag.WOKEN_BY_OTHERS,),
     awaited="something that its asyncio tasks await",
     remedy=(
-        "{% if is_launched %}See what each task awaits (`asyncio.all_tasks()`){% else %}Start the job under "
-        "`whyhang run`, which shows what each task awaits{% endif %}, and bound it with `asyncio.wait_for`."
+        "{% if is_launched %}See what each task awaits (`asyncio.all_tasks()`)"
+        "{% else %}Start the job under `whyhang run`, which shows what each task awaits{% endif %}"
+        ", and bound it with `asyncio.wait_for`."
     ),
 )
 AWAITS = WaitType(
