@@ -6,127 +6,183 @@ What the fields mean is taken from the sources that `flight_recorder.py` names.
 import functools
 import itertools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from whyhang.model import GroupLog, Pending
 from whyhang.model.history import HOOKED_NCCL, SYNCHRONOUS_BACKENDS, pack_calls
 from whyhang.model.ranks import MAX_RANKS, format_ranks
-from whyhang.readers.recorded_calls import CallTable, Entry, number, read_title, text
+from whyhang.readers.recorded_calls import CallTable, Entry, checked_number, checked_text, ends_batch, title_of
 
-_SEQ = operator.itemgetter("collective_seq_id")
+NS_PER_S = 1e9
+_MAX_THREAD_ID_DIGITS = 18
+"""Any number of this many digits fits in the 64 bits that evidence is saved with."""
 _WITHOUT_WORK = frozenset({"split", "new_window"})
-"""Hooks fire for these too, and are given nothing whose end they could see."""
+"""Operations that a hook records, though it is given nothing whose end it could see."""
+
+_seq_of = operator.itemgetter("collective_seq_id")
 
 
 class RecordedGroup:
     """One group's entries, sorted into collectives and what has not finished."""
 
-    def __init__(self, name: str, entries: list[Entry], ranks: tuple[int, ...] | None, last_completed: int) -> None:
-        self.name, self.entries, self.ranks = name, entries, ranks
-        self.backend = read_title(entries[-1]["profiling_name"])[0]
-        self.numbered = True
-        self._in_batches: set[int] = set()
+    def __init__(self, name: str, entries: list[Entry], *, ranks: tuple[int, ...] | None, last_completed: int) -> None:
+        self._name = name
+        self._entries = entries
+        self._ranks = ranks
+        self._backend = title_of(entries[-1]).backend
+        self._is_numbered = True
+        """Whether the collectives' numbers can be compared between ranks."""
+        self._ids_in_batches: set[int] = set()
         """The ids of the unfinished transfers that have no events of their own."""
+        self._collectives: list[Entry] = []
+        """The last collectives, one for each number, with no number missing."""
+        self._open_collectives: list[Entry] = []
+        self._open_transfers: list[Entry] = []
         self._sort(last_completed)
 
-    def _sort(self, last_completed: int) -> None:
-        collectives = [entry for entry in self.entries if not entry.get("is_p2p")]
-        transfers = self._unfinished_transfers(last_completed) if len(collectives) < len(self.entries) else []
-        if not self.numbered:
-            collectives = [entry for entry in collectives if not ends_batch(entry)]
-        self.collectives, batched = _consecutive_tail(collectives)
-        if self.backend in SYNCHRONOUS_BACKENDS:
-            # Gloo's worker threads may finish out of order.
-            self.open = [entry for entry in self.collectives if not entry["retired"]]
-        else:
-            # A communicator runs its collectives in order, so one that finished vouches for all before it.
-            tail = itertools.takewhile(
-                lambda entry: not (self._finished(entry) or (id(entry) in batched and not ends_batch(entry))),
-                reversed(self.collectives),
-            )
-            self.open = list(tail)[::-1]
-        self.unfinished = self.open + transfers
+    @property
+    def unfinished(self) -> list[Entry]:
+        return self._open_collectives + self._open_transfers
 
-    def _finished(self, entry: Entry) -> bool:
+    def log(self, table: CallTable) -> GroupLog:
+        """Return the group's counts and last collectives, whose calls are added to `table`."""
+        issued = None
+        completed = None
+        if self._is_numbered:
+            # A send or recv carries the number of the last collective before it.
+            issued = checked_number(_seq_of(self._entries[-1]))
+            completed = self._number_before(self._open_collectives[0]) if self._open_collectives else issued
+
+        recent = []
+        if self._collectives and _seq_of(self._collectives[-1]) == issued:
+            recent = last_entries(self._collectives, table.room)
+
+        thread_ids = {entry.get("thread_id") for entry in self._entries}
+        idents = [_ident(thread_id) for thread_id in thread_ids]
+        return GroupLog(
+            name=self._name,
+            description=group_description(checked_text(self._entries[-1]["process_group"][1])),
+            ranks=group_ranks_text(self._ranks) if self._ranks else None,
+            backend=self._backend or None,
+            issued=issued,
+            completed=completed,
+            recent=pack_calls(table.indexes(recent)),
+            threads=tuple(sorted(ident for ident in idents if ident is not None)),
+        )
+
+    def pending(self, entry: Entry, table: CallTable, now: float | None) -> Pending:
+        """Describe one of the entries in `unfinished`. `now` is a wall time."""
+        seq = None
+        if self._is_numbered and not entry.get("is_p2p"):
+            seq = checked_number(_seq_of(entry))
+        age_s = None
+        if now is not None:
+            age_s = max(now - checked_number(entry["time_created_ns"]) / NS_PER_S, 0.0)
+        timeout_ms = entry.get("timeout_ms")
+        return Pending(
+            group=self._name,
+            call=table.call_of(entry),
+            seq=seq,
+            peer=self._global_peer(entry),
+            thread=_ident(entry.get("thread_id")),
+            age_s=age_s,
+            timeout_s=checked_number(timeout_ms) / 1000 if timeout_ms else None,
+            timed_out=bool(entry["retired"]),
+            started=self._has_started(entry),
+        )
+
+    def _global_peer(self, entry: Entry) -> int | None:
+        """Return the global rank of a transfer's other side. The title has its rank within the group."""
+        peer = title_of(entry).peer
+        if peer is None:
+            return None
+        if self._ranks:
+            return self._ranks[peer] if peer < len(self._ranks) else None
+        is_default_group = entry["process_group"][1] == "default_pg"
+        return peer if is_default_group and peer < MAX_RANKS else None
+
+    def _sort(self, last_completed: int) -> None:
+        """Find the collectives, those of them that are open, and the open transfers."""
+        collectives = [entry for entry in self._entries if not entry.get("is_p2p")]
+        if len(collectives) < len(self._entries):
+            self._open_transfers = self._unfinished_transfers(last_completed)
+        if not self._is_numbered:
+            collectives = [entry for entry in collectives if not ends_batch(entry)]
+        tail = _consecutive_tail(collectives)
+        self._collectives = tail.entries
+
+        if self._backend in SYNCHRONOUS_BACKENDS:
+            # Gloo's worker threads may finish out of order.
+            self._open_collectives = [entry for entry in tail.entries if not entry["retired"]]
+            return
+
+        def is_open(entry: Entry) -> bool:
+            is_member_of_batch = id(entry) in tail.batched_ids and not ends_batch(entry)
+            return not self._has_finished(entry) and not is_member_of_batch
+
+        # A communicator runs its collectives in order, so one that finished vouches for all before it.
+        self._open_collectives = _trailing(tail.entries, is_open)
+
+    def _has_finished(self, entry: Entry) -> bool:
+        if entry.get("state") == "completed":
+            return True
         # NCCL also retires what timed out. Backends without device events never leave the state "scheduled".
-        return entry.get("state") == "completed" or (self.backend != "nccl" and bool(entry["retired"]))
+        return self._backend != "nccl" and bool(entry["retired"])
 
     def _unfinished_transfers(self, last_completed: int) -> list[Entry]:
-        """The members of a batch stay "scheduled" for ever: only the "coalesced" entry after them has their state."""
-        single: list[Entry] = []
+        """Return the sends and receives that have not finished.
+
+        The members of a batch stay "scheduled" for ever: only the "coalesced" entry after them has their state. So the
+        transfers that look unfinished are gathered in runs of one number, and what follows a run tells what it was.
+        """
         batched: list[Entry] = []
+        runs_without_end: list[list[Entry]] = []
         run: list[Entry] = []
         uses_batches = False
-        for entry in [*self.entries, None]:
-            if entry and ends_batch(entry) and (entry.get("is_p2p") or (run and _SEQ(run[0]) == _SEQ(entry))):
+        for entry in self._entries:
+            is_transfer = entry.get("is_p2p")
+            if _ends_batch_of_transfers(entry, run):
                 uses_batches = True
-                # Before torch 2.6 a batch takes a collective's number, so the ranks' numbers drift apart.
-                self.numbered &= bool(entry.get("is_p2p"))
-                batched += [] if self._finished(entry) else run
+                if not is_transfer:
+                    # Before torch 2.6 a batch takes a collective's number, so the ranks' numbers drift apart.
+                    self._is_numbered = False
+                if not self._has_finished(entry):
+                    batched.extend(run)
                 run = []
                 continue
-            if run and not (entry and entry.get("is_p2p") and entry["p2p_seq_id"] == run[0]["p2p_seq_id"]):
-                # Several without an end are a finished batch, whose end an only-active dump left out.
-                uses_batches |= len(run) > 1
-                single += run if len(run) == 1 else []
+            if run and not (is_transfer and entry["p2p_seq_id"] == run[0]["p2p_seq_id"]):
+                runs_without_end.append(run)
                 run = []
-            if entry and entry.get("is_p2p") and not self._finished(entry):
+            if is_transfer and not self._has_finished(entry):
                 run.append(entry)
-        if uses_batches and not any(map(self._finished, self.entries)):
+        if run:
+            runs_without_end.append(run)
+
+        # Several without an end are a finished batch, whose end an only-active dump left out.
+        single = [run[0] for run in runs_without_end if len(run) == 1]
+        if len(single) < len(runs_without_end):
+            uses_batches = True
+        if uses_batches and not any(map(self._has_finished, self._entries)):
             single = [entry for entry in single if entry["p2p_seq_id"] > last_completed]
-        self._in_batches = set(map(id, batched))
+        self._ids_in_batches = {id(entry) for entry in batched}
         return single + batched
 
     @functools.cached_property
     def _tracks_starts(self) -> bool:
-        """Only with timing on has an entry a start event. JSON dumps give 0 for a time that is not known."""
-        return any(entry.get("time_discovered_started_ns") or "duration_ms" in entry for entry in self.entries)
+        """Whether timing is on, without which no entry has a start event. JSON gives 0 for an unknown time."""
+        return any(entry.get("time_discovered_started_ns") or "duration_ms" in entry for entry in self._entries)
 
-    def _started(self, entry: Entry) -> bool | None:
+    def _has_started(self, entry: Entry) -> bool | None:
+        """Whether the entry's kernel has begun, or None if the dump cannot say."""
         if entry.get("state") == "started":
             return True
-        if self.backend in SYNCHRONOUS_BACKENDS or id(entry) in self._in_batches or not self._tracks_starts:
+        if self._backend in SYNCHRONOUS_BACKENDS or id(entry) in self._ids_in_batches or not self._tracks_starts:
             return None
         return False
 
-    def log(self, table: CallTable) -> GroupLog:
-        # A send or recv carries the number of the last collective before it.
-        issued = number(_SEQ(self.entries[-1])) if self.numbered else None
-        ends_at_issued = bool(self.collectives) and _SEQ(self.collectives[-1]) == issued
-        recent = self.collectives[max(len(self.collectives) - table.room, 0) :] if ends_at_issued else []
-        idents = {entry.get("thread_id") for entry in self.entries}
-        return GroupLog(
-            self.name,
-            group_description(text(self.entries[-1]["process_group"][1])),
-            group_ranks_text(self.ranks) if self.ranks else None,
-            self.backend or None,
-            issued,
-            self._last_before(self.open[0]) if self.open and self.numbered else issued,
-            pack_calls(table.places(recent)),
-            tuple(sorted(ident for ident in map(_ident, idents) if ident is not None)),
-        )
-
-    def _last_before(self, entry: Entry) -> int:
-        return number(_SEQ(entry)) - 1
-
-    def pending(self, entry: Entry, table: CallTable, now: float | None) -> Pending:
-        peer = read_title(entry["profiling_name"])[2]
-        if peer is not None and self.ranks:
-            peer = self.ranks[peer] if peer < len(self.ranks) else None
-        elif entry["process_group"][1] != "default_pg" or (peer or 0) >= MAX_RANKS:
-            peer = None
-        timeout_ms = entry.get("timeout_ms")
-        return Pending(
-            self.name,
-            table.calls[table.places([entry])[0]] if table.room else table.read(entry),
-            seq=number(_SEQ(entry)) if self.numbered and not entry.get("is_p2p") else None,
-            peer=peer,
-            thread=_ident(entry.get("thread_id")),
-            age_s=None if now is None else max(now - number(entry["time_created_ns"]) / 1e9, 0.0),
-            timeout_s=number(timeout_ms) / 1000 if timeout_ms else None,
-            timed_out=bool(entry["retired"]),
-            started=self._started(entry),
-        )
+    def _number_before(self, entry: Entry) -> int:
+        return checked_number(_seq_of(entry)) - 1
 
 
 class HookedGroup(RecordedGroup):
@@ -136,64 +192,100 @@ class HookedGroup(RecordedGroup):
     """
 
     def __init__(
-        self, name: str, entries: list[Entry], ranks: tuple[int, ...] | None, reached: Mapping[int, bool]
+        self, name: str, entries: list[Entry], *, ranks: tuple[int, ...] | None, reached: Mapping[int, bool]
     ) -> None:
         self._reached = reached
-        super().__init__(name, entries, ranks, last_completed=-1)
+        super().__init__(name, entries, ranks=ranks, last_completed=-1)
 
     def _sort(self, last_completed: int) -> None:
         # The backends of a group share one count (torch 2.16), so the numbers of one may have gaps.
-        collectives = [entry for entry in self.entries if not entry.get("is_p2p")]
-        collectives.sort(key=_SEQ)
-        self.collectives = _consecutive_tail(collectives)[0]
-        with_work = [entry for entry in collectives if read_title(entry["profiling_name"])[1] not in _WITHOUT_WORK]
-        transfers = [entry for entry in self.entries if entry.get("is_p2p") and not entry["retired"]]
-        if self.backend in SYNCHRONOUS_BACKENDS:
-            self.open = [entry for entry in with_work if not entry["retired"]]
+        collectives = [entry for entry in self._entries if not entry.get("is_p2p")]
+        collectives.sort(key=_seq_of)
+        self._collectives = _consecutive_tail(collectives).entries
+
+        with_work = [entry for entry in collectives if title_of(entry).op not in _WITHOUT_WORK]
+        transfers = [entry for entry in self._entries if entry.get("is_p2p") and not entry["retired"]]
+        if self._backend in SYNCHRONOUS_BACKENDS:
+            self._open_collectives = [entry for entry in with_work if not entry["retired"]]
             # Gloo retires a transfer only once it is waited for, so one from `isend` or `irecv` may be long over.
-            transfers = [entry for entry in transfers if _is_made_in(entry, "send", "recv")]
+            self._open_transfers = [entry for entry in transfers if _is_made_in(entry, "send", "recv")]
         else:
-            self.open = list(itertools.takewhile(lambda entry: not entry["retired"], reversed(with_work)))[::-1]
-        self.unfinished = self.open + transfers
+            self._open_collectives = _trailing(with_work, lambda entry: not entry["retired"])
+            self._open_transfers = transfers
 
-    def _last_before(self, entry: Entry) -> int:
-        """Not a number that another backend took here: a peer may have given it to a call that this rank skipped."""
-        earlier = (_SEQ(other) for other in self.entries if not other.get("is_p2p") and _SEQ(other) < _SEQ(entry))
-        return number(max(earlier, default=_SEQ(entry) - 1))
+    def _number_before(self, entry: Entry) -> int:
+        """Return the number of this backend's collective before the entry.
 
-    def _started(self, entry: Entry) -> bool | None:
+        A number that another backend took here will not do: a peer may have given it to a call that this rank skipped.
+        """
+        seq = _seq_of(entry)
+        earlier = [_seq_of(other) for other in self._entries if not other.get("is_p2p") and _seq_of(other) < seq]
+        return checked_number(max(earlier, default=seq - 1))
+
+    def _has_started(self, entry: Entry) -> bool | None:
         reached = self._reached.get(entry.get("op_id", -1))
         is_next = entry is self._first_unfinished
-        # A later one that the GPU has come to may still be queued on the communicator's stream.
-        return None if reached and not is_next else reached
+        if reached and not is_next:
+            # A later one that the GPU has come to may still be queued on the communicator's stream.
+            return None
+        return reached
 
     @functools.cached_property
     def _first_unfinished(self) -> Entry:
         return min(self.unfinished, key=lambda entry: entry.get("op_id", 0))
 
 
-def _consecutive_tail(collectives: list[Entry]) -> tuple[list[Entry], set[int]]:
-    """One entry a number, back to the last break in the numbers; and the ids of those that had company."""
-    seqs = list(map(_SEQ, collectives))
+class _Tail(NamedTuple):
+    entries: list[Entry]
+    batched_ids: set[int]
+    """The ids of those entries that stand for several with one number."""
+
+
+def _consecutive_tail(collectives: list[Entry]) -> _Tail:
+    """Return the last entry of each number, back to the last break in the numbers."""
+    seqs = list(map(_seq_of, collectives))
     if not seqs or seqs == list(range(seqs[0], seqs[0] + len(seqs))):
-        return collectives, set()
-    tail, batched = [collectives[-1]], set()
+        return _Tail(collectives, set())
+
+    newest_first = [collectives[-1]]
+    batched_ids = set()
     for entry in reversed(collectives[:-1]):
-        step = _SEQ(tail[-1]) - _SEQ(entry)
+        step = _seq_of(newest_first[-1]) - _seq_of(entry)
         if step == 0:
-            batched.add(id(tail[-1]))
+            batched_ids.add(id(newest_first[-1]))
         elif step == 1:
-            tail.append(entry)
+            newest_first.append(entry)
         else:
             break
-    return tail[::-1], batched
+    return _Tail(newest_first[::-1], batched_ids)
+
+
+def _trailing(entries: list[Entry], condition: Callable[[Entry], bool]) -> list[Entry]:
+    """Return the entries that follow the last one for which the condition is false."""
+    newest_first = list(itertools.takewhile(condition, reversed(entries)))
+    return newest_first[::-1]
+
+
+def last_entries(entries: list[Entry], most: int) -> list[Entry]:
+    """Return the last `most` entries. Unlike `entries[-most:]`, this gives none for 0."""
+    return entries[max(len(entries) - most, 0) :]
+
+
+def _ends_batch_of_transfers(entry: Entry, run: list[Entry]) -> bool:
+    """Whether the entry ends a batch of sends and receives, given the unfinished ones just before it."""
+    if not ends_batch(entry):
+        return False
+    if entry.get("is_p2p"):
+        return True
+    return bool(run) and _seq_of(run[0]) == _seq_of(entry)
 
 
 def last_finished_is_batched(entries: list[Entry]) -> bool:
-    last = next((entry for entry in reversed(entries) if entry["retired"]), None)
-    if last is None or read_title(last["profiling_name"])[0] not in HOOKED_NCCL:
-        return False
-    return _is_made_in(last, "batch_isend_irecv")
+    """Whether the last entry that a hook on NCCL has retired is from `batch_isend_irecv`."""
+    for entry in reversed(entries):
+        if entry["retired"]:
+            return title_of(entry).backend in HOOKED_NCCL and _is_made_in(entry, "batch_isend_irecv")
+    return False
 
 
 def _is_made_in(entry: Entry, *functions: str) -> bool:
@@ -202,12 +294,10 @@ def _is_made_in(entry: Entry, *functions: str) -> bool:
     return any(frame["name"] in functions and frame["filename"].endswith("distributed_c10d.py") for frame in frames)
 
 
-def ends_batch(entry: Entry) -> bool:
-    return read_title(entry["profiling_name"])[1] == "coalesced"
-
-
 def _ident(thread_id: object) -> int | None:
-    return int(thread_id) if isinstance(thread_id, str) and thread_id.isdecimal() and len(thread_id) < 19 else None
+    if isinstance(thread_id, str) and thread_id.isdecimal() and len(thread_id) <= _MAX_THREAD_ID_DIGITS:
+        return int(thread_id)
+    return None
 
 
 def group_description(description: str) -> str | None:
