@@ -6,63 +6,104 @@ import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from whyhang.model import Cause, Check, Confidence, Finding, Gap, Verdict
-from whyhang.report.json_report import finding_as_json
+from whyhang.model import Cause, Check, Finding, Gap, Verdict
+from whyhang.report.json_report import FORMAT, finding_as_json, gap_as_json
 from whyhang.report.text import printable
 
 _STYLES = {"problem": "bold red", "warning": "yellow", "unknown": "cyan", "ok": "green"}
 _CAUSES: dict[str, Cause] = {"xid": "gpu_fault", "driver": "gpu_fault", "rendezvous": "rendezvous", "torch": "unknown"}
+"""The cause that a failed check stands for, by its id, where that is not `transport`."""
 
 
 def doctor_verdict(checks: Sequence[Check]) -> Verdict:
-    """A machine is called healthy only if every live trial worked the first time."""
-    if any(check.status == "problem" for check in checks):
+    """Return the verdict on a machine. It is called healthy only if every live trial worked the first time."""
+    if _with_status(checks, "problem"):
         return "failed"
-    trials = [check.status for check in checks if check.id.startswith("trial_")]
-    return "healthy" if set(trials) == {"ok"} else "unknown"
-
-
-def _headline(checks: Sequence[Check]) -> str:
-    def count(status: str) -> str:
-        number = sum(check.status == status for check in checks)
-        return f"{number} {status}{'s' * (number > 1)}" if number else ""
-
-    opening = {"failed": count("problem"), "healthy": "collectives work", "unknown": "cannot tell"}
-    return ", ".join(filter(None, [opening[doctor_verdict(checks)], count("warning")]))
+    trial_statuses = {check.status for check in checks if _is_a_trial(check)}
+    return "healthy" if trial_statuses == {"ok"} else "unknown"
 
 
 def print_checks(checks: Sequence[Check], console: Console) -> None:
-    """What needs attention comes first, and its remedies are never wrapped, so that they can be pasted."""
+    """Print the checks. What needs attention comes first."""
     console.print(Text(f"whyhang doctor: {_headline(checks)}.", "bold"))
-    trials_first = sorted(checks, key=lambda check: not check.id.startswith("trial_"))
+    ordered = _trials_first(checks)
     for status in ("problem", "warning", "unknown"):
-        for check in (check for check in trials_first if check.status == status):
+        for check in _with_status(ordered, status):
             console.print()
-            console.print(Text.assemble((status, _STYLES[status]), f" {check.id}"))
-            for line in printable(check.finding).splitlines():
-                console.print(Text(f"  {line}"), soft_wrap=True)
-            for line in printable(check.remedy).splitlines():
-                console.print(Text(f"    {line}", "bold"), soft_wrap=True)
+            _print_with_remedy(check, console)
     console.print()
-    passed = [check for check in trials_first if check.status == "ok"]
-    width = max((len(check.id) for check in passed), default=0)
-    for check in passed:
-        finding = printable(check.finding).replace("\n", "\n" + " " * (width + 6))
-        console.print(Text.assemble(("ok", _STYLES["ok"]), f"  {check.id:{width}}  {finding}"), soft_wrap=True)
-    if skipped := [check.id for check in checks if check.status == "skipped"]:
-        console.print(Text(f"Not needed here: {', '.join(skipped)}.", "dim"))
-
-
-def _finding(check: Check) -> Finding:
-    confidence: Confidence = "proven" if check.id.startswith("trial_") else "likely"
-    steps = tuple(check.remedy.splitlines())
-    return Finding(_CAUSES.get(check.id, "transport"), confidence, check.finding, next_steps=steps)
+    _print_passed(_with_status(ordered, "ok"), console)
+    if skipped := _with_status(checks, "skipped"):
+        console.print(Text(f"Not needed here: {', '.join(check.id for check in skipped)}.", "dim"))
 
 
 def checks_as_json(checks: Sequence[Check]) -> bytes:
-    """The report of the other commands, with each problem as a finding, and then every check."""
-    problems = sorted((c for c in checks if c.status == "problem"), key=lambda c: not c.id.startswith("trial_"))
-    findings = [finding_as_json(_finding(check)) for check in problems]
-    gaps = [Gap(check.id, check.finding, check.remedy) for check in checks if check.status == "unknown"]
-    report = {"format": 1, "verdict": doctor_verdict(checks), "findings": findings, "gaps": gaps, "checks": checks}
+    """Return the report of the other commands, with each problem as a finding, and then every check."""
+    problems = _trials_first(_with_status(checks, "problem"))
+    gaps = [Gap(check.id, check.finding, check.remedy) for check in _with_status(checks, "unknown")]
+    report = {
+        "format": FORMAT,
+        "verdict": doctor_verdict(checks),
+        "findings": [finding_as_json(_finding(check)) for check in problems],
+        "stragglers": [],
+        "gaps": [gap_as_json(gap) for gap in gaps],
+        "checks": checks,
+    }
     return msgspec.json.format(msgspec.json.encode(report)) + b"\n"
+
+
+def _is_a_trial(check: Check) -> bool:
+    return check.id.startswith("trial_")
+
+
+def _trials_first(checks: Sequence[Check]) -> list[Check]:
+    return sorted(checks, key=lambda check: not _is_a_trial(check))
+
+
+def _with_status(checks: Sequence[Check], status: str) -> list[Check]:
+    return [check for check in checks if check.status == status]
+
+
+def _headline(checks: Sequence[Check]) -> str:
+    verdict = doctor_verdict(checks)
+    if verdict == "failed":
+        text = _count(checks, "problem")
+    elif verdict == "healthy":
+        text = "collectives work"
+    else:
+        text = "cannot tell"
+    if _with_status(checks, "warning"):
+        text += f", {_count(checks, 'warning')}"
+    return text
+
+
+def _count(checks: Sequence[Check], status: str) -> str:
+    number = len(_with_status(checks, status))
+    return f"1 {status}" if number == 1 else f"{number} {status}s"
+
+
+def _print_with_remedy(check: Check, console: Console) -> None:
+    """Print a check that needs attention. Its remedy is never wrapped, so that it can be pasted."""
+    console.print(Text.assemble((check.status, _STYLES[check.status]), f" {check.id}"))
+    for line in printable(check.finding).splitlines():
+        console.print(Text(f"  {line}"), soft_wrap=True)
+    for line in printable(check.remedy).splitlines():
+        console.print(Text(f"    {line}", "bold"), soft_wrap=True)
+
+
+def _print_passed(checks: Sequence[Check], console: Console) -> None:
+    width = max((len(check.id) for check in checks), default=0)
+    for check in checks:
+        name = f"  {check.id:{width}}  "
+        indent = " " * len(f"ok{name}")
+        finding = printable(check.finding).replace("\n", f"\n{indent}")
+        console.print(Text.assemble(("ok", _STYLES["ok"]), name + finding), soft_wrap=True)
+
+
+def _finding(check: Check) -> Finding:
+    return Finding(
+        cause=_CAUSES.get(check.id, "transport"),
+        confidence="proven" if _is_a_trial(check) else "likely",
+        summary=check.finding,
+        next_steps=tuple(check.remedy.splitlines()),
+    )

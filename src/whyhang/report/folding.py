@@ -4,28 +4,34 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeVar
 
 from whyhang.knowledge.packages import user_frames
-from whyhang.model import Evidence, Frame, Process, Record, Stack, Thread
+from whyhang.model import Error, Evidence, Frame, Process, Record, Stack, Thread
 from whyhang.model.ranks import name_ranks
 
-_MAX_FOLDS = 12
+# Bounds that keep the report of a job of any size short enough to read and to post.
+_MAX_STACKS = 12
+_MAX_ERRORS = 6
+_MAX_PIDS = 3
 _MAX_LINES = 30
-FATES = {"caught": "caught", "parked": "stored to be raised later", "fatal": "fatal"}
-FATES |= {"ended_thread": "ended a thread", "ended_task": "ended a task"}
+_MAX_LIBRARY_LINES = 3
+_MAX_INNERMOST_LIBRARY_LINES = 6
+"""A stack's innermost frames get more room, since they show what it waits in."""
 
-_ErrorKey = tuple[str, str, Stack, Frame | None]
+_FATES = {
+    "caught": "caught",
+    "parked": "stored to be raised later",
+    "fatal": "fatal",
+    "ended_thread": "ended a thread",
+    "ended_task": "ended a task",
+}
+_INSTALLATION_FOLDER = re.compile(r".*/(?:site-packages|dist-packages|lib(?:64)?/python\d\.\d+t?)/")
+_THREAD_NUMBERING = re.compile(r"^(?:Thread|Dummy)-\d+|[-_ ]?\d+|[()]")
+"""What differs between the names of threads that do the same: "Thread-3 (save)" is left as "save"."""
+
 Key = TypeVar("Key")
-
-
-class _StackKey(NamedTuple):
-    chief: bool
-    culprit: bool
-    main: bool
-    role: str
-    stack: Stack
 
 
 class Line(Record, frozen=True):
@@ -35,104 +41,191 @@ class Line(Record, frozen=True):
     function: str = ""
     source: str = ""
     own: bool = False
+    """Whether it is in the user's code."""
 
 
 class Fold(Record, frozen=True):
+    """One stack or error, and all who have it."""
+
     who: str
     what: str
     lines: tuple[Line, ...]
-    """Innermost first."""
+    """The frames, innermost first."""
     culprit: bool = False
     background: bool = False
-    """None of it is the user's code, and it is not a rank's main thread."""
+    """Whether it has none of the user's code, and is not a rank's main thread."""
+
+
+class Folds(NamedTuple):
+    shown: list[Fold]
+    left_out: int
+
+
+class _StackKey(NamedTuple):
+    is_foreground: bool
+    is_culprit: bool
+    is_main: bool
+    role: str
+    stack: Stack
+
+
+class _ErrorKey(NamedTuple):
+    type: str
+    fate: str
+    stack: Stack
+    caught_at: Frame | None
 
 
 def first_and_commonest(ordered: Sequence[Key], most: int, size: Callable[[Key], int]) -> list[Key]:
-    """Many culprits, each somewhere else, must not crowd out what most ranks share."""
+    """Return the first few keys, with the last place kept for the largest of the rest.
+
+    Many culprits, each somewhere else, must not push out what most ranks share.
+    """
     if len(ordered) <= most:
         return list(ordered)
     return [*ordered[: most - 1], max(ordered[most - 1 :], key=size)]
 
 
-class Folder:
+def describe_fate(error: Error) -> str:
+    """Say what became of an error: "fatal", "caught at train.py:12"."""
+    if error.fate == "caught" and error.caught_at:
+        return f"{_FATES[error.fate]} at {error.caught_at.place}"
+    return _FATES[error.fate]
+
+
+class StackFolding:
+    """The distinct stacks and errors of a job, the culprits' first."""
+
     def __init__(self, evidence: Evidence, culprits: Collection[int]) -> None:
-        self._evidence, self._culprits = evidence, frozenset(culprits)
+        self._evidence = evidence
+        self._culprits = frozenset(culprits)
         self._source = {(snippet.file, snippet.line): snippet.text for snippet in evidence.snippets}
 
-    def stacks(self) -> tuple[list[Fold], int]:
-        """The culprits' first, and how many more there are."""
-        groups: dict[_StackKey, list[Process]] = defaultdict(list)
-        has_own = functools.cache(lambda stack: bool(user_frames(stack)))
-        for process in self._evidence.processes:
-            for thread in (thread for thread in process.threads if thread.stack):
-                chief = has_own(thread.stack) or (thread.main and process.rank is not None)
-                culprit = chief and process.rank in self._culprits
-                groups[_StackKey(chief, culprit, thread.main, _role(process, thread), thread.stack)].append(process)
-        ordered = sorted(groups, key=lambda key: (key.chief, key.culprit, key.main, len(groups[key])), reverse=True)
-        shown = first_and_commonest(ordered, _MAX_FOLDS, lambda key: key.chief * len(groups[key]))
-        folds = [
-            Fold(_name(groups[key]), key.role, self._lines(key.stack), key.culprit, not key.chief) for key in shown
-        ]
-        return folds, len(ordered) - len(shown)
+    def stacks(self) -> Folds:
+        owners = self._owners_of_stacks()
 
-    def errors(self) -> tuple[list[Fold], int]:
-        groups: dict[_ErrorKey, list[Process]] = defaultdict(list)
-        messages: dict[_ErrorKey, str] = {}
+        def importance(key: _StackKey) -> tuple[bool, bool, bool, int]:
+            return key.is_foreground, key.is_culprit, key.is_main, len(owners[key])
+
+        def foreground_size(key: _StackKey) -> int:
+            return len(owners[key]) if key.is_foreground else 0
+
+        ordered = sorted(owners, key=importance, reverse=True)
+        folds = []
+        for key in first_and_commonest(ordered, _MAX_STACKS, foreground_size):
+            fold = Fold(
+                who=_name_owners(owners[key]),
+                what=key.role,
+                lines=self._lines(key.stack),
+                culprit=key.is_culprit,
+                background=not key.is_foreground,
+            )
+            folds.append(fold)
+        return Folds(folds, len(owners) - len(folds))
+
+    def errors(self) -> Folds:
+        owners: dict[_ErrorKey, list[Process]] = defaultdict(list)
+        examples: dict[_ErrorKey, Error] = {}
+        blamed = set()
         for process in self._evidence.processes:
             for error in process.errors:
-                key: _ErrorKey = (error.type, error.fate, error.stack, error.caught_at)
-                groups[key].append(process)
-                messages.setdefault(key, error.message)
-        blamed = {key for key, members in groups.items() if any(p.rank in self._culprits for p in members)}
+                key = _ErrorKey(type=error.type, fate=error.fate, stack=error.stack, caught_at=error.caught_at)
+                owners[key].append(process)
+                examples.setdefault(key, error)
+                if process.rank in self._culprits:
+                    blamed.add(key)
+
+        culprits_first = sorted(owners, key=lambda key: key not in blamed)
         folds = []
-        for key in sorted(groups, key=lambda key: key not in blamed)[: _MAX_FOLDS // 2]:
-            kind, fate, stack, caught_at = key
-            how = FATES[fate] + (f" at {caught_at.place}" if caught_at and fate == "caught" else "")
-            what = f"{kind}, {how}" + (f": {messages[key]}" if messages[key] else "")
-            folds.append(Fold(_name(groups[key]), what, self._lines(stack), key in blamed))
-        return folds, len(groups) - len(folds)
+        for key in culprits_first[:_MAX_ERRORS]:
+            error = examples[key]
+            what = f"{error.type}, {describe_fate(error)}"
+            if error.message:
+                what += f": {error.message}"
+            who = _name_owners(owners[key])
+            folds.append(Fold(who=who, what=what, lines=self._lines(key.stack), culprit=key in blamed))
+        return Folds(folds, len(owners) - len(folds))
+
+    def _owners_of_stacks(self) -> dict[_StackKey, list[Process]]:
+        """Return each distinct stack's processes, once for each thread that has it."""
+        has_user_code = functools.cache(lambda stack: bool(user_frames(stack)))
+        owners: dict[_StackKey, list[Process]] = defaultdict(list)
+        for process in self._evidence.processes:
+            for thread in process.threads:
+                if not thread.stack:
+                    continue
+                is_foreground = has_user_code(thread.stack) or (thread.main and process.rank is not None)
+                key = _StackKey(
+                    is_foreground=is_foreground,
+                    is_culprit=is_foreground and process.rank in self._culprits,
+                    is_main=thread.main,
+                    role=_role(process, thread),
+                    stack=thread.stack,
+                )
+                owners[key].append(process)
+        return owners
 
     def _lines(self, stack: Stack) -> tuple[Line, ...]:
-        """The user's frames, and of each run of library frames the two ends."""
-        own = set(user_frames(stack))
+        """Return the user's frames, and the two ends of each run of library frames."""
+        own_frames = set(user_frames(stack))
         lines: list[Line] = []
-        for is_own, members in itertools.groupby(stack, own.__contains__):
-            run = [self._line(frame, is_own) for frame in members]
-            lines += run if is_own else _shorten(run, 3 if lines else 6, "library frames")
+        for is_own, frames in itertools.groupby(stack, lambda frame: frame in own_frames):
+            run = [self._line(frame, is_own) for frame in frames]
+            if not is_own:
+                most = _MAX_LIBRARY_LINES if lines else _MAX_INNERMOST_LIBRARY_LINES
+                run = _shorten(run, most, "library frames")
+            lines.extend(run)
         return tuple(_shorten(lines, _MAX_LINES, "frames"))
 
-    def _line(self, frame: Frame, own: bool) -> Line:
-        path = re.sub(r".*/(?:site-packages|dist-packages|lib(?:64)?/python\d\.\d+t?)/", "", frame.file)
+    def _line(self, frame: Frame, is_own: bool) -> Line:
+        path = _INSTALLATION_FOLDER.sub("", frame.file)
         if directory := self._evidence.directory:
             path = path.removeprefix(directory.rstrip("/") + "/")
-        source = self._source.get((frame.file, frame.line), "").strip() if own else ""
-        return Line(f"{path}:{frame.line}", frame.function, source, own)
+        source = self._source.get((frame.file, frame.line), "").strip() if is_own else ""
+        return Line(place=f"{path}:{frame.line}", function=frame.function, source=source, own=is_own)
 
 
 def _shorten(lines: list[Line], most: int, what: str) -> list[Line]:
+    """Replace the middle by one line that counts it, so that `most` lines are left."""
     if len(lines) <= most:
         return lines
-    head, tail = (most - 1) - (most - 1) // 2, (most - 1) // 2
-    return [*lines[:head], Line(f"... {len(lines) - head - tail} {what}"), *lines[-tail:]]
+    kept = most - 1
+    tail = kept // 2
+    head = kept - tail
+    return [*lines[:head], Line(f"... {len(lines) - kept} {what}"), *lines[-tail:]]
 
 
 def _role(process: Process, thread: Thread) -> str:
-    name = re.sub(r"^(?:Thread|Dummy)-\d+|[-_ ]?\d+|[()]", "", thread.name or "").strip()
-    role = "main thread" if thread.main else f"thread {name}".strip()
-    return role + (", suspended" if process.state == "stopped" else "")
+    if thread.main:
+        role = "main thread"
+    else:
+        name = _THREAD_NUMBERING.sub("", thread.name or "").strip()
+        role = f"thread {name}".strip()
+    if process.state == "stopped":
+        role += ", suspended"
+    return role
 
 
-def _name(processes: Sequence[Process]) -> str:
-    """One entry a thread, so a process may be there several times."""
+def _name_owners(processes: Sequence[Process]) -> str:
+    """Name the owners of one stack. A process is listed once for each of its threads."""
     ranks = {process.rank for process in processes if process.rank is not None}
     others = list({id(process): process for process in processes if process.rank is None}.values())
-    parts = [name_ranks(ranks)] if ranks else []
-    if others:
-        parts.append(others[0].label if len(others) == 1 else f"{len(others):,} processes ({_pids(others)})")
-    several = len(processes) > len(ranks) + len(others)
-    return " and ".join(parts) + (f", {len(processes):,} threads" if several else "")
+    parts = []
+    if ranks:
+        parts.append(name_ranks(ranks))
+    if len(others) == 1:
+        parts.append(others[0].label)
+    elif others:
+        parts.append(f"{len(others):,} processes ({_list_pids(others)})")
+
+    name = " and ".join(parts)
+    if len(processes) > len(ranks) + len(others):
+        name += f", {len(processes):,} threads"
+    return name
 
 
-def _pids(processes: Iterable[Process]) -> str:
-    pids = [str(process.pid or "?") for process in processes]
-    return ", ".join(pids[:3]) + (", ..." if len(pids) > 3 else "")
+def _list_pids(processes: Sequence[Process]) -> str:
+    pids = [str(process.pid or "?") for process in processes[:_MAX_PIDS]]
+    if len(processes) > _MAX_PIDS:
+        pids.append("...")
+    return ", ".join(pids)

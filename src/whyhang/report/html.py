@@ -6,6 +6,9 @@ from markupsafe import Markup, escape
 from whyhang.model import Diagnosis, Evidence
 from whyhang.report.contents import gather
 
+_CHARACTER_WIDTH_PX = 7.9
+"""The width of a character of the pictures' text, which is 13 px monospace."""
+
 
 def render_html(evidence: Evidence, diagnosis: Diagnosis) -> str:
     environment = jinja2.Environment(
@@ -20,14 +23,21 @@ def render_html(evidence: Evidence, diagnosis: Diagnosis) -> str:
 
 
 def _prose(text: str) -> Markup:
-    """Sets what stands between backticks as code."""
-    parts = text.split("`")
-    if len(parts) % 2 == 0:
+    """Escape a sentence, and set what stands between backticks as code."""
+    has_unpaired_backtick = text.count("`") % 2 == 1
+    if has_unpaired_backtick:
         return escape(text)
-    return Markup().join(Markup("<code>{}</code>").format(part) if n % 2 else part for n, part in enumerate(parts))
+    parts = []
+    for index, part in enumerate(text.split("`")):
+        is_code = index % 2 == 1
+        parts.append(Markup("<code>{}</code>").format(part) if is_code else escape(part))
+    return Markup().join(parts)
 
 
 def _fit(text: str, width_px: float) -> str:
-    """SVG does not wrap. Its text is 13 px monospace, so a character takes about 8 px."""
-    most, line = int(width_px / 7.9), " ".join(text.replace("`", "").split())
-    return line if len(line) <= most else f"{line[: most - 1]}\N{HORIZONTAL ELLIPSIS}"
+    """Cut a text to one line of this width, since SVG does not wrap."""
+    most = int(width_px / _CHARACTER_WIDTH_PX)
+    line = " ".join(text.replace("`", "").split())
+    if len(line) <= most:
+        return line
+    return f"{line[: most - 1]}\N{HORIZONTAL ELLIPSIS}"

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from whyhang.model import Diagnosis, Finding, Frame
+from whyhang.model import Diagnosis, Finding, Frame, Gap, Straggler
 from whyhang.model.text import valid
 
 FORMAT = 1
@@ -15,16 +15,13 @@ def render_json(diagnosis: Diagnosis, folder: str | None = None) -> bytes:
         "format": FORMAT,
         "verdict": diagnosis.verdict,
         "findings": [finding_as_json(finding) for finding in diagnosis.findings],
-        "stragglers": [
-            {"ranks": one.ranks, "share_of_time": one.share_of_time, "at": _place(one.at), "summary": one.summary}
-            for one in diagnosis.stragglers
-        ],
-        "gaps": [{"what": gap.what, "why": gap.why, "remedy": gap.remedy} for gap in diagnosis.gaps],
+        "stragglers": [_straggler_as_json(straggler) for straggler in diagnosis.stragglers],
+        "gaps": [gap_as_json(gap) for gap in diagnosis.gaps],
         "step": diagnosis.step,
-        "quiet_for_s": diagnosis.quiet_for_s and round(diagnosis.quiet_for_s, 1),
+        "quiet_for_s": None if diagnosis.quiet_for_s is None else round(diagnosis.quiet_for_s, 1),
         "recoveries": diagnosis.recoveries,
         "notes": diagnosis.notes,
-        "evidence_dir": folder and valid(folder),
+        "evidence_dir": None if folder is None else valid(folder),
     }
     return msgspec.json.format(msgspec.json.encode(report), indent=2) + b"\n"
 
@@ -40,6 +37,19 @@ def finding_as_json(finding: Finding) -> dict[str, Any]:
         "summary": finding.summary,
         "evidence": finding.evidence,
         "next_steps": finding.next_steps,
+    }
+
+
+def gap_as_json(gap: Gap) -> dict[str, Any]:
+    return {"what": gap.what, "why": gap.why, "remedy": gap.remedy}
+
+
+def _straggler_as_json(straggler: Straggler) -> dict[str, Any]:
+    return {
+        "ranks": straggler.ranks,
+        "share_of_time": straggler.share_of_time,
+        "at": _place(straggler.at),
+        "summary": straggler.summary,
     }
 
 

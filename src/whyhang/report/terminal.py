@@ -1,104 +1,165 @@
 """The report for a terminal or a log: the answer first, and all of it on one screen."""
 
 import textwrap
-from collections.abc import Iterator
 
 import click
 from msgspec.structs import replace
 
-from whyhang.model import Diagnosis
+from whyhang.model import Diagnosis, Gap
 from whyhang.model.quantities import duration
-from whyhang.report.contents import Account, Place, account_of, headline_of, verdict_word
+from whyhang.report.findings import ShownFinding, SourcePlace, after_verdict, shown_findings, verdict_word
 from whyhang.report.text import printable
 
 _COLOURS = {"healthy": "green", "slow": "yellow", "unknown": "yellow", "hung": "red", "failed": "red"}
-_MAX_EVIDENCE, _MAX_STEPS, _MAX_LEADS, _MAX_GAPS, _MAX_NOTES = 6, 3, 2, 3, 4
+
+# How many of each kind of line are shown, so that the report fits on one screen.
+_MAX_EVIDENCE = 6
+_MAX_EVIDENCE_IF_SLOW = 2
+_MAX_STEPS = 3
+_MAX_OTHER_FINDINGS = 2
+_MAX_STRAGGLERS_BESIDE_A_FINDING = 2
+_MAX_GAPS = 3
+_MAX_NOTES = 4
+
+_TRY = "Try: "
+_MAX_INDENT = len(_TRY)
+"""How far, in characters, a wrapped line is indented under its label."""
+_GAPS_OF_A_HEALTHY_JOB = ("pace", "cells")
+"""The kinds of gap that are worth telling when nothing is wrong."""
 
 
 def render_terminal(
     diagnosis: Diagnosis, closing: str = "", width: int | None = None, watched: bool = False, all_notes: bool = False
 ) -> str:
-    """With colour codes. `watched` says that the stall began before we looked."""
+    """Return the report, with colour codes. `watched` says that the stall began before whyhang came."""
     page = _Page(width)
-    accounts = [account_of(finding) for finding in diagnosis.findings]
-    best = accounts[0] if accounts else None
-    page.add(_headline(diagnosis, best, watched), bold=True, fg=_COLOURS[diagnosis.verdict])
+    is_slow = diagnosis.verdict == "slow"
+    findings = shown_findings(diagnosis, 1 if is_slow else 1 + _MAX_OTHER_FINDINGS)
+    best = findings[0] if findings else None
+    page.add(_headline(diagnosis, best, watched), bold=True, colour=_COLOURS[diagnosis.verdict])
+
     if best:
-        page.add(best.summary, bold=True)
-        for place in best.places:
-            page.add_place(replace(place, title="At") if diagnosis.verdict == "slow" else place)
-        page.skip()
-        for line in best.evidence[: 2 if diagnosis.verdict == "slow" else _MAX_EVIDENCE]:
-            page.add(line, "  - ")
-        page.skip()
-        for number, step in enumerate(best.next_steps[:_MAX_STEPS]):
-            page.add(step, "     " if number else "Try: ")
-    for lead in accounts[1 : 1 + _MAX_LEADS * (diagnosis.verdict != "slow")]:
-        page.add(lead.summary, f"Also ({lead.confidence}): ")
-    for straggler in diagnosis.stragglers[: _MAX_LEADS if best else None]:
-        page.add(straggler.summary, "While it advanced: " * bool(best), bold=not best)
-    notes = [*diagnosis.notes, *_recoveries(diagnosis)]
-    for note in notes if all_notes else notes[:_MAX_NOTES]:
+        _add_best_finding(page, best, is_slow)
+        for other in findings[1:]:
+            page.add(other.summary, f"Also ({other.confidence}): ")
+        for straggler in diagnosis.stragglers[:_MAX_STRAGGLERS_BESIDE_A_FINDING]:
+            page.add(straggler.summary, "While it advanced: ")
+    else:
+        for straggler in diagnosis.stragglers:
+            page.add(straggler.summary, bold=True)
+
+    notes = _notes(diagnosis)
+    if not all_notes:
+        notes = notes[:_MAX_NOTES]
+    for note in notes:
         page.add(note, "Note: ")
-    gaps = [gap for gap in diagnosis.gaps if diagnosis.verdict != "healthy" or gap.kind in ("pace", "cells")]
-    for gap in gaps[:_MAX_GAPS]:
+    for gap in _gaps(diagnosis)[:_MAX_GAPS]:
         page.add(f"{gap.what} ({gap.why}). {gap.remedy}", "Not seen: ", dim=True)
-    page.lines += [printable(closing)] * bool(closing)  # Unwrapped, so that a path in it can be copied.
+    if closing:
+        page.lines.append(printable(closing))  # Unwrapped, so that a path in it can be copied.
     return "\n".join(page.lines).rstrip()
 
 
 def short_answer(diagnosis: Diagnosis) -> str:
-    """Of one that has a finding: a few plain lines."""
-    best = account_of(diagnosis.findings[0])
-    places = (f"{place.title} {place.where}." for place in best.places)
-    lines = [
-        _headline(diagnosis, best, False),
-        best.summary,
-        *places,
-        *(f"Try: {step}" for step in best.next_steps[:1]),
-    ]
+    """Return a few plain lines on a diagnosis that has a finding."""
+    (best,) = shown_findings(diagnosis, 1)
+    lines = [_headline(diagnosis, best, watched=False), best.summary]
+    for place in best.places:
+        lines.append(f"{place.title} {place.where}.")
+    if best.next_steps:
+        lines.append(_TRY + best.next_steps[0])
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def _headline(diagnosis: Diagnosis, best: Account | None, watched: bool) -> str:
-    text = f"whyhang: {verdict_word(diagnosis).upper()}{headline_of(diagnosis, watched)}"
+def _headline(diagnosis: Diagnosis, best: ShownFinding | None, watched: bool) -> str:
+    text = f"whyhang: {verdict_word(diagnosis).upper()}{after_verdict(diagnosis, watched)}"
     if best and diagnosis.verdict != "slow" and diagnosis.findings[0].cause != "unknown":
         text += f". {best.title} ({best.confidence})"
     return text + "."
 
 
-def _recoveries(diagnosis: Diagnosis) -> Iterator[str]:
-    worth_telling = [r for r in diagnosis.recoveries if r.reported_as == "hung" or diagnosis.verdict == "healthy"]
-    if worth_telling:
-        longest = max(worth_telling, key=lambda recovery: recovery.quiet_for_s)
-        yield f"Earlier, the job went on after {duration(longest.quiet_for_s)} of quiet: {longest.summary}"
+def _add_best_finding(page: "_Page", finding: ShownFinding, is_slow: bool) -> None:
+    page.add(finding.summary, bold=True)
+    for place in finding.places:
+        # A job that is only slow has not gone wrong, and is not stuck.
+        page.add_place(replace(place, title="At") if is_slow else place)
+    page.skip()
+    most_evidence = _MAX_EVIDENCE_IF_SLOW if is_slow else _MAX_EVIDENCE
+    for line in finding.evidence[:most_evidence]:
+        page.add(line, "  - ")
+    page.skip()
+    label = _TRY
+    for step in finding.next_steps[:_MAX_STEPS]:
+        page.add(step, label)
+        label = " " * len(_TRY)
+
+
+def _notes(diagnosis: Diagnosis) -> list[str]:
+    """Return the notes, and one on the longest stall that the job got over."""
+    notes = list(diagnosis.notes)
+    recoveries = list(diagnosis.recoveries)
+    if diagnosis.verdict != "healthy":
+        recoveries = [recovery for recovery in recoveries if recovery.reported_as == "hung"]
+    if recoveries:
+        longest = max(recoveries, key=lambda recovery: recovery.quiet_for_s)
+        notes.append(f"Earlier, the job went on after {duration(longest.quiet_for_s)} of quiet: {longest.summary}")
+    return notes
+
+
+def _gaps(diagnosis: Diagnosis) -> list[Gap]:
+    if diagnosis.verdict == "healthy":
+        return [gap for gap in diagnosis.gaps if gap.kind in _GAPS_OF_A_HEALTHY_JOB]
+    return list(diagnosis.gaps)
 
 
 class _Page:
+    """The lines of a report, wrapped to a width if one is given."""
+
     def __init__(self, width: int | None) -> None:
         self._width = width
         self.lines: list[str] = []
 
-    def add(self, text: str, label: str = "", bold: bool = False, dim: bool = False, fg: str | None = None) -> None:
-        text = printable(" ".join(text.split("\n"))).strip()
-        indent = " " * min(len(label), 5)
-        lines = [label + text]
-        if self._width:
-            options = {"break_long_words": False, "break_on_hyphens": False}
-            lines = textwrap.wrap(text, self._width, initial_indent=label, subsequent_indent=indent, **options)  # type: ignore[arg-type]
-        styled = bold or dim or fg
-        self.lines += [click.style(line, fg, bold=bold or None, dim=dim or None) if styled else line for line in lines]
+    def add(
+        self, text: str, label: str = "", *, bold: bool = False, dim: bool = False, colour: str | None = None
+    ) -> None:
+        text = printable(text.replace("\n", " ")).strip()
+        for line in self._wrap(text, label):
+            if bold or dim or colour:
+                # For False, click would write a code that switches the style off.
+                self.lines.append(click.style(line, fg=colour, bold=bold or None, dim=dim or None))
+            else:
+                self.lines.append(line)
 
     def skip(self) -> None:
+        """Add an empty line, unless there is one."""
         if self.lines[-1]:
             self.lines.append("")
 
-    def add_place(self, place: Place) -> None:
-        if not self.lines[-1].startswith("  "):
+    def add_place(self, place: SourcePlace) -> None:
+        follows_a_place = self.lines[-1].startswith("  ")
+        if not follows_a_place:
             self.skip()
         self.add(f"{place.title} {place.where}", "  ")
-        source = textwrap.dedent("\n".join(text.replace("\n", " ").expandtabs(4) for _, text in place.source))
-        digits = max((len(str(number)) for number, _ in place.source), default=0)
-        for (number, _), text in zip(place.source, source.split("\n"), strict=False):
-            line = f"    {'>' if number == place.line else ' '} {number:>{digits}} | {printable(text)}"
+        if not place.source:
+            return
+
+        numbers = [number for number, _ in place.source]
+        texts = [text.replace("\n", " ").expandtabs(4) for _, text in place.source]
+        dedented = textwrap.dedent("\n".join(texts)).split("\n")
+        digits = max(len(str(number)) for number in numbers)
+        for number, text in zip(numbers, dedented, strict=True):
+            marker = ">" if number == place.line else " "
+            line = f"    {marker} {number:>{digits}} | {printable(text)}"
             self.lines.append(line[: self._width])
+
+    def _wrap(self, text: str, label: str) -> list[str]:
+        if not self._width:
+            return [label + text]
+        return textwrap.wrap(
+            text,
+            self._width,
+            initial_indent=label,
+            subsequent_indent=" " * min(len(label), _MAX_INDENT),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )

@@ -1,0 +1,117 @@
+"""The headline and the findings, as every report shows them."""
+
+from collections.abc import Sequence
+
+from whyhang.model import Cause, Diagnosis, Finding, Frame, Record
+from whyhang.model.quantities import duration
+from whyhang.model.ranks import name_ranks
+
+MAX_ITEMS = 20
+"""The length of a list in a report."""
+
+_TITLES: dict[Cause, str] = {
+    "gpu_fault": "GPU fault",
+    "unknown": "Cause unknown",
+    "dataloader": "DataLoader",
+    "blocked_io": "Blocked I/O",
+}
+"""The titles that are not simply the cause's id with spaces."""
+_TITLES_WITHOUT_RANKS: dict[Cause, str] = {
+    "rank_died": "Process died",
+    "rank_stopped": "Process stopped",
+    "rank_stuck": "Process stuck",
+}
+"""The titles for a job that is not known to have ranks."""
+
+
+class SourcePlace(Record, frozen=True):
+    """A line of the job's source that a finding points at."""
+
+    title: str
+    where: str
+    line: int
+    source: tuple[tuple[int, str], ...]
+    """Numbered lines around it."""
+
+
+class ShownFinding(Record, frozen=True):
+    title: str
+    confidence: str
+    summary: str
+    ranks: str
+    """Sentences that name the culprits and the ranks that wait."""
+    places: tuple[SourcePlace, ...]
+    evidence: tuple[str, ...]
+    next_steps: tuple[str, ...]
+
+
+def verdict_word(diagnosis: Diagnosis) -> str:
+    return "Cannot tell" if diagnosis.verdict == "unknown" else diagnosis.verdict.capitalize()
+
+
+def after_verdict(diagnosis: Diagnosis, watched: bool = False) -> str:
+    """Return what follows the verdict in a headline. `watched` says that the stall began before whyhang came."""
+    text = ""
+    if diagnosis.step:
+        text += f" at step {diagnosis.step:,}"
+    if diagnosis.quiet_for_s and diagnosis.verdict != "healthy":
+        how = "watched" if watched else "quiet"
+        text += f", {how} for {duration(diagnosis.quiet_for_s)}"
+    return text
+
+
+def capped(items: Sequence[str], most: int = MAX_ITEMS) -> tuple[str, ...]:
+    """Return the first items, and one more that counts the rest."""
+    if len(items) <= most:
+        return tuple(items)
+    return (*items[:most], f"And {len(items) - most:,} more.")
+
+
+def shown_findings(diagnosis: Diagnosis, most: int) -> tuple[ShownFinding, ...]:
+    """Return the best findings, ready to be shown."""
+    has_ranks = _names_a_rank(diagnosis)
+    return tuple(_show(finding, has_ranks) for finding in diagnosis.findings[:most])
+
+
+def _names_a_rank(diagnosis: Diagnosis) -> bool:
+    in_findings = any(finding.culprit_ranks or finding.waiting_ranks for finding in diagnosis.findings)
+    return in_findings or any(state_group.ranks for state_group in diagnosis.state_groups)
+
+
+def _show(finding: Finding, has_ranks: bool) -> ShownFinding:
+    rank_sentences = []
+    if finding.culprit_ranks:
+        rank_sentences.append(f"Held up by {name_ranks(finding.culprit_ranks)}.")
+    if finding.waiting_ranks:
+        rank_sentences.append(f"Waiting: {name_ranks(finding.waiting_ranks)}.")
+    return ShownFinding(
+        title=_title(finding.cause, has_ranks),
+        confidence=finding.confidence,
+        summary=finding.summary,
+        ranks=" ".join(rank_sentences),
+        places=_places(finding),
+        evidence=capped(finding.evidence),
+        next_steps=capped(finding.next_steps),
+    )
+
+
+def _title(cause: Cause, has_ranks: bool) -> str:
+    if not has_ranks and cause in _TITLES_WITHOUT_RANKS:
+        return _TITLES_WITHOUT_RANKS[cause]
+    return _TITLES.get(cause, cause.replace("_", " ").capitalize())
+
+
+def _places(finding: Finding) -> tuple[SourcePlace, ...]:
+    """Return where the job went wrong and where it is stuck. The finding's source lines are those of the first."""
+    places = []
+    source = finding.source[:MAX_ITEMS]
+    if finding.went_wrong_at:
+        places.append(_place("Went wrong at", finding.went_wrong_at, source))
+        source = ()
+    if finding.stuck_at and finding.stuck_at != finding.went_wrong_at:
+        places.append(_place("Stuck at", finding.stuck_at, source))
+    return tuple(places)
+
+
+def _place(title: str, frame: Frame, source: tuple[tuple[int, str], ...]) -> SourcePlace:
+    return SourcePlace(title=title, where=f"{frame.place}, in {frame.function}", line=frame.line, source=source)
