@@ -18,11 +18,11 @@ from whyhang.model import (
     StateGroup,
 )
 from whyhang.model.ranks import name_ranks
-from whyhang.wording import of_stragglers
 from whyhang.wording.catalogue import WORDS
 from whyhang.wording.context import FactContext
 from whyhang.wording.differences import between_ranks
 from whyhang.wording.nouns import name_state
+from whyhang.wording.stragglers import describe_straggler, gap_for
 from whyhang.wording.templates import render, variables_of
 from whyhang.wording.values import cite
 from whyhang.wording.waits import label
@@ -58,7 +58,7 @@ def in_words(conclusion: Conclusion) -> Diagnosis:
         recoveries=evidence.recoveries,
         state_groups=tuple(state_groups),
         notes=tuple(notes),
-        stragglers=tuple(of_stragglers.in_words(straggler) for straggler in conclusion.comparison.stragglers),
+        stragglers=tuple(describe_straggler(straggler) for straggler in conclusion.comparison.stragglers),
     )
 
 
@@ -71,7 +71,7 @@ def _gaps(conclusion: Conclusion) -> tuple[Gap, ...]:
     ended_well = evidence.ending is not None and evidence.ending.status == 0
     gaps = () if ended_well else evidence.gaps
     if conclusion.comparison.lacks:
-        gaps += (of_stragglers.gap_for(conclusion.comparison.lacks, evidence.paces),)
+        gaps += (gap_for(conclusion.comparison.lacks, evidence.paces),)
     return gaps
 
 

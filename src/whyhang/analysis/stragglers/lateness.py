@@ -2,158 +2,241 @@
 
 Ranks in lock-step take equally long over a step, so the one that waits least is the one that is waited for. A rank that
 is late only because it waited, in whichever group, has that time counted as waiting too.
+
+A rank's delay, in one sample window, is the share of it by which it waited less than a typical rank.
 """
 
-import itertools
-import math
+import logging
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from whyhang.analysis.stragglers.places import Pairs, locate
+from whyhang.analysis.stragglers.places import WindowPair, locate
+from whyhang.analysis.stragglers.significance import LEAST_SURE_SHARE, LEAST_WINDOWS, is_significant
 from whyhang.knowledge.pace import waiting_in
 from whyhang.model import Pace, SampleWindow, Straggler
 from whyhang.model.conclusion import Comparison
 from whyhang.model.pace import COMPARED_WINDOWS
 
-LEAST_WINDOWS, LEAST_ITERATIONS = 4, 20
-_LEAST_SHARE, _LEAST_SURE_SHARE = 0.15, 0.05
-_LEAST_NOISE = 0.04
-"""Of one spell's share. A few spells may agree better by luck."""
-_OUT_OF_STEP = 1.5
-_CROWDED_FOR_S = 300.0
-"""A busy machine keeps a rank from its core for seconds at a time. Only for this long is that the rank's lot."""
-_LOW_CLOCK, _SPINS = 0.25, 0.9
-_MAX_NAMED = 8
+__all__ = ["LEAST_WINDOWS", "compare"]
+
+logger = logging.getLogger(__name__)
+
+LEAST_ITERATIONS = 20
+"""The fewest iterations of the training loop that the sample windows must hold together."""
+_LEAST_SHARE = 0.15
+"""The least share of the job's time that a rank must cost to be reported."""
+_MAX_STEP_RATE_RATIO = 1.5
+"""How much faster than another a rank may step, and still count as in lock-step with it."""
+_ONSET_DIVISOR = 3
+"""A delay begins with the first window that shows a third of its mean."""
+
+_LASTING_CONTENTION_S = 300.0
+"""Count CPU contention only after it has lasted this long. A busy machine keeps a rank from its core for seconds."""
+_MAX_CONTENTION_SHARE = 0.8
+"""The most of a window that is put down to contention, so that some of it is left to judge by."""
+
+_LEAST_CLOCK_DEFICIT = 0.25
+"""The share by which a GPU's clock must be below a typical one's to be reported."""
+_BUSY_GPU_SHARE = 0.9
+"""Clocks are compared only between GPUs that are this busy, since an idle GPU lowers its clock."""
+_MAX_REPORTED = 8
 
 
 def compare(paces: Sequence[Pace]) -> Comparison:
+    """Return the stragglers among the ranks, or why there is no telling."""
     if not paces or paces[0].world_size < 2:
         return Comparison()
-    sampled = [replace(pace, windows=windows) for pace in paces if (windows := _window(pace))]
-    teams = [team for team in _in_step(sampled) if team[1:]]
-    results = [_within(team) for team in teams]
+    sampled = []
+    for pace in paces:
+        if windows := _usable_windows(pace):
+            sampled.append(replace(pace, windows=windows))
+    results = [_compare_in_step(ranks) for ranks in _split_by_step_rate(sampled) if len(ranks) > 1]
     if not results:
-        if any(pace.failure for pace in paces):
-            return Comparison(lacks="stacks")
-        if any(pace.on_device and pace.windows and not _window(pace) for pace in paces):
-            return Comparison(lacks="readings")
-        return Comparison(lacks="samples" if paces[1:] else "peers")
-    found = _gathered([straggler for result in results for straggler in result.stragglers])
+        return _without_comparable_ranks(paces)
+
+    stragglers = _merge_alike([straggler for result in results for straggler in result.stragglers])
     lacks = results[0].lacks if all(result.lacks for result in results) else ""
-    if not (lacks or found) and len(paces) < paces[0].world_size:
+    if not lacks and not stragglers and len(paces) < paces[0].world_size:
         lacks = "peers"
-    return Comparison(found, lacks, any(result.is_open for result in results))
+    return Comparison(stragglers, lacks, is_open=any(result.is_open for result in results))
 
 
-def _window(pace: Pace) -> tuple[SampleWindow, ...]:
-    return tuple(
-        s for s in pace.windows[-COMPARED_WINDOWS:] if s.samples and s.length_s > 0 and waiting_in(pace, s) is not None
-    )
+def _without_comparable_ranks(paces: Sequence[Pace]) -> Comparison:
+    if any(pace.failure for pace in paces):
+        return Comparison(lacks="stacks")
+    if any(pace.on_device and pace.windows and not _usable_windows(pace) for pace in paces):
+        return Comparison(lacks="readings")
+    if len(paces) == 1:
+        return Comparison(lacks="peers")
+    return Comparison(lacks="samples")
 
 
-def _in_step(paces: Sequence[Pace]) -> Iterator[list[Pace]]:
-    """An evaluator, a server or a team of its own makes steps at another rate, and waits for other things."""
-
-    def rate(pace: Pace) -> float:
-        return sum(window.steps or 0 for window in pace.windows) / sum(window.length_s for window in pace.windows)
-
-    team: list[Pace] = []
-    for pace in sorted(paces, key=lambda pace: (pace.on_device, rate(pace))):
-        if team and (rate(pace) > _OUT_OF_STEP * rate(team[0]) or pace.on_device != team[0].on_device):
-            yield team
-            team = []
-        team.append(pace)
-    yield team
+def _usable_windows(pace: Pace) -> tuple[SampleWindow, ...]:
+    usable = []
+    for window in pace.windows[-COMPARED_WINDOWS:]:
+        if window.samples and window.length_s > 0 and waiting_in(pace, window) is not None:
+            usable.append(window)
+    return tuple(usable)
 
 
-def _within(team: Sequence[Pace]) -> Comparison:
-    """Each rank against a typical one: the one that half the ranks wait at least as much as."""
-    waits = {p.rank: statistics.fmean(waiting_in(p, s) or 0 for s in p.windows) for p in team}
-    ordered = sorted(team, key=lambda p: (-waits[p.rank], p.rank))
-    usual, found, is_open = ordered[len(team) // 2 - 1], [], False
-    # Workers are sampled in only one rank that is on time, which can be any of them.
-    on_time = (p for p in ordered[len(team) // 2 :] if waits[usual.rank] - waits[p.rank] < _LEAST_SHARE)
-    peers = [*ordered[: len(team) // 2][::-1], *on_time]
-    iterations = [window.iterations for window in usual.windows if window.iterations]
+def _steps_per_s(pace: Pace) -> float:
+    return sum(window.steps or 0 for window in pace.windows) / sum(window.length_s for window in pace.windows)
+
+
+def _split_by_step_rate(paces: Sequence[Pace]) -> list[list[Pace]]:
+    """Return the sets of ranks that are in lock-step.
+
+    An evaluator, a server or a second model's ranks make steps at another rate, and wait for other things.
+    """
+
+    def is_in_step(pace: Pace, slowest: Pace) -> bool:
+        if pace.on_device != slowest.on_device:
+            return False
+        return _steps_per_s(pace) <= _MAX_STEP_RATE_RATIO * _steps_per_s(slowest)
+
+    sets: list[list[Pace]] = []
+    for pace in sorted(paces, key=lambda pace: (pace.on_device, _steps_per_s(pace))):
+        if sets and is_in_step(pace, slowest=sets[-1][0]):
+            sets[-1].append(pace)
+        else:
+            sets.append([pace])
+    return sets
+
+
+def _waiting(pace: Pace, window: SampleWindow) -> float:
+    return waiting_in(pace, window) or 0
+
+
+def _compare_in_step(paces: Sequence[Pace]) -> Comparison:
+    """Compare each rank with a typical one: the one that half the ranks wait at least as much as."""
+    mean_wait = {pace.rank: statistics.fmean(_waiting(pace, window) for window in pace.windows) for pace in paces}
+    by_wait = sorted(paces, key=lambda pace: (-mean_wait[pace.rank], pace.rank))
+    waiting_more = by_wait[: len(paces) // 2]
+    waiting_less = by_wait[len(paces) // 2 :]
+    typical = waiting_more[-1]
+
+    iterations = [window.iterations for window in typical.windows if window.iterations]
     if sum(iterations) < LEAST_ITERATIONS or len(iterations) < LEAST_WINDOWS:
         return Comparison(lacks="samples", is_open=True)
-    for pace in ordered[len(team) // 2 :]:
-        pairs = _paired(pace, usual)
-        if not pairs or not _do_the_same(pairs):
-            continue
-        leads = [(waiting_in(usual, theirs) or 0) - (waiting_in(pace, own) or 0) for own, theirs in pairs]
-        is_long = pairs[-1][0].at_s - pairs[0][0].at_s >= _CROWDED_FOR_S or pace.on_device
-        fair = leads if is_long else list(map(_with_a_core, leads, pairs))
-        straggler = locate(pace, peers, pairs, _share(leads, pairs)) if _is_sure(fair, len(team)) else None
-        if straggler and straggler.share_of_time >= _LEAST_SHARE:
-            found.append(straggler)
-            is_open |= fair[-1] < straggler.share_of_time / 2
-        elif not _is_sure(fair, len(team)):
-            is_open |= statistics.fmean(fair[-LEAST_WINDOWS:]) >= _LEAST_SHARE or fair[-1] >= 2 * _LEAST_SHARE
-    return Comparison(found or list(_throttled(team)), "", is_open)
+
+    # Workers are sampled in only one rank that is on time, which can be any of them. So all such ranks are peers.
+    also_on_time = [pace for pace in waiting_less if mean_wait[typical.rank] - mean_wait[pace.rank] < _LEAST_SHARE]
+    peers = [*reversed(waiting_more), *also_on_time]
+
+    results = [_compare_rank(pace, peers, len(paces)) for pace in waiting_less]
+    stragglers = [straggler for result in results for straggler in result.stragglers]
+    if not stragglers:
+        stragglers = _throttled_gpus(paces)
+    return Comparison(stragglers, is_open=any(result.is_open for result in results))
 
 
-def _paired(pace: Pace, usual: Pace) -> Pairs:
-    """On two nodes, spells are not taken at once. One in which the usual rank never went round is of a stall."""
-    nearest = {min(usual.windows, key=lambda other: abs(other.at_s - own.at_s)).at_s: own for own in pace.windows}
-    return [(nearest[theirs.at_s], theirs) for theirs in usual.windows if theirs.at_s in nearest and theirs.iterations]
+def _compare_rank(pace: Pace, peers: Sequence[Pace], rank_count: int) -> Comparison:
+    """Return whether one rank is a straggler. `peers` begins with the typical rank."""
+    typical = peers[0]
+    pairs = _pair_windows(pace, typical)
+    if not pairs or not _has_the_same_work(pairs):
+        return Comparison()
+
+    delays = [_waiting(typical, pair.typical) - _waiting(pace, pair.own) for pair in pairs]
+    sampled_for_s = pairs[-1].own.at_s - pairs[0].own.at_s
+    if sampled_for_s >= _LASTING_CONTENTION_S or pace.on_device:
+        judged = delays
+    else:
+        judged = [_without_contention(delay, pair) for delay, pair in zip(delays, pairs, strict=True)]
+
+    if not is_significant(judged, rank_count, _LEAST_SHARE):
+        is_recently_late = statistics.fmean(judged[-LEAST_WINDOWS:]) >= _LEAST_SHARE
+        was_just_very_late = judged[-1] >= 2 * _LEAST_SHARE
+        return Comparison(is_open=is_recently_late or was_just_very_late)
+
+    straggler = locate(pace, peers=peers, pairs=pairs, share=_share_since_onset(delays, pairs))
+    logger.debug("Rank %d waits significantly less than rank %d: %s", pace.rank, typical.rank, straggler)
+    if straggler is None or straggler.share_of_time < _LEAST_SHARE:
+        return Comparison()
+    may_have_caught_up = judged[-1] < straggler.share_of_time / 2
+    return Comparison([straggler], is_open=may_have_caught_up)
 
 
-def _do_the_same(pairs: Pairs) -> bool:
-    """Without counters, a rank that only serves the others shows by making no backward pass."""
-    own, theirs = (statistics.fmean(pair[side].inside.get("backward", 0) for pair in pairs) for side in (0, 1))
-    return bool(pairs[0][1].steps) or theirs > 0 or own < _LEAST_SURE_SHARE
+def _pair_windows(pace: Pace, typical: Pace) -> list[WindowPair]:
+    """Pair each of a rank's windows with the typical rank's nearest, since two nodes do not sample at once."""
+
+    def nearest_to(own: SampleWindow) -> SampleWindow:
+        return min(typical.windows, key=lambda window: abs(window.at_s - own.at_s))
+
+    own_by_typical_start = {nearest_to(own).at_s: own for own in pace.windows}
+    pairs = []
+    for window in typical.windows:
+        # A window in which the typical rank made no iteration is part of a stall.
+        if window.at_s in own_by_typical_start and window.iterations:
+            pairs.append(WindowPair(own=own_by_typical_start[window.at_s], typical=window))
+    return pairs
 
 
-def _with_a_core(lead: float, pair: tuple[SampleWindow, SampleWindow]) -> float:
-    """What it would have been, had the rank got a core as readily as its peer."""
-    delay = min(max(pair[0].awaits_core - pair[1].awaits_core, 0), 0.8)
-    return (lead - delay) / (1 - delay)
+def _has_the_same_work(pairs: Sequence[WindowPair]) -> bool:
+    """Whether both ranks do the same job. Without step counts, one that only serves shows by its lack of backward."""
+    if pairs[0].typical.steps:
+        return True
+    own_backward = statistics.fmean(pair.own.inside.get("backward", 0) for pair in pairs)
+    typical_backward = statistics.fmean(pair.typical.inside.get("backward", 0) for pair in pairs)
+    return typical_backward > 0 or own_backward < LEAST_SURE_SHARE
 
 
-def _is_sure(leads: Sequence[float], ranks: int, least: float = _LEAST_SHARE) -> bool:
-    """It is large, it is still so, and chance would give it less than once in a thousand times."""
-    count = len(leads)
-    if count < LEAST_WINDOWS or (mean := statistics.fmean(leads)) < least:
-        return False
-    if statistics.fmean(leads[-max(count // 3, 2) :]) < max(least, mean / 2):
-        return False
-    # Differences between neighbours measure the noise of a delay that grows, without its growth.
-    jitter = math.sqrt(statistics.fmean((one - two) ** 2 for one, two in itertools.pairwise(leads)) / 2)
-    noise = max(min(statistics.stdev(leads), jitter), _LEAST_NOISE)
-    # Student's t, roughly, and further out where there are more ranks to pick the latest from.
-    reach = 2 + math.sqrt(2 * math.log(ranks)) + 20 / math.pow(count - 1, 1.1)
-    return mean - reach * noise / math.sqrt(count) >= _LEAST_SURE_SHARE
+def _without_contention(delay: float, pair: WindowPair) -> float:
+    """Return what a delay would have been, had the rank got a core as readily as the typical one."""
+    contention = min(max(pair.own.awaits_core - pair.typical.awaits_core, 0), _MAX_CONTENTION_SHARE)
+    return (delay - contention) / (1 - contention)
 
 
-def _share(leads: Sequence[float], pairs: Pairs) -> float:
-    """Of the wall time since it began."""
-    began = next((place for place, lead in enumerate(leads) if lead >= statistics.fmean(leads) / 3), 0)
-    lengths = [own.length_s for own, _ in pairs[began:]]
-    return round(sum(lead * length for lead, length in zip(leads[began:], lengths, strict=True)) / sum(lengths), 2)
+def _share_since_onset(delays: Sequence[float], pairs: Sequence[WindowPair]) -> float:
+    """Return the share of the wall time that a delay has cost since it began."""
+    threshold = statistics.fmean(delays) / _ONSET_DIVISOR
+    onset = next((index for index, delay in enumerate(delays) if delay >= threshold), 0)
+    lengths_s = [pair.own.length_s for pair in pairs[onset:]]
+    lost_s = sum(delay * length_s for delay, length_s in zip(delays[onset:], lengths_s, strict=True))
+    return round(lost_s / sum(lengths_s), 2)
 
 
-def _throttled(team: Sequence[Pace]) -> Iterator[Straggler]:
-    """Every host waits alike for a slow GPU, and every GPU reads busy. Only its clock gives it away."""
+def _throttled_gpus(paces: Sequence[Pace]) -> list[Straggler]:
+    """Return the ranks whose GPU runs at a low clock.
 
-    def clock(pace: Pace) -> float:
+    Every host waits alike for a slow GPU, and every GPU reads busy. Only its clock gives it away.
+    """
+
+    def is_busy(window: SampleWindow) -> bool:
+        return bool(window.gpu_clock_mhz) and (window.gpu_busy or 0) >= _BUSY_GPU_SHARE
+
+    def clock_mhz(pace: Pace) -> float:
         return statistics.median(window.gpu_clock_mhz or 0 for window in pace.windows)
 
-    busy = (p for p in team if all(window.gpu_clock_mhz and (window.gpu_busy or 0) >= _SPINS for window in p.windows))
-    ordered = sorted(busy, key=lambda pace: (-clock(pace), pace.rank))
-    for pace in ordered[len(ordered) // 2 :] if ordered[1:] else ():
-        usual = ordered[len(ordered) // 2 - 1]
-        pairs = _paired(pace, usual) if pace.gpu == usual.gpu else []
-        leads = [1 - (own.gpu_clock_mhz or 0) / (theirs.gpu_clock_mhz or 1) for own, theirs in pairs]
-        if _is_sure(leads, len(team), _LOW_CLOCK):
-            yield Straggler((pace.rank,), _share(leads, pairs), reason="device")
+    busy = [pace for pace in paces if all(map(is_busy, pace.windows))]
+    if len(busy) < 2:
+        return []
+    fastest_first = sorted(busy, key=lambda pace: (-clock_mhz(pace), pace.rank))
+    half = len(busy) // 2
+    typical = fastest_first[half - 1]
+
+    throttled = []
+    for pace in fastest_first[half:]:
+        if pace.gpu != typical.gpu:
+            continue
+        pairs = _pair_windows(pace, typical)
+        deficits = [1 - (pair.own.gpu_clock_mhz or 0) / (pair.typical.gpu_clock_mhz or 1) for pair in pairs]
+        if is_significant(deficits, len(paces), _LEAST_CLOCK_DEFICIT):
+            throttled.append(Straggler((pace.rank,), _share_since_onset(deficits, pairs), reason="device"))
+    return throttled
 
 
-def _gathered(stragglers: Sequence[Straggler]) -> list[Straggler]:
-    """Ranks that lose their time in one place are one entry, and the dearest comes first."""
+def _merge_alike(stragglers: Sequence[Straggler]) -> list[Straggler]:
+    """Return one entry for all the ranks that lose their time in one place, the costliest first."""
     alike: dict[Straggler, list[Straggler]] = {}
-    for one in sorted(stragglers, key=lambda one: (-one.share_of_time, one.ranks)):
-        alike.setdefault(replace(one, ranks=(), share_of_time=0), []).append(one)
-    return [replace(ones[0], ranks=tuple(sorted(one.ranks[0] for one in ones))) for ones in alike.values()][:_MAX_NAMED]
+    for straggler in sorted(stragglers, key=lambda straggler: (-straggler.share_of_time, straggler.ranks)):
+        place_and_reason = replace(straggler, ranks=(), share_of_time=0)
+        alike.setdefault(place_and_reason, []).append(straggler)
+
+    merged = []
+    for members in alike.values():
+        ranks = tuple(sorted(member.ranks[0] for member in members))
+        merged.append(replace(members[0], ranks=ranks))
+    return merged[:_MAX_REPORTED]
