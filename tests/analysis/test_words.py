@@ -12,12 +12,14 @@ import pytest
 from harness import ROOT
 from jinja2 import nodes
 
-from whyhang.knowledge.signs import SIGNS
+from whyhang.cluster.loading import load_evidence
+from whyhang.diagnosing import diagnose
 from whyhang.model import Fact
+from whyhang.report.terminal import short_answer
 from whyhang.wording.catalogue import WORDS
 from whyhang.wording.context import FactContext
 from whyhang.wording.templates import environment, render
-from whyhang.wording.values import CallValue, EventValues
+from whyhang.wording.values import EVENT_FIELDS, CallValue, EventValues
 
 SOURCE = ROOT / "src" / "whyhang"
 
@@ -35,7 +37,7 @@ def constants_of(expression):
 
 
 def test_every_kind_of_fact_has_words():
-    kinds = {kind for kind, meaning in SIGNS.items() if meaning.counts != "if_derived"}
+    kinds = set()
     for node in syntax_nodes("analysis"):
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") in (Fact.__name__, "said"):
             for kind in node.args[:1] + [keyword.value for keyword in node.keywords if keyword.arg == "kind"]:
@@ -47,7 +49,7 @@ def test_every_kind_of_fact_has_words():
 def has_attribute(variable, attribute):
     owner = typing.get_type_hints(getattr(FactContext, variable).fget)["return"]
     if owner is EventValues:
-        return True
+        return attribute in EVENT_FIELDS
     fields = [field.name for field in dataclasses.fields(owner)] if dataclasses.is_dataclass(owner) else []
     return hasattr(owner, attribute) or attribute in fields
 
@@ -91,6 +93,7 @@ def test_every_template_in_a_table_names_only_what_exists():
     [
         ("{% if ranks %}{{ rnaks }}{% endif %}", "rnaks"),
         ("{% if call %}{{ call.opp }}{% endif %}", "call.opp"),
+        ("{% if event.seq %}{{ event.sqe }}{% endif %}", "event.sqe"),
         ("{% if call %}{{ call | capital }}{% endif %}", "capital"),
     ],
 )
@@ -105,16 +108,31 @@ def test_what_a_fact_lacks_renders_as_nothing():
 
 
 def test_a_name_that_does_not_exist_raises():
-    context = types.SimpleNamespace(call=CallValue(None, None, None))
+    context = types.SimpleNamespace(call=CallValue(None, None, None), event=EventValues([]))
     with pytest.raises(AttributeError):
         render("{{ cal }}", context)
     with pytest.raises(jinja2.UndefinedError):
         render("{{ call.opp }}", context)
+    with pytest.raises(jinja2.UndefinedError):
+        render("{{ event.sqe }}", context)
 
 
 def test_a_jobs_own_text_is_never_read_as_a_template():
     context = types.SimpleNamespace(error="a {{ ranks }} {% if %} <b>")
     assert render("{{ error | capfirst }}.", context) == "A {{ ranks }} {% if %} <b>."
+
+
+@pytest.mark.parametrize(
+    ("label", "title", "opening"),
+    [("", "Process died", "A process died of KeyError"), ("[rank1]: ", "Rank died", "Rank 1 died of KeyError")],
+)
+def test_only_a_job_with_ranks_is_told_of_a_rank(tmp_path, label, title, opening):
+    lines = ["Traceback (most recent call last):", '  File "/job/train.py", line 3, in <module>', "KeyError: 'label'"]
+    log = tmp_path / "job.log"
+    log.write_text("".join(f"{label}{line}\n" for line in lines))
+    headline, summary = short_answer(diagnose(load_evidence([log], lambda *_: None))).splitlines()[:2]
+    assert title in headline
+    assert summary.startswith(opening)
 
 
 def test_a_healthy_job_does_not_load_jinja():

@@ -1,3 +1,4 @@
+import json
 import re
 from html.parser import HTMLParser
 
@@ -9,11 +10,13 @@ from msgspec.structs import replace
 from share.made_up import CALLS, all_different, mismatch
 
 from whyhang.model.diagnosis import CollectiveId, DescribedGroup, Diagnosis
-from whyhang.model.evidence import Evidence
+from whyhang.model.evidence import Check, Evidence
 from whyhang.model.history import GroupLog, History, Pending, pack_calls
 from whyhang.model.process import Process
 from whyhang.report.contents import gather
+from whyhang.report.doctor import checks_as_json
 from whyhang.report.html import render_html
+from whyhang.report.json_report import render_json
 from whyhang.report.markdown import render_markdown
 from whyhang.report.timeline import build_timeline
 
@@ -169,3 +172,11 @@ def test_the_timeline_tells_what_was_not_issued_from_what_was_not_seen():
         "rank 2": ["not recorded", "issued", "issued"],
     }
     assert timeline.remarks == ("No record from rank 3.",)
+
+
+def test_doctors_json_has_every_field_of_the_usual_report():
+    checks = [Check("shm", "problem", "It is full.", "Empty it."), Check("nvlink", "unknown", "No reading.")]
+    report = json.loads(checks_as_json(checks))
+    assert report.keys() == json.loads(render_json(Diagnosis("failed"))).keys() | {"checks"}
+    assert report["stragglers"] == []
+    assert report["gaps"] == [{"what": "nvlink", "why": "No reading.", "remedy": ""}]

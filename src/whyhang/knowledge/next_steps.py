@@ -26,3 +26,6 @@ SAME_CALLS = "Every rank must make the same collectives in the same order. Look 
 SAME_JOB = "Check that every node was started, with the same MASTER_ADDR, MASTER_PORT and world size."
 NO_WORKERS = "`num_workers=0` shows whether the fault needs a worker process."
 STUCK_GPU = "Its own GPU work does not finish: look for Xid lines in `dmesg`, and rerun with CUDA_LAUNCH_BLOCKING=1."
+SKIP_TOGETHER = "Let the error end the job, or have all ranks agree to skip the step with an all_reduce of a flag."
+SET_DEVICE = "If they are this job's ranks, call torch.cuda.set_device(local_rank) first, and load with map_location."
+PAIR_TRANSFERS = "Pair each send with a recv: let every other rank receive first, or use `batch_isend_irecv`."

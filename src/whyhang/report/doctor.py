@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from whyhang.model import Cause, Check, Finding, Gap, Verdict
-from whyhang.report.json_report import FORMAT, finding_as_json, gap_as_json
+from whyhang.model import Cause, Check, Diagnosis, Finding, Gap, Verdict
+from whyhang.report.json_report import encode_report, report_fields
 from whyhang.report.text import printable
 
 _STYLES = {"problem": "bold red", "warning": "yellow", "unknown": "cyan", "ok": "green"}
@@ -41,15 +40,8 @@ def checks_as_json(checks: Sequence[Check]) -> bytes:
     """Return the report of the other commands, with each problem as a finding, and then every check."""
     problems = _trials_first(_with_status(checks, "problem"))
     gaps = [Gap(check.id, check.finding, check.remedy) for check in _with_status(checks, "unknown")]
-    report = {
-        "format": FORMAT,
-        "verdict": doctor_verdict(checks),
-        "findings": [finding_as_json(_finding(check)) for check in problems],
-        "stragglers": [],
-        "gaps": [gap_as_json(gap) for gap in gaps],
-        "checks": checks,
-    }
-    return msgspec.json.format(msgspec.json.encode(report)) + b"\n"
+    diagnosis = Diagnosis(doctor_verdict(checks), findings=tuple(map(_finding, problems)), gaps=tuple(gaps))
+    return encode_report({**report_fields(diagnosis), "checks": checks})
 
 
 def _is_a_trial(check: Check) -> bool:

@@ -11,22 +11,30 @@ FORMAT = 1
 
 
 def render_json(diagnosis: Diagnosis, folder: str | None = None) -> bytes:
-    report = {
+    return encode_report(report_fields(diagnosis, folder))
+
+
+def encode_report(report: dict[str, Any]) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(report), indent=2) + b"\n"
+
+
+def report_fields(diagnosis: Diagnosis, folder: str | None = None) -> dict[str, Any]:
+    """Return the fields that the report of every command has. `folder` is where the evidence was saved."""
+    return {
         "format": FORMAT,
         "verdict": diagnosis.verdict,
-        "findings": [finding_as_json(finding) for finding in diagnosis.findings],
+        "findings": [_finding_as_json(finding) for finding in diagnosis.findings],
         "stragglers": [_straggler_as_json(straggler) for straggler in diagnosis.stragglers],
-        "gaps": [gap_as_json(gap) for gap in diagnosis.gaps],
+        "gaps": [_gap_as_json(gap) for gap in diagnosis.gaps],
         "step": diagnosis.step,
         "quiet_for_s": None if diagnosis.quiet_for_s is None else round(diagnosis.quiet_for_s, 1),
         "recoveries": diagnosis.recoveries,
         "notes": diagnosis.notes,
         "evidence_dir": None if folder is None else valid(folder),
     }
-    return msgspec.json.format(msgspec.json.encode(report), indent=2) + b"\n"
 
 
-def finding_as_json(finding: Finding) -> dict[str, Any]:
+def _finding_as_json(finding: Finding) -> dict[str, Any]:
     return {
         "cause": finding.cause,
         "confidence": finding.confidence,
@@ -40,7 +48,7 @@ def finding_as_json(finding: Finding) -> dict[str, Any]:
     }
 
 
-def gap_as_json(gap: Gap) -> dict[str, Any]:
+def _gap_as_json(gap: Gap) -> dict[str, Any]:
     return {"what": gap.what, "why": gap.why, "remedy": gap.remedy}
 
 

@@ -1,15 +1,46 @@
-"""The words of every kind of fact, gathered from the tables that hold them."""
+"""The words of every kind of fact, gathered from the rows of `knowledge` and the tables of `facts`."""
 
+from whyhang.knowledge import faults, reasons
+from whyhang.knowledge.events import catalog
 from whyhang.knowledge.words import Words
-from whyhang.wording import of_collectives, of_endings, of_gpu_waits, of_logs, of_machines, of_reasons, of_threads
+from whyhang.wording.facts import (
+    collectives,
+    cycles,
+    endings,
+    gpu_waits,
+    logs,
+    mismatches,
+    rendezvous,
+    threads,
+    time_outs,
+    unseen,
+)
 
-WORDS: dict[str, Words] = {
-    **of_collectives.WORDS,
-    **of_threads.WORDS,
-    **of_endings.WORDS,
-    **of_machines.WORDS,
-    **of_logs.WORDS,
-    **of_reasons.WORDS,
-    **of_gpu_waits.WORDS,
-}
+_TABLES = [
+    catalog.WORDS,
+    faults.WORDS,
+    reasons.WORDS,
+    collectives.WORDS,
+    cycles.WORDS,
+    endings.WORDS,
+    gpu_waits.WORDS,
+    logs.WORDS,
+    mismatches.WORDS,
+    rendezvous.WORDS,
+    threads.WORDS,
+    time_outs.WORDS,
+    unseen.WORDS,
+]
+
+
+def _merged(tables: list[dict[str, Words]]) -> dict[str, Words]:
+    merged: dict[str, Words] = {}
+    for table in tables:
+        if repeated := merged.keys() & table.keys():
+            raise ValueError(f"These kinds of fact have words in two places: {sorted(repeated)}.")
+        merged.update(table)
+    return merged
+
+
+WORDS = _merged(_TABLES)
 """The words for each `Fact.kind`."""

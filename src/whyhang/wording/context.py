@@ -231,6 +231,14 @@ class FactContext:
         return all(process.probed for process in self._job.ranks.values())
 
     @property
+    def has_ranks(self) -> bool:
+        """Whether anything shows that the job has ranks at all."""
+        evidence = self._job.evidence
+        if any(process.rank is not None or process.world_size for process in evidence.processes):
+            return True
+        return any(event.rank is not None for event in evidence.events)
+
+    @property
     def several_nodes(self) -> bool:
         return len(self._job.evidence.machines) > 1
 

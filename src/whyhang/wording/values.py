@@ -6,6 +6,7 @@ Each wraps something that a fact may lack. It is then false, prints as nothing, 
 import dataclasses
 from collections.abc import Sequence
 
+from whyhang.knowledge.events.catalog import EVENT_TYPES
 from whyhang.knowledge.reasons import is_out_of_memory
 from whyhang.knowledge.stacks import name_of
 from whyhang.model import Block, Call, Error, Event, Frame, Quote, State
@@ -15,6 +16,9 @@ from whyhang.wording import nouns, waits
 _BRANCH_WIDTH = 70
 _NAMES_WIDTH = 120
 _SHORT_ERROR_WIDTH = 90
+
+EVENT_FIELDS = frozenset(name for event_type in EVENT_TYPES.values() for name in event_type.fields)
+"""The names of the values that any kind of event can have."""
 
 
 def cite(line: Event | Quote) -> str:
@@ -227,6 +231,8 @@ class EventValues:
     _events: Sequence[Event]
 
     def __getattr__(self, name: str) -> str | None:
+        if name not in EVENT_FIELDS:
+            raise AttributeError(name)
         for event in self._events:
             if name in event.values:
                 return event.values[name]

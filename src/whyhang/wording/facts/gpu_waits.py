@@ -1,6 +1,6 @@
 """Hosts that wait for their GPUs, and GPUs that do not get to a collective."""
 
-from whyhang.knowledge.next_steps import GET_INSIDE, TRACK_STARTS
+from whyhang.knowledge.next_steps import GET_INSIDE, PAIR_TRANSFERS, TRACK_STARTS
 from whyhang.knowledge.words import Words
 
 WORDS = {
@@ -61,7 +61,7 @@ WORDS = {
             "{{ ranks | capfirst }} each issued a {{ call.op }} before the other half of their exchange. Unless they "
             "did so in one batch, they wait for each other. The dumps have no stacks, which would show that."
         ),
-        next_steps=["Pair each send with a recv: let every other rank receive first, or use `batch_isend_irecv`."],
+        next_steps=[PAIR_TRANSFERS],
     ),
     "transfer_or_kernel": Words(
         summary=(
@@ -76,7 +76,7 @@ WORDS = {
             "{% else %}The ranks wait in different places.{% endif %}"
             " A host runs ahead of its GPU, so these lines do not show which collective is unfinished."
         ),
-        next_steps=[(GET_INSIDE + ", to compare the calls of every group and find the first that differs.")],
+        next_steps=[GET_INSIDE + ", to compare the calls of every group and find the first that differs."],
     ),
     "may_be_spinning": Words(
         next_steps=[
