@@ -14,6 +14,8 @@ from jinja2 import nodes
 
 from whyhang.cluster.loading import load_evidence
 from whyhang.diagnosing import diagnose
+from whyhang.knowledge import faults, reasons
+from whyhang.knowledge.events import catalog
 from whyhang.model import Fact
 from whyhang.report.terminal import short_answer
 from whyhang.wording.catalogue import WORDS
@@ -30,20 +32,37 @@ def syntax_nodes(*packages):
             yield from ast.walk(ast.parse(file.read_text()))
 
 
-def constants_of(expression):
+def constants_of(expression, function):
+    """Return the strings that an expression may be, as far as the assignments in its function show."""
+    if isinstance(expression, ast.Constant):
+        return {expression.value} if isinstance(expression.value, str) else set()
     if isinstance(expression, ast.IfExp):
-        return constants_of(expression.body) | constants_of(expression.orelse)
-    return {expression.value} if isinstance(expression, ast.Constant) else set()
+        return constants_of(expression.body, function) | constants_of(expression.orelse, function)
+    constants = set()
+    if isinstance(expression, ast.Name) and function:
+        for node in ast.walk(function):
+            if isinstance(node, ast.Assign) and getattr(node.targets[0], "id", None) == expression.id:
+                constants |= constants_of(node.value, None)
+    return constants
 
 
 def test_every_kind_of_fact_has_words():
     kinds = set()
-    for node in syntax_nodes("analysis"):
-        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in (Fact.__name__, "said"):
-            for kind in node.args[:1] + [keyword.value for keyword in node.keywords if keyword.arg == "kind"]:
-                kinds |= constants_of(kind)
+    functions = [node for node in syntax_nodes("analysis") if isinstance(node, ast.FunctionDef)]
+    for function in functions:
+        for node in ast.walk(function):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", "") == Fact.__name__:
+                for kind in node.args[:1] + [keyword.value for keyword in node.keywords if keyword.arg == "kind"]:
+                    kinds |= constants_of(kind, function)
     assert len(kinds) > 100
     assert not kinds - WORDS.keys()
+
+
+def test_no_words_are_left_without_a_fact():
+    """This also finds a kind that was renamed or mistyped where the test above cannot follow it."""
+    strings = {node.value for node in syntax_nodes("analysis") if isinstance(node, ast.Constant)}
+    of_rows = catalog.WORDS.keys() | faults.WORDS.keys() | reasons.WORDS.keys()
+    assert not WORDS.keys() - of_rows - strings
 
 
 def has_attribute(variable, attribute):

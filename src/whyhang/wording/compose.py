@@ -9,6 +9,7 @@ from whyhang.model import (
     Conclusion,
     DescribedGroup,
     Diagnosis,
+    Evidence,
     Explanation,
     Fact,
     Finding,
@@ -21,7 +22,7 @@ from whyhang.model.ranks import name_ranks
 from whyhang.wording.catalogue import WORDS
 from whyhang.wording.context import FactContext
 from whyhang.wording.differences import between_ranks
-from whyhang.wording.nouns import name_state
+from whyhang.wording.nouns import has_ranks, name_state
 from whyhang.wording.stragglers import describe_straggler, gap_for
 from whyhang.wording.templates import render, variables_of
 from whyhang.wording.values import cite
@@ -44,7 +45,7 @@ def in_words(conclusion: Conclusion) -> Diagnosis:
     state_groups = []
     for state_group in conclusion.state_groups:
         if state_group.is_origin:
-            state_groups.append(_describe_origin(state_group, findings[0]))
+            state_groups.append(_describe_origin(state_group, findings[0], evidence))
         else:
             state_groups.append(describe_group(state_group))
 
@@ -139,10 +140,17 @@ def _excerpt(job: Job, frame: Frame | None, branch: Block | None) -> tuple[tuple
     return tuple(sorted(lines.items()))
 
 
-def _describe_origin(state_group: StateGroup, finding: Finding) -> DescribedGroup:
+def _describe_origin(state_group: StateGroup, finding: Finding, evidence: Evidence) -> DescribedGroup:
     """Describe the box in a failed job's picture that stands for whatever failed first."""
     ranks = finding.culprit_ranks
-    name = name_ranks(ranks) if ranks else _ORIGINS.get(finding.cause, "no rank that can be named")
+    if ranks:
+        name = name_ranks(ranks)
+    elif finding.cause in _ORIGINS:
+        name = _ORIGINS[finding.cause]
+    elif has_ranks(evidence):
+        name = "no rank that can be named"
+    else:
+        name = "no process that can be named"
     return DescribedGroup(label=name, doing=finding.summary, ranks=ranks, at=state_group.at, is_root_cause=True)
 
 

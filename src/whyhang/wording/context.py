@@ -233,10 +233,7 @@ class FactContext:
     @property
     def has_ranks(self) -> bool:
         """Whether anything shows that the job has ranks at all."""
-        evidence = self._job.evidence
-        if any(process.rank is not None or process.world_size for process in evidence.processes):
-            return True
-        return any(event.rank is not None for event in evidence.events)
+        return nouns.has_ranks(self._job.evidence)
 
     @property
     def several_nodes(self) -> bool:

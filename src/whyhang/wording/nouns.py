@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.programs import is_a_ray_worker
 from whyhang.knowledge.stacks import function_at, in_backward, library_part, name_of, own_code, own_frame, place_of
-from whyhang.model import Call, Error, Frame, GroupLog, Job, Process, Stack, State
+from whyhang.model import Call, Error, Evidence, Frame, GroupLog, Job, Process, Stack, State
 from whyhang.model.history import DEFAULT_GROUP, torch_name
 from whyhang.model.ranks import name_ranks
 
@@ -215,6 +215,13 @@ def _name_program(process: Process) -> str:
     if process.python:
         return ""
     return clip(process.command[0].rpartition("/")[2], _PROGRAM_WIDTH)
+
+
+def has_ranks(evidence: Evidence) -> bool:
+    """Whether anything shows that the job has ranks. If nothing does, reports speak of processes."""
+    if any(process.rank is not None or process.world_size for process in evidence.processes):
+        return True
+    return any(event.rank is not None for event in evidence.events)
 
 
 def count_ranks(ranks: Sequence[int]) -> Counted:
