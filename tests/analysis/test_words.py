@@ -16,7 +16,7 @@ from whyhang.cluster.loading import load_evidence
 from whyhang.diagnosing import diagnose
 from whyhang.knowledge import faults, reasons
 from whyhang.knowledge.events import catalog
-from whyhang.model import Fact
+from whyhang.model import Error, Fact
 from whyhang.report.terminal import short_answer
 from whyhang.wording.catalogue import WORDS
 from whyhang.wording.context import FactContext
@@ -24,6 +24,9 @@ from whyhang.wording.templates import environment, render
 from whyhang.wording.values import EVENT_FIELDS, CallValue, EventValues
 
 SOURCE = ROOT / "src" / "whyhang"
+FATES = typing.get_args(typing.get_type_hints(Error)["fate"])
+COMPUTED_KINDS = {"worker_died", "worker_timeout", *(f"error_{fate}" for fate in FATES)}
+"""The kinds of fact whose names the analysis may put together from parts."""
 
 
 def syntax_nodes(*packages):
@@ -47,7 +50,7 @@ def constants_of(expression, function):
 
 
 def test_every_kind_of_fact_has_words():
-    kinds = set()
+    kinds = set(COMPUTED_KINDS)
     functions = [node for node in syntax_nodes("analysis") if isinstance(node, ast.FunctionDef)]
     for function in functions:
         for node in ast.walk(function):
@@ -62,7 +65,8 @@ def test_no_words_are_left_without_a_fact():
     """This also finds a kind that was renamed or mistyped where the test above cannot follow it."""
     strings = {node.value for node in syntax_nodes("analysis") if isinstance(node, ast.Constant)}
     of_rows = catalog.WORDS.keys() | faults.WORDS.keys() | reasons.WORDS.keys()
-    assert not WORDS.keys() - of_rows - strings
+    unused = WORDS.keys() - of_rows - strings - COMPUTED_KINDS
+    assert not unused
 
 
 def has_attribute(variable, attribute):
