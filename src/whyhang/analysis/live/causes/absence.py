@@ -1,107 +1,158 @@
 """Ranks that are waited for and are not running: dead, suspended, never started, or out of sight."""
 
+import collections
+
+from whyhang.analysis.live.causes.aborts import explain_abort
 from whyhang.analysis.live.causes.branches import guard_of, later_break, loop_left
 from whyhang.analysis.live.causes.candidates import Candidate, call_site, held_up, others_than, waiting
-from whyhang.analysis.live.causes.groups import settings_that_differ
+from whyhang.analysis.live.causes.rendezvous import settings_that_differ
 from whyhang.analysis.live.graph import Graph, RootCause
 from whyhang.analysis.live.states import JobView, ranks_of
 from whyhang.analysis.live.states.endings import death_of, failure, is_victim, node_lost
-from whyhang.analysis.postmortem.aborts import explain_abort
 from whyhang.knowledge.faults import ABORTED
 from whyhang.knowledge.signs import SIGNS
 from whyhang.knowledge.stacks import stack_of
-from whyhang.model import Cause, Fact
+from whyhang.model import Fact, Kind, Process
 
 
 def explain_absence(graph: Graph, root_cause: RootCause) -> Candidate:
-    """The nodes of `bottom` are all of one kind."""
-    job, kind, ranks = graph.job, root_cause.nodes[0].kind, ranks_of(root_cause.nodes)
-    at = call_site(root_cause.waiters[0] if root_cause.waiters else root_cause.path[0])
-    candidate = Candidate("rank_died", [*held_up(root_cause, ranks), *waiting(root_cause.waiters)], ranks, stuck_at=at)
-    if kind == "exited":
-        return _exited(job, root_cause, candidate)
-    if kind == "stopped":
-        return _stopped(root_cause, candidate)
-    if kind == "silent" and len(job.ranks) >= job.world_size:
-        return candidate._replace(facts=[*node_lost(job).facts, *candidate.facts])
-    if kind == "unseen" and graph.never_started(root_cause):
-        return _never_started(job, candidate)
-    if kind == "unseen" and not job.evidence_source.live and len(ranks) * 2 <= job.world_size:
-        return candidate._replace(
-            cause="rank_stuck", facts=[Fact("no_record", ranks), *candidate.facts], basis="inferred"
-        )
-    return Candidate(
-        "unknown", [Fact("out_of_sight", ranks), *waiting(root_cause.waiters)], stuck_at=at, basis="inferred"
-    )
+    """Return the candidate for a root cause whose nodes are all absent in the same way."""
+    job = graph.job
+    kind = root_cause.nodes[0].kind
+    ranks = ranks_of(root_cause.nodes)
+    stuck_at = call_site(root_cause.waiters[0] if root_cause.waiters else root_cause.path[0])
+    facts = [*held_up(root_cause, ranks), *waiting(root_cause.waiters)]
+    absent = Candidate("rank_died", facts, ranks, stuck_at=stuck_at)
+
+    if kind is Kind.EXITED:
+        return _exited(job, root_cause, absent)
+    if kind is Kind.STOPPED:
+        return _stopped(root_cause, absent)
+    if kind is Kind.SILENT and len(job.ranks) >= job.world_size:
+        return absent._replace(facts=[*node_lost(job).facts, *facts], rule="node_fell_silent")
+    if kind is Kind.UNSEEN and graph.never_started(root_cause):
+        return _never_started(job, absent)
+    at_most_half = 2 * len(ranks) <= job.world_size
+    if kind is Kind.UNSEEN and not job.evidence_source.live and at_most_half:
+        facts = [Fact("no_record", ranks), *facts]
+        return absent._replace(cause="rank_stuck", facts=facts, basis="inferred", rule="left_no_record")
+    facts = [Fact("out_of_sight", ranks), *waiting(root_cause.waiters)]
+    return Candidate("unknown", facts, stuck_at=stuck_at, basis="inferred")
 
 
-def _exited(job: JobView, root_cause: RootCause, candidate: Candidate) -> Candidate:
-    node, process = root_cause.nodes[0], root_cause.nodes[0].process
+def _exited(job: JobView, root_cause: RootCause, absent: Candidate) -> Candidate:
+    node = root_cause.nodes[0]
+    process = node.process
     assert process
     if are_victims(job, root_cause):
-        facts = [Fact("ended_later", candidate.suspects, states=[node]), *waiting(root_cause.waiters)]
-        return Candidate("unknown", facts, stuck_at=candidate.stuck_at, basis="inferred")
+        facts = [Fact("ended_later", absent.suspects, states=[node]), *waiting(root_cause.waiters)]
+        return Candidate("unknown", facts, stuck_at=absent.stuck_at, basis="inferred")
     if process.finished and not process.status and not process.fatal_error:
-        return finished_early(job, root_cause, candidate)
-    death = death_of(process, candidate.suspects)
-    first = death.facts[0] if process.rank is not None else death.facts[0]._replace(ranks=(), states=[node])
-    cause = "uneven_work" if process.status == 0 else SIGNS[death.kind].cause
-    facts = [first, *candidate.facts, *death.facts[1:], Fact("end_the_others")]
-    candidate = Candidate(cause, facts, death.points_at, death.at, candidate.stuck_at, death.basis)
+        return finished_early(job, root_cause, absent)
+
+    death = death_of(process, absent.suspects)
+    summary, *details = death.facts
+    if process.rank is None:
+        summary = summary._replace(ranks=(), states=[node])
+    candidate = Candidate(
+        cause="uneven_work" if process.status == 0 else SIGNS[death.kind].cause,
+        facts=[summary, *absent.facts, *details, Fact("end_the_others")],
+        suspects=death.points_at,
+        went_wrong_at=death.at,
+        stuck_at=absent.stuck_at,
+        basis=death.basis,
+        rule="exited_while_awaited",
+    )
     if process.status == ABORTED and process.rank is not None and not failure(process):
         return explain_abort(job, death._replace(states=root_cause.nodes), candidate)
     return candidate
 
 
 def are_victims(job: JobView, root_cause: RootCause) -> bool:
-    """Exited ranks that lost a peer, or that were ended when another rank, or their whole node, was."""
-    gone = [
-        node.process for node in root_cause.nodes if node.kind == "exited" and node.process and node.rank is not None
-    ]
+    """Whether a root cause's ranks exited because they lost a peer, or with another rank or their whole node."""
+    gone = []
+    for node in root_cause.nodes:
+        if node.kind is Kind.EXITED and node.process and node.rank is not None:
+            gone.append(node.process)
     if not gone or not job.evidence_source.live or not all(map(is_victim, gone)):
         return False
+    if all(map(failure, gone)):
+        return True  # Their own errors say so.
     exited = [process for process in job.ranks.values() if process.state == "exited"]
-    beside_victims = {p.host for p in gone} <= {p.host for p in exited if failure(p)}
-    lost_out_of_sight = beside_victims and (bool(job.silent_hosts) or len(job.ranks) < job.world_size)
-    return all(map(failure, gone)) or lost_out_of_sight or not all(map(is_victim, exited))
+    if not all(map(is_victim, exited)):
+        return True  # Another rank ended for a reason of its own.
+    hosts_with_errors = {process.host for process in exited if failure(process)}
+    some_are_out_of_sight = bool(job.silent_hosts) or len(job.ranks) < job.world_size
+    return some_are_out_of_sight and all(process.host in hosts_with_errors for process in gone)
 
 
 def are_dying_victims(root_cause: RootCause) -> bool:
-    """Ranks that have raised a time-out or lost a peer, and are still shutting down."""
-    living = [node.process for node in root_cause.path[:1] if node.process and node.process.state == "alive"]
-    return any(process.rank is not None and process.fatal_error and is_victim(process) for process in living)
+    """Whether a root cause is in a rank that has raised a time-out or lost a peer, and is still shutting down."""
+    process = root_cause.path[0].process if root_cause.path else None
+    if process is None or process.state != "alive" or process.rank is None:
+        return False
+    return process.fatal_error is not None and is_victim(process)
 
 
 def finished_early(job: JobView, root_cause: RootCause, candidate: Candidate) -> Candidate:
+    """Return the candidate as uneven work: its suspects reached the program's end, and the others wait for them."""
     stack = stack_of(root_cause.waiters[0]) if root_cause.waiters else ()
-    guard, loop = guard_of(job, stack, ()), loop_left(job, stack, (), None)
-    sides = (side[0] for side in (candidate.suspects, others_than(root_cause.waiters, candidate.suspects)) if side)
-    steps = [Fact("made", [r], number=job.ranks[r].step) for r in sides if r in job.ranks and job.ranks[r].step]
+    guard = guard_of(job, stack, ())
+    loop = loop_left(job, stack, ())
     facts = [
         Fact("finished_early", candidate.suspects),
-        *[Fact("steps", parts=steps)] * (len(steps) > 1),
+        *_steps_made(job, root_cause, candidate),
         *candidate.facts,
+        Fact("stop_together", block=guard.block if guard else None),
+        *later_break(job, stack, loop),
     ]
-    facts += [Fact("stop_together", block=guard.block if guard else None), *later_break(job, stack, loop)]
-    return candidate._replace(cause="uneven_work", facts=facts, went_wrong_at=guard.frame if guard else loop)
+    went_wrong_at = guard.frame if guard else loop
+    return candidate._replace(cause="uneven_work", facts=facts, went_wrong_at=went_wrong_at, rule="finished_early")
 
 
-def _stopped(root_cause: RootCause, candidate: Candidate) -> Candidate:
+def _steps_made(job: JobView, root_cause: RootCause, candidate: Candidate) -> list[Fact]:
+    """Return the fact of how many steps a suspect and a waiting rank have made, if both are known."""
+    parts = []
+    for ranks in (candidate.suspects, others_than(root_cause.waiters, candidate.suspects)):
+        process = job.ranks.get(ranks[0]) if ranks else None
+        if process is None or not process.step:
+            return []
+        parts.append(Fact("made", [ranks[0]], number=process.step))
+    return [Fact("steps", parts=parts)]
+
+
+def _stopped(root_cause: RootCause, absent: Candidate) -> Candidate:
     node = root_cause.nodes[0]
-    ranks = candidate.suspects if node.process and node.process.rank is not None else ()
-    facts = [Fact("stopped", ranks, states=root_cause.nodes, stack=node.stack), *candidate.facts]
-    cause: Cause = "dataloader" if any(above.kind == "loader" for above in root_cause.path) else "rank_stopped"
-    stuck_at = root_cause.path[0].frame if root_cause.path[0] is not node else candidate.stuck_at
+    is_a_rank = node.process is not None and node.process.rank is not None
+    summary = Fact("stopped", absent.suspects if is_a_rank else (), states=root_cause.nodes, stack=node.stack)
+    is_a_loader_worker = any(above.kind is Kind.LOADER for above in root_cause.path)
+    top = root_cause.path[0]
     return Candidate(
-        cause, facts, candidate.suspects, node.frame if node.frame != candidate.stuck_at else None, stuck_at
+        cause="dataloader" if is_a_loader_worker else "rank_stopped",
+        facts=[summary, *absent.facts],
+        suspects=absent.suspects,
+        went_wrong_at=None if node.frame == absent.stuck_at else node.frame,
+        stuck_at=absent.stuck_at if top is node else top.frame,
+        rule="stopped_while_awaited",
     )
 
 
-def _never_started(job: JobView, candidate: Candidate) -> Candidate:
-    outlier, differences = settings_that_differ(job)
-    numbers = [process.rank for process in job.processes if process.rank is not None and process.state != "exited"]
-    twice = sorted({rank for rank in numbers if numbers.count(rank) > 1})
-    first = Fact("never_started", candidate.suspects, twice, number=len(job.ranks), total=job.world_size)
-    return candidate._replace(
-        cause="rendezvous", facts=[first, *differences, *candidate.facts], suspects=outlier or candidate.suspects
+def _never_started(job: JobView, absent: Candidate) -> Candidate:
+    conflict = settings_that_differ(job)
+    summary = Fact(
+        "never_started",
+        ranks=absent.suspects,
+        others=_ranks_taken_twice(job.processes),
+        number=len(job.ranks),
+        total=job.world_size,
     )
+    candidate = absent._replace(cause="rendezvous", facts=[summary, *conflict.facts, *absent.facts])
+    if conflict.minority:
+        return candidate._replace(suspects=conflict.minority, rule="minority_settings")
+    return candidate._replace(rule="never_started")
+
+
+def _ranks_taken_twice(processes: tuple[Process, ...]) -> list[int]:
+    living = [process for process in processes if process.state != "exited"]
+    counts = collections.Counter(process.rank for process in living if process.rank is not None)
+    return sorted(rank for rank, count in counts.items() if count > 1)

@@ -1,8 +1,9 @@
-"""Lining up the members' histories of one group, to find where they first part."""
+"""Lines up the members' histories of one group, to find the call at which they first differ."""
 
 import collections
 import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from whyhang.analysis.live.states import signature
 from whyhang.knowledge.stacks import own_code, own_stack
@@ -10,44 +11,67 @@ from whyhang.model import Call, Job
 from whyhang.model.history import unpack_calls
 
 _LOOKAHEAD = 8
+"""How many calls two histories must agree on to count as being in step."""
 _MAX_SHIFT = 64
+"""The most calls that one rank is taken to have added or skipped. It bounds the search at each difference."""
 _MAX_VARIANTS = 16
+"""How many distinct histories are compared, the commonest first. It bounds the time in a job of many ranks."""
+_BYTES_PER_CALL = 2
+"""The size of one entry of `GroupLog.recent`."""
+
+_Forks = set[tuple[str, int]]
+"""The file and line of each `if` statement that has collectives in both arms."""
 
 
 @dataclasses.dataclass(eq=False)
 class Side:
-    """Ranks that made the same call where the histories part."""
+    """The ranks that made the same call where the histories first differ."""
 
     ranks: list[int]
     call: Call
     before: Sequence[Call] = ()
-    """What one of them had called until then, oldest first."""
+    """The calls that one of these ranks had made until then, oldest first."""
     surplus: int = 0
-    """By how many calls this side is shown to be behind the other afterwards, having made that many more."""
+    """How many more calls than the other side it made there, as shown by its lagging that far behind afterwards."""
 
 
 @dataclasses.dataclass
 class Divergence:
+    """The call at which the members of a group first differ."""
+
     sides: list[Side]
-    """The largest first."""
+    """The sides, the largest first."""
     seq: int | None = None
+    """The call's number in its group."""
     wrapped: bool = False
-    """The histories do not reach back far enough to show them in step."""
+    """Whether the histories begin too late to show the members in step."""
 
 
 @dataclasses.dataclass(eq=False)
 class _Variant:
+    """One distinct history, and the ranks that have it."""
+
     ranks: list[int]
     calls: list[Call]
     tokens: list[Hashable] = dataclasses.field(default_factory=list)
 
 
+class _Shift(NamedTuple):
+    """The point at which two histories fall out of step."""
+
+    start: int
+    """The index of the first call that differs."""
+    surplus: int
+    """How many extra calls the first history has there. It is negative if the second one has them."""
+
+
 def site(call: Call) -> Hashable:
+    """Return a value that is equal for one operation called from one stack, whatever its size."""
     return call.op, own_stack(call.stack)
 
 
 def first_divergence(job: Job, group: str, blocked_at: int) -> Divergence | None:
-    """The earliest call after which the members stay out of step, or else the one that they are blocked in."""
+    """Return the earliest call after which the members stay out of step, or else the one that they are blocked in."""
     variants = _variants(job, group, blocked_at)
     if len(variants) < 2:
         return None
@@ -55,99 +79,160 @@ def first_divergence(job: Job, group: str, blocked_at: int) -> Divergence | None
     for variant in variants:
         variant.calls = variant.calls[len(variant.calls) - length :]
     _tokenise(job, variants)
-    shifts = [(_first_shift(variants[0].tokens, other.tokens), other) for other in variants[1:_MAX_VARIANTS]]
-    found = [(shift, other) for shift, other in shifts if shift]
-    (place, surplus), other = min(found, key=lambda pair: pair[0][0], default=((length - 1, 0), variants[1]))
+
+    shift, shifted = _earliest_shift(variants)
+    sides = _sides_at(shift, variants, shifted)
+    if len(sides) < 2:
+        return None
+    forgotten_calls = blocked_at - length
+    wrapped = shift.surplus != 0 and shift.start < _LOOKAHEAD and forgotten_calls > _LOOKAHEAD
+    return Divergence(sides, seq=forgotten_calls + shift.start + 1, wrapped=wrapped)
+
+
+def _earliest_shift(variants: list[_Variant]) -> tuple[_Shift, _Variant]:
+    """Return the first shift of any variant against the commonest, and that variant. With none, it is the last call."""
+    commonest = variants[0]
+    shifts = {}
+    for other in variants[1:_MAX_VARIANTS]:
+        if shift := _first_shift(commonest.tokens, other.tokens):
+            shifts[other] = shift
+    if not shifts:
+        return _Shift(start=len(commonest.calls) - 1, surplus=0), variants[1]
+    shifted = min(shifts, key=lambda variant: shifts[variant].start)
+    return shifts[shifted], shifted
+
+
+def _sides_at(shift: _Shift, variants: list[_Variant], shifted: _Variant) -> list[Side]:
+    """Group the ranks by the call that they made where the shift starts, the largest side first."""
     sides: dict[Hashable, Side] = {}
     for variant in variants:
-        call = variant.calls[place]
-        key = variant.tokens[place] if surplus else signature(call)
-        side = sides.setdefault(key, Side([], call, variant.calls[:place]))
+        call = variant.calls[shift.start]
+        key = variant.tokens[shift.start] if shift.surplus else signature(call)
+        side = sides.setdefault(key, Side([], call, before=variant.calls[: shift.start]))
         side.ranks += variant.ranks
-        if variant in (variants[0], other):
-            side.surplus = max(surplus if variant is variants[0] else -surplus, 0)
-    seq = blocked_at - (length - 1 - place)
-    ordered = sorted(sides.values(), key=lambda side: -len(side.ranks))
-    wrapped = bool(surplus) and place < _LOOKAHEAD < blocked_at - length
-    return Divergence(ordered, seq, wrapped) if ordered[1:] else None
+        if variant is variants[0]:
+            side.surplus = max(shift.surplus, 0)
+        elif variant is shifted:
+            side.surplus = max(-shift.surplus, 0)
+    return sorted(sides.values(), key=lambda side: -len(side.ranks))
 
 
 def _variants(job: Job, group: str, last: int) -> list[_Variant]:
-    """The distinct histories up to number `last`, the commonest first."""
+    """Return the distinct histories up to number `last`, the commonest first."""
     variants: dict[Hashable, _Variant] = {}
-    hashes: dict[int, int] = {}
+    hashes: dict[int, int] = {}  # Thousands of ranks may share one table of calls, which is slow to hash.
     for rank in job.members(group):
         history = job.ranks[rank].history if rank in job.ranks else None
-        log = history.group(group) if history else None
-        if history is None or log is None or log.issued is None or log.issued < last:
+        if history is None:
             continue
-        recent = log.recent[: max(len(log.recent) - 2 * (log.issued - last), 0)]
+        log = history.group(group)
+        if log is None or log.issued is None or log.issued < last:
+            continue
+        end = len(log.recent) - _BYTES_PER_CALL * (log.issued - last)
+        if end <= 0:
+            continue
+        recent = log.recent[:end]
         if id(history.calls) not in hashes:
             hashes[id(history.calls)] = hash(history.calls)
-        key = hashes[id(history.calls)], recent
+        key = (hashes[id(history.calls)], recent)
         if key in variants:
             variants[key].ranks.append(rank)
-        elif recent:
-            variants[key] = _Variant([rank], [history.calls[place] for place in unpack_calls(recent)])
+        else:
+            variants[key] = _Variant([rank], [history.calls[index] for index in unpack_calls(recent)])
     return sorted(variants.values(), key=lambda variant: -len(variant.ranks))
 
 
 def _tokenise(job: Job, variants: list[_Variant]) -> None:
-    """Calls get equal tokens if they are in step. Different sites are legal where the ranks play different roles."""
-    sites = {id(call): call for variant in variants for call in variant.calls}
-    numbers: dict[Hashable, int] = {}
-    forks = _forks(job, sites.values())
-    number = {key: numbers.setdefault(_merged_site(job, call, forks), len(numbers)) for key, call in sites.items()}
-    users = collections.Counter(n for variant in variants for n in {number[id(call)] for call in variant.calls})
-    tokens = {
-        key: number[key] if users[number[key]] == len(variants) and call.stack else signature(call)
-        for key, call in sites.items()
-    }
+    """Give each variant a token for each call, equal for calls that are in step.
+
+    A site that every variant uses is its own token. Other sites are legal where the ranks play different roles, so
+    their calls are compared by signature.
+    """
+    calls = {id(call): call for variant in variants for call in variant.calls}
+    forks = _forks(job, calls.values())
+    site_numbers: dict[Hashable, int] = {}
+    number_of: dict[int, int] = {}
+    for key, call in calls.items():
+        number_of[key] = site_numbers.setdefault(_merged_site(job, call, forks), len(site_numbers))
+
+    users: collections.Counter[int] = collections.Counter()
+    for variant in variants:
+        users.update({number_of[id(call)] for call in variant.calls})
+
+    tokens: dict[int, Hashable] = {}
+    for key, call in calls.items():
+        is_shared = users[number_of[key]] == len(variants)
+        tokens[key] = number_of[key] if is_shared and call.stack else signature(call)
     for variant in variants:
         variant.tokens = [tokens[id(call)] for call in variant.calls]
 
 
-def _forks(job: Job, calls: Iterable[Call]) -> set[tuple[str, int]]:
-    """The `if` statements that have collectives in both arms."""
-    frames = {frame for call in calls for frame in own_code(call.stack)}
-    arms = {(frame.file, block.line, block.kind) for frame in frames for block in job.source(frame).blocks}
-    return {(file, line) for file, line, kind in arms if kind == "else" and (file, line, "if") in arms}
+def _forks(job: Job, calls: Iterable[Call]) -> _Forks:
+    """Return the `if` statements that have some of `calls` in each arm."""
+    in_if: _Forks = set()
+    in_else: _Forks = set()
+    for frame in {frame for call in calls for frame in own_code(call.stack)}:
+        for block in job.source(frame).blocks:
+            if block.kind == "if":
+                in_if.add((frame.file, block.line))
+            elif block.kind == "else":
+                in_else.add((frame.file, block.line))
+    return in_if & in_else
 
 
-def _merged_site(job: Job, call: Call, forks: set[tuple[str, int]]) -> Hashable:
-    """The two arms of one `if` count as one site, if what they call can pair."""
+def _merged_site(job: Job, call: Call, forks: _Forks) -> Hashable:
+    """Return a call's site. The two arms of one `if` count as one site, if what they call can pair."""
+    if not forks:
+        return site(call)
     frames = own_code(call.stack)
-    for depth, frame in enumerate(frames if forks else ()):
+    for depth, frame in enumerate(frames):
         for block in job.source(frame).blocks:
             if (frame.file, block.line) in forks:
                 return signature(call), frame.file, block.line, frames[depth + 1 :]
     return site(call)
 
 
-def _first_shift(one: list[Hashable], other: list[Hashable]) -> tuple[int, int] | None:
-    """Where one list gets ahead of the other, and by how many: positive if `one` has the extra items."""
+def _first_shift(one: list[Hashable], other: list[Hashable]) -> _Shift | None:
+    """Return where one of two equally long lists of tokens first gets ahead of the other."""
     if one == other:
         return None
-    for place in range(len(one) - 1):
-        if one[place] == other[place]:
-            continue
-        # Lists that agree again at once may differ by one swapped call, so then a shift has to fit to the very end.
-        ahead = slice(place + 1, place + 1 + _LOOKAHEAD)
-        reach = len(one) if one[ahead] == other[ahead] else _LOOKAHEAD
-        shifts = (
-            failure_signal * size
-            for size in range(1, min(_MAX_SHIFT, len(one) - place - 1) + 1)
-            for failure_signal in (1, -1)
-        )
-        if fitting := [shift for shift in shifts if _fits(one, other, place, shift, reach)]:
-            # In a loop of two calls, skipping one looks like adding the other until the end.
-            rivals = [shift for shift in fitting if abs(shift) <= abs(fitting[0]) + _LOOKAHEAD]
-            whole = (s for s in rivals if len(one) - place > abs(s) + 1 and _fits(one, other, place, s, len(one)))
-            return place, next(whole, fitting[0])
+    for start in range(len(one) - 1):
+        if one[start] != other[start] and (shift := _shift_at(one, other, start)):
+            return shift
     return None
 
 
-def _fits(one: list[Hashable], other: list[Hashable], place: int, shift: int, reach: int) -> bool:
-    longer, shorter, start = (one, other, place + shift) if shift > 0 else (other, one, place - shift)
-    rest = longer[start : start + reach] if longer[start] == shorter[place] else None
-    return rest is not None and rest == shorter[place : place + len(rest)]
+def _shift_at(one: list[Hashable], other: list[Hashable], start: int) -> _Shift | None:
+    """Return the shift that best explains why the lists differ at `start`, if any does."""
+    length = len(one)
+    # Lists that agree again at once may differ by one swapped call, so then a shift has to fit to the very end.
+    following = slice(start + 1, start + 1 + _LOOKAHEAD)
+    reach = length if one[following] == other[following] else _LOOKAHEAD
+
+    fitting = []
+    for size in range(1, min(_MAX_SHIFT, length - start - 1) + 1):
+        for shift in (_Shift(start, size), _Shift(start, -size)):
+            if _fits(one, other, shift=shift, reach=reach):
+                fitting.append(shift)
+    if not fitting:
+        return None
+
+    # In a loop of two calls, skipping one looks like adding the other until the end.
+    smallest = fitting[0]
+    for shift in fitting:
+        is_near = abs(shift.surplus) <= abs(smallest.surplus) + _LOOKAHEAD
+        calls_after = length - start - abs(shift.surplus)
+        if is_near and calls_after > 1 and _fits(one, other, shift=shift, reach=length):
+            return shift
+    return smallest
+
+
+def _fits(one: list[Hashable], other: list[Hashable], shift: _Shift, reach: int) -> bool:
+    """Whether the lists agree for `reach` calls, or to the end, once the extra calls are left out."""
+    longer = one if shift.surplus > 0 else other
+    shorter = other if shift.surplus > 0 else one
+    resumed = shift.start + abs(shift.surplus)
+    if longer[resumed] != shorter[shift.start]:
+        return False
+    rest = longer[resumed : resumed + reach]
+    return rest == shorter[shift.start : shift.start + len(rest)]

@@ -1,11 +1,15 @@
 """What the source around two different calls says about why ranks took different ways."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from whyhang.knowledge.stacks import own_code
-from whyhang.knowledge.syntax import is_alike_on_all_ranks, tests_only_settings, tests_the_rank
+from whyhang.knowledge.syntax import (
+    depends_on_the_rank,
+    is_alike_on_all_ranks,
+    jumps_on_its_own_line,
+    tests_only_settings,
+)
 from whyhang.model import Block, Fact, Frame, Job, Stack, Thread
 
 
@@ -15,102 +19,176 @@ class Guard(NamedTuple):
     frame: Frame
     block: Block
     jumps: bool
-    """It leaves before the call, rather than enclosing it."""
+    """Whether the branch leaves before the call, rather than enclosing it."""
 
     @property
     def about_rank(self) -> bool:
-        return tests_the_rank(self.block.text)
+        return depends_on_the_rank(self.block)
+
+    @property
+    def head(self) -> Frame:
+        """The line of the branch's condition."""
+        return head_of(self.block, self.frame)
 
 
-def own_part(stack: Stack, other: Stack) -> list[tuple[Frame, Frame | None]]:
-    """The user's frames from the last function that both stacks share inwards, with the other's frame in that one."""
-    mine, theirs = own_code(stack)[::-1], own_code(other)[::-1]
-    fork = next((i for i, (one, two) in enumerate(zip(mine, theirs, strict=False)) if one != two), None)
-    if fork is None:
-        return [(frame, None) for frame in mine[len(theirs) :]]
-    shared = (mine[fork].file, mine[fork].function) == (theirs[fork].file, theirs[fork].function)
-    return [(frame, theirs[fork] if i == 0 and shared else None) for i, frame in enumerate(mine[fork:])]
+class OwnFrame(NamedTuple):
+    """A frame that one stack has and another lacks."""
+
+    frame: Frame
+    beside: Frame | None
+    """The other stack's line in the same call of the same function, if it is in that."""
+
+
+def head_of(block: Block, frame: Frame) -> Frame:
+    """Return the first line of a block in the function of `frame`."""
+    return Frame(frame.file, block.line, frame.function)
+
+
+def in_same_function(one: Frame, other: Frame) -> bool:
+    return one.file == other.file and one.function == other.function
+
+
+def loops_around(job: Job, frame: Frame) -> list[Block]:
+    """Return the loops that enclose a line within its function, innermost first."""
+    return [block for block in job.source(frame).blocks if block.kind == "loop"]
+
+
+def _frame_in_function(stack: Stack, function: Frame) -> Frame | None:
+    return next((frame for frame in own_code(stack) if in_same_function(frame, function)), None)
+
+
+def own_part(stack: Stack, other: Stack) -> list[OwnFrame]:
+    """Return the user's frames of `stack`, from the first that differs from `other` inwards."""
+    mine = own_code(stack)[::-1]
+    theirs = own_code(other)[::-1]
+    for depth, (frame, their_frame) in enumerate(zip(mine, theirs, strict=False)):
+        if frame != their_frame:
+            beside = their_frame if in_same_function(frame, their_frame) else None
+            return [OwnFrame(frame, beside), *(OwnFrame(inner, None) for inner in mine[depth + 1 :])]
+    return [OwnFrame(frame, None) for frame in mine[len(theirs) :]]
 
 
 def guard_of(job: Job, stack: Stack, other: Stack) -> Guard | None:
-    return next(iter(guards_of(job, stack, other)), None)
+    """Return the branch that most likely let `stack` make its call and not `other`."""
+    guards = guards_of(job, stack, other)
+    return guards[0] if guards else None
 
 
-def guards_of(job: Job, stack: Stack, other: Stack, by_settings: bool = False) -> list[Guard]:
-    """The branches that can let `stack` make its call and not `other`. One that tests the rank comes first.
+def guards_of(job: Job, stack: Stack, other: Stack, *, by_settings: bool = False) -> list[Guard]:
+    """Return the branches that can let `stack` make its call and not `other`. One that tests the rank comes first.
 
-    A test of the settings alone counts only `by_settings`, and where no other branch can be the one.
+    A test of the settings alone counts only with `by_settings`, and where no other branch can be the one.
     """
+    of_rank = []
+    of_data = []
+    of_settings = []
+    for guard in _branches_between(job, stack, other):
+        around = job.source(guard.frame).blocks
+        if guard.about_rank:
+            of_rank.append(guard)
+        elif is_alike_on_all_ranks(guard.block, around):
+            continue
+        elif tests_only_settings(guard.block, around):
+            of_settings.append(guard)
+        else:
+            of_data.append(guard)
+    if of_rank or of_data or not by_settings:
+        return of_rank + of_data
+    return [guard for guard in of_settings if not guard.jumps]
+
+
+def _branches_between(job: Job, stack: Stack, other: Stack) -> list[Guard]:
+    """Return each branch that encloses the call of `stack` alone, or can jump over it, whatever it tests."""
     guards = []
     for frame, beside in own_part(stack, other):
-        snippet, theirs = job.source(frame), job.source(beside)
-        branches = (block for block in snippet.blocks if block.kind in ("if", "else", "except"))
-        guards += [Guard(frame, b, False) for b in branches if b not in theirs.blocks and not _tests_the_call(b, frame)]
-        guards += [Guard(frame, block, True) for block in snippet.bypasses]
-    guards = [g for g in guards if g.about_rank or not is_alike_on_all_ranks(g.block, job.source(g.frame).blocks)]
-    settings = [g for g in guards if not g.about_rank and tests_only_settings(g.block, job.source(g.frame).blocks)]
-    others = [guard for guard in guards if guard not in settings]
-    if others or not by_settings:
-        return sorted(others, key=lambda guard: not guard.about_rank)
-    return [guard for guard in settings if not guard.jumps]
-
-
-def may_have_jumped(job: Job, guard: Guard, stack: Stack, last: Stack, threads: Sequence[Thread]) -> bool:
-    """Whether the ranks now at `stack` can have taken a branch that jumps, since their `last` call.
-
-    `threads` are one of theirs and one of the other side's, where those stand in their calls.
-    """
-    function = guard.frame.file, guard.frame.function
-    now, before = (next((f for f in own_code(s) if (f.file, f.function) == function), None) for s in (stack, last))
-    if before and guard.block.line < before.line < guard.frame.line:
-        return False  # They had got past it.
-    loop = next((block for block in job.source(guard.frame).blocks if block.kind == "loop"), None)
-    if loop is None or loop not in job.source(now).blocks or guard.block.line < loop.line:
-        return True
-    iterations = [
-        dict(thread.iterations).get(Frame(guard.frame.file, loop.line, guard.frame.function)) for thread in threads
-    ]
-    if iterations and None not in iterations:
-        return len(set(iterations)) > 1
-    # One more turn of an inner loop looks just like the next turn of this one.
-    inner = (b for frame in own_code(stack) for b in job.source(frame).blocks if b.kind == "loop")
-    return stack != last or next(inner, loop) == loop
+        snippet = job.source(frame)
+        shared = job.source(beside).blocks
+        for block in snippet.blocks:
+            if block.kind in ("if", "else", "except") and block not in shared and not _tests_the_call(block, frame):
+                guards.append(Guard(frame, block, jumps=False))
+        for block in snippet.bypasses:
+            guards.append(Guard(frame, block, jumps=True))
+    return guards
 
 
 def _tests_the_call(block: Block, frame: Frame) -> bool:
-    """As in `if not step(): break`, where the call is made either way."""
-    return block.line == frame.line and bool(re.search(r":\s*(break|continue|return)\s*(#.*)?$", block.text))
+    """Whether the call is the branch's condition, as in `if not step(): break`, and so is made either way."""
+    return block.line == frame.line and jumps_on_its_own_line(block)
+
+
+def may_have_jumped(job: Job, guard: Guard, *, stack: Stack, last: Stack, threads: Sequence[Thread]) -> bool:
+    """Whether the ranks now at `stack` can have taken a branch that jumps, since their `last` call.
+
+    `threads` has one thread of each side, if both still stand in their calls. Otherwise it is empty.
+    """
+    before = _frame_in_function(last, guard.frame)
+    if before and guard.block.line < before.line < guard.frame.line:
+        return False  # They had got past the branch.
+
+    loops = loops_around(job, guard.frame)
+    if not loops:
+        return True
+    loop = loops[0]
+    now = _frame_in_function(stack, guard.frame)
+    if loop not in job.source(now).blocks or guard.block.line < loop.line:
+        return True
+
+    # They are still in the loop, so a jump has taken them to another iteration.
+    iterations = {dict(thread.iterations).get(head_of(loop, guard.frame)) for thread in threads}
+    if iterations and None not in iterations:
+        return len(iterations) > 1
+    if stack != last:
+        return True
+    # One more iteration of an inner loop looks just like the next iteration of this one.
+    their_loops = [block for frame in own_code(stack) for block in loops_around(job, frame)]
+    return not their_loops or their_loops[0] == loop
 
 
 def break_before(job: Job, stack: Stack, other: Stack) -> Guard | None:
-    """A branch that leaves the loop which `stack` is in, before its call."""
-    frames = (frame for frame, _ in own_part(stack, other))
-    return next((Guard(f, block, True) for f in frames for block in job.source(f).bypasses if block.breaks), None)
+    """Return a branch that leaves the loop which `stack` is in, before its call."""
+    for frame, _ in own_part(stack, other):
+        for block in job.source(frame).bypasses:
+            if block.breaks:
+                return Guard(frame, block, jumps=True)
+    return None
 
 
 def later_break(job: Job, stack: Stack, loop: Frame | None) -> list[Fact]:
-    """A branch that can leave `loop` after the call of `stack`. Nothing shows whether it was taken."""
+    """Return the fact that a branch can leave `loop` after the call of `stack`. Nothing shows if it was taken."""
     for frame in own_code(stack):
         snippet = job.source(frame)
-        ends = [block.end for block in snippet.blocks if Frame(frame.file, block.line, frame.function) == loop]
-        if found := next((block for block in snippet.later_breaks if ends and block.line <= ends[0]), None):
-            return [Fact("later_break", block=found)]
+        loop_block = next((block for block in snippet.blocks if head_of(block, frame) == loop), None)
+        if loop_block is None:
+            continue
+        for block in snippet.later_breaks:
+            if block.line <= loop_block.end:
+                return [Fact("later_break", block=block)]
     return []
 
 
 def try_around(job: Job, stack: Stack, loop: Frame | None) -> Guard | None:
-    """A `try` inside the loop, whose handler can pass over the call."""
-    frame = next((f for f in own_code(stack) if loop and (f.file, f.function) == (loop.file, loop.function)), None)
-    tries = (block for block in job.source(frame).blocks if block.kind == "try" and loop and block.line > loop.line)
-    return next((Guard(frame, block, True) for block in tries if frame), None)
+    """Return a `try` inside the loop, whose handler can pass over the call of `stack`."""
+    if loop is None:
+        return None
+    frame = _frame_in_function(stack, loop)
+    if frame is None:
+        return None
+    for block in job.source(frame).blocks:
+        if block.kind == "try" and block.line > loop.line:
+            return Guard(frame, block, jumps=True)
+    return None
 
 
-def loop_left(job: Job, stack: Stack, other: Stack, previous: Stack | None) -> Frame | None:
-    """The head of a loop that `stack` is still in and `other` is past. `previous` is the last call they shared."""
-    earlier = {(frame.file, block) for frame in own_code(previous or ()) for block in job.source(frame).blocks}
+def loop_left(job: Job, stack: Stack, other: Stack, *, previous: Stack | None = None) -> Frame | None:
+    """Return the head of a loop that `stack` is still in and `other` is past.
+
+    `previous` is the last call that both made. If it is known, it has to be in that loop too.
+    """
+    around_previous = {(frame.file, block) for frame in own_code(previous or ()) for block in loops_around(job, frame)}
     for frame, beside in own_part(stack, other):
-        for block in job.source(frame).blocks[::-1]:
-            is_theirs = block in job.source(beside).blocks
-            if block.kind == "loop" and not is_theirs and (previous is None or (frame.file, block) in earlier):
-                return Frame(frame.file, block.line, frame.function)
+        for loop in reversed(loops_around(job, frame)):
+            if loop in job.source(beside).blocks:
+                continue
+            if previous is None or (frame.file, loop) in around_previous:
+                return head_of(loop, frame)
     return None

@@ -1,161 +1,274 @@
 """Errors that were caught or parked, and that explain what the wait graph found."""
 
+from collections.abc import Hashable
+from typing import NamedTuple
+
 from whyhang.analysis.live.causes.actors import left_idle
 from whyhang.analysis.live.causes.candidates import Candidate, held_up, is_cut_off
-from whyhang.analysis.live.graph import RootCause
+from whyhang.analysis.live.graph import Node, RootCause
 from whyhang.analysis.live.states.endings import on_its_way_out
 from whyhang.knowledge.errors import role_of
 from whyhang.knowledge.reasons import is_out_of_memory
 from whyhang.knowledge.stacks import own_code, own_frame, place_of, stack_of
-from whyhang.model import Block, Error, Fact, Frame, Job, Process, State
+from whyhang.model import Block, Cause, Error, Fact, Frame, Job, Kind, Process, State, WaitFlag
 
-_RECENT_S = 10.0
-_WOKEN_BY_OTHERS = frozenset({"signal", "lock", "poll", "loader", "pipe", "join", "awaits", "event_loop"})
+_BEFORE_THE_STALL_S = 10.0
+"""How long before a stall an error can be and still have caused it. The job may first finish what it had at hand."""
+_RANKS_DISAGREE: tuple[Cause, ...] = ("collective_mismatch", "uneven_work", "group_cycle")
+"""The causes that an error brings about by making a rank skip a call."""
+_THREAD_IS_BLOCKED: tuple[Cause, ...] = ("rank_stuck", "lock_deadlock", "dataloader", "blocked_io")
+"""The causes that an error brings about by ending whatever would have woken a thread."""
+
+
+class _Raised(NamedTuple):
+    """An error, and the process that had it."""
+
+    process: Process
+    error: Error
+
+
+class _Handler(NamedTuple):
+    """The `try` statement that caught an error, and the line inside it that raised."""
+
+    frame: Frame
+    block: Block
 
 
 def with_errors(job: Job, root_cause: RootCause, candidate: Candidate) -> Candidate:
-    """The clue as a `swallowed_exception`, if an error aborted what the others are waiting for."""
+    """Return the candidate as a `swallowed_exception`, if an error aborted what the others are waiting for."""
     handled = _being_handled(root_cause)
-    if held_up_errors := [pair for pair in handled if _is_the_cause(job, candidate, handled, *pair)]:
-        return _swallowed(job, root_cause, candidate, held_up_errors, "error_held_up")
-    for process, error in handled[:1]:
-        ranks = [process.rank] if process.rank is not None else []
-        candidate = candidate._replace(
-            facts=[*candidate.facts, Fact("handling", ranks, error=error, stack=error.stack)]
-        )
-    if idle := left_idle(root_cause):
-        parked = ((node.process, e) for node in idle if node.process for e in node.process.errors if e.fate == "parked")
-        found = [(process, error) for process, error in parked if (error.time or 0) >= _stall_began(job)]
-        return _swallowed(job, root_cause, _bare(candidate), found, "error_in_reference") if found else candidate
-    if candidate.cause in ("collective_mismatch", "uneven_work", "group_cycle"):
+    at_fault = [raised for raised in handled if _handler_is_at_fault(job, candidate, raised, count=len(handled))]
+    if at_fault:
+        return _swallowed(job, root_cause, candidate, found=at_fault, fate="error_held_up")
+    if handled:
+        process, error = handled[0]
+        ranks = [] if process.rank is None else [process.rank]
+        handling = Fact("handling", ranks, error=error, stack=error.stack)
+        candidate = candidate._replace(facts=[*candidate.facts, handling])
+
+    if idle_actors := left_idle(root_cause):
+        parked = _parked_lately(job, idle_actors)
+        if not parked:
+            return candidate
+        without_summary = candidate._replace(facts=candidate.facts[1:])
+        return _swallowed(job, root_cause, without_summary, found=parked, fate="error_in_reference")
+
+    if candidate.cause in _RANKS_DISAGREE:
         found = _skipped_by_error(job, root_cause, candidate)
-    elif candidate.cause in ("rank_stuck", "lock_deadlock", "dataloader", "blocked_io"):
+    elif candidate.cause in _THREAD_IS_BLOCKED:
         found = _abandoned_by_error(job, root_cause)
     else:
         return candidate
-    if not found:  # The allocator knows of errors that no hook saw.
-        ranks = [rank for rank in candidate.suspects if rank in job.ranks and job.ranks[rank].out_of_memory_count]
-        counts = [Fact("allocator", ranks, number=job.ranks[rank].out_of_memory_count) for rank in ranks[:1]]
-        return candidate._replace(facts=[*counts, *candidate.facts])
-    return _swallowed(job, root_cause, candidate, found, f"error_{found[0][1].fate}")
+    if not found:
+        return _with_failed_allocations(job, candidate)
+    return _swallowed(job, root_cause, candidate, found=found, fate=f"error_{found[0].error.fate}")
 
 
-def _being_handled(root_cause: RootCause) -> list[tuple[Process, Error]]:
-    """By the threads at the bottom and on the way to it. What torch says of a peer explains nothing."""
-    threads = {
-        id(n.thread): (n.process, n.thread) for n in (*root_cause.path, *root_cause.nodes) if n.process and n.thread
-    }
-    found = [(p, e) for p, thread in threads.values() for e in p.errors if e.during and e.ident == thread.ident]
-    return [(process, error) for process, error in found if role_of(error) == "own"]
+def _being_handled(root_cause: RootCause) -> list[_Raised]:
+    """Return the errors that threads in or above the root cause are handling. What torch says of a peer is left out."""
+    by_thread = {id(node.thread): node for node in (*root_cause.path, *root_cause.nodes)}
+    found = []
+    for node in by_thread.values():
+        if node.process is None or node.thread is None:
+            continue
+        for error in node.process.errors:
+            if error.during and error.ident == node.thread.ident and role_of(error) == "own":
+                found.append(_Raised(node.process, error))
+    return found
 
 
-def _is_the_cause(
-    job: Job, candidate: Candidate, handled: list[tuple[Process, Error]], process: Process, error: Error
-) -> bool:
-    """A handler may well wait, or make collectives, if all ranks run it. It is at fault where it parts them."""
-    if on_its_way_out(job, error):
+def _handler_is_at_fault(job: Job, candidate: Candidate, raised: _Raised, *, count: int) -> bool:
+    """Whether one of the `count` errors that are being handled explains the candidate.
+
+    A handler may well wait, or make collectives, if all ranks run it. It is at fault where it makes them differ.
+    """
+    if on_its_way_out(job, raised.error):
         return candidate.cause != "busy_loop"
-    are_parted = candidate.cause in ("collective_mismatch", "uneven_work", "group_cycle") and len(handled) < len(
-        job.ranks
-    )
-    return are_parted and (process.rank in candidate.suspects or (not candidate.suspects and len(handled) == 1))
+    if candidate.cause not in _RANKS_DISAGREE or count >= len(job.ranks):
+        return False
+    if candidate.suspects:
+        return raised.process.rank in candidate.suspects
+    return count == 1
 
 
-def _swallowed(
-    job: Job, root_cause: RootCause, candidate: Candidate, found: list[tuple[Process, Error]], fate: str
-) -> Candidate:
-    error = found[0][1]
-    ranks = sorted({rank for p, _ in found if (rank := job.rank_of(p)) is not None})
-    frame, block = (None if error.during else _handler(job, error)) or (None, None)
-    process = found[0][0]
-    owner = [State("process", process, rank=job.rank_of(process))] * (process.rank is None and not process.step)
-    facts = [Fact("had_error", () if owner else ranks, states=owner, error=error)]
-    facts += [Fact("out_of_memory")] * is_out_of_memory(error)
-    facts += [Fact(fate), *held_up(root_cause, ranks)]
-    times = error.count if error.count > 1 else None
-    facts.append(Fact("origin", error=error, stack=error.stack, at=frame, block=block, number=times))
+def _parked_lately(job: Job, actors: list[Node]) -> list[_Raised]:
+    """Return the errors that these actors have stored, since the stall began, in results that nobody has fetched."""
+    found = []
+    for process in (node.process for node in actors if node.process):
+        for error in process.errors:
+            if error.fate == "parked" and _is_recent(job, error):
+                found.append(_Raised(process, error))
+    return found
+
+
+def _is_recent(job: Job, error: Error) -> bool:
+    """Whether an error was raised during the stall or shortly before it. Any error counts where times are unknown."""
+    stall = job.evidence.stall
+    now = job.evidence.taken_at
+    if not stall or not now:
+        return True
+    return (error.time or 0) >= now - stall.quiet_for_s - _BEFORE_THE_STALL_S
+
+
+def _with_failed_allocations(job: Job, candidate: Candidate) -> Candidate:
+    """Add the suspects' count of failed allocations, since the allocator knows of errors that no hook saw."""
+    ranks = [rank for rank in candidate.suspects if rank in job.ranks and job.ranks[rank].out_of_memory_count]
+    if not ranks:
+        return candidate
+    count = Fact("allocator", ranks, number=job.ranks[ranks[0]].out_of_memory_count)
+    return candidate._replace(facts=[count, *candidate.facts])
+
+
+def _swallowed(job: Job, root_cause: RootCause, candidate: Candidate, *, found: list[_Raised], fate: str) -> Candidate:
+    """Accuse the ranks that had the errors, and describe the first. `fate` is the fact that says what became of it."""
+    process, error = found[0]
+    owners = {job.rank_of(raised.process) for raised in found}
+    ranks = sorted(rank for rank in owners if rank is not None)
+
+    if process.rank is None and not process.step:
+        helper = State(Kind.PROCESS, process, rank=job.rank_of(process))
+        facts = [Fact("had_error", states=[helper], error=error)]
+    else:
+        facts = [Fact("had_error", ranks, error=error)]
+    if is_out_of_memory(error):
+        facts.append(Fact("out_of_memory"))
+    facts.append(Fact(fate))
+    facts += held_up(root_cause, ranks)
+    facts.append(_origin(job, error))
     facts.append(Fact("evidence_of", parts=candidate.facts))
-    candidate = candidate._replace(
-        involved=(*candidate.involved, *candidate.suspects), went_wrong_at=place_of(error.stack), branch=None
+    return candidate._replace(
+        cause="swallowed_exception",
+        facts=facts,
+        suspects=ranks,
+        went_wrong_at=place_of(error.stack),
+        involved=(*candidate.involved, *candidate.suspects),
+        branch=None,
+        rule="had_the_error",
     )
-    return candidate._replace(cause="swallowed_exception", facts=facts, suspects=ranks)
 
 
-def _handler(job: Job, error: Error) -> tuple[Frame, Block] | None:
-    frames = own_code(error.stack) if error.fate == "caught" else ()
-    frames = frames[frames.index(error.caught_at) :] if error.caught_at in frames else frames
-    return next(((f, block) for f in frames for block in job.source(f).blocks if block.kind == "try"), None)
+def _origin(job: Job, error: Error) -> Fact:
+    """Return the fact of where an error was raised, how often, and where it was caught."""
+    fact = Fact("origin", error=error, stack=error.stack, number=error.count if error.count > 1 else None)
+    handler = None if error.during else _handler(job, error)
+    return fact._replace(at=handler.frame, block=handler.block) if handler else fact
 
 
-def _skipped_by_error(job: Job, root_cause: RootCause, candidate: Candidate) -> list[tuple[Process, Error]]:
-    """An error that only some ranks had, whose handler can pass over a collective that the others are in."""
-    ranks = {*candidate.suspects, *candidate.involved}
-    processes = [job.ranks[rank] for rank in sorted(ranks) if rank in job.ranks]
-    counts: dict[tuple[str, Frame | None], dict[int | None, int]] = {}
+def _handler(job: Job, error: Error) -> _Handler | None:
+    if error.fate != "caught":
+        return None
+    frames = own_code(error.stack)
+    if error.caught_at in frames:
+        frames = frames[frames.index(error.caught_at) :]
+    for frame in frames:
+        for block in job.source(frame).blocks:
+            if block.kind == "try":
+                return _Handler(frame, block)
+    return None
+
+
+def _skipped_by_error(job: Job, root_cause: RootCause, candidate: Candidate) -> list[_Raised]:
+    """Return the errors that only some ranks had, and that can have made them pass over a collective, latest first."""
+    ranks = sorted({*candidate.suspects, *candidate.involved})
+    uneven = _caught_unevenly([job.ranks[rank] for rank in ranks if rank in job.ranks])
+    if candidate.suspects:
+        calls = {frame for waiter in root_cause.waiters for frame in own_code(stack_of(waiter))}
+        if candidate.went_wrong_at:
+            calls.add(candidate.went_wrong_at)
+        suspects = set(candidate.suspects)
+        of_suspects = [raised for raised in uneven if raised.process.rank in suspects]
+        found = [one for one in of_suspects if is_out_of_memory(one.error) or _can_pass_over(job, one.error, calls)]
+    else:
+        # An error on a rank that did nothing else wrong counts only where nobody else could be named.
+        found = [raised for raised in uneven if is_out_of_memory(raised.error)]
+    return sorted(found, key=lambda raised: -(raised.error.time or 0))
+
+
+def _caught_unevenly(processes: list[Process]) -> list[_Raised]:
+    """Return the errors that a rank has caught, and that some other rank had less often or never."""
+    counts: dict[Hashable, dict[int | None, int]] = {}
     for process in processes:
         for error in process.errors:
-            counts.setdefault((error.type, own_frame(error.stack)), {})[process.rank] = error.count
-    calls = {frame for waiter in root_cause.waiters for frame in own_code(stack_of(waiter))}
-    if candidate.went_wrong_at:
-        calls.add(candidate.went_wrong_at)
+            counts.setdefault(_type_and_line(error), {})[process.rank] = error.count
     found = []
     for process in processes:
         for error in process.errors:
-            seen = counts[error.type, own_frame(error.stack)]
-            if error.fate != "caught" or (len(seen) == len(processes) and error.count == min(seen.values())):
-                continue
-            if is_out_of_memory(error) or (process.rank in candidate.suspects and _covers(job, error, calls)):
-                found.append((process, error))
-    blamed = [pair for pair in found if pair[0].rank in candidate.suspects]
-    # An error on a rank that did nothing else wrong counts only where nobody else could be named.
-    return sorted(blamed or ([] if candidate.suspects else found), key=lambda pair: -(pair[1].time or 0))
+            by_rank = counts[_type_and_line(error)]
+            all_had_it_as_often = len(by_rank) == len(processes) and error.count == min(by_rank.values())
+            if error.fate == "caught" and not all_had_it_as_often:
+                found.append(_Raised(process, error))
+    return found
 
 
-def _covers(job: Job, error: Error, calls: set[Frame]) -> bool:
+def _type_and_line(error: Error) -> Hashable:
+    return error.type, own_frame(error.stack)
+
+
+def _can_pass_over(job: Job, error: Error, calls: set[Frame]) -> bool:
+    """Whether one of `calls` is inside the `try` that caught the error, or its handler jumps over that call."""
     handler = _handler(job, error)
     if handler is None:
         return False
-    frame, block = handler
     for call in calls:
+        if call.file != handler.frame.file:
+            continue
         snippet = job.source(call)
-        passed_over = any(b.kind == "except" and block.line < b.line <= block.end + 1 for b in snippet.bypasses)
-        if call.file == frame.file and (block in snippet.blocks or passed_over):
+        if handler.block in snippet.blocks:
             return True
+        for bypass in snippet.bypasses:
+            if bypass.kind == "except" and handler.block.line < bypass.line <= handler.block.end + 1:
+                return True
     return False
 
 
-def _abandoned_by_error(job: Job, root_cause: RootCause) -> list[tuple[Process, Error]]:
-    """An error that ended the thread or task which the bottom would have been woken by."""
-    nodes = [n for n in root_cause.threads if n.kind in _WOKEN_BY_OTHERS or n.wait.variety == "torch_future"]
-    lonely = [node for node in root_cause.threads if is_cut_off(node)]
-    processes = {id(p): p for n in nodes if n.process for p in (n.process, *job.children(n.process))}
-    hosts = {node.process.host for node in lonely if node.process}
-    processes |= {id(p): p for p in job.processes if p.host in hosts and p.rank is None and p.state == "exited"}
-    began = _stall_began(job)
-    found = [
-        (process, error)
-        for process in processes.values()
-        for error in process.errors
-        if (process.rank is None or any(node.process is process for node in nodes))
-        and (error.fate != "fatal" or process.state == "exited")
-        and (
-            (error.fate in ("ended_thread", "ended_task", "fatal") and (process.probed or bool(lonely)))
-            or ((error.time or 0) >= began and _may_have_abandoned(process, error))
-        )
-    ]
-    return sorted(found, key=lambda pair: (not is_out_of_memory(pair[1]), -(pair[1].time or 0)))
+def _abandoned_by_error(job: Job, root_cause: RootCause) -> list[_Raised]:
+    """Return the errors that ended a thread, task or process which would have woken the root cause's threads."""
+    waiting_processes = []
+    cut_off = []
+    for node in root_cause.threads:
+        if node.process and node.has(WaitFlag.WOKEN_BY_OTHERS):
+            waiting_processes.append(node.process)
+        if is_cut_off(node):
+            cut_off.append(node)
+
+    found = []
+    for process in _possible_wakers(job, waiting_processes, cut_off):
+        if process.rank is not None and not any(process is waiting for waiting in waiting_processes):
+            continue
+        for error in process.errors:
+            if _may_have_abandoned(job, process, error, is_cut_off=bool(cut_off)):
+                found.append(_Raised(process, error))
+    return sorted(found, key=_most_telling_first)
 
 
-def _stall_began(job: Job) -> float:
-    stall, now = job.evidence.stall, job.evidence.taken_at
-    return now - stall.quiet_for_s - _RECENT_S if stall and now else 0
+def _possible_wakers(job: Job, waiting_processes: list[Process], cut_off: list[Node]) -> list[Process]:
+    """Return the waiting processes, their children, and the dead helpers on a host where a socket has lost its peer."""
+    found = []
+    for process in waiting_processes:
+        found += [process, *job.children(process)]
+    hosts = {node.process.host for node in cut_off if node.process}
+    for process in job.processes:
+        if process.host in hosts and process.rank is None and process.state == "exited":
+            found.append(process)
+    return list({id(process): process for process in found}.values())
 
 
-def _bare(candidate: Candidate) -> Candidate:
-    """Without its own account of what happened."""
-    return candidate._replace(facts=candidate.facts[1:])
-
-
-def _may_have_abandoned(process: Process, error: Error) -> bool:
+def _may_have_abandoned(job: Job, process: Process, error: Error, *, is_cut_off: bool) -> bool:
+    """Whether an error can have left undone what another thread waits for."""
+    if error.fate == "fatal" and process.state != "exited":
+        return False
+    ended_something = error.fate in ("ended_thread", "ended_task", "fatal")
+    if ended_something and (process.probed or is_cut_off):
+        return True
+    if not _is_recent(job, error):
+        return False
+    if error.fate != "caught" or is_out_of_memory(error):
+        return True
     thread_is_gone = error.ident not in {thread.ident for thread in process.threads}
-    return error.fate != "caught" or is_out_of_memory(error) or (thread_is_gone and bool(own_frame(error.stack)))
+    return thread_is_gone and own_frame(error.stack) is not None
+
+
+def _most_telling_first(raised: _Raised) -> tuple[bool, float]:
+    out_of_memory_first = not is_out_of_memory(raised.error)
+    latest_first = -(raised.error.time or 0)
+    return out_of_memory_first, latest_first

@@ -1,64 +1,77 @@
 """Which of two ranks is further on in the program. One that is past a call which it has not made went round it."""
 
-from typing import NamedTuple
-
-from msgspec.structs import replace
-
 from whyhang.analysis.live.causes.alignment import site
-from whyhang.analysis.live.causes.branches import guard_of
+from whyhang.analysis.live.causes.branches import guard_of, head_of, in_same_function, loops_around
+from whyhang.analysis.live.causes.candidates import history_of
+from whyhang.analysis.live.causes.cycles import Outlier
 from whyhang.analysis.live.causes.habits import added_call
-from whyhang.analysis.live.graph import Node, Operation
+from whyhang.analysis.live.graph import Node
 from whyhang.analysis.live.states import JobView, ranks_of
 from whyhang.knowledge.stacks import own_code, own_frame
 from whyhang.model import Frame
 from whyhang.model.states import TRANSFERS
 
 
-class Outlier(NamedTuple):
-    suspects: tuple[int, ...]
-    passed_over: Operation | None = None
-    at: Frame | None = None
+def outlier_of_overtaken(job: JobView, node: Node) -> Outlier | None:
+    """Return who is at fault for a collective on the host whose absent members are all past it.
 
+    They skipped it, unless its waiters are no more than they are and have added a call.
+    """
+    operation = node.operation
+    ahead = node.targets
+    if operation is None or operation.op in TRANSFERS or operation.position.on_device or not ahead:
+        return None
+    behind = operation.waiters
+    if not all(is_ahead(job, other, behind[0]) for other in ahead):
+        return None
+    history_behind = history_of(behind[0])
+    history_ahead = history_of(ahead[0])
+    if history_behind is None or history_ahead is None:
+        return None
+    if len(behind) > len(ahead):
+        return Outlier(ranks_of(ahead), operation)
 
-def overtaken(job: JobView, operations: list[Node]) -> Outlier | None:
-    """A collective whose absent members are past it: they skipped it, unless those in it have added a call."""
-    for node in operations:
-        operation, ahead = node.operation, node.targets
-        if operation is None or operation.op in TRANSFERS or operation.position.on_device or not ahead:
-            continue
-        behind = operation.waiters[0]
-        if not all(is_ahead(job, target, behind) for target in ahead):
-            continue
-        mine, theirs = (one.process.history if one.process else None for one in (behind, ahead[0]))
-        if mine is None or theirs is None:
-            continue
-        if len(operation.waiters) <= len(ahead) and (call := added_call(mine, theirs)):
-            guard = guard_of(job, call.stack, ahead[0].stack)
-            if guard and guard.jumps and not guard.about_rank:  # Only a jump, and no choice of theirs, parts them.
-                return Outlier(ranks_of(ahead), operation, replace(guard.frame, line=guard.block.line))
-            return Outlier(ranks_of(operation.waiters), operation, own_frame(call.stack))
-        if len(operation.waiters) > len(ahead) or site(operation.position.call) in map(site, theirs.calls):
-            return Outlier(ranks_of(ahead), operation)
-    return None
+    if added := added_call(history_behind, history_ahead):
+        guard = guard_of(job, added.stack, ahead[0].stack)
+        if guard and guard.jumps and not guard.about_rank:  # The others jumped over it. Its makers chose nothing.
+            return Outlier(ranks_of(ahead), operation, at=guard.head)
+        return Outlier(ranks_of(behind), operation, at=own_frame(added.stack))
+    used_to_make_it = site(operation.position.call) in map(site, history_ahead.calls)
+    return Outlier(ranks_of(ahead), operation) if used_to_make_it else None
 
 
 def is_ahead(job: JobView, one: Node, other: Node) -> bool | None:
-    """By the counters of the loops that both are in, and then by their lines. None where that does not tell."""
-    for mine, theirs in zip(own_code(one.stack)[::-1], own_code(other.stack)[::-1], strict=False):
-        blocks, beside = job.source(mine).blocks, job.source(theirs).blocks
-        if (mine.file, mine.function) != (theirs.file, theirs.function) or not job.source(mine).text:
+    """Whether `one` is further on than `other`, by the counters of the loops that both are in and then by their lines.
+
+    It is None where that does not tell.
+    """
+    for mine, theirs in zip(reversed(own_code(one.stack)), reversed(own_code(other.stack)), strict=False):
+        if not in_same_function(mine, theirs) or not job.source(mine).text:
             return None
-        for loop in (block for block in blocks[::-1] if block.kind == "loop" and block in beside):
-            own, others = (_turn(node, Frame(mine.file, loop.line, mine.function)) for node in (one, other))
-            if own is None or others is None:
+        for loop in reversed(loops_around(job, mine)):
+            if loop not in job.source(theirs).blocks:
+                continue
+            my_iteration = _iteration(one, head_of(loop, mine))
+            their_iteration = _iteration(other, head_of(loop, mine))
+            if my_iteration is None or their_iteration is None:
                 return None
-            if own != others:
-                return own > others
-        if mine != theirs:
-            in_two_arms = any(a.line == b.line and a.kind != b.kind for a in blocks for b in beside)
-            return None if in_two_arms or not job.source(theirs).text else mine.line > theirs.line
+            if my_iteration != their_iteration:
+                return my_iteration > their_iteration
+        if mine == theirs:
+            continue
+        if not job.source(theirs).text or _are_in_two_arms(job, mine, theirs):
+            return None
+        return mine.line > theirs.line
     return None
 
 
-def _turn(node: Node, loop: Frame) -> int | None:
+def _iteration(node: Node, loop: Frame) -> int | None:
     return dict(node.thread.iterations).get(loop) if node.thread else None
+
+
+def _are_in_two_arms(job: JobView, one: Frame, other: Frame) -> bool:
+    """Whether two lines are in different arms of one `if`, so that neither comes after the other."""
+    for block in job.source(one).blocks:
+        if any(theirs.line == block.line and theirs.kind != block.kind for theirs in job.source(other).blocks):
+            return True
+    return False

@@ -1,8 +1,9 @@
 """Ranks that are held up by earlier work of their own GPUs, and so never get to the collective."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from whyhang.analysis.live.causes.candidates import Candidate, call_site, held_up, waiting
+from whyhang.analysis.live.causes.candidates import Candidate, call_site, held_up, history_of, waiting
 from whyhang.analysis.live.graph import Node, Operation, RootCause
 from whyhang.analysis.live.states import JobView, ranks_of
 from whyhang.knowledge.devices import known_gpus
@@ -11,17 +12,24 @@ from whyhang.model import Fact
 from whyhang.model.states import GPU_WAIT
 
 
+class _GpuId(NamedTuple):
+    host: str | None
+    number: int
+
+
 def explain_blocked_hosts(
-    job: JobView, root_cause: RootCause, missed: Operation, syncs: Sequence[Operation]
+    job: JobView, root_cause: RootCause, *, missed: Operation, syncs: Sequence[Operation]
 ) -> Candidate | None:
-    """Name the hosts that wait in `syncs` for their GPUs, have nothing unfinished, and have not issued `missed`.
+    """Accuse the hosts that wait in `syncs` for their GPUs, have nothing unfinished, and have not issued `missed`.
 
     What such a GPU runs is not on record. It may be a collective that torch did not make, in which the rank is right to
     wait. So only a minority is named, and never more surely than `possible`. Where nothing tells what has finished, it
     takes a GPU that such a host shares with a rank that waits.
     """
+    if any(sync.op != GPU_WAIT for sync in syncs):
+        return None
     blocked = [waiter for sync in syncs for waiter in sync.waiters]
-    if any(sync.op != GPU_WAIT for sync in syncs) or not blocked or len(blocked) > len(missed.waiters):
+    if not blocked or len(blocked) > len(missed.waiters):
         return None
     if not all(map(_has_nothing_unfinished, blocked)) and not _shared_gpu(job, blocked, missed.waiters):
         return None
@@ -39,9 +47,9 @@ def explain_blocked_hosts(
 
 
 def explain_late_kernels(
-    job: JobView, root_cause: RootCause, late: Sequence[Node], running: Sequence[Node]
+    job: JobView, root_cause: RootCause, *, late: Sequence[Node], running: Sequence[Node]
 ) -> Candidate:
-    """Name the ranks that have issued an operation whose kernel has begun only on the `running` ones."""
+    """Accuse the ranks that have issued an operation whose kernel has begun only on the `running` ones."""
     position = late[0].position
     assert position
     ranks = ranks_of(late)
@@ -51,11 +59,11 @@ def explain_late_kernels(
         Fact("gpus", states=[*late, *running]),
         *_remedies(job, late, running),
     ]
-    return Candidate("rank_stuck", facts, ranks, stuck_at=call_site(late[0]))
+    return Candidate("rank_stuck", facts, ranks, stuck_at=call_site(late[0]), rule="kernel_never_began")
 
 
 def _has_nothing_unfinished(node: Node) -> bool:
-    history = node.process.history if node.process else None
+    history = history_of(node)
     return history is not None and history.completion_known and not history.pending
 
 
@@ -66,17 +74,17 @@ def _remedies(job: JobView, suspects: Sequence[Node], others: Sequence[Node]) ->
 
 
 def _shared_gpu(job: JobView, suspects: Sequence[Node], others: Sequence[Node]) -> Fact | None:
-    """A GPU that a suspect uses, and on which another rank waits."""
-    own = {gpu: suspect for suspect in suspects for gpu in _gpus_of(job, suspect)}
+    """Return the fact that a suspect uses a GPU on which another rank waits, if one does."""
+    suspect_on = {gpu: suspect for suspect in suspects for gpu in _gpus_of(job, suspect)}
     for other in others:
-        for host, index in _gpus_of(job, other):
-            if suspect := own.get((host, index)):
-                return Fact("shared_gpu", ranks_of([suspect, other]), number=index)
+        for gpu in _gpus_of(job, other):
+            if gpu in suspect_on:
+                return Fact("shared_gpu", ranks_of([suspect_on[gpu], other]), number=gpu.number)
     return None
 
 
-def _gpus_of(job: JobView, node: Node) -> list[tuple[str | None, int]]:
+def _gpus_of(job: JobView, node: Node) -> list[_GpuId]:
     process = node.process
     if process is None:
         return []
-    return [(process.host, gpu.index) for gpu in known_gpus(job.machine(process.host), process)]
+    return [_GpuId(process.host, gpu.index) for gpu in known_gpus(job.machine(process.host), process)]

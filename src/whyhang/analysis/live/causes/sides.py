@@ -1,0 +1,212 @@
+"""Two sides of a mismatch, and what their histories, stacks and source say about each. Nothing here accuses."""
+
+import collections
+import functools
+import itertools
+from typing import NamedTuple
+
+from whyhang.analysis.live.causes.alignment import Side, site
+from whyhang.analysis.live.causes.branches import Guard, guards_of, loop_left, may_have_jumped, own_part
+from whyhang.analysis.live.causes.habits import HABIT
+from whyhang.analysis.live.states import JobView
+from whyhang.knowledge.python_frames import began_in_threading
+from whyhang.knowledge.stacks import in_trainer_log_save_eval, own_code, own_frame, with_origin
+from whyhang.model import Frame, Stack, Thread
+
+
+class LeftLoop(NamedTuple):
+    """A loop that one side is still in and the other has left."""
+
+    inside: Side
+    past: Side
+    loop: Frame | None
+    """The loop's head. None where the loop is a framework's, and only the counts of batches show it."""
+    had_fewer_batches: bool
+    """Whether the side that is past the loop has read fewer batches."""
+
+
+def stack_of_side(job: JobView, side: Side) -> Stack:
+    """Return the stack of a side's call.
+
+    Autograd's threads record no frames, so the host's stand in. A library's thread has those of its origin.
+    """
+    process = job.ranks.get(side.ranks[0])
+    stack = side.call.stack
+    if process is None or process.trainer is None or own_frame(stack):
+        return stack
+    if side.call.in_backward or not began_in_threading(stack):
+        return process.trainer.stack
+    issuers = {pending.thread for pending in process.pending if pending.call.stack == stack}
+    issuer = next((thread for thread in process.threads if thread.ident in issuers), None)
+    return with_origin(stack, issuer)
+
+
+def has_made_it_before(side: Side) -> bool:
+    """Whether a side's call is among those that the sides made while they were in step."""
+    return site(side.call) in map(site, side.before)
+
+
+def _habits(one: Side, other: Side) -> dict[Side, int]:
+    """Return how often each side's call had followed the previous call, in the history that they share."""
+    before = [site(call) for call in one.before]
+    pairs = itertools.pairwise(before)
+    followers = collections.Counter(current for previous, current in pairs if previous == before[-1])
+    return {side: followers[site(side.call)] for side in (one, other)}
+
+
+class TwoSides:
+    """Two sets of ranks that made different calls at one point. `many` has at least as many ranks as `few`."""
+
+    def __init__(self, job: JobView, *, many: Side, few: Side, has_lines: bool) -> None:
+        self.job = job
+        self.many = many
+        self.few = few
+        self.both = (many, few)
+        self.has_lines = has_lines
+        """Whether the line of every call that a rank waits in is known."""
+
+    def other(self, side: Side) -> Side:
+        return self.few if side is self.many else self.many
+
+    def trainer(self, side: Side) -> Thread | None:
+        """Return the training thread of a side's first rank."""
+        process = self.job.ranks.get(side.ranks[0])
+        return process.trainer if process else None
+
+    @property
+    def minority(self) -> Side | None:
+        return self.few if len(self.few.ranks) < len(self.many.ranks) else None
+
+    @functools.cached_property
+    def stacks(self) -> dict[Side, Stack]:
+        return {side: stack_of_side(self.job, side) for side in self.both}
+
+    @functools.cached_property
+    def habits(self) -> dict[Side, int]:
+        """How often each side's call had come at this point before."""
+        return _habits(self.many, self.few)
+
+    @functools.cached_property
+    def unusual(self) -> Side | None:
+        """The side whose call had never come at this point, if the other's often had."""
+        for side in self.both:
+            if self.habits[side] == 0 and self.habits[self.other(side)] >= HABIT:
+                return side
+        return None
+
+    @functools.cached_property
+    def possible_guards(self) -> dict[Side, list[Guard]]:
+        """For each side, the branches that can have let it alone make its call, the likeliest first."""
+        return {side: self._find_guards(side) for side in self.both}
+
+    def guard(self, side: Side) -> Guard | None:
+        guards = self.possible_guards[side]
+        return guards[0] if guards else None
+
+    def _find_guards(self, side: Side) -> list[Guard]:
+        other = self.other(side)
+        mine = self._trainer_in_its_call(side)
+        theirs = self._trainer_in_its_call(other)
+        threads = [mine, theirs] if mine and theirs else []
+        is_behind = mine is not None and theirs is not None and _is_an_iteration_behind(mine, theirs)
+        # A call that they have never shared, in an iteration that the other side has left, was not made there.
+        by_settings = not has_made_it_before(side) and (side.surplus > 0 or is_behind)
+
+        their_stack = self.stacks[other]
+        their_last = other.before[-1].stack if other.before else ()
+        guards = []
+        for guard in guards_of(self.job, self.stacks[side], their_stack, by_settings=by_settings):
+            # A call inside a branch shows that the branch was taken. A jump has to be seen in the other side.
+            if not guard.jumps or may_have_jumped(self.job, guard, stack=their_stack, last=their_last, threads=threads):
+                guards.append(guard)
+        return guards
+
+    def _trainer_in_its_call(self, side: Side) -> Thread | None:
+        """Return a side's training thread if it still stands in the call, so that its loop counters are the call's."""
+        trainer = self.trainer(side)
+        if trainer and own_code(trainer.stack) == own_code(self.stacks[side]):
+            return trainer
+        return None
+
+    @functools.cached_property
+    def extra(self) -> Side | None:
+        """The side that made a call which the other lacks. None where they may just have made different calls."""
+        for side in self.both:
+            if side.surplus:
+                return self.other(side) if self._came_early(side) else side
+        return self._extra_by_branch_or_habit()
+
+    def _came_early(self, side: Side) -> bool:
+        """Whether a side's surplus is one of its usual calls, made early because it left out a guarded one."""
+        only_other_is_guarded = self.guard(side) is None and self.guard(self.other(side)) is not None
+        return side is self.unusual and only_other_is_guarded and has_made_it_before(side)
+
+    def _extra_by_branch_or_habit(self) -> Side | None:
+        guarded = []
+        guarded_by_rank = []
+        for side in self.both:
+            if guard := self.guard(side):
+                guarded.append(side)
+                if guard.about_rank:
+                    guarded_by_rank.append(side)
+        if len(guarded_by_rank) == 1:
+            return guarded_by_rank[0]
+        if unusual := self.unusual:
+            # A call that it has made before came early, so it skipped the other side's. A new one is an addition.
+            if has_made_it_before(unusual) and guarded != [unusual]:
+                return self.other(unusual)
+            if unusual in guarded or not guarded:
+                return unusual
+        return guarded[0] if len(guarded) == 1 else None
+
+    @functools.cached_property
+    def left_loop(self) -> LeftLoop | None:
+        """The loop that one side has left, unless the histories show that a side only added or skipped some calls."""
+        if self.many.surplus or self.few.surplus:
+            return None
+        return self._loop_left_by(self.few) or self._loop_left_by(self.many)
+
+    def _loop_left_by(self, past: Side) -> LeftLoop | None:
+        inside = self.other(past)
+        previous = None
+        if inside.before and own_frame(inside.before[-1].stack):
+            previous = inside.before[-1].stack
+        loop = loop_left(self.job, self.stacks[inside], self.stacks[past], previous=previous)
+        had_fewer_batches = self._had_fewer_batches(past)
+        if loop is None:
+            in_one_call_of_the_users = not own_part(self.stacks[self.many], self.stacks[self.few])
+            if not (in_one_call_of_the_users and had_fewer_batches and self._is_still_in_its_epoch(inside)):
+                return None
+
+        guard_inside = self.guard(inside)
+        if guard_inside and guard_inside.about_rank:
+            return None
+        # A branch may have led the other side to its call, without its having finished the loop.
+        if guard_past := self.guard(past):
+            is_shown_to_have_finished = had_fewer_batches and loop is not None
+            if guard_past.about_rank or not is_shown_to_have_finished:
+                return None
+        return LeftLoop(inside=inside, past=past, loop=loop, had_fewer_batches=had_fewer_batches)
+
+    def _had_fewer_batches(self, side: Side) -> bool:
+        mine = self.job.ranks[side.ranks[0]].batches
+        theirs = self.job.ranks[self.other(side).ranks[0]].batches
+        return mine is not None and theirs is not None and mine < theirs
+
+    def _is_still_in_its_epoch(self, inside: Side) -> bool:
+        """Whether a side in a framework's loop has had more batches because it has more to train on.
+
+        It may also have had more because it evaluates, or has begun the next epoch.
+        """
+        past = self.other(inside)
+        my_passes = self.job.ranks[inside.ranks[0]].passes or 0
+        their_passes = self.job.ranks[past.ranks[0]].passes or 0
+        habits = _habits(inside, past)
+        is_as_usual = habits[inside] >= habits[past]
+        return my_passes <= their_passes and is_as_usual and not in_trainer_log_save_eval(past.call.stack)
+
+
+def _is_an_iteration_behind(thread: Thread, other: Thread) -> bool:
+    """Whether `thread` is in an earlier iteration than `other`, of a loop that both are in."""
+    theirs = dict(other.iterations)
+    return any(loop in theirs and iteration < theirs[loop] for loop, iteration in thread.iterations)
