@@ -5,7 +5,8 @@ from collections.abc import Hashable, Sequence
 
 from whyhang.analysis.live.causes.candidates import Candidate
 from whyhang.analysis.postmortem.candidates import SignalCandidate
-from whyhang.knowledge.signs import DEPTH, EXPLANATIONS, OF_THE_MACHINE
+from whyhang.knowledge.events.errors import DIED
+from whyhang.knowledge.events.ras import RAS_BEHIND
 from whyhang.model import Confidence, Explanation, Finding
 from whyhang.model.diagnosis import CONFIDENCES
 
@@ -35,7 +36,8 @@ def blame(waits: Sequence[Candidate], signals: Sequence[SignalCandidate]) -> lis
         # A wait may only follow from the signal that beat it, so it is no surer than that.
         is_surer_than_its_cause = winning_signal is not None and _doubt(wait) < _doubt(best)
         chosen.append((wait, _confidence(best if is_surer_than_its_cause else wait)))
-    other_signals = [signal for signal in signals if not winning_signal or signal.candidate.facts is not best.facts]
+    # `best` may be a copy of a signal's candidate, which shares its facts.
+    other_signals = [signal for signal in signals if signal.candidate.facts is not best.facts]
     for signal in _worth_adding(other_signals, best, job_is_running=bool(waits)):
         chosen.append((signal.candidate, "possible"))
     return [_explanation(candidate, confidence) for candidate, confidence in chosen[:MAX_FINDINGS]]
@@ -46,21 +48,21 @@ def _signal_that_beats(wait: Candidate, signals: Sequence[SignalCandidate]) -> S
     causes = [signal for signal in signals if _may_have_caused(signal, wait)]
     surest = min(causes, key=lambda signal: _doubt(signal.candidate), default=None)
     if surest and _doubt(surest.candidate) <= _doubt(wait):
-        logger.debug("failure signal %s may have caused the wait (%s), and comes first", surest.kind, wait.cause)
+        logger.debug("failure signal %s may have caused the wait (%s), and comes first", surest.type.name, wait.cause)
         return surest
     for signal in signals:
         if _singles_out(signal, wait):
-            logger.debug("failure signal %s singles out one of the ranks that wait alike", signal.kind)
+            logger.debug("failure signal %s singles out one of the ranks that wait alike", signal.type.name)
             return signal._replace(candidate=signal.candidate._replace(is_lead=True))
     return None
 
 
 def _may_have_caused(signal: SignalCandidate, wait: Candidate) -> bool:
     """Whether the wait's own cause leaves a question open, which the signal may answer."""
-    if signal.kind not in EXPLANATIONS and signal.kind not in OF_THE_MACHINE:
+    if signal.type.is_symptom and not signal.type.of_the_machine:
         return False
     if wait.cause == "rank_died":
-        return DEPTH[signal.kind] < DEPTH["died"]
+        return signal.type.precedence < DIED.precedence
     return wait.cause in ("transport", "gpu_fault", "unknown")
 
 
@@ -70,7 +72,7 @@ def _singles_out(signal: SignalCandidate, wait: Candidate) -> bool:
     Of two ranks, the other may as well have made a call too many.
     """
     suspects = signal.candidate.suspects
-    if signal.kind != "ras_behind" or len(suspects) != 1 or _confidence(wait) != "possible":
+    if signal.type is not RAS_BEHIND or len(suspects) != 1 or _confidence(wait) != "possible":
         return False
     alike = set(wait.suspects or wait.involved)
     return len(alike) > 2 and suspects[0] in alike
@@ -85,11 +87,10 @@ def _worth_adding(signals: list[SignalCandidate], best: Candidate, job_is_runnin
     # Backwards, so that of two signals with one key the one that takes precedence is kept.
     for signal in reversed(signals):
         candidate = signal.candidate
-        is_of_the_machine = signal.kind in OF_THE_MACHINE
         adds_a_cause = candidate.cause != best.cause and set(candidate.suspects) <= set(best.suspects)
-        adds_a_fault = job_is_running and is_of_the_machine and _is_news(candidate, best)
+        adds_a_fault = job_is_running and signal.type.of_the_machine and _is_news(candidate, best)
         if adds_a_cause or adds_a_fault:
-            ranks = tuple(candidate.suspects) if is_of_the_machine else None
+            ranks = tuple(candidate.suspects) if signal.type.of_the_machine else None
             distinct[candidate.cause, ranks] = signal
     return list(reversed(distinct.values()))
 

@@ -16,16 +16,14 @@ from whyhang.analysis.live.states.gpu_waits import may_be_spinning
 from whyhang.analysis.live.states.worlds import each_world
 from whyhang.analysis.postmortem.candidates import name_failure_signals
 from whyhang.analysis.postmortem.gathering import signals_in_events
+from whyhang.analysis.postmortem.gpu_faults import foreign_faults
 from whyhang.analysis.postmortem.last_lines import ended_well
-from whyhang.analysis.postmortem.machine import foreign_faults
 from whyhang.analysis.postmortem.precedence import PostMortem, rank_signals_of_a_running_job
 from whyhang.analysis.stragglers import compare
 from whyhang.analysis.verdict import Judgement, judge_worlds
-from whyhang.knowledge.signs import DEPTH, OF_THE_MACHINE
-from whyhang.model import Conclusion, Evidence, Explanation, Fact, Process, State, StateGroup
+from whyhang.knowledge.events.job import PROGRESS, RECOVERED
+from whyhang.model import Conclusion, Evidence, Explanation, Fact, Kind, Process, State, StateGroup, WaitFlag
 
-_UNCLEAR = frozenset({"native", "unknown", "device", "gil"})
-"""The kinds of wait of which Python's frames do not show what they wait for."""
 _MAX_RECOVERY_NOTES = 3
 _MAX_FOREIGN_FAULT_NOTES = 2
 
@@ -83,7 +81,7 @@ def _step_reached(job: JobView) -> int | None:
     steps = [process.step - process.steps_ahead for process in job.processes if process.step]
     if steps:
         return min(steps)
-    for event in reversed(job.log.of("progress")):
+    for event in reversed(job.log.of(PROGRESS)):
         step = event.number("step")
         if step is not None:
             return step
@@ -96,8 +94,8 @@ def _notes_on_a_healthy_job(job: JobView) -> list[Fact]:
         return notes
     ending = ended_well(job.log)
     notes.append(Fact("ends_well", events=[ending]) if ending else Fact("advances"))
-    faults = [signal for signal in signals_in_events(job.log) if signal.kind in OF_THE_MACHINE]
-    faults.sort(key=lambda signal: DEPTH[signal.kind])
+    faults = [signal for signal in signals_in_events(job.log) if signal.type.of_the_machine]
+    faults.sort(key=lambda signal: signal.type.precedence)
     return notes + [fault.facts[0] for fault in faults]
 
 
@@ -112,14 +110,14 @@ def _notes_beside_findings(job: JobView, world_count: int) -> list[Fact]:
 
 
 def _notes_on_recoveries(job: JobView) -> list[Fact]:
-    return [Fact("recovered", events=[event]) for event in job.log.of("recovered")[:_MAX_RECOVERY_NOTES]]
+    return [Fact(RECOVERED.name, events=[event]) for event in job.log.of(RECOVERED)[:_MAX_RECOVERY_NOTES]]
 
 
 def _note_on_worlds(job: JobView, world_count: int) -> Fact:
     """Say which of several worlds the findings are about, by one of its processes."""
     for process in job.processes:
         if process.rank is not None:
-            return Fact("worlds", states=[State("process", process)], number=world_count, total=process.world_size)
+            return Fact("worlds", states=[State(Kind.PROCESS, process)], number=world_count, total=process.world_size)
     return Fact("worlds", number=world_count)
 
 
@@ -134,7 +132,7 @@ def in_native_code(evidence: Evidence) -> list[Process]:
 
 
 def _is_unclear(node: Node) -> bool:
-    return node.kind in _UNCLEAR or (node.position is not None and node.position.on_device)
+    return node.has(WaitFlag.MAY_BE_IN_TORCH) or (node.position is not None and node.position.on_device)
 
 
 def possibly_spinning(evidence: Evidence) -> list[Process]:

@@ -6,11 +6,11 @@ from whyhang.analysis.live.graph import Graph, Node
 from whyhang.analysis.live.graph.root_causes import reachable
 from whyhang.analysis.postmortem.precedence import RankedSignal
 from whyhang.knowledge.stacks import place_of, stack_of
-from whyhang.model import Finding, Frame, State, StateGroup
+from whyhang.model import Finding, Frame, Kind, State, StateGroup
 
 _MAX_GROUPS = 24
 """The most boxes in a picture."""
-_NOT_DRAWN = frozenset({"operation", "process"})
+_NOT_DRAWN = frozenset({Kind.OPERATION, Kind.PROCESS})
 """The kinds of node that only pass a wait on. An arrow goes through them."""
 
 
@@ -50,9 +50,9 @@ def _awaited_by(nodes: list[Node]) -> set[Node]:
 
 def of_a_failure(graph: Graph, best: RankedSignal, finding: Finding) -> list[StateGroup]:
     """Return the picture of a post-mortem: what went wrong first, and then the ranks that waited or failed for it."""
-    culprits = [State("origin", rank=rank) for rank in finding.culprit_ranks]
+    culprits = [State(Kind.PROCESS, rank=rank) for rank in finding.culprit_ranks]
     origin = StateGroup(
-        states=culprits or [State("origin")],
+        states=culprits or [State(Kind.PROCESS)],
         at=finding.went_wrong_at or finding.stuck_at,
         is_root_cause=True,
         is_origin=True,
@@ -78,7 +78,7 @@ def _waiters(graph: Graph, best: RankedSignal, ranks: Sequence[int]) -> list[Sta
         return [state for state in seen if state.rank is None]
     # A state that names its operation is sorted last, so that it replaces one that does not.
     by_rank = {state.rank: state for state in sorted(seen, key=lambda state: state.position is not None)}
-    return [by_rank.get(rank) or State("victim", rank=rank) for rank in ranks]
+    return [by_rank.get(rank) or State(Kind.VICTIM, rank=rank) for rank in ranks]
 
 
 def of_each_rank(graph: Graph) -> list[StateGroup]:

@@ -6,7 +6,7 @@ Each way to a verdict has a name, which `--debug` shows.
 import logging
 from typing import NamedTuple
 
-from whyhang.analysis.live.graph import Graph, Node, RootCause
+from whyhang.analysis.live.graph import Graph, RootCause
 from whyhang.analysis.live.states import JobView
 from whyhang.analysis.live.states.endings import is_left_hanging
 from whyhang.analysis.live.states.unprobed import all_go_round
@@ -14,8 +14,8 @@ from whyhang.analysis.live.states.worlds import each_world
 from whyhang.analysis.postmortem.last_lines import ended_well
 from whyhang.analysis.postmortem.precedence import PostMortem
 from whyhang.analysis.stillness import Worker
-from whyhang.knowledge.signs import OF_THE_MACHINE, SIGNS
-from whyhang.model import Evidence, Stall, Verdict
+from whyhang.knowledge.events.job import ENDS_TRAINING, RECOVERED
+from whyhang.model import Evidence, Kind, Stall, Verdict, WaitFlag
 
 logger = logging.getLogger(__name__)
 
@@ -87,11 +87,11 @@ def _judge_a_log(graph: Graph) -> Judgement:
     if graph.job.timed_out:
         return Judgement("hung", "log_has_a_time_out", post_mortem)
 
-    best = post_mortem.best.signal.kind
-    verdict = _VERDICT_OF_WHAT_IS_SHOWN[SIGNS[best].shows]
-    if (verdict == "unknown" or best in OF_THE_MACHINE) and ended_well(log):
+    best = post_mortem.best.signal.type
+    verdict = _VERDICT_OF_WHAT_IS_SHOWN[best.shows]
+    if (verdict == "unknown" or best.of_the_machine) and ended_well(log):
         return Judgement("healthy", "log_ends_well", post_mortem)
-    if best == "ends_training" and log.of("recovered"):
+    if best is ENDS_TRAINING and log.of(RECOVERED):
         return Judgement("healthy", "log_shows_a_recovery", post_mortem)
     return Judgement(verdict, "shown_by_the_best_failure_signal", post_mortem)
 
@@ -142,7 +142,7 @@ def _judge_a_stall(graph: Graph, stall: Stall) -> Judgement:
 def _weigh_the_stall(graph: Graph, stall: Stall, idle_s: float | None) -> Judgement:
     """Return the verdict and its rule. What is certain comes first, and then what only time can tell."""
     job = graph.job
-    if graph.starts and all(start.wait.variety == "notebook" for start in graph.starts):
+    if graph.starts and all(start.wait.has(WaitFlag.RESTS_BY_DESIGN) for start in graph.starts):
         return Judgement("healthy", "notebook_awaits_a_cell")
     if doubt_ended_by := _what_ends_doubt(graph, stall):
         return Judgement("hung", doubt_ended_by)
@@ -160,7 +160,9 @@ def _weigh_the_stall(graph: Graph, stall: Stall, idle_s: float | None) -> Judgem
         return Judgement("hung", "idle_beyond_patience")
     if idle_s >= lately_s(graph, stall):
         return Judgement("unknown", "idle_within_patience")
-    sees_a_root_cause = any(root_cause.nodes[0].kind not in ("unseen", "silent") for root_cause in graph.root_causes)
+    sees_a_root_cause = any(
+        root_cause.nodes[0].kind not in (Kind.UNSEEN, Kind.SILENT) for root_cause in graph.root_causes
+    )
     if waits_out_of_sight and not sees_a_root_cause:
         return Judgement("unknown", "waits_for_ranks_out_of_sight")
     return Judgement("slow", "worked_lately")
@@ -181,15 +183,7 @@ def _bystander_at_work(graph: Graph, stall: Stall) -> Worker | None:
 
 def _may_wait_for_anything(root_cause: RootCause) -> bool:
     """Whether it polls, sleeps or waits for we know not what, so that any work in the job may be what it awaits."""
-    return any(_is_vague(node) for node in root_cause.nodes)
-
-
-def _is_vague(node: Node) -> bool:
-    if node.kind == "native":
-        return not node.wait.variety
-    if node.kind == "signal":
-        return not node.wait.endless  # An event's or a queue's time-out serves as a sleep.
-    return node.kind in ("poll", "unknown")
+    return any(node.is_vague for node in root_cause.nodes)
 
 
 def has_run_out_of_time(stall: Stall) -> bool:
@@ -220,9 +214,9 @@ def _has_a_proof(graph: Graph) -> bool:
 def _is_out_of_sight(graph: Graph, root_cause: RootCause) -> bool:
     """Whether the root cause is a rank that may be at work where we cannot see it."""
     kind = root_cause.nodes[0].kind
-    if kind == "unseen":
+    if kind is Kind.UNSEEN:
         return not graph.never_started(root_cause)
-    return kind == "silent" and len(graph.job.ranks) < graph.job.world_size
+    return kind is Kind.SILENT and len(graph.job.ranks) < graph.job.world_size
 
 
 def lately_s(graph: Graph, stall: Stall) -> float:

@@ -4,23 +4,25 @@ Torch 2.14 prints one whenever the driver refuses memory, also where freeing its
 So a warning accuses nobody. It only says why a rank that is already suspected may have left the others.
 """
 
+from whyhang.analysis.event_log import Log, ranks_of
 from whyhang.analysis.live.causes.candidates import Candidate
-from whyhang.analysis.live.states import Log, ranks_of
-from whyhang.model import Fact
+from whyhang.knowledge.events.errors import ALLOCATION_FAILED
+from whyhang.model import Cause, Fact
 
-_OF_A_SKIPPED_STEP = ("collective_mismatch", "rank_stuck", "uneven_work", "unknown")
+_CAUSES_OF_A_SKIPPED_STEP: tuple[Cause, ...] = ("collective_mismatch", "rank_stuck", "uneven_work", "unknown")
+"""The causes as which a step can show that one rank skipped."""
 
 
 def with_failed_allocations(log: Log, candidate: Candidate) -> Candidate:
-    """Add to the clue of a time-out the failed allocations that no training followed."""
-    if not log.time_outs or candidate.cause not in _OF_A_SKIPPED_STEP:
+    """Add to the candidate of a time-out the failed allocations that no training followed."""
+    if not log.time_outs or candidate.cause not in _CAUSES_OF_A_SKIPPED_STEP:
         return candidate
-    warnings = log.of("allocation_failed")
+    warnings = log.of(ALLOCATION_FAILED)
     if not candidate.suspects:
         ranks = ranks_of(warnings)
         if not ranks or len(ranks) >= (log.size or 0):
             return candidate
-        return candidate._replace(facts=[*candidate.facts, Fact("allocation_failed", ranks, events=warnings[-1:])])
+        return candidate._replace(facts=[*candidate.facts, Fact(ALLOCATION_FAILED.name, ranks, events=warnings[-1:])])
 
     warnings = [event for event in warnings if event.rank in candidate.suspects]
     if not warnings:

@@ -21,11 +21,15 @@ from whyhang.analysis.live.graph import Graph, Node, RootCause
 from whyhang.analysis.live.states import JobView
 from whyhang.analysis.postmortem.allocations import with_failed_allocations
 from whyhang.analysis.postmortem.comparisons import launched
+from whyhang.analysis.postmortem.lost_peer import explain_lost_peer
 from whyhang.analysis.postmortem.machine import host_tables
 from whyhang.analysis.postmortem.precedence import RankedSignal
-from whyhang.analysis.postmortem.silence import explain_lost_peer, explain_time_out
+from whyhang.analysis.postmortem.silence import explain_time_out
 from whyhang.analysis.postmortem.unclear import explain_stacks
-from whyhang.knowledge.signs import SIGNS, SYMPTOMS
+from whyhang.knowledge.events import SignalType
+from whyhang.knowledge.events.comparisons import BLOCKED, STACKS_WAIT, STACKS_WORK
+from whyhang.knowledge.events.engines import FOLDED
+from whyhang.knowledge.events.torch import ABORTED, LOST_PEER, TIMED_OUT, TIMEOUT
 from whyhang.model import Fact, Quote
 
 _MIN_PEERS_PER_SUSPECT = 2
@@ -35,7 +39,7 @@ _MIN_PEERS_PER_SUSPECT = 2
 class SignalCandidate(NamedTuple):
     """A candidate, and the type of failure signal that it was made from."""
 
-    kind: str
+    type: SignalType
     candidate: Candidate
 
 
@@ -49,16 +53,16 @@ def _each_candidate(graph: Graph, ranked: Sequence[RankedSignal]) -> Iterator[Si
         # The live causes describe threads as nodes. These have no edges.
         waiters = [Node.of(state) for state in one.waiters]
         if not one.root_causes:
-            yield SignalCandidate(one.signal.kind, _candidate_of_signal(graph.job, one.signal, waiters))
+            yield SignalCandidate(one.signal.type, _candidate_of_signal(graph.job, one.signal, waiters))
         for members in group_alike(one.root_causes):
             alike = AlikeRootCauses.of(members)
             alike.waiters += waiters
-            yield SignalCandidate(one.signal.kind, _candidate_of_waits(graph, one.signal, alike))
+            yield SignalCandidate(one.signal.type, _candidate_of_waits(graph, one.signal, alike))
 
 
 def _candidate_of_signal(job: JobView, signal: FailureSignal, waiters: list[Node]) -> Candidate:
     candidate = _explain(job, signal, waiters)
-    if signal.kind in SYMPTOMS:
+    if signal.type.is_symptom:
         candidate = candidate._replace(facts=[*candidate.facts, *_hints_from_the_host(job.log, signal)])
     candidate = with_waiters(candidate, waiters)
     if job.evidence_source.reported:
@@ -68,34 +72,33 @@ def _candidate_of_signal(job: JobView, signal: FailureSignal, waiters: list[Node
 
 def _explain(job: JobView, signal: FailureSignal, waiters: list[Node]) -> Candidate:
     """Return a signal's candidate. A few types name only victims, and need a search for the rank at fault."""
-    if signal.kind == "timed_out":
+    if signal.type is TIMED_OUT:
         return explain_time_out(job, signal)
-    if signal.kind == "lost_peer":
+    if signal.type is LOST_PEER:
         return explain_lost_peer(job, signal)
-    if signal.kind in ("stacks_wait", "stacks_work"):
+    if signal.type in (STACKS_WAIT, STACKS_WORK):
         return explain_stacks(job, signal)
     candidate = _as_declared(signal, waiters)
-    if signal.kind == "aborted" and job.world_size > 1:
+    if signal.type is ABORTED and job.world_size > 1:
         return explain_abort(job, signal, candidate)
     return candidate
 
 
 def _as_declared(signal: FailureSignal, waiters: list[Node]) -> Candidate:
     """Return the candidate that has the cause of the signal's type, and suspects the ranks that it points at."""
-    meaning = SIGNS[signal.kind]
     facts = list(signal.facts)
     followers = others_than(waiters, signal.points_at)
-    if followers and signal.points_at and meaning.shows == "end":
+    if followers and signal.points_at and signal.type.shows == "end":
         facts.append(Fact("followed", followers))
     facts += waiting(waiters)
     return Candidate(
-        meaning.cause,
+        signal.type.cause,
         facts=facts,
         suspects=signal.points_at,
         went_wrong_at=signal.at,
-        basis=signal.basis if meaning.firm else "inferred",
+        basis=signal.basis if signal.type.firm else "inferred",
         involved=signal.waiting,
-        rule="named_by_the_signal",
+        rule=signal.rule,
     )
 
 
@@ -103,7 +106,7 @@ def _hints_from_the_host(log: Log, symptom: FailureSignal) -> list[Fact]:
     """Return what pasted tables and the kernel's log add to a symptom that nothing explains."""
     hints = []
     for signal in host_tables(log):
-        if signal.kind != symptom.kind:
+        if signal.type is not symptom.type:
             summary = signal.facts[0]
             hints.append(Fact("also", parts=[summary], events=summary.events[:1]))
     return hints
@@ -116,14 +119,14 @@ def _candidate_of_waits(graph: Graph, signal: FailureSignal, alike: AlikeRootCau
     if alike.first_node.thread is None:
         candidate = _as_sure_as_counters_allow(job, candidate)
     candidate = with_failed_allocations(job.log, candidate)
-    if signal.kind == "blocked" and only_suspects_wait(candidate, alike.waiters):
+    if signal.type is BLOCKED and only_suspects_wait(candidate, alike.waiters):
         return unless_every_rank(job, candidate, alike.waiters)
     return with_errors(job, alike.as_the_first(), candidate)
 
 
 def _as_sure_as_counters_allow(job: JobView, candidate: Candidate) -> Candidate:
     """Add the lines that the counters come from, and claim no more than a log can show."""
-    timed_out = bool(job.log.of("timeout"))
+    timed_out = bool(job.log.of(TIMEOUT))
     facts = list(candidate.facts)
     if not timed_out:
         facts += launched(job.log, candidate.divergence)
@@ -140,7 +143,7 @@ def _as_sure_as_counters_allow(job: JobView, candidate: Candidate) -> Candidate:
 def _are_outnumbered(log: Log, candidate: Candidate) -> bool:
     """Whether enough ranks disagree with the suspects. Where repeated lines were folded, ranks cannot be counted."""
     peers = set(candidate.involved) - set(candidate.suspects)
-    return len(peers) >= _MIN_PEERS_PER_SUSPECT * len(candidate.suspects) and not log.of("folded")
+    return len(peers) >= _MIN_PEERS_PER_SUSPECT * len(candidate.suspects) and not log.of(FOLDED)
 
 
 def _counter_lines(job: JobView, candidate: Candidate) -> list[Quote]:

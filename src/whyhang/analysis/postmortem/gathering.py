@@ -3,22 +3,33 @@
 from collections.abc import Callable, Iterable
 
 from whyhang.analysis.event_log import FailureSignal, Log
-from whyhang.analysis.live.states import JobView, endings
-from whyhang.analysis.postmortem import comparisons, last_lines, machine, network, reported_endings
+from whyhang.analysis.live.states import JobView
+from whyhang.analysis.postmortem.comparisons import fingerprints, late_ranks, unranked_calls
+from whyhang.analysis.postmortem.declared import declared_signals
+from whyhang.analysis.postmortem.echoes import echoes
+from whyhang.analysis.postmortem.gpu_faults import gpu_faults
+from whyhang.analysis.postmortem.kills import kills
+from whyhang.analysis.postmortem.last_lines import ended_from_outside, how_far
+from whyhang.analysis.postmortem.machine import host_tables, ras_reports
+from whyhang.analysis.postmortem.network import nccl_warnings
+from whyhang.analysis.postmortem.own_errors import own_failures
+from whyhang.analysis.postmortem.process_endings import signals_of_processes
+from whyhang.analysis.postmortem.rendezvous import failed_rendezvous
 
 _FINDERS: tuple[Callable[[Log], Iterable[FailureSignal]], ...] = (
-    machine.gpu_faults,
-    machine.ras,
-    machine.host_tables,
-    network.warnings,
-    network.rendezvous,
-    comparisons.fingerprints,
-    comparisons.late_ranks,
-    comparisons.unranked_calls,
-    reported_endings.own_failures,
-    reported_endings.kills,
-    reported_endings.echoes,
-    last_lines.ended_from_outside,
+    gpu_faults,
+    ras_reports,
+    host_tables,
+    declared_signals,
+    nccl_warnings,
+    failed_rendezvous,
+    fingerprints,
+    late_ranks,
+    unranked_calls,
+    own_failures,
+    kills,
+    echoes,
+    ended_from_outside,
 )
 """The functions that find failure signals in events. Their order matters only between two signals of one type."""
 
@@ -33,5 +44,5 @@ def signals_in_events(log: Log) -> list[FailureSignal]:
 def signals_of_the_end(job: JobView) -> list[FailureSignal]:
     """Return how a job that is over has ended. There is always at least one signal."""
     if job.evidence_source.reported:
-        return list(last_lines.how_far(job.log))
-    return list(endings.of_processes(job))
+        return list(how_far(job.log))
+    return list(signals_of_processes(job))

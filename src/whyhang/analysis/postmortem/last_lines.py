@@ -4,83 +4,198 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 
-from whyhang.analysis.event_log import FailureSignal, Log, ranks_of, said
+from whyhang.analysis.event_log import FailureSignal, Log, ranks_of, signal_from
+from whyhang.knowledge.events.errors import ALLOCATION_FAILED
+from whyhang.knowledge.events.job import (
+    END,
+    ENDS_BLANK,
+    ENDS_BUILDING,
+    ENDS_EXITING,
+    ENDS_IN_INIT,
+    ENDS_INITIALISED,
+    ENDS_MET,
+    ENDS_OUT_OF_MEMORY,
+    ENDS_STARTING,
+    ENDS_TORN_DOWN,
+    ENDS_TRAINING,
+    ENDS_WARNED,
+    EXITING,
+    EXTENSIONS_ROOT,
+    FINISHED,
+    PROGRESS,
+)
+from whyhang.knowledge.events.launchers import HUNG_UP, INTERRUPTED, SIGNALLED, TERMINATED
+from whyhang.knowledge.events.nccl import COMM, LINK, NCCL_WARNING, VERSION
+from whyhang.knowledge.events.ras import RAS_OK
+from whyhang.knowledge.events.rendezvous import STORE_PASSED
+from whyhang.knowledge.events.schedulers import (
+    CANCELLED,
+    CANCELLED_AT_WORK,
+    CANCELLED_WHEN_QUIET,
+    NEVER_ENDED,
+    PREEMPTED,
+    TASK_FAILED,
+)
 from whyhang.model import Event, Fact
 
 _TIME = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)[T ](\d\d):(\d\d):(\d\d)")
 _LONG_SILENCE_S = 1200
+"""A job that had printed no progress for this long when it was cancelled is taken to have hung."""
 _TRACEBACK_LINES = 30
+"""A line is still the last thing that a job said if no more than a traceback's worth of lines follows it."""
 _LINES_AFTER_A_PASTE = 2
+"""A paste may end with this many lines that are not the job's, such as a prompt."""
+_LOSS_LINES_AFTER_THE_END = 2
+"""This many lines with a loss may follow a line that says the job has finished. More mean that it trained on."""
 
 
 def ended_well(log: Log) -> Event | None:
-    """The line that shows it. A full progress bar does not: jobs hang at the end of an epoch."""
-    progress = log.of("progress")
-    closed = [event for event in log.of("comm") if event.values.get("state") == "destroycomplete"]
-    ends = [*log.of("finished"), *(closed if len(closed) == len(log.of("comm")) else ())]
-    if ends := log.not_before(ends, [event for event in progress if "loss" in event.values][:-2]):
+    """Return the line which shows that the job finished. A full progress bar does not: jobs hang after an epoch."""
+    progress = log.of(PROGRESS)
+    ends = log.of(FINISHED)
+    communicators = log.of(COMM)
+    if all(event.values.get("state") == "destroycomplete" for event in communicators):
+        ends += communicators
+    losses = [event for event in progress if "loss" in event.values]
+    ends = log.not_before(ends, losses[:-_LOSS_LINES_AFTER_THE_END])
+    if ends:
         return ends[-1]
-    last = {k: v for event in progress if event.text == progress[-1].text for k, v in event.values.items()}
-    whole = [last.get(unit) == last.get(f"{unit}s") for unit in ("step", "epoch") if unit in last]
-    return progress[-1] if whole and all(whole) and last.get("done") == last.get("total") else None
+    if progress and _reached_the_last_step(progress):
+        return progress[-1]
+    return None
+
+
+def _reached_the_last_step(progress: list[Event]) -> bool:
+    """Whether the last line of progress counts steps or epochs, and every count in it has reached its total."""
+    counts: dict[str, str] = {}
+    for event in progress:
+        if event.text == progress[-1].text:
+            counts.update(event.values)
+    units = [unit for unit in ("step", "epoch") if unit in counts]
+    if not units or counts.get("done") != counts.get("total"):
+        return False
+    return all(counts[unit] == counts.get(f"{unit}s") for unit in units)
 
 
 def after_a_failed_task(log: Log) -> list[Event]:
-    """From 25.05, Slurm says so when it cancels a step because one of its tasks has failed."""
-    return [event for event in log.of("cancelled") if event.values.get("why", "").startswith("TASK")]
+    """Return the lines in which Slurm, from 25.05, says that it cancels a step because one of its tasks has failed."""
+    return [event for event in log.of(CANCELLED) if event.values.get("why", "").startswith("TASK")]
 
 
 def ended_from_outside(log: Log) -> Iterator[FailureSignal]:
+    """Yield the signals of a job that a scheduler, a signal or Ctrl-C ended."""
     if failed := after_a_failed_task(log):
-        yield said("task_failed", failed[:1])
+        yield signal_from(TASK_FAILED, failed[:1])
         return
-    last = log.of("finished")[-1:] if ended_well(log) else []
-    cut = log.not_before([*log.of("cancelled"), *log.interrupts], last)
-    if cut := [e for e in cut if last and e.quote and last[0].quote and e.quote.file == last[0].quote.file]:
-        yield said("never_ended", last + cut)
-    events, last = log.of("cancelled")[-1:], log.of("progress")[-1:]
-    quiet_s = _seconds_between(last[0].text, events[0].values.get("time", "")) if last and events else None
-    signals = {event.values.get("name"): event for event in reversed(log.of("signalled"))}
-    if log.of("preempted") and (quiet_s or 0) < _LONG_SILENCE_S:
-        yield said("preempted", log.of("preempted"))
-    elif events:
-        kind = "cancelled" + ("" if quiet_s is None else "_at_work" if quiet_s < _LONG_SILENCE_S else "_when_quiet")
-        out_of_time = kind == "cancelled_at_work" and events[0].values.get("why") == "TIME LIMIT"
-        fact = Fact(kind, number=max(quiet_s or 0, 0), events=[*events, *last])
-        yield FailureSignal(kind, [fact, *[Fact("out_of_time")] * out_of_time])
-    elif event := signals.get("1") or signals.get("SIGHUP"):
-        yield said("hung_up", [event])
-    elif not log.interrupts and (event := signals.get("15") or signals.get("SIGTERM")):
-        yield said("terminated", [event])
-    elif events := log.interrupts or log.of("signalled"):
-        yield said("interrupted", events[:1])
+    if never_ended := _finished_but_never_exited(log):
+        yield never_ended
+    # A scheduler ends a job by sending signals, so its own line says more than theirs.
+    if ending := _ended_by_the_scheduler(log) or _ended_by_a_signal(log):
+        yield ending
+
+
+def _finished_but_never_exited(log: Log) -> FailureSignal | None:
+    """Return the signal of a job that said it had finished, and that had to be ended later in the same file."""
+    finished = log.of(FINISHED)
+    if not finished or not ended_well(log):
+        return None
+    last = finished[-1]
+    if last.quote is None:
+        return None
+    later = log.not_before([*log.of(CANCELLED), *log.interrupts], [last])
+    in_the_same_file = [event for event in later if event.quote and event.quote.file == last.quote.file]
+    if not in_the_same_file:
+        return None
+    return signal_from(NEVER_ENDED, [last, *in_the_same_file])
+
+
+def _ended_by_the_scheduler(log: Log) -> FailureSignal | None:
+    cancellations = log.of(CANCELLED)
+    progress = log.of(PROGRESS)
+    quiet_s = None
+    if cancellations and progress:
+        quiet_s = _seconds_between(progress[-1].text, cancellations[-1].values.get("time", ""))
+    was_long_quiet = quiet_s is not None and quiet_s >= _LONG_SILENCE_S
+
+    if log.of(PREEMPTED) and not was_long_quiet:
+        return signal_from(PREEMPTED, log.of(PREEMPTED))
+    if not cancellations:
+        return None
+    events = [cancellations[-1], *progress[-1:]]
+    if quiet_s is None:
+        return FailureSignal(CANCELLED, [Fact(CANCELLED.name, number=0, events=events)])
+    if was_long_quiet:
+        return FailureSignal(CANCELLED_WHEN_QUIET, [Fact(CANCELLED_WHEN_QUIET.name, number=quiet_s, events=events)])
+    facts = [Fact(CANCELLED_AT_WORK.name, number=max(quiet_s, 0), events=events)]
+    if cancellations[-1].values.get("why") == "TIME LIMIT":
+        facts.append(Fact("out_of_time"))
+    return FailureSignal(CANCELLED_AT_WORK, facts)
+
+
+def _ended_by_a_signal(log: Log) -> FailureSignal | None:
+    # Launchers name a signal by its number or by its name.
+    first_by_name = {event.values.get("name"): event for event in reversed(log.of(SIGNALLED))}
+    if hang_up := first_by_name.get("1") or first_by_name.get("SIGHUP"):
+        return signal_from(HUNG_UP, [hang_up])
+    termination = first_by_name.get("15") or first_by_name.get("SIGTERM")
+    if termination and not log.interrupts:
+        return signal_from(TERMINATED, [termination])
+    if events := log.interrupts or log.of(SIGNALLED):
+        return signal_from(INTERRUPTED, events[:1])
+    return None
 
 
 def _seconds_between(earlier: str, later: str) -> float | None:
-    try:
-        times = [datetime(*map(int, _TIME.findall(text)[0])) for text in (earlier, later)]  # type: ignore[arg-type]
-    except (IndexError, ValueError):
+    """Return the time between the first dates in two texts, if each has one."""
+    start = _time_in(earlier)
+    end = _time_in(later)
+    if start is None or end is None:
         return None
-    return (times[1] - times[0]).total_seconds()
+    return (end - start).total_seconds()
+
+
+def _time_in(text: str) -> datetime | None:
+    match = _TIME.search(text)
+    if match is None:
+        return None
+    year, month, day, hour, minute, second = map(int, match.groups())
+    try:
+        return datetime(year, month, day, hour, minute, second)
+    except ValueError:
+        return None
 
 
 def how_far(log: Log) -> Iterator[FailureSignal]:
-    comms = log.of("comm")
-    starting, aborted = ([c for c in comms if c.values.get("state") == s] for s in ("initstart", "abortcomplete"))
-    size = (starting[0].number("size") or 0) if starting else 0
-    lacking = tuple(set(range(size)) - set(ranks_of(starting))) if len(ranks_of(starting)) == size - 1 > 0 else ()
-    refused_twice = [event for event in log.last("allocation_failed", _LINES_AFTER_A_PASTE) if "times" in event.values]
-    stages = {
-        "ends_out_of_memory": refused_twice,
-        "ends_building": log.last("extensions_root"),
-        "ends_exiting": log.last("exiting", _TRACEBACK_LINES)[-1:],
-        "ends_training": log.of("progress")[-1:],
-        "ends_in_init": starting,
-        "ends_warned": log.of("nccl_warning"),
-        "ends_torn_down": aborted,
-        "ends_initialised": comms[-2:],
-        "ends_met": log.of("store_passed")[-1:],
-        "ends_starting": log.of("link", "version")[-2:],
+    """Yield a signal for each stage of a job that the log shows. They matter only if it shows nothing wrong."""
+    communicators = log.of(COMM)
+    starting = [event for event in communicators if event.values.get("state") == "initstart"]
+    failed_allocations = log.near_the_end(ALLOCATION_FAILED, _LINES_AFTER_A_PASTE)
+    lines_of_stage = {
+        ENDS_OUT_OF_MEMORY: [event for event in failed_allocations if "times" in event.values],
+        ENDS_BUILDING: log.near_the_end(EXTENSIONS_ROOT),
+        ENDS_EXITING: log.near_the_end(EXITING, _TRACEBACK_LINES)[-1:],
+        ENDS_TRAINING: log.of(PROGRESS)[-1:],
+        ENDS_IN_INIT: starting,
+        ENDS_WARNED: log.of(NCCL_WARNING),
+        ENDS_TORN_DOWN: [event for event in communicators if event.values.get("state") == "abortcomplete"],
+        ENDS_INITIALISED: communicators[-2:],
+        ENDS_MET: log.of(STORE_PASSED)[-1:],
+        ENDS_STARTING: log.of(LINK, VERSION)[-2:],
     }
-    yield from (said(kind, events, lacking)._replace(points_at=()) for kind, events in stages.items() if events)
-    yield said("ends_blank", log.of("ras_ok") or log.of("end")[-1:])
+    absent = _only_rank_not_starting(starting)
+    for stage, events in lines_of_stage.items():
+        if events:
+            # The absent rank is named and not accused: its lines may only be missing from the log.
+            yield FailureSignal(stage, [Fact(stage.name, ranks_of(events), absent, events=events)])
+    yield signal_from(ENDS_BLANK, log.of(RAS_OK) or log.of(END)[-1:])
+
+
+def _only_rank_not_starting(starting: list[Event]) -> tuple[int, ...]:
+    """Return the rank that has not begun to set up NCCL's communicator, if all the others have."""
+    ranks = ranks_of(starting)
+    if not ranks:
+        return ()
+    size = starting[0].number("size") or 0
+    if len(ranks) != size - 1:
+        return ()
+    return tuple(set(range(size)) - set(ranks))

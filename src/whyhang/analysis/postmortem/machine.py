@@ -1,104 +1,93 @@
-"""What the kernel, the driver, NCCL's RAS service and pasted tables say of the machine, live or in a log."""
+"""What NCCL's RAS service, the kernel and pasted tables say of the machine, live or in a log."""
 
-import re
 from collections.abc import Iterator
 
-from whyhang.analysis.event_log import FailureSignal, Log, ranks_of, said
-from whyhang.knowledge.devices import known_gpus, visible_gpus
-from whyhang.knowledge.faults import XIDS, bus_of, xid_of
-from whyhang.model import Event, Evidence, Fact, Machine
+from whyhang.analysis.event_log import FailureSignal, Log, ranks_of, signal_from
+from whyhang.knowledge import programs
+from whyhang.knowledge.events.gpu import GPU, IDLE_GPU, SPINNING_GPUS
+from whyhang.knowledge.events.host import BLOCKED_TASK, DEFUNCT, IN_KERNEL, MOUNT, MOUNT_SILENT, PS, SUSPENDED
+from whyhang.knowledge.events.nccl import RCCL_SETTING
+from whyhang.knowledge.events.network import MEMLOCK_LOW
+from whyhang.knowledge.events.ras import (
+    RAS_AHEAD,
+    RAS_BEHIND,
+    RAS_DEAD,
+    RAS_MISMATCH,
+    RAS_MISSING,
+    RAS_SEVERAL_BEHIND,
+    RAS_STATUS,
+    RAS_UNEVEN,
+)
+from whyhang.model import Event, Fact
 
-_MAX_GPUS = 4
+_SIGNAL_OF_PS_STATE = {"T": SUSPENDED, "D": IN_KERNEL, "Z": DEFUNCT}
 _SPINNING_PERCENT = 95
+"""A GPU that waits in one of NCCL's kernels shows as fully used, so at least this much."""
+_SPINNING_SHARE_OF_POWER = 0.5
+"""A GPU that seems fully used, and draws less than this share of its power limit, is taken to wait."""
+_IN_USE_MIB = 200
+"""A GPU that holds more memory than this has a process on it."""
 
 
-def gpu_faults(log: Log) -> Iterator[FailureSignal]:
-    evidence, by_gpu = log.evidence, dict[tuple[str | None, str], list[Event]]()
-    for event in sorted(_faults(log), key=lambda event: (list(XIDS).index(xid_of(event)), event.kind != "xid")):
-        if _is_the_jobs(evidence, event) is not False:
-            by_gpu.setdefault((event.host, bus_of(event.values.get("bus_id"))), []).append(event)
-    for (host, bus), events in list(by_gpu.items())[:_MAX_GPUS]:
-        what, repair = XIDS[xid_of(events[0])]
-        ranks = _ranks_on(evidence, host, bus) or ranks_of(events)
-        facts = [Fact("gpu_fault", ranks, parts=[Fact(f"xid_{what}")], events=events), Fact(f"repair_{repair}")]
-        # The program that raised a restartable code may have been another one.
-        is_grave = repair != "restart" and _is_the_jobs(evidence, events[0])
-        yield FailureSignal(
-            "gpu_fault" if is_grave else "gpu_trouble", facts + [Fact("undated")] * bool(events[0].quote), ranks
-        )
+def ras_reports(log: Log) -> Iterator[FailureSignal]:
+    """Yield the ranks that NCCL's RAS service finds missing, or out of step with the rest."""
+    if missing := log.of(RAS_MISSING):
+        all_are_dead = all("dead" in event.values for event in missing)
+        yield signal_from(RAS_DEAD if all_are_dead else RAS_MISSING, missing, ranks_of(missing))
+    if behind := log.of(RAS_BEHIND):
+        yield _ranks_behind(log, behind)
+    elif events := log.of(RAS_AHEAD) or log.of(RAS_STATUS):
+        yield signal_from(RAS_MISMATCH, events)
 
 
-def foreign_faults(log: Log) -> list[Event]:
-    return [event for event in _faults(log) if _is_the_jobs(log.evidence, event) is False]
-
-
-def _faults(log: Log) -> list[Event]:
-    return [event for event in log.of("gpu_lost", "xid") if xid_of(event) in XIDS]
-
-
-def _is_the_jobs(evidence: Evidence, event: Event) -> bool | None:
-    """The kernel's log is the whole machine's. A log that the user chose is taken to be of the job."""
-    if event.quote or evidence.source not in ("run", "attach"):
-        return True
-    processes = [process for process in evidence.processes if event.host in (None, process.host)]
-    ages, age = [process.age_s for process in processes if process.age_s is not None], event.values.get("age_s", "")
-    if ages and age.isdecimal() and float(age) > max(ages) + 1:
-        return False
-    if event.values.get("pid") in {str(process.pid) for process in processes}:
-        return True
-    machine = next((machine for machine in evidence.machines if event.host in (None, machine.host)), Machine())
-    bus = bus_of(event.values.get("bus_id"))
-    # A GPU that is lost gives neither its bus id nor its users.
-    struck = [gpu for gpu in machine.gpus if bus_of(gpu.bus_id) == bus] or [g for g in machine.gpus if not g.bus_id]
-    if any(gpu in struck for process in processes for gpu in known_gpus(machine, process)):
-        return True
-    unplaced = [process for process in processes if process.uses_gpu and not known_gpus(machine, process)]
-    if struck and not any(gpu in struck for process in unplaced for gpu in visible_gpus(machine, process)):
-        return False
-    return bool(unplaced) and (None if any(gpu.pids or gpu.utilisation_percent is not None for gpu in struck) else True)
-
-
-def _ranks_on(evidence: Evidence, host: str | None, bus: str) -> tuple[int, ...]:
-    """Every node has the same bus ids, so a fault with no host is placed only in a job of one node."""
-    hosts = {p.host for p in evidence.processes if p.host} | {m.host for m in evidence.machines if m.host}
-    if not bus or (host is None and len(hosts) > 1):
-        return ()
-    gpus = [g for m in evidence.machines if host is None or m.host == host for g in m.gpus if bus_of(g.bus_id) == bus]
-    users = (p for p in evidence.processes if any(gpu.index in p.devices or p.pid in gpu.pids for gpu in gpus))
-    ranks = {process.rank for process in users if process.rank is not None and host in (None, process.host)}
-    return tuple(sorted(ranks))
-
-
-def ras(log: Log) -> Iterator[FailureSignal]:
-    missing, behind, ahead = log.of("ras_missing"), log.of("ras_behind"), log.of("ras_ahead")
-    if missing:
-        kind = "ras_dead" if all("dead" in event.values for event in missing) else "ras_missing"
-        yield said(kind, missing, ranks_of(missing))
+def _ranks_behind(log: Log, behind: list[Event]) -> FailureSignal:
+    ranks = ranks_of(behind)
+    ahead = log.of(RAS_AHEAD)
     # A rank held up in one communicator falls behind in its others, and a few ranks ahead make all the rest look late.
-    if behind and (ahead or (len({event.values.get("comm") for event in behind}) > 1 and len(ranks_of(behind)) != 1)):
-        yield said("ras_uneven", [*ahead, *behind])
-    elif behind:
-        failure_signal = said("ras_behind", behind, ranks_of(behind))
-        is_one_reading = behind[0].quote and len(failure_signal.points_at) != 1
-        yield failure_signal._replace(kind="ras_several_behind") if is_one_reading or missing else failure_signal
-    elif outlier := ahead or log.of("ras_status"):
-        yield said("ras_mismatch", outlier)
+    in_several_communicators = len({event.values.get("comm") for event in behind}) > 1
+    if ahead or (in_several_communicators and len(ranks) != 1):
+        return signal_from(RAS_UNEVEN, [*ahead, *behind])
+    # A paste shows one moment, and a running job has some ranks one call behind at any moment.
+    is_one_paste = behind[0].quote is not None
+    if (is_one_paste and len(ranks) != 1) or log.of(RAS_MISSING):
+        return signal_from(RAS_SEVERAL_BEHIND, behind, ranks, worded_as=RAS_BEHIND.name)
+    return signal_from(RAS_BEHIND, behind, ranks)
 
 
 def host_tables(log: Log) -> Iterator[FailureSignal]:
-    for state, kind in (("T", "suspended"), ("D", "in_kernel"), ("Z", "defunct")):
-        if events := [event for event in log.of("ps") if event.values.get("state") == state]:
-            yield said(kind, events)
-    if tasks := [e for e in log.of("blocked_task") if re.match("python|pt_|ray::|nvidia", e.values.get("name", ""))]:
-        yield said("in_kernel", tasks)._replace(kind="blocked_task")
-    mounts = {(event.host, event.values.get("server")): event for event in log.of("mount")}
-    if silent := [event for event in mounts.values() if "answers" not in event.values]:
-        yield said("mount_silent", silent)
-    yield from (said(kind, log.of(kind)[:1]) for kind in ("rccl_setting", "memlock_low") if log.of(kind))
-    gpus = list({event.values.get("bus_id"): event for event in log.of("gpu")}.values())
-    busy = [event for event in gpus if (event.number("busy") or 0) >= _SPINNING_PERCENT]
-    idle = [event for event in gpus if event.number("busy") == 0 and (event.number("used") or 0) > 200]
+    """Yield what stands out in the output of ps, dmesg and nvidia-smi, and in warnings about the host's settings."""
+    for state, signal_type in _SIGNAL_OF_PS_STATE.items():
+        if events := [event for event in log.of(PS) if event.values.get("state") == state]:
+            yield signal_from(signal_type, events)
+    if events := [event for event in log.of(BLOCKED_TASK) if _may_hold_up_the_job(event)]:
+        yield signal_from(BLOCKED_TASK, events, worded_as=IN_KERNEL.name)
+
+    latest_by_server = {(event.host, event.values.get("server")): event for event in log.of(MOUNT)}
+    if events := [event for event in latest_by_server.values() if "answers" not in event.values]:
+        yield signal_from(MOUNT_SILENT, events)
+    for setting in (RCCL_SETTING, MEMLOCK_LOW):
+        if events := log.of(setting):
+            yield signal_from(setting, events[:1])
+    if gpus := _gpus_that_wait(log):
+        yield gpus
+
+
+def _may_hold_up_the_job(task: Event) -> bool:
+    name = task.values.get("name", "")
+    return programs.may_be_of_a_job(name) or programs.is_of_the_gpu_driver(name)
+
+
+def _gpus_that_wait(log: Log) -> FailureSignal | None:
+    """Return the signal of one idle GPU among busy ones, or else of several that only seem busy."""
+    gpus = {event.values.get("bus_id"): event for event in log.of(GPU)}.values()
+    busy = [gpu for gpu in gpus if (gpu.number("busy") or 0) >= _SPINNING_PERCENT]
+    idle = [gpu for gpu in gpus if gpu.number("busy") == 0 and (gpu.number("used") or 0) > _IN_USE_MIB]
     if busy and len(idle) == 1:
-        yield FailureSignal("idle_gpu", [Fact("idle_gpu", number=len(busy), events=idle + busy)])
-    elif len(busy) > 1 and all((e.number("power") or 0) * 2 < (e.number("limit") or 0) for e in busy):
-        yield FailureSignal("spinning_gpus", [Fact("spinning_gpus", number=len(busy), events=busy)])
+        return FailureSignal(IDLE_GPU, [Fact(IDLE_GPU.name, number=len(busy), events=idle + busy)])
+    if len(busy) > 1 and all(_draws_little_power(gpu) for gpu in busy):
+        return FailureSignal(SPINNING_GPUS, [Fact(SPINNING_GPUS.name, number=len(busy), events=busy)])
+    return None
+
+
+def _draws_little_power(gpu: Event) -> bool:
+    return (gpu.number("power") or 0) < (gpu.number("limit") or 0) * _SPINNING_SHARE_OF_POWER

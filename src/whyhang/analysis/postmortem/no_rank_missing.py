@@ -3,50 +3,76 @@
 A time-out shows that a host issued a call. It does not show that the GPU reached it, or that the calls fit each other.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from whyhang.analysis.event_log import Log
 from whyhang.analysis.live.causes.candidates import Candidate
-from whyhang.analysis.live.states import Log
 from whyhang.analysis.live.states.logged_ranks import COALESCED
+from whyhang.knowledge.events.torch import COUNTERS
 from whyhang.model import Cause, Fact, Pending
 from whyhang.model.states import TRANSFERS
+
+
+def _calls_are_unnamed(log: Log, pending: Sequence[Pending]) -> Candidate | None:
+    if pending:
+        return None
+    return Candidate("unknown", [Fact("calls_unnamed", total=_stated_size(log))])
+
+
+def _all_send_or_all_receive(log: Log, pending: Sequence[Pending]) -> Candidate | None:
+    operations = {one.call.op for one in pending}
+    if len(operations) != 1 or not operations <= TRANSFERS:
+        return None
+    fact = Fact("all_in_one_half", call=pending[0].call, total=_stated_size(log))
+    return Candidate(_if_all_are_seen(log, "group_cycle"), [fact])
+
+
+def _sizes_differ(log: Log, pending: Sequence[Pending]) -> Candidate | None:
+    if len({one.call.shape for one in pending if one.call.shape}) <= 1:
+        return None
+    # Sizes may differ in an all_to_all, and in a batch that every rank makes, such as an uneven all_gather.
+    operations = {one.call.op for one in pending}
+    if COALESCED in operations and len(operations) > 1:
+        return Candidate("collective_mismatch", [Fact("batch_beside_call")])
+    return Candidate("unknown", [Fact("sizes_may_not_fit")])
+
+
+def _kernel_never_started(log: Log, pending: Sequence[Pending]) -> Candidate | None:
+    """Suspect the ranks whose GPU never reached the call, if other ranks' did."""
+    held_back = _ranks_whose_kernel(log, started=False)
+    if not held_back:
+        return None
+    began = _ranks_whose_kernel(log, started=True)
+    if not began:
+        return Candidate("unknown", [Fact("no_gpu_reached", held_back)])
+    lines = [event for event in log.of(COUNTERS) if event.rank in held_back][:1]
+    lines += [event for event in log.of(COUNTERS) if event.rank in began][:1]
+    return Candidate("rank_stuck", [Fact("gpu_never_reached", held_back, began, events=lines)], held_back)
+
+
+_RULES: tuple[Callable[[Log, Sequence[Pending]], Candidate | None], ...] = (
+    # The other rules compare the calls.
+    _calls_are_unnamed,
+    # Calls that cannot pair hang whatever the GPUs do, so they come before the kernels.
+    _all_send_or_all_receive,
+    _sizes_differ,
+    _kernel_never_started,
+)
 
 
 def explain_when_all_timed_out(log: Log, pending: Sequence[Pending], one_group: bool) -> Candidate:
     """Say why ranks time out whose lines give one collective number, or none.
 
-    The links come last, because each of the other readings would hang the job on sound links too.
+    The links come last, because what each rule finds would hang the job on sound links too.
     """
-    total = log.size if log.size_is_stated else None
     if not one_group:
-        return Candidate("unknown", [Fact("in_several_groups")])
-    if not pending:
-        return Candidate("unknown", [Fact("calls_unnamed", total=total)])
-
-    operations = {one.call.op for one in pending}
-    if len(operations) == 1 and operations <= TRANSFERS:
-        fact = Fact("all_in_one_half", call=pending[0].call, total=total)
-        return Candidate(_if_all_are_seen(log, "group_cycle"), [fact])
-    if len({one.call.shape for one in pending if one.call.shape}) > 1:
-        # Sizes may differ in an all_to_all, and in a batch that every rank makes, such as an uneven all_gather.
-        if COALESCED in operations and len(operations) > 1:
-            return Candidate("collective_mismatch", [Fact("batch_beside_call")])
-        return Candidate("unknown", [Fact("sizes_may_not_fit")])
-    return _by_started_kernels(log, total)
-
-
-def _by_started_kernels(log: Log, total: int | None) -> Candidate:
-    began = _ranks_whose_kernel(log, started=True)
-    held_back = _ranks_whose_kernel(log, started=False)
-    if began and held_back:
-        lines = [event for event in log.of("counters") if event.rank in held_back][:1]
-        lines += [event for event in log.of("counters") if event.rank in began][:1]
-        fact = Fact("gpu_never_reached", held_back, began, events=lines)
-        return Candidate("rank_stuck", [fact], held_back)
-    if held_back:
-        return Candidate("unknown", [Fact("no_gpu_reached", held_back)])
-    kind = "all_gpus_began" if set(began) == log.waiting else "all_timed_out"
-    return Candidate(_if_all_are_seen(log, "transport"), [Fact(kind, total=total)])
+        return Candidate("unknown", [Fact("in_several_groups")], rule="in_several_groups")
+    for rule in _RULES:
+        if candidate := rule(log, pending):
+            return candidate._replace(rule=rule.__name__.removeprefix("_"))
+    all_began = set(_ranks_whose_kernel(log, started=True)) == log.waiting
+    fact = Fact("all_gpus_began" if all_began else "all_timed_out", total=_stated_size(log))
+    return Candidate(_if_all_are_seen(log, "transport"), [fact], rule="only_the_links_are_left")
 
 
 def _ranks_whose_kernel(log: Log, started: bool) -> list[int]:
@@ -57,6 +83,10 @@ def _ranks_whose_kernel(log: Log, started: bool) -> list[int]:
     return ranks
 
 
+def _stated_size(log: Log) -> int | None:
+    return log.size if log.size_is_stated else None
+
+
 def _if_all_are_seen(log: Log, cause: Cause) -> Cause:
-    """Where the log does not give the job's size, the ranks in it may wait for one that is left out."""
+    """Return `cause` if the log gives the job's size. Otherwise its ranks may wait for one that is left out."""
     return cause if log.size_is_stated else "unknown"

@@ -10,14 +10,13 @@ from whyhang.analysis.live.graph.root_causes import root_causes_under
 from whyhang.analysis.live.states import JobView
 from whyhang.analysis.live.states.threads import wait_of
 from whyhang.knowledge import torch_frames
+from whyhang.knowledge.events.comparisons import STACKS_WAIT, STACKS_WORK
 from whyhang.knowledge.stacks import in_backward, in_loader_worker, in_shutdown, operation_in
-from whyhang.model import Call, Position, Process, Stack, State, Thread
+from whyhang.model import Call, Kind, Position, Process, Stack, State, Thread, WaitFlag
 from whyhang.model.states import GPU_WAIT
 
 SOME_COLLECTIVE = "a collective"
 """The operation of a rank that says it waited, where its stack does not say in what."""
-_BLOCKING = frozenset({"loader", "pipe", "socket", "poll", "lock"})
-"""The waits that a stack alone shows. A join or an event may be the normal state of a thread that works."""
 
 
 class PastedStacks(NamedTuple):
@@ -45,13 +44,13 @@ def read_pasted_stacks(job: JobView) -> PastedStacks:
     for state in trainers:
         is_a_waiter = state in held_up and (bool(blocked) or state.position is not None or state.rank is not None)
         if is_a_waiter and state.position is None:
-            state = dataclasses.replace(state, kind="victim")
+            state = dataclasses.replace(state, kind=Kind.VICTIM)
         if is_a_waiter:
             waiters.append(state)
         described.append(state)
 
     any_waits = any(state.position or torch_frames.in_parallel_apply(state.stack) for state in trainers)
-    symptom = FailureSignal("stacks_wait" if any_waits else "stacks_work", states=described)
+    symptom = FailureSignal(STACKS_WAIT if any_waits else STACKS_WORK, states=described)
     return PastedStacks([symptom], _root_causes(blocked, threads), waiters)
 
 
@@ -79,7 +78,7 @@ def _state_of(job: JobView, process: Process, thread: Thread) -> State:
     if operation and not in_loader_worker(thread.stack):
         position = Position(Call(operation, stack=thread.stack))
     return State(
-        kind="collective" if position else wait.kind,
+        kind=Kind.COLLECTIVE if position else wait.kind,
         process=process,
         thread=thread,
         rank=process.rank,
@@ -112,7 +111,7 @@ def _blocked(job: JobView, trainers: list[State]) -> list[State]:
 
     # A wait that the stack itself shows is better evidence than a stack that only differs from the others.
     for group in groups:
-        if group[0].kind in _BLOCKING or in_shutdown(group[0].stack):
+        if group[0].has(WaitFlag.SHOWN_BY_A_STACK) or in_shutdown(group[0].stack):
             return group
     return _only_one_elsewhere(job, trainers, groups)
 
@@ -146,6 +145,6 @@ def _root_causes(blocked: list[State], threads: list[State]) -> list[RootCause]:
     worker = next((node for node in workers if node.frame), None)
     nodes = [Node.of(state) for state in blocked]
     for node in nodes:
-        if worker and node.kind == "loader":
+        if worker and node.kind is Kind.LOADER:
             node.leads = [worker]
     return root_causes_under(nodes)

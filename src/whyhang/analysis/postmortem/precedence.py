@@ -16,9 +16,9 @@ from whyhang.analysis.live.states.endings import is_victim
 from whyhang.analysis.postmortem.counters import counters_that_clash, counters_that_lag
 from whyhang.analysis.postmortem.gathering import signals_in_events, signals_of_the_end
 from whyhang.analysis.postmortem.pasted_stacks import read_pasted_stacks
+from whyhang.knowledge.events.comparisons import BLOCKED, COUNTERS_CLASH, COUNTERS_LAG
 from whyhang.knowledge.faults import ABORTED
-from whyhang.knowledge.signs import DEPTH, EXPLANATIONS, OF_THE_MACHINE
-from whyhang.model import State
+from whyhang.model import Kind, State
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class PostMortem:
         signals = [*signals_of_the_end(job), *signals_in_events(job.log), *stacks.signals]
         found = [RankedSignal(signal, waiters) for signal in signals]
         if stacks.blocked:
-            found.append(RankedSignal(FailureSignal("blocked"), waiters, stacks.blocked))
+            found.append(RankedSignal(FailureSignal(BLOCKED), waiters, stacks.blocked))
         if job.evidence_source.reported:
             found += _signals_in_counters(self._graph)
         return _rank(found, needs_an_answer=True)
@@ -70,19 +70,21 @@ def rank_signals_of_a_running_job(job: JobView) -> list[RankedSignal]:
 
 def _rank(found: list[RankedSignal], needs_an_answer: bool) -> list[RankedSignal]:
     """Keep the explanations, or else the first symptom if an answer is needed, and all that is of the machine."""
-    found = sorted(found, key=lambda one: DEPTH[one.signal.kind])
+    found = sorted(found, key=lambda one: one.signal.type.precedence)
     kept = []
     for one in found:
         is_the_best_there_is = needs_an_answer and one is found[0]
-        if one.signal.kind in EXPLANATIONS or is_the_best_there_is:
+        if not one.signal.type.is_symptom or is_the_best_there_is:
             kept.append(one)
-        elif one.signal.kind in OF_THE_MACHINE:
+        elif one.signal.type.of_the_machine:
             # It holds beside any other finding, but nobody is known to have waited for it.
             kept.append(one._replace(waiters=()))
 
     if kept and logger.isEnabledFor(logging.DEBUG):
-        others = [one.signal.kind for one in found if one.signal is not kept[0].signal]
-        logger.debug("failure signal %s takes precedence over: %s", kept[0].signal.kind, ", ".join(others) or "none")
+        others = [one.signal.type.name for one in found if one.signal is not kept[0].signal]
+        logger.debug(
+            "failure signal %s takes precedence over: %s", kept[0].signal.type.name, ", ".join(others) or "none"
+        )
     return kept
 
 
@@ -92,13 +94,13 @@ def _ranks_that_waited(job: JobView) -> list[State]:
     for rank, process in job.ranks.items():
         if is_victim(process) or process.status == ABORTED:
             ranks.add(rank)
-    return [State("victim", rank=rank) for rank in sorted(ranks)]
+    return [State(Kind.VICTIM, rank=rank) for rank in sorted(ranks)]
 
 
 def _signals_in_counters(graph: Graph) -> list[RankedSignal]:
     found = []
     if clashing := counters_that_clash(graph):
-        found.append(RankedSignal(FailureSignal("counters_clash"), root_causes=clashing))
+        found.append(RankedSignal(FailureSignal(COUNTERS_CLASH), root_causes=clashing))
     if lagging := counters_that_lag(graph):
-        found.append(RankedSignal(FailureSignal("counters_lag"), root_causes=lagging))
+        found.append(RankedSignal(FailureSignal(COUNTERS_LAG), root_causes=lagging))
     return found

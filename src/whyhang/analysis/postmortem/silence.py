@@ -1,152 +1,263 @@
-"""A peer that nobody saw: time-outs and lost connections name only their victims.
-
-A silent rank is a suspect when everyone else is accounted for.
-"""
+"""Time-outs, which name only their victims. A silent rank is a suspect when everyone else is accounted for."""
 
 import re
+from collections.abc import Callable
 
+from whyhang.analysis.event_log import FailureSignal, Log, ranks_of
 from whyhang.analysis.live.causes.candidates import Candidate
-from whyhang.analysis.live.states import ROOTED, FailureSignal, JobView, Log, ranks_of
+from whyhang.analysis.live.states import ROOTED, JobView
 from whyhang.analysis.live.states.logged_ranks import COALESCED
+from whyhang.analysis.postmortem.echoes import lines_of_ranks_that_timed_out
 from whyhang.analysis.postmortem.no_rank_missing import explain_when_all_timed_out
-from whyhang.knowledge.errors import role_of
-from whyhang.knowledge.faults import ABORTED, SENT_BY_LAUNCHERS
-from whyhang.knowledge.stacks import name_of, own_frame
-from whyhang.model import Cause, Event, Fact, Stack
+from whyhang.knowledge import faults, torch_frames
+from whyhang.knowledge.events.engines import FOLDED
+from whyhang.knowledge.events.job import BAR, FINISHED, PROGRESS
+from whyhang.knowledge.events.launchers import EXIT
+from whyhang.knowledge.events.torch import COUNTERS, DUMP_SIGNAL, GIL_HELD, GLOO_TIMEOUT, TIMED_OUT, TIMEOUT
+from whyhang.knowledge.stacks import own_frame
+from whyhang.model import Event, Fact, Frame, Stack
 from whyhang.model.states import TRANSFERS
 
+_STATUSES_OF_A_WAITER = (1, faults.ABORTED)
+"""A rank that times out ends with an exception, or is aborted by the watchdog."""
+_UNNAMED_GROUPS = frozenset({"", "default_pg", "undefined"})
+"""The descriptions that torch gives the default group, and a group that has none."""
+_BAR_TOLERANCE = 0.2
+"""A progress bar ran for as long as a wait lasted if their times differ by less than this share."""
+_MAX_WAITS_SHOWN = 4
 
-def explain_time_out(job: JobView, failure_signal: FailureSignal) -> Candidate:
-    log = job.log
-    events = log.of("timeout") or log.of("gloo_timeout", "counters", "barrier_reached") or log.errors("wait")
-    events = [event for event in events if "repeat" not in event.values] or events or log.of("dump_signal")
-    pending = [p for process in log.evidence.processes for p in process.pending if p.quote]
-    ops, seqs = {p.call.op for p in pending} - {COALESCED}, {p.seq for p in pending}
-    alike = len(seqs) <= 1 and len(ops) <= 1
-    groups = {p.group for p in pending} or {event.values.get("guid", "") for event in log.of("timeout")}
-    one_group = len(groups) <= 1
-    stacks = [p.call.stack for p in pending] + _stacks(log)
-    # Those that ended as a waiter does count too, in case their lines are not in the log.
-    ended = set(ranks_of(event for event in log.of("exit") if event.number("status") in (1, ABORTED)))
-    waiters = log.waiting | (ended - set(ranks_of(log.of("dump_signal"))))
-    silent = log.silent(waiters)
-    cause: Cause = "unknown"
-    suspects: list[int] = []
-    if log.of("folded"):
-        reading = Fact("folded", events=log.of("folded")[:1])
-    elif in_gloo := _in_gloo_too(log, silent):
-        cause, in_nccl = "collective_mismatch", ranks_of(events)
-        suspects = list(in_nccl) if len(in_nccl) == 1 < (log.size or 0) - 1 and log.size_is_stated else []
-        reading = Fact("in_two_backends", ranks_of(in_gloo), events=in_gloo)
-    elif not alike:
-        reading = Fact("waited_apart")
-        # A broadcast's sender may finish alone and go on, and sends and receives differ by design.
-        went_on = min(pending, key=lambda p: p.seq or 0).call.op in ROOTED and len(seqs) > 1
-        cause = "collective_mismatch" if one_group and not went_on and not ops & TRANSFERS else "unknown"
-    elif len(silent) == 1 and (lines := log.may_wait_too(*silent)):
-        reading = Fact("waits_too", sorted(silent), ranks_of(lines), events=lines[:1])
-    elif one_group and _is_the_one_gap(job, events, waiters, silent):
-        suspects, finished = list(silent), log.of("finished")
-        ran_out = events and silent <= set(ranks_of(finished)) and events[0].values.get("numel") != "1"
-        cause = "uneven_work" if ran_out else "rank_stuck"
-        lines = [*_long_bars(log, events), *finished][:1]
-        reading = Fact("said_finished" if ran_out else "alone_silent", suspects, events=lines)
-    elif not silent and 1 < len(log.waiting) == log.size and log.of("timeout"):
-        found = explain_when_all_timed_out(log, pending, one_group)
-        cause = found.cause
-        suspects = list(found.suspects)
-        reading = found.facts[0]
-    else:
-        reading = Fact("victims_only", sorted(silent) if waiters else ())
-    at = next(filter(None, map(own_frame, stacks)), None)
-    sizes = len({p.call.shape for p in pending if p.call.shape})
-    waited = _waited(log, events, stacks, alike and reading.kind != "batch_beside_call")
-    facts = [waited._replace(ranks=ranks_of(events)) if log.of("timeout") and log.of("gloo_timeout") else waited]
-    progress = log.of("progress")
-    if log.of("timeout") and not pending:
+
+class _TimeOut:
+    """What the evidence shows of a time-out: who waited in what, and who said nothing."""
+
+    def __init__(self, job: JobView) -> None:
+        log = job.log
+        self.job = job
+        self.log = log
+        self.events = _most_telling_lines(log)
+        self.pending = [pending for process in log.evidence.processes for pending in process.pending if pending.quote]
+        self.stacks = [pending.call.stack for pending in self.pending] + _other_stacks(log)
+
+        self.operations = {pending.call.op for pending in self.pending} - {COALESCED}
+        self.numbers = {pending.seq for pending in self.pending}
+        self.in_one_call = len(self.numbers) <= 1 and len(self.operations) <= 1
+        groups = {pending.group for pending in self.pending}
+        if not groups:
+            groups = {event.values.get("guid", "") for event in log.of(TIMEOUT)}
+        self.in_one_group = len(groups) <= 1
+
+        # Ranks that ended as a waiter does count too, in case their lines are not in the log.
+        ended = ranks_of(event for event in log.of(EXIT) if event.number("status") in _STATUSES_OF_A_WAITER)
+        self.waiters = log.waiting | (set(ended) - set(ranks_of(log.of(DUMP_SIGNAL))))
+        self.silent = log.silent(self.waiters)
+
+
+def _most_telling_lines(log: Log) -> list[Event]:
+    """Return the lines that report the time-out, of the kind that says the most about the call."""
+    events = log.of(TIMEOUT) or lines_of_ranks_that_timed_out(log) or log.errors("wait")
+    first_reports = [event for event in events if "repeat" not in event.values]
+    return first_reports or events or log.of(DUMP_SIGNAL)
+
+
+def _other_stacks(log: Log) -> list[Stack]:
+    """Return the stacks of the main threads that a log shows, and then those of the waiters' errors."""
+    stacks = []
+    for process in log.evidence.processes:
+        stacks += [thread.stack for thread in process.threads if thread.main and thread.quote]
+    for process in log.evidence.processes:
+        if process.fatal_error and process.rank in log.waiting:
+            stacks.append(process.fatal_error.stack)
+    return stacks
+
+
+def _lines_were_folded(time_out: _TimeOut) -> Candidate | None:
+    folded = time_out.log.of(FOLDED)
+    if not folded:
+        return None
+    return Candidate("unknown", [Fact(FOLDED.name, events=folded[:1])])
+
+
+def _in_two_backends(time_out: _TimeOut) -> Candidate | None:
+    """Find a mismatch where gloo's time-outs are those of all the ranks that NCCL's are not."""
+    log = time_out.log
+    with_nccl_time_outs = ranks_of(log.of(TIMEOUT))
+    in_gloo = [event for event in log.of(GLOO_TIMEOUT) if event.rank not in with_nccl_time_outs]
+    if not with_nccl_time_outs or not in_gloo or _count_unlabelled(in_gloo) < len(time_out.silent):
+        return None
+    in_nccl = ranks_of(time_out.events)
+    is_one_against_many = len(in_nccl) == 1 and log.size_is_stated and (log.size or 0) > 2
+    fact = Fact("in_two_backends", ranks_of(in_gloo), events=in_gloo)
+    return Candidate("collective_mismatch", [fact], in_nccl if is_one_against_many else ())
+
+
+def _in_different_calls(time_out: _TimeOut) -> Candidate | None:
+    if time_out.in_one_call:
+        return None
+    # A broadcast's sender may finish alone and go on, and sends and receives differ by design.
+    earliest = min(time_out.pending, key=lambda pending: pending.seq or 0)
+    sender_went_on = earliest.call.op in ROOTED and len(time_out.numbers) > 1
+    is_a_mismatch = time_out.in_one_group and not sender_went_on and TRANSFERS.isdisjoint(time_out.operations)
+    return Candidate("collective_mismatch" if is_a_mismatch else "unknown", [Fact("waited_apart")])
+
+
+def _silent_rank_waits_too(time_out: _TimeOut) -> Candidate | None:
+    if len(time_out.silent) != 1:
+        return None
+    (rank,) = time_out.silent
+    lines = time_out.log.may_wait_too(rank)
+    if not lines:
+        return None
+    return Candidate("unknown", [Fact("waits_too", [rank], ranks_of(lines), events=lines[:1])])
+
+
+def _one_rank_is_silent(time_out: _TimeOut) -> Candidate | None:
+    """Suspect the only rank that reports no time-out."""
+    if not time_out.in_one_group or not _all_but_one_are_accounted_for(time_out):
+        return None
+    events = time_out.events
+    suspects = list(time_out.silent)
+    finished = time_out.log.of(FINISHED)
+    lines = [*_bars_as_long_as_the_wait(time_out), *finished][:1]
+    # Ranks that wait in a barrier, which has one element, have no work left over.
+    has_work_left = bool(events) and events[0].values.get("numel") != "1"
+    if has_work_left and suspects[0] in ranks_of(finished):
+        return Candidate("uneven_work", [Fact("said_finished", suspects, events=lines)], suspects)
+    return Candidate("rank_stuck", [Fact("alone_silent", suspects, events=lines)], suspects)
+
+
+def _no_rank_is_silent(time_out: _TimeOut) -> Candidate | None:
+    log = time_out.log
+    all_say_they_waited = len(log.waiting) > 1 and len(log.waiting) == log.size
+    if time_out.silent or not all_say_they_waited or not log.of(TIMEOUT):
+        return None
+    return explain_when_all_timed_out(log, time_out.pending, time_out.in_one_group)
+
+
+_RULES: tuple[Callable[[_TimeOut], Candidate | None], ...] = (
+    # Ray prints one line for many ranks, and then no rank's silence means anything.
+    _lines_were_folded,
+    # These three show that a rank which seems silent may be waiting somewhere else, so they must clear it first.
+    _in_two_backends,
+    _in_different_calls,
+    _silent_rank_waits_too,
+    # These two exclude each other.
+    _one_rank_is_silent,
+    _no_rank_is_silent,
+)
+"""The explanations of a time-out. The first that fits gives the cause, the suspects and one fact."""
+
+
+def explain_time_out(job: JobView, signal: FailureSignal) -> Candidate:
+    """Return the candidate of a time-out that no other failure signal explains."""
+    time_out = _TimeOut(job)
+    found = _first_that_fits(time_out)
+    at = next(filter(None, map(own_frame, time_out.stacks)), None)
+
+    facts = [_summary(time_out, reason=found.facts[0])]
+    if _watchdog_names_no_call(time_out):
         facts.append(Fact("dumps_name_calls"))
-        # Torch 2.16 aborts the call some seconds before the process, and the host runs on in between.
-        progress = log.not_after(progress, log.of("timeout"))
-    facts += [reading, *failure_signal.facts]
-    facts.append(Fact("lines", events=(log.of("counters") or log.of("dump_signal"))[:1]))
-    facts += [Fact("gil_kept", ranks_of(log.of("gil_held")), events=[event]) for event in log.of("gil_held")[:1]]
-    facts += [Fact("sizes_differ", number=sizes)] * (sizes > 1 and alike and one_group) + [Fact("wait_place", at=at)]
-    facts += [Fact("last_progress", events=[event]) for event in progress[-1:]]
-    return Candidate(cause, facts, suspects, None, None if suspects else at, "inferred")
+    facts += [found.facts[0], *signal.facts, *_circumstances(time_out, at)]
+    return found._replace(facts=facts, stuck_at=None if found.suspects else at, basis="inferred")
 
 
-def _in_gloo_too(log: Log, silent: set[int]) -> list[Event]:
-    """Gloo's time-outs, where they are those of all the ranks that NCCL's are not."""
-    in_nccl = ranks_of(log.of("timeout"))
-    events = [event for event in log.of("gloo_timeout") if event.rank not in in_nccl]
-    nameless = sum(event.number("times") or 1 for event in events if event.rank is None)
-    return events if in_nccl and nameless >= len(silent) else []
+def _first_that_fits(time_out: _TimeOut) -> Candidate:
+    for rule in _RULES:
+        if candidate := rule(time_out):
+            return candidate._replace(rule=candidate.rule or rule.__name__.removeprefix("_"))
+    silent = sorted(time_out.silent) if time_out.waiters else []
+    return Candidate("unknown", [Fact("victims_only", silent)], rule="victims_only")
 
 
-def _stacks(log: Log) -> list[Stack]:
-    processes = log.evidence.processes
-    raised = (p.fatal_error.stack for p in processes if p.fatal_error and p.rank in log.waiting)
-    return [*(thread.stack for p in processes for thread in p.threads if thread.main and thread.quote), *raised]
+def _count_unlabelled(events: list[Event]) -> int:
+    """Return how many lines without a rank these events stand for."""
+    return sum(event.number("times") or 1 for event in events if event.rank is None)
 
 
-def _is_the_one_gap(job: JobView, events: list[Event], waiters: set[int], silent: set[int]) -> bool:
-    log = job.log
-    nameless = sum(event.number("times") or 1 for event in events if event.rank is None)
-    if (
-        len(silent) != 1
-        or nameless > len(waiters - log.waiting)
-        or (job.evidence_source.live and silent - job.ranks.keys())
-    ):
+def _all_but_one_are_accounted_for(time_out: _TimeOut) -> bool:
+    """Whether just one rank is silent, and its lines are not simply unlabelled or left out of the evidence."""
+    job = time_out.job
+    log = time_out.log
+    if len(time_out.silent) != 1:
         return False
-    # A signal's counters are those of the default group, so they say nothing where another group timed out.
-    seen_behind = set(ranks_of(log.of("dump_signal"))) - log.waiting if log.blocked_at else set()
-    return len(waiters) > 1 or log.size_is_stated or silent <= seen_behind
+    if _count_unlabelled(time_out.events) > len(time_out.waiters - log.waiting):
+        return False
+    if job.evidence_source.live and not time_out.silent <= job.ranks.keys():
+        return False
+    if len(time_out.waiters) > 1 or log.size_is_stated:
+        return True
+    # A dump signal's counters are those of the default group, so they say nothing where another group timed out.
+    seen_behind = set(ranks_of(log.of(DUMP_SIGNAL))) - log.waiting
+    return bool(log.blocked_at) and time_out.silent <= seen_behind
 
 
-def _waited(log: Log, events: list[Event], stacks: list[Stack], alike: bool) -> Fact:
-    """One line for each different wait comes first."""
-    waits: dict[tuple[str | None, str | None], Event] = {}
+def _bars_as_long_as_the_wait(time_out: _TimeOut) -> list[Event]:
+    """Return the progress bars that have run for as long as the others waited: they probably waited for those."""
+    if not time_out.events:
+        return []
+    limit_s = (time_out.events[0].number("timeout_ms") or 0) / 1000
+    shortest_s = (1 - _BAR_TOLERANCE) * limit_s
+    longest_s = (1 + _BAR_TOLERANCE) * limit_s
+    return [bar for bar in reversed(time_out.log.of(BAR)) if shortest_s < _elapsed_s(bar) < longest_s]
+
+
+def _elapsed_s(bar: Event) -> int:
+    """Return the time that a progress bar shows as `MM:SS` or `HH:MM:SS`."""
+    seconds = 0
+    for part in re.findall(r"\d{1,3}", bar.values.get("elapsed", ""))[-3:]:
+        seconds = seconds * 60 + int(part)
+    return seconds
+
+
+def _summary(time_out: _TimeOut, reason: Fact) -> Fact:
+    """Return the fact that says who timed out in what. One line for each different wait comes first in it."""
+    log = time_out.log
+    events = time_out.events
+    first_by_call: dict[tuple[str | None, str | None], Event] = {}
     for event in events:
-        waits.setdefault((event.values.get("op"), event.values.get("seq")), event)
-    fact = Fact("timed_out", sorted(log.waiting), events=[*waits.values(), *events])
-    if not alike:
-        return fact._replace(kind="timed_out_apart", names=[f"{op} {seq or ''}" for op, seq in waits if op][:4])
+        first_by_call.setdefault((event.values.get("op"), event.values.get("seq")), event)
+    in_two_backends = log.of(TIMEOUT) and log.of(GLOO_TIMEOUT)
+    ranks = ranks_of(events) if in_two_backends else sorted(log.waiting)
+    lines = [*first_by_call.values(), *events]
+
+    if not time_out.in_one_call or reason.kind == "batch_beside_call":
+        calls = [f"{operation} {seq or ''}" for operation, seq in first_by_call if operation]
+        return Fact("timed_out_apart", ranks, names=calls[:_MAX_WAITS_SHOWN], events=lines)
     if not events or "op" not in events[0].values:
-        calls = [name_of(frame) for stack in stacks[:1] for frame in stack if frame.basename == "distributed_c10d.py"]
-        return fact._replace(names=calls[-1:])
-    groups = {event.values.get("name", "") for event in log.of("counters", "group")} - {"", "default_pg", "undefined"}
-    is_barrier = (events[0].values["op"], events[0].values.get("numel")) == ("ALLREDUCE", "1")
-    names = list(groups) if len(groups) == 1 else []
-    return fact._replace(kind="timed_out_in", names=names, number=1 if is_barrier else None)
+        functions = torch_frames.c10d_functions(time_out.stacks[0]) if time_out.stacks else []
+        return Fact(TIMED_OUT.name, ranks, names=functions[-1:], events=lines)
+
+    groups = {event.values.get("name", "") for event in log.of_types_that(lambda row: row.names_group)}
+    groups -= _UNNAMED_GROUPS
+    is_a_barrier = events[0].values["op"] == "ALLREDUCE" and events[0].values.get("numel") == "1"
+    return Fact(
+        "timed_out_in",
+        ranks,
+        names=list(groups) if len(groups) == 1 else [],
+        number=1 if is_a_barrier else None,
+        events=lines,
+    )
 
 
-def _long_bars(log: Log, time_outs: list[Event]) -> list[Event]:
-    """A bar that has run for as long as the others have waited is probably what they waited for."""
-    limit_s = sum(event.number("timeout_ms") or 0 for event in time_outs[:1]) / 1000
-
-    def elapsed_s(bar: Event) -> int:
-        parts = re.findall(r"\d{1,3}", bar.values.get("elapsed", ""))
-        return sum(int(part) * 60**place for place, part in enumerate(reversed(parts[-3:])))
-
-    return [bar for bar in reversed(log.of("bar")) if 0.8 * limit_s < elapsed_s(bar) < 1.2 * limit_s]
+def _watchdog_names_no_call(time_out: _TimeOut) -> bool:
+    return bool(time_out.log.of(TIMEOUT)) and not time_out.pending
 
 
-def explain_lost_peer(job: JobView, failure_signal: FailureSignal) -> Candidate:
-    log = job.log
-    events = log.of("peer_gone") or log.errors("peer", "network") or log.of("key_timeout")
-    silent = log.silent(log.waiting)
-    lone = len(silent) == 1 and (len(log.waiting) > 1 or (log.size_is_stated and log.waiting)) and not log.of("folded")
-    suspects = [rank for rank in silent if lone and _was_gone(job, rank)]
-    facts = [Fact("lost_peer", sorted(log.waiting), suspects, events=events), *failure_signal.facts]
-    facts += [Fact("its_end", [rank], number=job.ranks[rank].status) for rank in suspects if job.evidence_source.live]
-    return Candidate("rank_died", facts, suspects, basis="inferred")
+def _circumstances(time_out: _TimeOut, at: Frame | None) -> list[Fact]:
+    """Return the facts that a report of any time-out adds, whatever explains it."""
+    log = time_out.log
+    counters = log.of(COUNTERS) or log.of(DUMP_SIGNAL)
+    facts = [Fact("lines", events=counters[:1])]
+    if gil_held := log.of(GIL_HELD):
+        facts.append(Fact("gil_kept", ranks_of(gil_held), events=gil_held[:1]))
+    shapes = {pending.call.shape for pending in time_out.pending if pending.call.shape}
+    if len(shapes) > 1 and time_out.in_one_call and time_out.in_one_group:
+        facts.append(Fact("sizes_differ", number=len(shapes)))
+    facts.append(Fact("wait_place", at=at))
 
-
-def _was_gone(job: JobView, rank: int) -> bool:
-    """NCCL says the same of a broken link as of a dead peer, and a rank that the launcher had to end was alive."""
-    process = job.ranks.get(rank) if job.evidence_source.live else None
-    if job.evidence_source.live and (process is None or process.state != "exited"):
-        return False
-    roles = {role_of(p.fatal_error) for p in job.processes if p.fatal_error}
-    closed = "peer" in roles or job.log.errors("peer") or any("peer" in e.values for e in job.log.of("peer_gone"))
-    return bool(closed) or not (job.log.of("stopped") or (process and process.status in SENT_BY_LAUNCHERS))
+    progress = log.of(PROGRESS)
+    if _watchdog_names_no_call(time_out):
+        # Torch 2.16 aborts the call some seconds before the process, and the host runs on in between.
+        progress = log.not_after(progress, log.of(TIMEOUT))
+    if progress:
+        facts.append(Fact("last_progress", events=progress[-1:]))
+    return facts

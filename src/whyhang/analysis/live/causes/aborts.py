@@ -14,6 +14,7 @@ from whyhang.analysis.live.causes.candidates import Candidate
 from whyhang.analysis.live.causes.habits import HABIT, has_strayed
 from whyhang.analysis.live.states import JobView, signature
 from whyhang.analysis.live.states.endings import failure
+from whyhang.knowledge.events.torch import ABORTED
 from whyhang.knowledge.stacks import place_of
 from whyhang.model import Call, CollectiveId, Fact, Process
 from whyhang.model.history import unpack_calls
@@ -103,7 +104,7 @@ def _one_peer_broke_its_habit(job: JobView, last_calls: list[_LastCall], aborted
 
 def _abort_unexplained(last_calls: list[_LastCall], aborted: Sequence[int], crash: Candidate) -> Candidate:
     shown = (_unusual(last_calls) or last_calls)[:_MAX_CALLS_SHOWN]
-    facts = [Fact("aborted", aborted), Fact("read_its_log")]
+    facts = [Fact(ABORTED.name, aborted), Fact("read_its_log")]
     facts += [last.as_fact() for last in shown]
     facts += crash.facts[1:]
     return Candidate("rank_died", facts, basis="inferred", rule="abort_unexplained")

@@ -3,7 +3,7 @@
 from whyhang.analysis.event_log import ranks_of
 from whyhang.analysis.live.causes.candidates import Candidate
 from whyhang.analysis.live.states import JobView
-from whyhang.model import Cause, Fact, Process, State
+from whyhang.model import Cause, Fact, Kind, Process, State
 
 _CAUSE_OF_STATE: dict[str, Cause] = {"exited": "rank_died", "stopped": "rank_stopped"}
 """The states of a process that accuse it. A death comes first, because a stopped rank may yet be continued."""
@@ -13,7 +13,7 @@ def explain_blindly(job: JobView) -> Candidate:
     """Say what each process sleeps in, and suspect those that are not running at all."""
     by_activity: dict[str, list[State]] = {}
     for process in job.ranks.values() or job.processes:
-        state = State("process", process, rank=process.rank)
+        state = State(Kind.PROCESS, process, rank=process.rank)
         by_activity.setdefault(_activity_of(process), []).append(state)
     facts = [Fact("sleeping", states=states, names=[activity]) for activity, states in by_activity.items()]
 

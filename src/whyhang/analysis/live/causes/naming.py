@@ -18,19 +18,16 @@ from whyhang.analysis.live.graph import Graph, Node, RootCause
 from whyhang.analysis.live.states import JobView
 from whyhang.analysis.live.states.endings import is_victim
 from whyhang.analysis.stillness import Worker
-from whyhang.knowledge.native_frames import VARIETIES
 from whyhang.knowledge.stacks import own_code
-from whyhang.model import Fact
+from whyhang.model import Fact, Kind, WaitFlag
 from whyhang.model.states import TRANSFERS
 
 MAX_CANDIDATES = 16
 """The most candidates that an analysis makes. Each costs a pass over the ranks, and a report shows only a few."""
 _MAX_TIMED_ROOT_CAUSES = 8
 """Of root causes that are alike, this many are asked when they last worked. There can be one for each rank."""
-_ABSENT = frozenset({"exited", "stopped", "silent", "unseen"})
+_ABSENT = frozenset({Kind.EXITED, Kind.STOPPED, Kind.SILENT, Kind.UNSEEN})
 """The kinds of node that stand for a rank which is not running, or is not seen."""
-_VAGUE = frozenset({"poll", "store", "unseen", "idle_actor"})
-"""The kinds of node that may themselves be waiting for any other rank."""
 
 
 @dataclasses.dataclass
@@ -159,7 +156,7 @@ def group_alike(root_causes: Iterable[RootCause]) -> list[list[RootCause]]:
 def _likeness(root_cause: RootCause) -> Hashable:
     """Return a key that is equal for root causes that are alike."""
     node = root_cause.nodes[0]
-    if node.kind == "unseen":
+    if node.kind is Kind.UNSEEN:
         return node.kind
     if node.kind in _ABSENT:
         if node.process is None:
@@ -177,7 +174,7 @@ def _weakness(members: list[RootCause]) -> _Weakness:
     return _Weakness(
         is_unproven=not members[0].proven,
         has_no_waiters=waiters == 0,
-        is_vague=all(node.kind in _VAGUE for node in members[0].nodes),
+        is_vague=all(node.has(WaitFlag.WEAK_ROOT_CAUSE) or node.kind is Kind.UNSEEN for node in members[0].nodes),
         minus_waiters=-waiters,
     )
 
@@ -207,7 +204,7 @@ def _rank_known_only_by_its_history(graph: Graph, alike: AlikeRootCauses) -> Can
 
 
 def _all_wait_at_the_store(graph: Graph, alike: AlikeRootCauses) -> Candidate | None:
-    if alike.is_working or alike.first_node.kind != "store" or not all_wait_for_keys(graph):
+    if alike.is_working or alike.first_node.kind is not Kind.STORE or not all_wait_for_keys(graph):
         return None
     return explain_keys(graph)
 
@@ -269,7 +266,7 @@ def explain_root_causes(graph: Graph, alike: AlikeRootCauses) -> Candidate:
 
 def with_waiters(candidate: Candidate, waiters: Sequence[Node]) -> Candidate:
     """Add the ranks that wait, and what their native frames say of each kind of wait."""
-    by_wait = {node.wait.variety: node for node in reversed(waiters) if node.wait.variety in VARIETIES}
+    by_wait = {node.wait.type: node for node in reversed(waiters) if node.wait.is_named_by_native_frames}
     native_waits = [Fact("native_wait", states=[node]) for node in by_wait.values()]
     return candidate._replace(
         involved=(*candidate.involved, *ranks_of(waiters)),

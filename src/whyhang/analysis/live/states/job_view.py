@@ -15,8 +15,9 @@ from whyhang.analysis.live.states.tasks import state_of_task
 from whyhang.analysis.live.states.threads import wait_of
 from whyhang.analysis.live.states.worlds import each_world
 from whyhang.knowledge import programs
+from whyhang.knowledge.events.job import WHYHANG_REPORT
 from whyhang.knowledge.stacks import awaits_orders, waits_for_other_nodes
-from whyhang.model import Evidence, EvidenceSource, Job, Process, State, Thread, Wait
+from whyhang.model import NO_WAIT, Evidence, EvidenceSource, Job, Kind, Process, State, Thread
 
 
 class JobView(Job):
@@ -39,28 +40,28 @@ class JobView(Job):
         rank = self.rank_of(process)
         is_live = self.evidence_source.live
         if process.host in self.silent_hosts:
-            return State("silent", process, rank=rank), []
+            return State(Kind.SILENT, process, rank=rank), []
         if not is_live and process.history is None and not process.threads:
-            return State("unseen", process, rank=rank), []
+            return State(Kind.UNSEEN, process, rank=rank), []
 
         # A dump shows the wait that a rank was in, whatever became of the rank afterwards.
         was_dumped_waiting = not is_live and process.history is not None and bool(process.history.pending)
         if process.state == "exited" and not was_dumped_waiting:
-            return State("exited", process, thread=process.trainer, rank=rank), []
+            return State(Kind.EXITED, process, thread=process.trainer, rank=rank), []
         if process.state == "stopped" and not was_dumped_waiting:
-            return State("stopped", process, thread=process.trainer, rank=rank), []
+            return State(Kind.STOPPED, process, thread=process.trainer, rank=rank), []
 
         threads = [self._state_of_thread(process, thread, rank) for thread in process.threads or (None,)]
-        idle_loops = {state.thread.ident for state in threads if state.thread and state.wait.kind == "event_loop"}
+        idle_loops = {state.thread.ident for state in threads if state.thread and state.wait.kind is Kind.EVENT_LOOP}
         tasks = [state_of_task(self, process, task, rank) for task in process.tasks if task.loop in idle_loops]
-        return State("process", process, rank=rank), threads + tasks
+        return State(Kind.PROCESS, process, rank=rank), threads + tasks
 
     def _state_of_thread(self, process: Process, thread: Thread | None, rank: int | None) -> State:
         """Return a thread's state. With no thread, it is that of a process known only by its history."""
-        wait = wait_of(self, process, thread) if thread else Wait("unknown")
+        wait = wait_of(self, process, thread) if thread else NO_WAIT
         position = self._positions.of(process, thread, wait)
         return State(
-            kind="collective" if position else wait.kind,
+            kind=Kind.COLLECTIVE if position else wait.kind,
             process=process,
             thread=thread,
             rank=rank,
@@ -124,7 +125,7 @@ def _source_of(evidence: Evidence) -> EvidenceSource:
         live=evidence.source in ("run", "attach"),
         launched=evidence.source == "run",
         reported=evidence.source == "logs",
-        has_a_report=any(event.kind == "whyhang_report" for event in evidence.events),
+        has_a_report=any(WHYHANG_REPORT.matches(event) for event in evidence.events),
     )
 
 

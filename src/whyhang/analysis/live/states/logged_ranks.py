@@ -4,6 +4,7 @@ A log is no snapshot. Its ranks were ended afterwards, and many are left out of 
 """
 
 from whyhang.analysis.event_log import Log
+from whyhang.knowledge.events.torch import TIMEOUT
 from whyhang.model import History, Process
 
 COALESCED = "coalesced"
@@ -14,7 +15,7 @@ _MAX_UNSEEN_RANKS = 1 << 15
 
 def counted_ranks(log: Log) -> tuple[Process, ...]:
     """Return the ranks whose counters of collectives can be compared with each other."""
-    timed_out = bool(log.of("timeout"))
+    timed_out = bool(log.of(TIMEOUT))
     counted = []
     highest = 0
     for process in log.evidence.processes:
