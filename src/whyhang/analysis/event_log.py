@@ -96,11 +96,11 @@ class Log:
             self._index_by_id[id(event)] = index
         self._roles = [(event, role_in_a_log(error_of(event, whole=True))) for event in self.of(ERROR)]
 
-    def of(self, *types: EventType | str) -> list[Event]:
+    def of(self, *types: EventType) -> list[Event]:
         """Return the events of these types, in the order of the log."""
         indices: list[int] = []
         for event_type in types:
-            indices += self._indices_by_kind.get(event_type if isinstance(event_type, str) else event_type.name, ())
+            indices += self._indices_by_kind.get(event_type.name, ())
         return [self.evidence.events[index] for index in sorted(indices)]
 
     def of_types_that(self, has_flag: Callable[[EventType], bool]) -> list[Event]:

@@ -1,8 +1,8 @@
 """What each thread and rank is doing, whatever the evidence came from."""
 
-from whyhang.analysis.event_log import FailureSignal, Log, ranks_of
+from whyhang.analysis.event_log import ranks_of
 from whyhang.analysis.live.states.collectives import signature
 from whyhang.analysis.live.states.frontier import ROOTED
 from whyhang.analysis.live.states.job_view import JobView
 
-__all__ = ["ROOTED", "FailureSignal", "JobView", "Log", "ranks_of", "signature"]
+__all__ = ["ROOTED", "JobView", "ranks_of", "signature"]
