@@ -11,6 +11,7 @@ from whyhang.analysis.live.states import JobView
 from whyhang.analysis.live.states.threads import wait_of
 from whyhang.knowledge import torch_frames
 from whyhang.knowledge.events.comparisons import STACKS_WAIT, STACKS_WORK
+from whyhang.knowledge.events.job import THREAD
 from whyhang.knowledge.stacks import in_backward, in_loader_worker, in_shutdown, operation_in
 from whyhang.model import Call, Kind, Position, Process, Stack, State, Thread, WaitFlag
 from whyhang.model.states import GPU_WAIT
@@ -57,7 +58,7 @@ def read_pasted_stacks(job: JobView) -> PastedStacks:
 def _dumped_threads(job: JobView) -> list[State]:
     """Return the thread that trains or loads, of each process that has a stack in the log."""
     log = job.log
-    if not job.evidence_source.reported or not (log.of("thread") or log.errors("interrupt")):
+    if not job.evidence_source.reported or not (log.of(THREAD) or log.errors("interrupt")):
         return []
     shows_main_threads = any(process.main_thread for process in log.evidence.processes)
     states = []
