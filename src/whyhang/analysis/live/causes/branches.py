@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from whyhang.knowledge.stacks import own_code
+from whyhang.knowledge.stacks import name_of, own_code
 from whyhang.knowledge.syntax import (
     depends_on_the_rank,
     is_alike_on_all_ranks,
@@ -186,9 +186,17 @@ def loop_left(job: Job, stack: Stack, other: Stack, *, previous: Stack | None = 
     """
     around_previous = {(frame.file, block) for frame in own_code(previous or ()) for block in loops_around(job, frame)}
     for frame, beside in own_part(stack, other):
+        if _is_an_expression(frame):
+            continue  # The loops around its line belong to the frame that made it.
         for loop in reversed(loops_around(job, frame)):
             if loop in job.source(beside).blocks:
                 continue
             if previous is None or (frame.file, loop) in around_previous:
                 return head_of(loop, frame)
     return None
+
+
+def _is_an_expression(frame: Frame) -> bool:
+    """Whether a frame is a lambda's, a generator expression's or, before Python 3.12, a comprehension's."""
+    name = name_of(frame)
+    return name.startswith("<") and name != "<module>"
