@@ -32,13 +32,13 @@ WORDS = {
             '{{ ranks | with_verb("is", "are") }} still in the loop.'
         )
     ),
-    "more_turns": Words(
+    "more_iterations": Words(
         summary=(
             "{{ ranks | capfirst }} went round a loop more often than before, and called "
             "{{ call.op | with_article }} that {{ others }} did not."
         )
     ),
-    "same_turns": Words(
+    "same_iterations": Words(
         next_steps=[
             (
                 "Every rank must go round this loop equally often. Agree on the count first, with an all_reduce of "

@@ -14,7 +14,7 @@ from whyhang.knowledge.frameworks import framework_call
 from whyhang.knowledge.stacks import in_backward, place_of, stack_of
 from whyhang.model import Basis, CollectiveId, Fact, Frame
 
-How = Literal["skipped", "added", "ran_out", "more_turns", "size", "differs"]
+How = Literal["skipped", "added", "ran_out", "more_iterations", "size", "differs"]
 """The ways in which two sides can differ. Each is also the kind of the fact that says so."""
 
 
@@ -179,8 +179,8 @@ def _remedy(difference: Difference) -> Fact:
     guard = difference.guard
     if difference.how == "size":
         return Fact("same_size")
-    if difference.how == "more_turns":
-        return Fact("same_turns")
+    if difference.how == "more_iterations":
+        return Fact("same_iterations")
     if difference.how == "ran_out":
         if guard and guard.block.breaks:
             return Fact("leave_together", block=guard.block)

@@ -42,7 +42,7 @@ def one_iteration_too_many(sides: TwoSides) -> Difference | None:
     left = sides.left_loop
     if left is None or left.loop is None or not is_one_iteration_too_many(sides.job, left.inside.before, left.loop):
         return None
-    return Difference("more_turns", culprit=left.inside, extra=left.inside, lacking=left.past, at=left.loop)
+    return Difference("more_iterations", culprit=left.inside, extra=left.inside, lacking=left.past, at=left.loop)
 
 
 def ran_out_of_work(sides: TwoSides) -> Difference | None:
