@@ -1,6 +1,6 @@
 """Runs a short training script in this process, and returns the evidence of its hang.
 
-The script sees `rank`, `world_size`, and the stand-ins for torch in `_LIBRARIES`. No call returns data, so each rank can
+The script sees `rank`, `world_size`, and the stand-ins for torch in `_LIBRARIES`. No call returns data, so a rank can
 be run alone to its end. Its calls are then paired with the other ranks' as the backend would, until nothing moves.
 Stacks, loop counters and source are the script's own.
 

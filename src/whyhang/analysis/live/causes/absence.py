@@ -10,7 +10,6 @@ from whyhang.analysis.live.graph import Graph, RootCause
 from whyhang.analysis.live.states import JobView, ranks_of
 from whyhang.analysis.live.states.endings import death_of, failure, is_victim, node_lost
 from whyhang.knowledge.faults import ABORTED
-from whyhang.knowledge.signs import SIGNS
 from whyhang.knowledge.stacks import stack_of
 from whyhang.model import Fact, Kind, Process
 
@@ -55,7 +54,7 @@ def _exited(job: JobView, root_cause: RootCause, absent: Candidate) -> Candidate
     if process.rank is None:
         summary = summary._replace(ranks=(), states=[node])
     candidate = Candidate(
-        cause="uneven_work" if process.status == 0 else SIGNS[death.kind].cause,
+        cause="uneven_work" if process.status == 0 else death.type.cause,
         facts=[summary, *absent.facts, *details, Fact("end_the_others")],
         suspects=death.points_at,
         went_wrong_at=death.at,

@@ -108,7 +108,7 @@ def remedies(job: JobView, chain: Chain, cause: Cause) -> list[Fact]:
     if circumstance := _circumstance(chain, cause):
         return [Fact(circumstance)]
     deepest = chain.deepest
-    facts = [Fact("remedy", states=[deepest, *chain.threads], events=job.log.of(EXTENSIONS_ROOT.name)[:1])]
+    facts = [Fact("remedy", states=[deepest, *chain.threads], events=job.log.of(EXTENSIONS_ROOT)[:1])]
     if deepest.kind is Kind.SIGNAL and deepest.process and not deepest.process.probed:
         facts.append(Fact("unwatched_threads"))
     if any(in_finaliser(node.stack) for node in chain.involved):

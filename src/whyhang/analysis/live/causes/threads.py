@@ -163,7 +163,7 @@ def _waits_for_a_tool(chain: Chain) -> bool:
 def _basis(job: JobView, root_cause: RootCause, top: Node) -> Basis:
     """Return what the suspicion of `top` rests on. It is inferred where that may in fact wait in a collective."""
     if top.basis != "observed":
-        is_alone = not root_cause.waiters and not job.log.of(THREAD.name)  # One Ctrl-C finds a job anywhere.
+        is_alone = not root_cause.waiters and not job.log.of(THREAD)  # One Ctrl-C finds a job anywhere.
         return "inferred" if is_alone or top.wait.has(WaitFlag.SEEN_IN_PASSING) else top.basis
     if _may_hide_a_gpu_wait(job, top):
         return "inferred"
