@@ -1,4 +1,4 @@
-"""The time of one `attach` sample of 8 ranks and 64 loader workers, beside running py-spy on each in turn.
+"""The time of one `attach` sample of 8 ranks and 64 loader workers, beside running py-spy on one after another.
 
 Usage: python benchmarks/attach_sample.py
 """
@@ -21,20 +21,27 @@ from whyhang.model import Diagnosis, Evidence, Stall
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from harness import BIN, JOBS, PYTHON, Box
 
+RANKS = 8
+CULPRIT = 5
 JOB = f"""
-import sys, warnings; sys.path.insert(0, {str(JOBS)!r}); warnings.simplefilter("ignore")
+import sys, warnings
+sys.path.insert(0, {str(JOBS)!r})
+warnings.simplefilter("ignore")
 from common import *
 def main(rank):
     batches = iter(torch.utils.data.DataLoader(torch.ones(1000, 4), num_workers=8))
     dist.all_reduce(next(batches))
     onset()
-    time.sleep(3600 * (rank == 5))
-launch(main, 8)
+    if rank == {CULPRIT}:
+        time.sleep(3600)
+launch(main, {RANKS})
 """
 
 
 def as_a_stall(sample: Evidence) -> Diagnosis:
-    return diagnose(replace(sample, stall=Stall(10, 2, 10, max_quiet_s=10)))
+    """Diagnose a sample as if the user's limits had just run out."""
+    stall = Stall(quiet_for_s=10, samples=2, patience_s=10, max_quiet_s=10)
+    return diagnose(replace(sample, stall=stall))
 
 
 def median_s(function: Callable[[], object], rounds: int = 7) -> float:
@@ -51,16 +58,19 @@ def main() -> None:
         box = Box(Path(folder))
         try:
             started = box.start(PYTHON, box.write("job.py", JOB))
-            started.wait_for_text("onset", times=8)
-            job, sampler = job_of(started.pid), Sampler(None, "attach")
+            started.wait_for_text("onset", times=RANKS)
+            job = job_of(started.pid)
+            sampler = Sampler(None, "attach")
             pids = [entry.pid for entry in job.processes()]
             ours = median_s(lambda: as_a_stall(sampler.sample(job.processes())))
             dump = [str(BIN / "py-spy"), "dump", "--nonblocking", "--pid"]
             serial = median_s(lambda: [subprocess.run([*dump, str(pid)], capture_output=True) for pid in pids])
-            assert as_a_stall(sampler.sample(job.processes())).findings[0].culprit_ranks == (5,)
+            assert as_a_stall(sampler.sample(job.processes())).findings[0].culprit_ranks == (CULPRIT,)
         finally:
             box.close()
-    print(f"{len(pids)} processes: {ours:.2f} s a sample, with its analysis; py-spy in turn {serial:.2f} s")
+    print(
+        f"{len(pids)} processes: {ours:.2f} s a sample, with its analysis; py-spy on one after another {serial:.2f} s"
+    )
     print(f"ratio {ours / serial:.2f}")
 
 

@@ -28,7 +28,13 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from nccl.observing import ASLEEP, SOURCE, SPINNING, STALL
 from nccl.simulator import STUCK_LINE, Fault, Job, Layout, frames_at
 
-GPUS, STAGES, WORKERS, STEPS = 8, 16, 2, 200
+GPUS = 8
+STAGES = 16
+WORKERS = 2
+STEPS = 200
+LAUNCHER_PID = 900
+ORDER_KEPT = 256
+"""How many of the latest calls a history keeps the order of, across its groups."""
 PACKAGES = "/opt/venv/lib/python3.12/site-packages"
 COMMAND = ("/opt/venv/bin/python", "-u", "/job/train.py", "--config", "large.yaml", "--seed", "1")
 SETTINGS = {f"NCCL_SETTING_{number}": "1" for number in range(16)} | {"MASTER_ADDR": "node0", "MASTER_PORT": "29500"}
@@ -36,7 +42,13 @@ CAUSES = {"stuck": "rank_stuck", "skip": "collective_mismatch", "device": "gpu_f
 VERSIONS = {"python": "3.12.8", "torch": "2.9.0", "nccl": "2.27.5", "numpy": "2.2.1"}
 
 
+def pid_on(device: int) -> int:
+    """Return the pid of a rank. Its workers have the next ones."""
+    return 1000 + 10 * device
+
+
 def library(file: str, function: str, depth: int) -> tuple[Frame, ...]:
+    """Return `depth` made-up frames of an installed package."""
     return tuple(Frame(f"{PACKAGES}/{file}", 100 + line, function) for line in range(depth))
 
 
@@ -49,37 +61,57 @@ def stack_at(line: int, op: str | None = None) -> tuple[Frame, ...]:
 
 
 def history_of(job: Job, rank, members: dict[str, str]) -> History:
-    """The simulator's one step, as if `STEPS` sound ones had gone before it."""
+    """Return the history of the simulator's one step, as if `STEPS` sound ones had gone before it."""
     ops = rank.step_ops
     calls = tuple(Call(op.name, (op.size,), "bfloat16", stack_at(op.line, op.name)) for op in ops)
-    place = {op.line: number for number, op in enumerate(ops)}
-    order = [*range(len(ops))] * STEPS + [place[entry["frames"][1]["line"]] for entry in rank.recorder.entries]
-    a_step = collections.Counter(op.group for op in ops if op.peer is None)
-    pending = tuple(
-        Pending(
-            job.names[op.group],
-            calls[place[op.line]],
-            None if op.peer is not None else entry["collective_seq_id"] + STEPS * a_step[op.group],
-            op.peer,
-            age_s=STALL.quiet_for_s,
-        )
-        for op, entry in rank.unfinished
-    )
+    index_by_line = {op.line: index for index, op in enumerate(ops)}
+    last_step = [index_by_line[entry["frames"][1]["line"]] for entry in rank.recorder.entries]
+    order = list(range(len(ops))) * STEPS + last_step
+    collectives_per_step = collections.Counter(op.group for op in ops if op.peer is None)
+
+    pending = []
+    for op, entry in rank.unfinished:
+        seq = None
+        if op.peer is None:
+            seq = entry["collective_seq_id"] + STEPS * collectives_per_step[op.group]
+        call = calls[index_by_line[op.line]]
+        pending.append(Pending(group=job.names[op.group], call=call, seq=seq, peer=op.peer, age_s=STALL.quiet_for_s))
+
     logs = []
     for group in dict.fromkeys(op.group for op in ops):
-        own = {number for number, op in enumerate(ops) if op.group == group and op.peer is None}
-        recent, name = [number for number in order if number in own], job.names[group]
-        completed = min((p.seq - 1 for p in pending if p.group == name and p.seq), default=len(recent))
-        logs.append(GroupLog(name, group, members[group], "nccl", len(recent), completed, pack_calls(recent), (1,)))
-    return History("flight_recorder", calls, tuple(logs), pending, order=pack_calls(order[-256:]))
+        name = job.names[group]
+        collectives = {index for index, op in enumerate(ops) if op.group == group and op.peer is None}
+        recent = [index for index in order if index in collectives]
+        completed = min((one.seq - 1 for one in pending if one.group == name and one.seq), default=len(recent))
+        logs.append(
+            GroupLog(
+                name=name,
+                description=group,
+                ranks=members[group],
+                backend="nccl",
+                issued=len(recent),
+                completed=completed,
+                recent=pack_calls(recent),
+                threads=(1,),
+            )
+        )
+    return History(
+        source="flight_recorder",
+        calls=calls,
+        groups=tuple(logs),
+        pending=tuple(pending),
+        order=pack_calls(order[-ORDER_KEPT:]),
+    )
 
 
 def processes_of(job: Job, rank, members: dict[str, str]) -> list[Process]:
+    """Return a rank's process and its loader's workers."""
     node, device = divmod(rank.number, GPUS)
-    pid, stuck = 1000 + 10 * device, rank.line == STUCK_LINE
+    pid = pid_on(device)
     idle = Thread(library("tqdm/_monitor.py", "run", 4), activity=ASLEEP, syscall=Syscall("futex", timed=True))
-    main = Thread(stack_at(rank.line), "MainThread", pid, 1, main=True, activity=SPINNING)
-    main = replace(main, activity=ASLEEP, syscall=Syscall("futex")) if stuck else main
+    main = Thread(stack_at(rank.line), name="MainThread", tid=pid, ident=1, main=True, activity=SPINNING)
+    if rank.line == STUCK_LINE:
+        main = replace(main, activity=ASLEEP, syscall=Syscall("futex"))
     fetching = library("torch/utils/data/_utils/worker.py", "_worker_loop", 12)
     worker = replace(idle, stack=fetching, main=True, syscall=Syscall("poll", timed=True))
     base = Process(host=f"node{node}", command=COMMAND, state="alive", probed=True, versions=VERSIONS)
@@ -88,7 +120,7 @@ def processes_of(job: Job, rank, members: dict[str, str]) -> list[Process]:
         rank=rank.number,
         world_size=job.layout.size,
         pid=pid,
-        parent=900,
+        parent=LAUNCHER_PID,
         uses_gpu=True,
         devices=(device,),
         step=STEPS,
@@ -101,20 +133,42 @@ def processes_of(job: Job, rank, members: dict[str, str]) -> list[Process]:
     return [trainer, *workers]
 
 
+def gpu_of(rank) -> Gpu:
+    device = rank.number % GPUS
+    return Gpu(
+        index=device,
+        name="H100",
+        utilisation_percent=100 if rank.stream else 0,
+        power_w=120.0,
+        power_limit_w=700.0,
+        memory_used_mb=70000,
+        memory_total_mb=81559,
+        pids=(pid_on(device),),
+    )
+
+
 def write_nodes(job: Job, folder: Path) -> None:
+    """Save the evidence of each node."""
     members = {group: format_ranks(ranks) for group, ranks in job.members.items()}
+    agent = Thread(
+        library("torch/distributed/elastic/agent/server/api.py", "_invoke_run", 8), main=True, activity=ASLEEP
+    )
     folder.mkdir(parents=True)
     for node in range(job.layout.size // GPUS):
-        host, ranks = f"node{node}", job.ranks[node * GPUS : (node + 1) * GPUS]
-        monitor = Thread(library("torch/distributed/elastic/agent/server/api.py", "_invoke_run", 8), main=True)
-        launcher = Process(host=host, pid=900, state="alive", threads=(replace(monitor, activity=ASLEEP),))
-        processes = [launcher, *(process for rank in ranks for process in processes_of(job, rank, members))]
-        gpus = tuple(
-            Gpu(device, "H100", None, None, 100 * bool(rank.stream), 120.0, 700.0, 70000, 81559, (1000 + 10 * device,))
-            for device, rank in enumerate(ranks)
+        host = f"node{node}"
+        ranks = job.ranks[node * GPUS : (node + 1) * GPUS]
+        processes = [Process(host=host, pid=LAUNCHER_PID, state="alive", threads=(agent,))]
+        for rank in ranks:
+            processes += processes_of(job, rank, members)
+        evidence = Evidence(
+            source="run",
+            processes=tuple(processes),
+            machines=(Machine(host, {"kernel": "6.8.0", "driver": "570.86"}, tuple(map(gpu_of, ranks))),),
+            command=COMMAND,
+            taken_at=1e9,
+            stall=STALL,
+            snippets=SOURCE,
         )
-        machine = Machine(host, {"kernel": "6.8.0", "driver": "570.86"}, gpus)
-        evidence = Evidence("run", tuple(processes), (machine,), COMMAND, taken_at=1e9, stall=STALL, snippets=SOURCE)
         save(evidence, folder / f"{host}{SUFFIX}")
 
 
@@ -129,7 +183,8 @@ def main() -> None:
     for kind in options.faults.split(","):
         with tempfile.TemporaryDirectory() as temporary:
             scratch = Path(temporary)
-            folder, report = (options.keep or scratch) / kind, scratch / "report.json"
+            folder = (options.keep or scratch) / kind
+            report = scratch / "report.json"
             write_nodes(Job(layout, [Fault(kind, culprit, 3)], steps=0), folder)
             size = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
             command = [sys.executable, "-m", "whyhang", "explain", "--json", report, folder]

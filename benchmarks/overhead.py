@@ -14,10 +14,19 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 WHYHANG = [str(Path(sys.executable).with_name("whyhang")), "run", "--"]
+
+MAX_STEP_COST = 0.005
+MAX_EVENT_LOOP_COST = 0.02
+MAX_START_COST_S = 0.010
+MAX_SUPERVISOR_SHARE = 0.01
+MAX_SUPERVISOR_MB = 60
+MAX_MEMORY_GROWTH = 1.02
+MAX_OTHER_GROWTH = 1.5
 
 PRELUDE = """
 import multiprocessing, os, sys, tempfile, time
@@ -31,20 +40,49 @@ def launch(main, size):
 
     store = os.path.join(tempfile.mkdtemp(), "store")
     ranks = [multiprocessing.get_context("fork").Process(target=member, args=(rank,)) for rank in range(size)]
-    [rank.start() for rank in ranks]
-    [rank.join() for rank in ranks]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
     sys.exit(any(rank.exitcode for rank in ranks))
 """
 
 # Two processes differ by more than the probe costs, so one process takes its hooks off and on between steps.
+SWITCHING = """
+import gc, random, statistics, types
+
+def find_hooks():
+    hooks = []
+    for owner in gc.get_objects():
+        if not issubclass(type(owner), (type, types.ModuleType)):
+            continue
+        for name, value in list(vars(owner).items()):
+            is_the_probes = type(value) is types.FunctionType and "whyhang/probe" in value.__code__.co_filename
+            if is_the_probes and hasattr(value, "_whyhang"):
+                hooks.append((owner, name, value))
+    return hooks
+
+def switch(hooks, on):
+    for owner, name, wrapper in hooks:
+        setattr(owner, name, wrapper if on else wrapper.__wrapped__)
+    if hasattr(sys, "monitoring"):
+        sys.monitoring.set_events(4, sys.monitoring.events.RAISE if on else 0)
+
+def probe_thread_cpu_s():
+    # The probe's thread is the one that blocks all signals.
+    tids = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+    (tid,) = [tid for tid in tids if "7ffbfeff" in open("/proc/self/task/%s/status" % tid).read()]
+    return int(open("/proc/self/task/%s/schedstat" % tid).read().split()[0]) / 1e9
+
+def median_with_interval(values):
+    # The 95% interval of a median reaches 0.98 times the root of the count to each side.
+    values = sorted(values)
+    middle = len(values) // 2
+    reach = int(0.98 * len(values) ** 0.5)
+    return values[middle - reach], values[middle], values[middle + reach]
+"""
+
 STEP = """
-import gc, random, statistics
-
-def hooks():
-    owners = [o for o in gc.get_objects() if issubclass(type(o), (type, type(sys)))]
-    found = [(o, n, f) for o in owners for n, f in list(vars(o).items()) if type(f) is type(hooks)]
-    return [(o, n, f) for o, n, f in found if "whyhang/probe" in f.__code__.co_filename and hasattr(f, "_whyhang")]
-
 def main(rank):
     width = int(sys.argv[2])
     layer = nn.TransformerEncoderLayer(width, 4, 4 * width)
@@ -61,54 +99,51 @@ def main(rank):
         optimizer.step()
         return time.process_time() - began
 
-    step(), step()
-    patched, after_step = hooks(), getattr(sys.modules["torch.optim.optimizer"], "_global_optimizer_post_hooks", {})
+    step()
+    step()
+    hooks = find_hooks()
+    after_step = getattr(sys.modules["torch.optim.optimizer"], "_global_optimizer_post_hooks", {})
     registered = dict(after_step)
-    assert patched, "the probe is not running"
+    assert hooks, "the probe is not running"
 
     def timed(on):
-        for owner, name, wrapper in patched:
-            setattr(owner, name, wrapper if on else wrapper.__wrapped__)
+        switch(hooks, on)
         after_step.clear()
-        after_step.update(registered if on else {})
-        if hasattr(sys, "monitoring"):
-            sys.monitoring.set_events(4, sys.monitoring.events.RAISE if on else 0)
+        if on:
+            after_step.update(registered)
         step()  # The interpreter adapts to the change.
         return step() + step()
 
-    def own_thread():
-        tasks = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
-        blocks_all = [t for t in tasks if "7ffbfeff" in open("/proc/self/task/%s/status" % t).read()]
-        assert len(blocks_all) == 1
-        return int(open("/proc/self/task/%s/schedstat" % blocks_all[0]).read().split()[0]) / 1e9
-
-    pairs, order, began, thread = [], random.Random(0), time.monotonic(), own_thread()
+    pairs = []
+    order = random.Random(0)
+    began = time.monotonic()
+    thread_before_s = probe_thread_cpu_s()
     for _ in range(int(sys.argv[1])):
         first = order.random() < 0.5
-        one, two = timed(first), timed(not first)
-        pairs.append((one, two) if first else (two, one))
-    share = (own_thread() - thread) / (time.monotonic() - began)
-    ratios = sorted(on / off - 1 for on, off in pairs)
-    reach = int(0.98 * len(ratios) ** 0.5)
-    middle = len(ratios) // 2
-    count = getattr(dist.group.WORLD, "_get_sequence_number_for_group", int)
-    before, _ = count(), step()
-    print((count() - before) * ("TORCH_FR_BUFFER_SIZE" in os.environ), end=" ")
-    print(statistics.median(off for _, off in pairs) / 2, *ratios[middle - reach : middle + reach + 1 : reach], share)
+        pairs.append({on: timed(on) for on in (first, not first)})
+    thread_share = (probe_thread_cpu_s() - thread_before_s) / (time.monotonic() - began)
+
+    recorded_per_step = 0
+    if "TORCH_FR_BUFFER_SIZE" in os.environ:
+        count = getattr(dist.group.WORLD, "_get_sequence_number_for_group", int)
+        before = count()
+        step()
+        recorded_per_step = count() - before
+    step_s = statistics.median(pair[False] for pair in pairs) / 2
+    slowdowns = [pair[True] / pair[False] - 1 for pair in pairs]
+    print(recorded_per_step, step_s, *median_with_interval(slowdowns), thread_share)
 
 launch(main, 1)
 """
 
-# The same process again, whose loop makes, awaits, times out and cancels tasks, and does nothing else.
-TASKS = (
-    STEP.partition("def main")[0]
-    + """
+# An event loop that makes, awaits, times out and cancels tasks, and does nothing else.
+TASKS = """
 import asyncio
 
 async def rollout(queue):
-    for turn in range(4):
+    for number in range(4):
         await asyncio.sleep(0)
-    await queue.put(turn)
+    await queue.put(number)
 
 async def batch():
     queue = asyncio.Queue(8)
@@ -116,48 +151,43 @@ async def batch():
     spare = [asyncio.ensure_future(rollout(asyncio.Queue())) for _ in range(4)]
     for _ in tasks:
         await asyncio.wait_for(queue.get(), 60)
-        spare and spare.pop().cancel()
+        if spare:
+            spare.pop().cancel()
     await asyncio.gather(*tasks, asyncio.get_running_loop().run_in_executor(None, int))
 
 async def main():
     await asyncio.sleep(1.5)  # The probe's thread starts.
-    patched, order, ratios = hooks(), random.Random(0), []
+    hooks = find_hooks()
 
     async def timed(on):
-        for owner, name, wrapper in patched:
-            setattr(owner, name, wrapper if on else wrapper.__wrapped__)
-        if hasattr(sys, "monitoring"):
-            sys.monitoring.set_events(4, sys.monitoring.events.RAISE if on else 0)
+        switch(hooks, on)
         await batch()
         began = time.thread_time()
         await batch()
         return time.thread_time() - began
 
-    def own_thread():
-        tasks = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
-        blocks_all = [t for t in tasks if "7ffbfeff" in open("/proc/self/task/%s/status" % t).read()]
-        return int(open("/proc/self/task/%s/schedstat" % blocks_all[0]).read().split()[0]) / 1e9
-
-    began, thread = time.monotonic(), own_thread()
+    slowdowns = []
+    order = random.Random(0)
+    began = time.monotonic()
+    thread_before_s = probe_thread_cpu_s()
     for _ in range(int(sys.argv[1])):
         first = order.random() < 0.5
-        one, two = await timed(first), await timed(not first)
-        ratios.append(one / two - 1 if first else two / one - 1)
+        pair = {on: await timed(on) for on in (first, not first)}
+        slowdowns.append(pair[True] / pair[False] - 1)
         if sys.argv[2] == "trains":
             torch.ones(1, requires_grad=True).sum().backward()
-    share = (own_thread() - thread) / (time.monotonic() - began)
-    reach, middle = int(0.98 * len(ratios) ** 0.5), len(ratios) // 2
-    print(*sorted(ratios)[middle - reach : middle + reach + 1 : reach], share)
+    thread_share = (probe_thread_cpu_s() - thread_before_s) / (time.monotonic() - began)
+    print(*median_with_interval(slowdowns), thread_share)
 
 asyncio.run(main())
 """
-)
 
 RECORDING = """
 def main(rank, depth=30):
     if depth:
         return main(rank, depth - 1)
-    value, rounds = torch.ones(1), []
+    value = torch.ones(1)
+    rounds = []
     for _ in range(20):
         began = time.process_time()
         for _ in range(500):
@@ -171,7 +201,8 @@ launch(main, 1)
 INSTALLING = """
 import sys, time
 boot = sys.modules["whyhang_boot"]
-call, boot._call = boot._call, lambda *_: None
+call = boot._call
+boot._call = lambda *_: None
 import torch
 began = time.process_time()
 call("hooks", "install")
@@ -183,7 +214,8 @@ def main(rank):
     weight = torch.ones(4, requires_grad=True)
     for _ in range(2000):  # Fills the Flight Recorders.
         dist.all_reduce(weight.data.zero_())
-    time.sleep(10 * (rank == 0))  # An evaluation is captured, and that loads the analysis into the supervisor.
+    if rank == 0:
+        time.sleep(10)  # An evaluation is captured, and that loads the analysis into the supervisor.
     dist.barrier()
     print("steady", flush=True)
     while True:
@@ -221,6 +253,7 @@ launch(main, 2)
 
 @contextlib.contextmanager
 def watched(python, program, *arguments):
+    """Run a program under whyhang. Yield the supervisor, and the folder that has the job's files and `output`."""
     with tempfile.TemporaryDirectory() as name, open(f"{name}/output", "w") as output:
         settings = {"TMPDIR": name, "XDG_STATE_HOME": name, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         command = [*WHYHANG, python, "-W", "ignore", "-c", PRELUDE + program, *arguments]
@@ -249,7 +282,7 @@ def last_numbers(text):
 
 
 def recording_seconds(python):
-    """What the Flight Recorder adds to a collective. It cannot be switched within one process."""
+    """Return what the Flight Recorder adds to a collective. It cannot be switched within one process."""
 
     def cost(size):
         environment = os.environ | {"TORCH_FR_BUFFER_SIZE": size, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -258,39 +291,63 @@ def recording_seconds(python):
     return max(statistics.median(cost("2000") - cost("0") for _ in range(5)), 0)
 
 
+class StepTiming(NamedTuple):
+    """What the program STEP prints."""
+
+    recorded_per_step: float
+    """The collectives of one step, if whyhang has switched the Flight Recorder on."""
+    step_s: float
+    low: float
+    median: float
+    """The hooks' share of a step. `low` and `high` bound its 95% interval."""
+    high: float
+    thread_share: float
+
+
+def time_steps(python, width, pairs):
+    with watched(python, SWITCHING + STEP, str(pairs), str(width)) as (supervisor, folder):
+        assert supervisor.wait() == 0, "the job has failed"
+        timing = StepTiming(*last_numbers((folder / "output").read_text()))
+    hooks = f"hooks {timing.median:+.2%} (95%: {timing.low:+.2%} to {timing.high:+.2%})"
+    print(f"step of {timing.step_s * 1e3:.1f} ms: {hooks}, or {timing.median * timing.step_s * 1e6:+.0f} us")
+    return timing
+
+
 def step(options):
-    """The narrow model makes the same calls in less time, and so shows the hooks' cost through less noise."""
-    results = []
-    for width, pairs in ((128, options.pairs), (4, 2 * options.pairs)):
-        with watched(options.python, STEP, str(pairs), str(width)) as (supervisor, folder):
-            assert supervisor.wait() == 0, "the job has failed"
-            recorded, seconds, low, middle, high, thread = last_numbers((folder / "output").read_text())
-        interval = f"95%: {low:+.2%} to {high:+.2%}"
-        print(f"step of {seconds * 1e3:.1f} ms: hooks {middle:+.2%} ({interval}), or {middle * seconds * 1e6:+.0f} us")
-        results.append((seconds, low, middle, thread))
-    (seconds, low, _, thread), (narrow_seconds, _, narrow, _) = results
-    recording = recorded and recorded * recording_seconds(options.python)
-    if recorded:
-        print(f"the Flight Recorder, which whyhang has switched on: {recording * 1e6:+.0f} us a step")
-    cost = (narrow * narrow_seconds + recording) / seconds + thread
-    print(f"with the probe's thread ({thread:.2%} of a core): {cost:.2%} of the wide model's step")
-    return max(cost, low) < 0.005
+    """Measure what a training step pays.
+
+    The narrow model makes the same calls in less time, and so shows the hooks' cost through less noise.
+    """
+    wide = time_steps(options.python, width=128, pairs=options.pairs)
+    narrow = time_steps(options.python, width=4, pairs=2 * options.pairs)
+    recording_s = 0
+    if narrow.recorded_per_step:
+        recording_s = narrow.recorded_per_step * recording_seconds(options.python)
+        print(f"the Flight Recorder, which whyhang has switched on: {recording_s * 1e6:+.0f} us a step")
+    cost = (narrow.median * narrow.step_s + recording_s) / wide.step_s + wide.thread_share
+    print(f"with the probe's thread ({wide.thread_share:.2%} of a core): {cost:.2%} of the wide model's step")
+    return max(cost, wide.low) < MAX_STEP_COST
 
 
 def tasks(options):
-    """A loop that makes no steps is captured again and again, and the probe's thread then reads every task."""
-    held = True
+    """Measure what an event loop pays.
+
+    A loop that makes no steps is captured again and again, and the probe's thread then reads every task.
+    """
+    costs = []
     for mode, label in (("trains", "with steps"), ("quiet", "with no steps")):
-        with watched(options.python, TASKS, str(3 * options.pairs), mode) as (supervisor, folder):
+        with watched(options.python, SWITCHING + TASKS, str(3 * options.pairs), mode) as (supervisor, folder):
             assert supervisor.wait() == 0, "the job has failed"
-            low, middle, high, thread = last_numbers((folder / "output").read_text())
-        hooks = f"hooks {middle:+.2%} (95%: {low:+.2%} to {high:+.2%})"
-        print(f"an event loop {label}: {hooks}, the probe's thread {thread:.2%}, in all {middle + thread:.2%}")
-        held &= middle + thread < 0.02
-    return held
+            low, median, high, thread = last_numbers((folder / "output").read_text())
+        hooks = f"hooks {median:+.2%} (95%: {low:+.2%} to {high:+.2%})"
+        print(f"an event loop {label}: {hooks}, the probe's thread {thread:.2%}, in all {median + thread:.2%}")
+        costs.append(median + thread)
+    return max(costs) < MAX_EVENT_LOOP_COST
 
 
 def start(options):
+    """Measure what the start of Python pays, and what `import torch` does."""
+
     def cost(environment):
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
         subprocess.run([options.python, "-c", "pass"], env=environment, check=True)
@@ -304,56 +361,66 @@ def start(options):
         pairs = [(cost(injected), cost(os.environ)) for _ in range(200)]
         command = [options.python, "-W", "ignore", "-c", INSTALLING]
         runs = [subprocess.check_output(command, env=injected) for _ in range(5)]
-    added, probe = statistics.median(on - off for on, off in pairs), statistics.median(map(float, runs))
-    bare = statistics.median(off for _, off in pairs)
-    print(f"Python start of {bare * 1e3:.1f} ms: {added * 1e3:+.1f} ms; `import torch`: {probe * 1e3:+.1f} ms")
-    return added < 0.010
+    bare_s = statistics.median(off for _, off in pairs)
+    added_s = statistics.median(on - off for on, off in pairs)
+    hooks_s = statistics.median(map(float, runs))
+    print(f"Python start of {bare_s * 1e3:.1f} ms: {added_s * 1e3:+.1f} ms; `import torch`: {hooks_s * 1e3:+.1f} ms")
+    return added_s < MAX_START_COST_S
 
 
 def supervisor(options):
+    """Measure the supervisor of a healthy job for a minute."""
     with watched(options.python, EIGHT_RANKS) as (process, folder):
         wait_for_output(process, folder, "steady")
         time.sleep(10)
-        used, began = cpu_seconds(process), time.monotonic()
+        cpu_before_s = cpu_seconds(process)
+        began = time.monotonic()
         time.sleep(60)
-        share, memory = (cpu_seconds(process) - used) / (time.monotonic() - began), process.memory_info().rss / 1e6
-    print(f"supervisor of eight ranks: {share:.2%} of a core, {memory:.0f} MB")
-    return share < 0.01 and memory < 60
+        share = (cpu_seconds(process) - cpu_before_s) / (time.monotonic() - began)
+        memory_mb = process.memory_info().rss / 1e6
+    print(f"supervisor of eight ranks: {share:.2%} of a core, {memory_mb:.0f} MB")
+    return share < MAX_SUPERVISOR_SHARE and memory_mb < MAX_SUPERVISOR_MB
+
+
+def usage(supervisor, rank, folder):
+    """Return each resource that might leak, by its label."""
+    sizes = []
+    for file in folder.glob("whyhang*/**/*"):
+        with contextlib.suppress(OSError):
+            sizes.append(file.stat().st_size)
+    return {
+        "supervisor's MB": supervisor.memory_info().rss / 1e6,
+        "supervisor's descriptors": supervisor.num_fds(),
+        "a rank's MB": rank.memory_info().rss / 1e6,
+        "a rank's descriptors": rank.num_fds(),
+        "files": len(sizes),
+        "kB on disk": sum(sizes) / 1e3,
+    }
 
 
 def flat(options):
-    """The highest value in the second tenth of the run, and in the last."""
-    names = (
-        "supervisor's MB",
-        "supervisor's descriptors",
-        "a rank's MB",
-        "a rank's descriptors",
-        "files",
-        "kB on disk",
-    )
+    """Check that nothing grows, by comparing the highest value in the second tenth of the run with that in the last."""
     samples = []
     with watched(options.python, SHORT_EPOCHS) as (process, folder):
         wait_for_output(process, folder, "epoch")
-        rank, end = (
-            psutil.Process(int(next(folder.glob("whyhang-*/*.status")).stem)),
-            time.monotonic() + options.seconds,
-        )
+        status_file = next(folder.glob("whyhang-*/*.status"))
+        rank = psutil.Process(int(status_file.stem))
+        end = time.monotonic() + options.seconds
         while time.monotonic() < end:
-            sizes = []
-            for file in folder.glob("whyhang*/**/*"):
-                with contextlib.suppress(OSError):
-                    sizes.append(file.stat().st_size)
-            usage = [value for one in (process, rank) for value in (one.memory_info().rss / 1e6, one.num_fds())]
-            samples.append((*usage, len(sizes), sum(sizes) / 1e3))
+            samples.append(usage(process, rank, folder))
             time.sleep(0.2)
         workers = 2 * (folder / "output").read_text().count("epoch")
-    tenth, held = len(samples) // 10, True
     print(f"{options.seconds} s with {workers} loader workers:")
-    for name, column in zip(names, zip(*samples, strict=True), strict=True):
-        early, late = max(column[tenth : 2 * tenth]), max(column[-tenth:])
-        print(f"  {name}: {early:.1f}, then {late:.1f}")
-        held &= late <= early * (1.02 if "MB" in name else 1.5)
-    return held
+    tenth = len(samples) // 10
+    is_flat = True
+    for label in samples[0]:
+        early = max(sample[label] for sample in samples[tenth : 2 * tenth])
+        late = max(sample[label] for sample in samples[-tenth:])
+        print(f"  {label}: {early:.1f}, then {late:.1f}")
+        max_growth = MAX_MEMORY_GROWTH if "MB" in label else MAX_OTHER_GROWTH
+        if late > early * max_growth:
+            is_flat = False
+    return is_flat
 
 
 def main():
@@ -366,8 +433,8 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part called {unknown.pop()}")
-    held = [parts[name](options) for name in options.parts]
-    return int(not all(held))
+    within_limits = [parts[name](options) for name in options.parts]
+    return 0 if all(within_limits) else 1
 
 
 if __name__ == "__main__":

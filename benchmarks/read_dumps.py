@@ -50,14 +50,15 @@ def write_dumps(dump: dict, ranks: int, folder: Path) -> None:
         for entry in dump["entries"]
     ]
     waiting = [*entries[:-1], {**entries[-1], "state": "scheduled", "retired": False}]
-    files = [pickled({**dump, "pg_config": config, "entries": own}) for own in (waiting, entries[:-1])]
+    of_a_waiting_rank = pickled({**dump, "pg_config": config, "entries": waiting})
+    of_the_culprit = pickled({**dump, "pg_config": config, "entries": entries[:-1]})
     folder.mkdir()
     for rank in range(ranks):
-        (folder / f"trace_{rank}").write_bytes(files[rank == CULPRIT])
+        (folder / f"trace_{rank}").write_bytes(of_the_culprit if rank == CULPRIT else of_a_waiting_rank)
 
 
 def pickled(dump: dict) -> bytes:
-    """As torch does: protocol 2, remembering only what is used again."""
+    """Pickle a dump as torch does: protocol 2, remembering only what is used again."""
     stream = io.BytesIO()
     pickle.dump(dump, stream, protocol=2)
     return pickletools.optimize(stream.getvalue())
@@ -77,10 +78,17 @@ class Cost(NamedTuple):
         return f"{self}  {self.wall_s / other.wall_s:.1f}x the time, {self.cpu_s / other.cpu_s:.1f}x the CPU"
 
 
+def children_cpu_s() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def measure(command: list, folder: Path) -> Cost:
-    cpu_before = sum(os.times()[2:4])
+    """Run a command, and return what it cost. Its output passes through a file in `folder`."""
+    cpu_before_s = children_cpu_s()
     with (folder / "output").open("w+") as output:
-        started, peak = time.perf_counter(), 0
+        started = time.perf_counter()
+        peak = 0
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
         while True:
             try:
@@ -91,7 +99,7 @@ def measure(command: list, folder: Path) -> Cost:
                 continue
         seconds = time.perf_counter() - started
         output.seek(0)
-        return Cost(seconds, sum(os.times()[2:4]) - cpu_before, peak / 1e6, output.read())
+        return Cost(wall_s=seconds, cpu_s=children_cpu_s() - cpu_before_s, megabytes=peak / 1e6, output=output.read())
 
 
 def explain(dumps: Path) -> Cost:

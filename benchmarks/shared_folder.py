@@ -1,7 +1,7 @@
 """What one node asks of the shared folder, as the number of nodes grows. The kernel does the counting (inotify).
 
 The node is a real `whyhang run` of a real training loop, on torch's `fake` backend, which lets one process be rank 0
-of many. The other nodes are their beat files, rewritten by this script as often as real ones are.
+of many. The other nodes are their heartbeat files, rewritten by this script as often as real ones are.
 """
 
 import argparse
@@ -34,63 +34,88 @@ for step in range(10**9):
     if step == 40:
         open("training", "w").close()
 """
-CLOSE_WRITE, CLOSE_NOWRITE, OVERFLOW, IS_FOLDER = 0x8, 0x10, 0x4000, 0x40000000
+# From inotify(7).
+IN_CLOSE_WRITE = 0x8
+IN_CLOSE_NOWRITE = 0x10
+IN_Q_OVERFLOW = 0x4000
+IN_ISDIR = 0x40000000
+INOTIFY_EVENT = struct.Struct("4xI4xI")  # The mask, and the length of the name that follows.
 
 
-class Counter:
+class AccessCounter:
+    """Counts the listings of a folder, and the reads and writes of its files, except the peers' writes."""
+
     def __init__(self, folder):
         libc = ctypes.CDLL(None)
         self._events = libc.inotify_init1(os.O_NONBLOCK)
-        assert libc.inotify_add_watch(self._events, bytes(folder), CLOSE_WRITE | CLOSE_NOWRITE) >= 0
+        assert libc.inotify_add_watch(self._events, bytes(folder), IN_CLOSE_WRITE | IN_CLOSE_NOWRITE) >= 0
         self.counts = collections.Counter()
 
     def drain(self):
         with contextlib.suppress(BlockingIOError):
             while data := os.read(self._events, 1 << 16):
                 while data:
-                    _, mask, _, size = struct.unpack_from("iIII", data)
-                    name, data = data[16 : 16 + size], data[16 + size :]
-                    assert not mask & OVERFLOW
-                    if mask & CLOSE_NOWRITE:
-                        self.counts["listings" if mask & IS_FOLDER else "reads"] += 1
-                    elif not name.startswith(b"peer"):
-                        self.counts["writes"] += 1
+                    mask, name_size = INOTIFY_EVENT.unpack_from(data)
+                    end = INOTIFY_EVENT.size + name_size
+                    self._count(mask, name=data[INOTIFY_EVENT.size : end])
+                    data = data[end:]
+
+    def _count(self, mask, name):
+        assert not mask & IN_Q_OVERFLOW
+        if mask & IN_CLOSE_NOWRITE:
+            self.counts["listings" if mask & IN_ISDIR else "reads"] += 1
+        elif not name.startswith(b"peer"):
+            self.counts["writes"] += 1
+
+
+class Peers:
+    """The other nodes of the job, each with one rank."""
+
+    def __init__(self, folder, nodes):
+        self._folder = folder
+        self._nodes = nodes
+        self._rounds = 0
+        self._due_at = 0.0
+
+    def write_heartbeats_if_due(self):
+        if time.monotonic() < self._due_at:
+            return
+        self._rounds += 1
+        self._due_at = time.monotonic() + heartbeats.PERIOD_S
+        for rank in range(1, self._nodes):
+            name = f"peer{rank}"
+            beat = heartbeats.Beat(heartbeats.FORMAT, name, NodeRanks(str(rank), self._nodes, True, True), self._rounds)
+            (self._folder / f"{name}{heartbeats.SUFFIX}").write_bytes(msgspec.json.encode(beat))
 
 
 def measure(nodes, window_s):
-    """Accesses in a window of training, and in one of a stall."""
+    """Return the accesses during `window_s` of training, and those during twice as long a stall."""
     with tempfile.TemporaryDirectory() as root:
         shared = Path(root, "runs", "job")
         shared.mkdir(parents=True)
-        counter, rounds, due = Counter(shared), 0, 0.0
+        counter = AccessCounter(shared)
+        peers = Peers(shared, nodes)
 
-        def run_until(condition):
-            nonlocal rounds, due
+        def count_until(condition):
             counter.counts.clear()
             while not condition():
                 assert node.poll() is None, "the job has ended"
-                if time.monotonic() >= due:
-                    rounds, due = rounds + 1, time.monotonic() + heartbeats.PERIOD_S
-                    for rank in range(1, nodes):
-                        beat = heartbeats.Beat(
-                            heartbeats.FORMAT, f"peer{rank}", NodeRanks(str(rank), nodes, True, True), rounds
-                        )
-                        (shared / f"peer{rank}{heartbeats.SUFFIX}").write_bytes(msgspec.json.encode(beat))
+                peers.write_heartbeats_if_due()
                 counter.drain()
                 time.sleep(0.002)
             return dict(counter.counts)
 
-        def window(seconds):
+        def count_for(seconds):
             end = time.monotonic() + seconds
-            return run_until(lambda: time.monotonic() >= end)
+            return count_until(lambda: time.monotonic() >= end)
 
         options = ["--dir", shared.parent, "--run-id", "job", "--", sys.executable, "-c", JOB, str(nodes)]
         node = subprocess.Popen([sys.executable, "-m", "whyhang", "run", *options], cwd=root, stderr=subprocess.DEVNULL)
         try:
-            run_until(Path(root, "training").exists)
-            healthy = window(window_s)
+            count_until(Path(root, "training").exists)
+            healthy = count_for(window_s)
             Path(root, "stall").touch()
-            return healthy, window(2 * window_s)
+            return healthy, count_for(2 * window_s)
         finally:
             node.terminate()
             node.wait()
@@ -110,7 +135,8 @@ def main():
         for state, counts in (("training", healthy), ("stalled", stalled)):
             writes, reads, listings = (counts.get(kind, 0) for kind in ("writes", "reads", "listings"))
             print(f"{nodes:>5}  {state:<8}  {writes:>6}  {reads:>5}  {listings:>8}", flush=True)
-    fewest, most = arguments.nodes[0], arguments.nodes[-1]
+    fewest = arguments.nodes[0]
+    most = arguments.nodes[-1]
     print(f"Training on {most} nodes against {fewest}: {totals[-1] / totals[0]:.2f} times the load")
 
 

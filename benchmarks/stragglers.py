@@ -1,4 +1,4 @@
-"""How right and how dear the search for stragglers is. Usage: stragglers.py [shares|even|cost]... [--jobs N]
+"""Accuracy and cost of the search for stragglers. Usage: stragglers.py [shares|even|cost]... [--jobs N]
 
 The exit status is 1 if a limit is missed.
 """
@@ -20,12 +20,19 @@ from pathlib import Path
 import psutil
 
 from whyhang.collect.paces import SampleHistory
-from whyhang.collect.windows import Member
+from whyhang.collect.windows import SampledRank
 
 JOBS = Path(__file__).parent.parent / "tests" / "stragglers" / "jobs"
 WHYHANG = str(Path(sys.executable).with_name("whyhang"))
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 PLANTED = [("plain", 0.008), ("plain", 0.02), ("plain", 0.05), ("plain", 0.2), ("tenth", 0.03), ("computing", 0.03)]
+"""The kinds of delay of tests/stragglers/jobs/paced.py, each with its length in seconds."""
+MAX_SHARE_ERROR = 0.1
+MAX_SLOWDOWN = 0.02
+EVEN_JOBS = 50
+WINDOW_S = 2
+SECONDS_PER_SAMPLED_SECOND = 61
+"""A long run rests for 60 s after each second that it samples."""
 
 # One rank computes without a pause, and prints the time at which each step ends.
 TIMED = """
@@ -42,24 +49,16 @@ while True:
 
 
 def watch(*arguments):
+    """Run a Python script under whyhang, and return its report and its output."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            WHYHANG,
-            "run",
-            "--dir",
-            folder,
-            "--json",
-            f"{folder}/report",
-            "--",
-            sys.executable,
-            *map(str, arguments),
-        ]
+        report = Path(folder, "report")
+        command = [WHYHANG, "run", "--dir", folder, "--json", report, "--", sys.executable, *map(str, arguments)]
         done = subprocess.run(command, env=ENVIRONMENT | {"TMPDIR": folder}, capture_output=True, text=True, check=True)
-        return json.loads(Path(folder, "report").read_text()), done.stdout + done.stderr
+        return json.loads(report.read_text()), done.stdout + done.stderr
 
 
 def shares(_):
-    """The truth is the late rank's own timing of its delay."""
+    """Compare the share of time that a straggler is said to cost with the late rank's own timing of its delay."""
     errors = []
     for name, delay_s in PLANTED:
         report, output = watch(JOBS / "paced.py", name, 3, 30, delay_s)
@@ -67,45 +66,64 @@ def shares(_):
         found = sum(one["share_of_time"] for one in report["stragglers"] if one["ranks"] == [1])
         print(f"{name}, {delay_s * 1e3:.0f} ms: {truth:.0%} planted, {found:.0%} found")
         errors.append(abs(found - truth))
-    return max(errors) <= 0.1
+    return max(errors) <= MAX_SHARE_ERROR
 
 
 def even(options):
-    """Several at once, so that each has the others to make the machine busy."""
+    """Count the jobs with no straggler in which one is named. Several run at once, to make the machine busy."""
+    seeds = range(options.first, options.first + EVEN_JOBS)
     with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
-        runs = list(pool.map(lambda seed: watch(JOBS / "even.py", seed), range(options.first, options.first + 50)))
-    wrong = [seed for seed, (_, output) in enumerate(runs, options.first) if "the others up" in output]
-    untold = sum(bool(report["gaps"]) for report, _ in runs)
-    print(f"50 even jobs, {options.jobs} at a time: a rank is named in {wrong or 'none'}, and {untold} cannot tell")
+        runs = list(pool.map(lambda seed: watch(JOBS / "even.py", seed), seeds))
+    wrong = [seed for seed, (_, output) in zip(seeds, runs, strict=True) if "the others up" in output]
+    undecided = sum(bool(report["gaps"]) for report, _ in runs)
+    outcome = f"a rank is named in {wrong or 'none'}, and {undecided} cannot tell"
+    print(f"{EVEN_JOBS} even jobs, {options.jobs} at a time: {outcome}")
     return not wrong
 
 
+def own_cpu_s():
+    times = psutil.Process().cpu_times()
+    return times.user + times.system + times.children_user + times.children_system
+
+
 def cost(options):
-    """Spells and rests in random order, in pairs. Each gives the mean of its steps."""
+    """Compare the mean step during a sample window with that during a rest, in pairs of random order."""
     job = subprocess.Popen([sys.executable, "-W", "ignore", "-c", TIMED], env=ENVIRONMENT, stdout=subprocess.PIPE)
-    ends, sample_history, order, ratios = [], SampleHistory([Member(job.pid, 0, 2)], None), random.Random(0), []
+    sample_history = SampleHistory([SampledRank(pid=job.pid, rank=0, world_size=2)], None)
+    step_ends = []
     job.stdout.readline()
-    threading.Thread(target=lambda: ends.extend(map(float, job.stdout)), daemon=True).start()
+    threading.Thread(target=lambda: step_ends.extend(map(float, job.stdout)), daemon=True).start()
 
-    def step_s(sampled):
-        first = len(ends)
-        sample_history.sample(0, threading.Event()) if sampled else time.sleep(2)
-        return (ends[-1] - ends[first]) / (len(ends) - 1 - first)
+    def mean_step_s(sampled):
+        first = len(step_ends)
+        if sampled:
+            sample_history.sample(0, threading.Event())
+        else:
+            time.sleep(WINDOW_S)
+        return (step_ends[-1] - step_ends[first]) / (len(step_ends) - 1 - first)
 
-    used = sum(psutil.Process().cpu_times()[:4])
+    order = random.Random(0)
+    slowdowns = []
+    cpu_before_s = own_cpu_s()
     for _ in range(options.pairs):
-        first = order.random() < 0.5
-        one, two = step_s(first), step_s(not first)
-        ratios.append(one / two - 1 if first else two / one - 1)
-    core = (sum(psutil.Process().cpu_times()[:4]) - used) / (2 * options.pairs)
-    job.kill(), job.wait()
-    reach, ratios, middle = int(0.98 * len(ratios) ** 0.5), sorted(ratios), statistics.median(ratios)
-    low, high = ratios[len(ratios) // 2 - reach], ratios[len(ratios) // 2 + reach]
-    print(
-        f"a step during a spell: {middle:+.2%} (95%: {low:+.2%} to {high:+.2%}); the sampler takes {core:.1%} of a core"
-    )
-    print(f"at one second in 61: {middle / 61:+.3%} a step, and {core / 61:.3%} of a core")
-    return middle < 0.02
+        samples_first = order.random() < 0.5
+        step_s = {sampled: mean_step_s(sampled) for sampled in (samples_first, not samples_first)}
+        slowdowns.append(step_s[True] / step_s[False] - 1)
+    core = (own_cpu_s() - cpu_before_s) / (WINDOW_S * options.pairs)
+    job.kill()
+    job.wait()
+
+    # The 95% interval of a median reaches 0.98 times the root of the count to each side.
+    slowdowns.sort()
+    reach = int(0.98 * len(slowdowns) ** 0.5)
+    low = slowdowns[len(slowdowns) // 2 - reach]
+    high = slowdowns[len(slowdowns) // 2 + reach]
+    median = statistics.median(slowdowns)
+    interval = f"95%: {low:+.2%} to {high:+.2%}"
+    print(f"a step during a sample window: {median:+.2%} ({interval}); the sampler takes {core:.1%} of a core")
+    period = SECONDS_PER_SAMPLED_SECOND
+    print(f"at one second in {period}: {median / period:+.3%} a step, and {core / period:.3%} of a core")
+    return median < MAX_SLOWDOWN
 
 
 def main():
@@ -118,8 +136,8 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part called {unknown.pop()}")
-    held = [parts[name](options) for name in options.parts]
-    return int(not all(held))
+    within_limits = [parts[name](options) for name in options.parts]
+    return 0 if all(within_limits) else 1
 
 
 if __name__ == "__main__":

@@ -14,10 +14,12 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from harness import Box
 from jobs.catalogue import HANGS, Hang
 
-PYTORCH_WAITS_S = 600
+NCCL_TIMEOUT_S = 600
+"""PyTorch's default."""
 
 
 def measure(hang: Hang) -> float:
+    """Return the seconds from when the last rank hung to the report."""
     with tempfile.TemporaryDirectory() as folder:
         box = Box(Path(folder))
         try:
@@ -31,11 +33,18 @@ def measure(hang: Hang) -> float:
 
 
 def main() -> None:
+    names = sys.argv[1:]
     for hang in HANGS:
-        if hang.name in sys.argv or not sys.argv[1:]:
-            seconds, basis = measure(hang), "proof" if hang.proof else " ".join(hang.limits)
-            sooner = f"{PYTORCH_WAITS_S / seconds:.0f}x sooner than NCCL's time-out" if hang.proof else ""
-            print(f"{hang.cause:20} {hang.name:20} {seconds:5.1f} s  {basis:28} {sooner}", flush=True)
+        if names and hang.name not in names:
+            continue
+        seconds = measure(hang)
+        if hang.proof:
+            basis = "proof"
+            sooner = f"{NCCL_TIMEOUT_S / seconds:.0f}x sooner than NCCL's time-out"
+        else:
+            basis = " ".join(hang.limits)
+            sooner = ""
+        print(f"{hang.cause:20} {hang.name:20} {seconds:5.1f} s  {basis:28} {sooner}", flush=True)
 
 
 if __name__ == "__main__":

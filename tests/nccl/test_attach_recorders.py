@@ -31,12 +31,12 @@ class Attached:
         meeting = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
         job = [python, "-m", "torch.distributed.run", "--nproc-per-node", "3", *meeting, str(JOB), *arguments]
         attach = [WHYHANG, "attach", "--patience", "3", *options]
-        script = f"{shlex.join(job)} & until [ -e look ]; do sleep 0.1; done; {shlex.join(attach)} $!; "
+        script = f"{shlex.join(job)} & until [ -e attach-now ]; do sleep 0.1; done; {shlex.join(attach)} $!; "
         script += "echo attached; wait $!"
         machine = MACHINE if "nccl" in arguments else ()
         self.shell = box.start(*machine, "sh", "-c", script, env={"STANDIN_WAIT": "sleep", **(env or {})})
         self.shell.wait_for_text("at step 5", 3)
-        box.write("look", "")
+        box.write("attach-now", "")
         self.shell.wait_for_text("attached")
 
     @property

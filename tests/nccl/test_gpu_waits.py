@@ -140,8 +140,8 @@ def test_a_stuck_kernel_is_told_from_a_dead_link_by_what_has_begun(starts, cause
 
 def test_two_groups_in_opposite_orders_are_a_cycle_though_the_lines_differ():
     usual = rank_at(SYNC, ("0", "all_reduce", 17), ("1", "all_reduce", 19))
-    odd = rank_at(SYNC, ("1", "all_reduce", 16), ("0", "all_reduce", 17))
-    assert answer(on_gpus(usual, usual, odd)) == ("hung", "group_cycle", (2,))
+    outlier = rank_at(SYNC, ("1", "all_reduce", 16), ("0", "all_reduce", 17))
+    assert answer(on_gpus(usual, usual, outlier)) == ("hung", "group_cycle", (2,))
 
 
 def test_a_call_that_is_skipped_before_another_groups_is_still_a_mismatch():

@@ -1,4 +1,4 @@
-"""A group is one world, one life, its members and one backend. Records that share only a name are never compared."""
+"""A group is one world, one generation, its members and one backend. Records that only share a name stay apart."""
 
 import pickle
 
@@ -33,7 +33,7 @@ def gist(evidence):
     return diagnosis.verdict, [(finding.cause, finding.culprit_ranks) for finding in diagnosis.findings]
 
 
-def two_lives(calls_in_the_second):
+def two_generations(calls_in_the_second):
     first = recorded({"0": range(3), "1": range(3)}, *[("0", "all_reduce", 8, True)] * 5, ("1", "broadcast", 1, True))
     first.begin_again({"0": range(3)})
     for _ in range(calls_in_the_second):
@@ -41,20 +41,20 @@ def two_lives(calls_in_the_second):
     return first
 
 
-def test_only_the_latest_life_of_each_name_is_read():
-    history = read_history(two_lives(1).dump(), 0)
+def test_only_the_latest_generation_of_each_name_is_read():
+    history = read_history(two_generations(1).dump(), 0)
     assert [(log.name, log.issued, log.completed) for log in history.groups] == [("0", 1, 0)]
     assert [call.op for call in history.calls] == ["barrier"]
 
 
 def test_a_rank_that_has_made_no_call_since_it_joined_again_shows_no_count():
-    recorder = two_lives(0)
+    recorder = two_generations(0)
     history = read_history(recorder.dump(), 0, since=recorder.entries[-1]["time_created_ns"] / 1e9 + 1)
     assert [log.issued for log in history.groups] == [None]
 
 
-def test_dumps_of_different_lives_are_not_compared(tmp_path):
-    dumps = {rank: two_lives(rank != 1).dump() for rank in range(3)}
+def test_dumps_of_different_generations_are_not_compared(tmp_path):
+    dumps = {rank: two_generations(rank != 1).dump() for rank in range(3)}
     assert gist(read_dumps([write_dumps(dumps, tmp_path)])) == ("hung", [("rank_stuck", (1,))])
 
 
@@ -64,14 +64,14 @@ def by_probe(op, generation=1, finished=0):
     return History("probe", (call,), (log,), () if finished else (Pending("0", call, 1),), generation=generation)
 
 
-def test_a_rank_that_is_still_in_its_first_life_is_slow_and_no_mismatch():
+def test_a_rank_that_is_still_in_its_first_generation_is_slow_and_no_mismatch():
     again = Rendezvous(joined=True, came_at=200.0, joined_at=201.0)
     ranks = [replace(waiting_in("barrier", by_probe("barrier", 2)), rendezvous=again)] * 2
     behind = Process(threads=(WORKS,), history=by_probe("broadcast", 1, 1), rendezvous=replace(again, joined_at=5.0))
     assert gist(job_of(*ranks, behind)) == ("slow", [("busy_loop", (2,))])
 
 
-def test_a_rank_that_replaces_another_is_of_the_same_life():
+def test_a_rank_that_replaces_another_is_of_the_same_generation():
     again = Rendezvous(joined=True, came_at=200.0, joined_at=201.0)
     ranks = [
         waiting_in(op, by_probe(op, generation))

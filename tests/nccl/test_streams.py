@@ -34,7 +34,7 @@ def gist(diagnosis):
     return diagnosis.verdict, first.cause, first.culprit_ranks
 
 
-def test_a_receive_posted_early_does_not_hide_the_rank_at_the_bottom(tmp_path):
+def test_a_receive_posted_early_does_not_hide_the_root_cause(tmp_path):
     groups = {"0": range(3), "1": (0, 1), "2": (0, 2)}
     zero, one, two = (Recorder({n: ranks for n, ranks in groups.items() if rank in ranks}) for rank in range(3))
     for recorder in (zero, one, two):
@@ -54,7 +54,7 @@ def test_ranks_that_all_send_first_are_all_in_the_cycle(tmp_path):
     assert gist(explained(recorders, tmp_path)) == ("hung", "group_cycle", (0, 1, 2))
 
 
-def test_two_groups_entered_in_opposite_orders_name_the_odd_rank(tmp_path):
+def test_two_groups_entered_in_opposite_orders_name_the_rank_that_differs(tmp_path):
     recorders = [Recorder({"0": range(4), "1": range(4)}) for _ in range(4)]
     for rank, recorder in enumerate(recorders):
         for group in "10" if rank == 2 else "01":
