@@ -83,7 +83,7 @@ def hostile() -> int:
     from logs.cases import CASES
 
     from whyhang.model.errors import InputError
-    from whyhang.readers.logs import PARSERS
+    from whyhang.readers.logs import make_parsers
 
     def seconds(text: str) -> float:
         start = time.process_time()
@@ -93,7 +93,7 @@ def hostile() -> int:
 
     rng = random.Random(0)
     texts = [case.text for case in CASES.values()]
-    cues = "\n".join(cue for parser in PARSERS for cue in parser.cues) + "\n"
+    cues = "\n".join(cue for parser in make_parsers() for cue in sorted(parser.cues)) + "\n"
     lines = sorted({line for text in texts for line in text.splitlines() if line})
     units = [*" 1a.[(-:>", "1, ", "1:", "1: ", "a.", " \n", "Error:", "Process 1: ", "rank 1 "]
     for line in rng.sample(lines, 150):

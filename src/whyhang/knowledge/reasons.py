@@ -13,8 +13,7 @@ from whyhang.knowledge.words import Words
 from whyhang.model import Error
 
 NO_KNOWN_REASON = "died"
-CUDA_ERROR = errors._CUDA_ERROR
-LOADER_DIED = errors.LOADER_DIED_MESSAGE
+
 _MORE_SHM = "Give it more shared memory (`df -h /dev/shm`): --shm-size or --ipc=host in Docker. Or lower num_workers."
 _SET_DEVICE = "If they are this job's ranks, call torch.cuda.set_device(local_rank) first, and load with map_location."
 

@@ -221,6 +221,8 @@ ALLOCATION_FAILED = EventType(
             cues=("failed with OOM",),
         ),
     ),
+    warns_in_passing=True,
+    outlived_by_any_bar=True,
     count_repeats=True,
     words=Words(
         summary=(

@@ -3,6 +3,8 @@
 from whyhang.knowledge.events import EventType, FailureEventType, SignalType, Tier
 from whyhang.knowledge.words import Words
 
+REPORT_CUES = ("Ranks Status Errors", "managed by process", "managing GPU", "collective_counts", "Missing communicator")
+"""Phrases by which a pasted report is found in a log."""
 _FIELDS = ("comm", "size", "comm_rank", "gpu")
 """What is known of the rank that an event is about. `comm_rank` counts within the communicator."""
 

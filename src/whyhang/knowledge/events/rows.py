@@ -129,6 +129,8 @@ class EventType(Row):
     """The job does not get past it. Progress after it is only a buffer that was flushed late."""
     survivable: bool = False
     """Some steps of progress after it, or a good end, cancel it."""
+    warns_in_passing: bool = False
+    """Some steps of progress cancel it, but a good end does not, and no report says that the job went on."""
     of_start_up: bool = False
     """Any later proof that the job has started cancels it."""
     only_at_the_end: bool = False

@@ -1,63 +1,115 @@
-"""Which sightings are kept, so that memory is bounded and a long log has the answer of a short one."""
+"""Which matches are kept, so that memory is bounded and a long log has the answer of a short one."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from whyhang.knowledge.events import EventType
+from whyhang.knowledge.events.engines import FOLDED
+from whyhang.knowledge.events.errors import ERROR
 from whyhang.model import Gap
 from whyhang.readers.logs.parser import LogMatch
 
 MAX_OF_A_KIND = 20_000
+"""Enough distinct matches for one from each of 16,384 ranks."""
 MAX_OF_AN_ENDING = 100_000
+"""The limit for kinds that end a rank: enough for several from each of 16,384 ranks."""
 _FIRST_KEPT = 1000
-_RECENT_PROGRESS = 200
-_ROUTINE = ("progress", "bar", "finished", "done")
-_ENDINGS = frozenset({"timeout", "counters", "dump_signal", "gloo_timeout", "peer_gone", "exit", "stopped", "error"})
-_COUNTED = ("gloo_timeout", "peer_gone", "error", "allocation_failed")
-"""Unlabelled ranks write the very same line, and so does the allocator's second try."""
+"""So many of the earliest matches are never pushed out, since the first failure may explain the others."""
+_MAX_ROUTINE_IN_A_FILE = 200
+"""Only the latest progress matters."""
 
 
-class LogMatches:
-    """The latest of each distinct statement. Past a limit, the first and the last of a kind are kept."""
+class _Category(NamedTuple):
+    """Matches push out only those of their own category."""
+
+    kind: EventType
+    file: str | None = None
+    """Set for routine lines, which are limited file by file."""
+    is_lesser: bool = False
+    """Caught errors and repeated time-outs must not push out those that ended a rank."""
+
+    @property
+    def ends_a_rank(self) -> bool:
+        return self.kind.ends_a_rank and not self.is_lesser
+
+    @property
+    def limit(self) -> int:
+        if self.kind.routine:
+            return _MAX_ROUTINE_IN_A_FILE
+        return MAX_OF_AN_ENDING if self.ends_a_rank else MAX_OF_A_KIND
+
+
+@dataclass(slots=True)
+class _Kept:
+    """The matches of one category, each under what makes it distinct."""
+
+    first: dict[object, LogMatch] = field(default_factory=dict)
+    last: OrderedDict[object, LogMatch] = field(default_factory=OrderedDict)
+
+
+class KeptMatches:
+    """The latest match of each distinct statement. Past a limit, the first and the last of a kind are kept."""
 
     def __init__(self) -> None:
-        self._first: dict[str, dict[object, LogMatch]] = defaultdict(dict)
-        self._last: dict[str, OrderedDict[object, LogMatch]] = defaultdict(OrderedDict)
-        self._dropped: dict[str, LogMatch] = {}
+        self._kept: dict[_Category, _Kept] = defaultdict(_Kept)
+        self._last_dropped: dict[_Category, LogMatch] = {}
 
-    def add(self, log_matches: Iterable[LogMatch]) -> None:
-        for seen in log_matches:
-            shelf, limit = _shelf(seen)
-            first, last = self._first[shelf], self._last[shelf]
-            key = (seen.origin, seen.stack, *([seen.values["type"]] if _is_caught(seen) else seen.values.items()))
-            earlier = first.pop(key, None) or last.pop(key, None)
-            if earlier and seen.kind in _COUNTED:
-                seen.values["times"] = str((earlier.number("times") or 1) + 1)
-            (first if len(first) < _FIRST_KEPT and seen.kind not in _ROUTINE else last)[key] = seen
-            if len(first) + len(last) > limit:
-                self._dropped[shelf] = last.popitem(last=False)[1]
+    def add(self, matches: Iterable[LogMatch]) -> None:
+        for match in matches:
+            self._add(match)
+
+    def _add(self, match: LogMatch) -> None:
+        category = _category_of(match)
+        kept = self._kept[category]
+        statement = _statement_of(match)
+
+        earlier = kept.first.pop(statement, None) or kept.last.pop(statement, None)
+        if earlier and match.kind.count_repeats:
+            earlier_times = earlier.number("times") or 1
+            match.values["times"] = str(earlier_times + 1)
+
+        if len(kept.first) < _FIRST_KEPT and not match.kind.routine:
+            kept.first[statement] = match
+        else:
+            kept.last[statement] = match
+
+        if len(kept.first) + len(kept.last) > category.limit:
+            _, oldest = kept.last.popitem(last=False)
+            self._last_dropped[category] = oldest
 
     def __iter__(self) -> Iterator[LogMatch]:
-        for kept in (*self._first.values(), *self._last.values()):
-            yield from kept.values()
-        for shelf, seen in self._dropped.items():
-            if shelf in _ENDINGS:  # A rank that seems silent may not have been.
-                yield LogMatch("folded", {"limit": str(MAX_OF_AN_ENDING)}, seen.origin, seen.quote, seen.order)
+        for kept in self._kept.values():
+            yield from kept.first.values()
+        for kept in self._kept.values():
+            yield from kept.last.values()
+        for category, dropped in self._last_dropped.items():
+            if category.ends_a_rank:  # A rank that seems silent may not have been.
+                yield dropped.in_its_place(FOLDED, {"limit": str(MAX_OF_AN_ENDING)})
 
     def gaps(self) -> list[Gap]:
-        why = f"of over {MAX_OF_A_KIND:,} distinct lines of a kind, only the first and the last are kept"
-        dropped = [seen.quote for seen in self._dropped.values() if seen.kind not in _ROUTINE]
-        remedy = "Pass the log of the last attempt alone."
-        return [Gap(f"some lines up to {quote.file}:{quote.line}", why, remedy) for quote in dropped[:1]]
+        """Return one gap if any lines were dropped that are not routine."""
+        for dropped in self._last_dropped.values():
+            if not dropped.kind.routine:
+                what = f"some lines up to {dropped.quote.file}:{dropped.quote.line}"
+                why = f"of over {MAX_OF_A_KIND:,} distinct lines of a kind, only the first and the last are kept"
+                return [Gap(what, why, "Pass the log of the last attempt alone.")]
+        return []
 
 
-def _is_caught(seen: LogMatch) -> bool:
-    return seen.kind == "error" and seen.role == "own" and bool(seen.stack) and "uncaught" not in seen.values
+def _category_of(match: LogMatch) -> _Category:
+    if match.kind.routine:
+        return _Category(match.kind, file=match.quote.file)
+    return _Category(match.kind, is_lesser="repeat" in match.values or _may_be_caught(match))
 
 
-def _shelf(seen: LogMatch) -> tuple[str, int]:
-    """Lines push out only those on their own shelf."""
-    if seen.kind in _ROUTINE:
-        return f"{seen.kind} {seen.quote.file}", _RECENT_PROGRESS
-    if "repeat" in seen.values or (seen.role == "own" and "uncaught" not in seen.values):
-        return f"lesser {seen.kind}", MAX_OF_A_KIND
-    return seen.kind, MAX_OF_AN_ENDING if seen.kind in _ENDINGS else MAX_OF_A_KIND
+def _statement_of(match: LogMatch) -> object:
+    """Return what tells a match from a repetition. Caught errors of one type and place are one, whatever they say."""
+    if match.kind is ERROR and match.stack and _may_be_caught(match):
+        return match.origin, match.stack, match.values["type"]
+    return match.origin, match.stack, *match.values.items()
+
+
+def _may_be_caught(match: LogMatch) -> bool:
+    return match.role == "own" and "uncaught" not in match.values

@@ -2,208 +2,197 @@
 
 import math
 import re
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from whyhang.knowledge.events import EventType, LinePattern, Source
+from whyhang.knowledge.events.nccl import COMM, NCCL_CUDA, NCCL_LAST
 from whyhang.model import Evidence, Gap
 from whyhang.model.text import as_text
-from whyhang.readers.logs.call_lines import MAX_COMMUNICATORS, OPERATIONS, RECENT_CALLS, CallLines, Run, call_entry
-from whyhang.readers.logs.lines import LIKELY_START, LineOrigin, split_lines
-from whyhang.readers.logs.parser import LogMatch, LogParser, Passage, rule
-
-_REASON = r"(?P<reason>[A-Z][a-z]{1,20}(?:\x20[a-z]{1,20}\b){0,4})"
-_PEER = r"(?P<peer>[\w.:%-]{1,80})"
-_HARMLESS = r"libibverbs|[Pp]lugin|libnccl-|No device found|dlvsym|closed by localRank|NET/OFI|NUMA auto|Missing"
-# From aws-ofi-nccl 1.4 to 1.21. After its other warnings, NCCL goes on with another network.
-_OFI_FAILS = (
-    r"(?:Request|Remote write)[^\n]{0,80}completed with error|Couldn't (?:open|allocate|enable|bind|register)"
-    r"|Unable to (?:insert|register|post|issue|send|bind|allocate|retrieve completion)"
+from whyhang.readers.logs.call_lines import (
+    MAX_COMMUNICATORS,
+    OPERATIONS,
+    CallLines,
+    CallRun,
+    RecentCalls,
+    call_entry,
+    new_recent_calls,
 )
-_ALSO_AT_INFO = ("nccl_verbs", "nccl_nvls", "nccl_cuda")
-"""Failures that NCCL reports at INFO where it goes on, and at WARN where it gives up.
+from whyhang.readers.logs.labels import LIKELY_START, LineOrigin
+from whyhang.readers.logs.lines import split_lines
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage
 
-It retries ibv_modify_qp from 2.24.3 (`ibvwrap.cc`), goes on without NVLS in 2.27.3 to 2.28.9 (`nvls.cc`), and ignores
-some CUDA errors (`CUDACHECKIGNORE` in `checks.h`).
-"""
+_CALL = EventType(
+    name="call",
+    patterns=(
+        LinePattern(
+            Source.NCCL,
+            rf"INFO (?P<op>{OPERATIONS}): opCount (?P<number>[0-9a-f]{{1,16}}) "
+            r"sendbuff[^:]{1,100}?count <count> datatype <datatype> op \d{1,10} root \d{1,6} "
+            r"comm (?P<comm>0x[0-9a-f]{1,16})(?: \[nranks=<size>)?",
+            cues=("opCount",),
+        ),
+    ),
+)
 _LEVEL = re.compile(r"NCCL\s{0,9}(INFO|WARN)")
 _GOES_ON = re.compile(r"Proceeding\s{0,9}without|,\s{0,9}retrying\s{0,9}\d")
 _MESSAGE_CHARACTERS = 400
+"""How far around a failure its level, and words that it goes on, are sought."""
+_MAX_REASON_CHARACTERS = 200
+"""A bound that keeps a report readable."""
 
 
 @dataclass
 class _Communicator:
+    """What the lines so far say of one process's communicator."""
+
     last: LogMatch
+    """The line to quote: its last call, or else its last change of state."""
     values: dict[str, str] = field(default_factory=dict)
     issued: int = 0
     counted: bool = True
-    recent: deque[tuple[bytes, int]] = field(default_factory=lambda: deque(maxlen=RECENT_CALLS))
+    """Whether opCount has risen by one with each call."""
+    recent: RecentCalls = field(default_factory=new_recent_calls)
 
-    def add(self, run: Run, last: LogMatch) -> None:
-        if not self.issued and "from_start" not in self.values:
-            self.issued = run.first_number
-            self.values |= {"size": last.values["size"]} if "size" in last.values else {}
-        self.counted = self.counted and run.counted and run.first_number == self.issued
-        self.last, self.issued = last, self.issued + run.calls
+    def add_calls(self, run: CallRun, last_call: LogMatch) -> None:
+        if not self.issued and "from_start" not in self.values:  # The log begins in the middle of the job.
+            self.issued = run.first_op_count
+            if "size" in last_call.values:
+                self.values["size"] = last_call.values["size"]
+        if not run.counted or run.first_op_count != self.issued:
+            self.counted = False
+        self.last = last_call
+        self.issued += run.calls
         self.recent.extend(run.recent)
 
+    def add_line(self, match: LogMatch) -> None:
+        """Take in a line that describes the communicator, or says that it starts or ends."""
+        state = match.values.pop("state", "").replace(" ", "").lower()
+        if state:
+            self.values["state"] = state
+            if state.startswith("init"):
+                self.issued = 0
+                self.values["from_start"] = "yes"
+                self.recent.clear()
+            if not self.recent:
+                self.last = match
+        self.values.update(match.values)
 
-class Nccl(LogParser):
-    cues = ("opCount", "rank nranks", "Init COMPLETE", "via P2P/IPC", "via P2P/CUMEM", "via P2P/direct",
-            "via SHM", "via direct", "via NET", "Bootstrap Using",
-            "Socket Using", "NET Using", "retrying", "NCCL WARN", "CCL version", "NCCL error", "Last error",
-            "ncclSystemError", "Got completion", "NET/OFI", "Duplicate GPU", "RLIMIT_MEMLOCK")  # fmt: skip
-    rules = (
-        rule(
-            "comm",
-            r"comm (?P<comm>0x[0-9a-f]{1,16}) rank <member> nr[a-z]{3,5} <size>(?: cudaDev \d{1,3}"
-            r"(?: nvmlDev \d{1,3})?(?: busId (?P<bus>[0-9a-f]{1,12}))?"
-            r"(?:(?:[^-]|-\d){0,120}?commId (?P<id>0x[0-9a-f]{1,16}))?(?:[^-]|-\d){0,160}"
-            r"- (?P<state>Init START|Init COMPLETE|Destroy COMPLETE|Abort COMPLETE))?",
-        ),
-        rule(
-            "call",
-            rf"INFO (?P<op>{OPERATIONS}): "
-            r"opCount (?P<number>[0-9a-f]{1,16}) "
-            r"sendbuff[^:]{1,100}?count <count> datatype <datatype> op \d{1,10} root \d{1,6} "
-            r"comm (?P<comm>0x[0-9a-f]{1,16})(?: \[nranks=<size>)?",
-        ),
-        rule("link", r"via (?P<via>P2P|SHM|direct shared memory|NET/IB|NET/Socket)"),
-        rule("link", r"INFO (?:Bootstrap|NET/Socket|NET) : Using"),
-        rule("version", r"[NR]CCL version (?:: )?(?P<nccl>\d{1,2}\.\d{1,3}\.\d{1,3})"),
-        rule(
-            "ib_completion",
-            rf"Got completion (?:from peer {_PEER}(?:<\d{{1,5}}>)? )?with (?:error |status=\D{{0,30}})<code>",
-        ),
-        rule(
-            "ib_event",
-            r"Got (?:non-fatal )?async (?:error )?event[^:]{0,40}: (?P<what>port error|[\w\s]{0,20}catastrophic error"
-            r"|[\w\s]{0,20}fatal)",
-        ),
-        # NCCL 2.23 on. An error of a queue can follow a peer's, so only the device's own points at this host.
-        rule("ib_event", r"async (?P<what>fatal event): "),
-        rule("ib_queue", r"async fatal event on (?:CQ|QP)"),
-        rule("nccl_connect", rf"[Cc]onnect to {_PEER}<\d{{1,5}}> failed : {_REASON}"),
-        rule("nccl_connect", rf"[Cc]onnect (?:to {_PEER}<\d{{1,5}}> )?returned {_REASON}, exceeded"),
-        rule("nccl_connect", rf"Connect to {_PEER}<\d{{1,5}}> returned \d{{1,3}}\({_REASON}"),
-        rule("nccl_connect", rf"Call to connect (?:timeout|failed) : {_REASON}"),
-        rule("nccl_retry", rf"connect (?:to {_PEER}<\d{{1,5}}> )?returned {_REASON}, retrying"),
-        rule("nccl_rank_twice", r"ranks has already checked in"),
-        rule("nccl_warning", rf"NCCL WARN(?![^\n]{{0,80}}(?:{_HARMLESS}))"),
-        rule("nccl_interface", r"no socket interface found"),
-        rule(
-            "nccl_shm", r"posix_fallocate failed|Error while creating shared memory segment|failed to extend /dev/shm"
-        ),
-        rule("nccl_memlock", r"Call to ibv_(?:reg_mr|create_qp|create_cq)\w{0,8} failed"),
-        rule("nccl_verbs", r"Call to ibv_modify_qp failed"),
-        rule("nccl_duplicate", r"Duplicate GPU detected|Multiple [Rr]anks (?:detected|are) using the same GPU"),
-        rule("nccl_shm_missing", r"Error while attaching to shared memory segment"),
-        rule("nccl_nvls", r"Failed to bind NVLink SHARP"),
-        rule("nccl_mismatch", r"Mismatched collective detected|collective mismatch error|[Mm]essage truncated : rec"),
-        rule("nccl_fabric", rf"NET/OFI (?:{_OFI_FAILS})"),
-        rule("nccl_ipc", r"(?:hip|cuda)Ipc(?:Get|Open)MemHandle failed|failed to open CUDA IPC handle"),
-        rule("nccl_cuda", r"(?:Cuda|HIP) failure:? (?:\d{1,4} )?'(?P<reason>[^']{1,80})'"),
-        rule("nccl_cuda", r"Failed to CUDA (?:[cm]alloc|host alloc)"),
-        rule("rccl_setting", r'Missing "(?P<setting>iommu=pt|HSA_\w{1,40}=1)"'),
-        rule("memlock_low", r"RLIMIT_MEMLOCK is <limit> bytes"),
-        rule("nccl_last", r"Last error:"),
-        rule("peer_gone", rf"Connection closed by remote peer {_PEER}"),
-        rule("peer_gone", r"remote process exited or there was a network error|Call to recv[^\n]{0,80}reset by peer"),
-        rule("peer_gone", rf"Call to (?:recv from|send to) {_PEER}<\d{{1,5}}> failed"),
-    )
+    def close(self) -> LogMatch:
+        """Return the one match that stands for all its lines."""
+        if self.recent:
+            self.values["issued"] = str(self.issued)
+            self.values["recent"] = " ".join(f"{as_text(call)}:{line}" for call, line in self.recent)
+            self.recent.clear()
+            if self.counted and self.issued > 1:
+                self.values["counted"] = "yes"
+        return self.last.in_its_place(COMM, self.values)
 
-    def __init__(self) -> None:
+
+class NcclParser(LogParser):
+    """Joins the lines of each communicator, and drops the failures after which NCCL went on."""
+
+    parts = (_CALL,)
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._call_rules = [rule for rule in self.rules if rule.kind is _CALL]
         self._communicators: OrderedDict[tuple[LineOrigin, str], _Communicator] = OrderedDict()
-        self._sifted: dict[LineOrigin, CallLines] = {}
+        """The communicators by writer and address, the one that has been quiet for longest first."""
+        self._has_forgotten_some = False
+        self._sifted = CallLines()
+        self._sifted_file = LineOrigin("")
         self._order = 0
-        self._has_dropped = False
 
-    def sift(self, block: bytes, line: int, unlabelled: LineOrigin) -> bytes:
-        if unlabelled not in self._sifted:
-            self._catch_up("", math.inf)
-            self._sifted = {unlabelled: CallLines()}
-        return self._sifted[unlabelled].sift(block, line)
+    def sift(self, block: bytes, first_line: int, unlabelled: LineOrigin) -> bytes:
+        if unlabelled != self._sifted_file:
+            self._add_sifted_calls()
+            self._sifted = CallLines()
+            self._sifted_file = unlabelled
+        return self._sifted.sift(block, first_line)
 
     def read(self, passage: Passage) -> Iterator[LogMatch]:
-        for seen in passage.find(self.rules):
-            self._order = seen.order
-            if seen.kind in _ALSO_AT_INFO and _is_survived(passage, seen):
+        for match in passage.find(self.rules):
+            self._order = match.order
+            if match.kind.also_at_info and _is_survived(passage, match):
                 continue
-            if seen.kind in ("comm", "call"):
-                self._catch_up(seen.quote.file, seen.quote.line)
-                self._note(seen)
-            elif seen.kind == "nccl_last":
-                yield from _last_error(passage, seen)
-            elif seen.kind == "nccl_cuda":  # It gives no reason where an allocation fails.
-                seen.values["message"] = f"CUDA error: {seen.values.setdefault('reason', 'out of memory')}"
-                yield seen
+            if match.kind in (COMM, _CALL):
+                self._add_to_its_communicator(match)
+            elif match.kind is NCCL_LAST:
+                yield from _last_error(passage, match)
             else:
-                seen.origin = LineOrigin(seen.origin.file) if seen.kind in ("link", "version") else seen.origin
-                yield seen
+                if match.kind is NCCL_CUDA:
+                    # NCCL gives no reason where an allocation fails.
+                    reason = match.values.setdefault("reason", "out of memory")
+                    match.values["message"] = f"CUDA error: {reason}"
+                if match.kind.same_on_every_rank:
+                    match.origin = LineOrigin(match.origin.file)
+                yield match
 
-    def _catch_up(self, file: str, line: float) -> None:
-        """With the calls that were sifted out before this line."""
-        for unlabelled, sifted in self._sifted.items():
-            for run in sifted.runs_before(line if file == unlabelled.file else math.inf):
-                text = as_text(run.last[0].rpartition(b"\n")[2] + run.last[1])
-                lines = list(split_lines(text, run.recent[-1][1], unlabelled))
-                for seen in Passage(lines, len(lines), self._order).find(self.rules):
-                    if seen.kind == "call":
-                        self._communicator(seen).add(run, seen)
+    def finish(self) -> Iterator[LogMatch]:
+        self._add_sifted_calls()
+        for communicator in self._communicators.values():
+            yield communicator.close()
 
-    def _communicator(self, seen: LogMatch) -> _Communicator:
-        """Past the limit, the one that has been quiet for longest is forgotten."""
-        key = (seen.origin, seen.values["comm"])
-        comm = self._communicators.setdefault(key, _Communicator(seen))
+    def amend(self, evidence: Evidence) -> Evidence:
+        if not self._has_forgotten_some:
+            return evidence
+        gap = Gap("NCCL's early lines", f"only the last {MAX_COMMUNICATORS:,} communicators are kept")
+        return replace(evidence, gaps=(*evidence.gaps, gap))
+
+    def _add_to_its_communicator(self, match: LogMatch) -> None:
+        if match.quote.file == self._sifted_file.file:
+            self._add_sifted_calls(before_line=match.quote.line)
+        else:
+            self._add_sifted_calls()
+        communicator = self._communicator_of(match)
+        if match.kind is _CALL:
+            communicator.add_calls(_run_of_one(match), match)
+        else:
+            communicator.add_line(match)
+
+    def _add_sifted_calls(self, before_line: float = math.inf) -> None:
+        """Give the communicators the calls that were taken out of the log. Only each run's last line is parsed."""
+        for run in self._sifted.take_runs_before(before_line):
+            labels = run.before_last.rpartition(b"\n")[2]
+            _, line_number = run.recent[-1]
+            lines = list(split_lines(as_text(labels + run.last), line_number, self._sifted_file))
+            for call in Passage(lines, len(lines), self._order).find(self._call_rules):
+                self._communicator_of(call).add_calls(run, call)
+
+    def _communicator_of(self, match: LogMatch) -> _Communicator:
+        """Return the communicator of a line. Past the limit, the one that has been quiet for longest is forgotten."""
+        key = (match.origin, match.values["comm"])
+        communicator = self._communicators.setdefault(key, _Communicator(match))
         self._communicators.move_to_end(key)
         if len(self._communicators) > MAX_COMMUNICATORS:
             self._communicators.popitem(last=False)
-            self._has_dropped = True
-        return comm
+            self._has_forgotten_some = True
+        return communicator
 
-    def _note(self, seen: LogMatch) -> None:
-        comm, values = self._communicator(seen), seen.values
-        if seen.kind == "call":
-            call = call_entry(*(values[name].encode() for name in ("op", "count", "datatype")))
-            comm.add(Run(int(values["number"].replace(" ", ""), 16), 1, recent=deque([(call, seen.quote.line)])), seen)
-            return
-        if state := values.pop("state", "").replace(" ", "").lower():
-            comm.values["state"] = state
-        if state.startswith("init"):
-            comm.issued, comm.values["from_start"] = 0, "yes"
-            comm.recent.clear()
-        if state and not comm.recent:
-            comm.last = seen
-        comm.values |= values
 
-    def finish(self) -> Iterator[LogMatch]:
-        self._catch_up("", math.inf)
-        for comm in self._communicators.values():
-            if comm.recent:
-                recent = " ".join(f"{as_text(call)}:{line}" for call, line in comm.recent)
-                comm.values |= {"issued": str(comm.issued), "recent": recent}
-                comm.recent.clear()
-                comm.values |= {"counted": "yes"} if comm.counted and comm.issued > 1 else {}
-            yield LogMatch("comm", comm.values, comm.last.origin, comm.last.quote, comm.last.order)
-
-    def amend(self, evidence: Evidence) -> Evidence:
-        gap = Gap("NCCL's early lines", f"only the last {MAX_COMMUNICATORS:,} communicators are kept")
-        return replace(evidence, gaps=(*evidence.gaps, *[gap] * self._has_dropped))
+def _run_of_one(call: LogMatch) -> CallRun:
+    values = call.values
+    run = CallRun(first_op_count=int(values["number"], 16), calls=1)
+    entry = call_entry(values["op"].encode(), values["count"].encode(), values["datatype"].encode())
+    run.recent.append((entry, call.quote.line))
+    return run
 
 
 def _is_survived(passage: Passage, failure: LogMatch) -> bool:
-    """Whether NCCL went on after it. Torch's "Last error" repeats a warning without its level."""
-    before, after = passage.around(failure, _MESSAGE_CHARACTERS, _MESSAGE_CHARACTERS)
-    if levels := _LEVEL.findall(before):
+    """Whether NCCL went on after a failure. Torch's "Last error" repeats a warning without its level."""
+    levels = _LEVEL.findall(passage.line_up_to(failure, _MESSAGE_CHARACTERS))
+    if levels:
         return bool(levels[-1] == "INFO")
-    return bool(_GOES_ON.search(after))
+    return bool(_GOES_ON.search(passage.rest_of_message(failure, _MESSAGE_CHARACTERS)))
 
 
 def _last_error(passage: Passage, heading: LogMatch) -> Iterator[LogMatch]:
-    """Torch prints NCCL's latest warning under this heading, or nothing."""
-    start, end = passage.after(heading)
-    text = passage.text[start:end]
+    """Yield NCCL's latest warning, if torch printed one under this heading."""
+    span = passage.next_message(heading)
+    text = passage.text[span.start : span.end]
     if text and not LIKELY_START.match(text):
-        yield passage.log_match("nccl_last", {"reason": text[:200]}, start, end)
+        yield passage.match_at(span, NCCL_LAST, {"reason": text[:_MAX_REASON_CHARACTERS]})

@@ -1,37 +1,61 @@
-"""Reports of NCCL's RAS service, among other text."""
+"""Reports of NCCL's RAS service, among other text. `readers/ras.py` parses them."""
 
 from collections.abc import Iterator
 
+from whyhang.knowledge.events import Source
+from whyhang.knowledge.events.catalog import EVENT_TYPES
+from whyhang.knowledge.events.ras import REPORT_CUES
 from whyhang.readers import ras
-from whyhang.readers.logs.lines import LineOrigin
-from whyhang.readers.logs.parser import LogMatch, LogParser, Passage
+from whyhang.readers.logs.labels import LineOrigin
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage, Span
+
+_MAX_HELD_CHARACTERS = 16 << 20
+"""A bound on the memory for one report."""
+_REPORT_STARTS = ("Job summary", '"nccl_version"')
+"""How a report begins, as text and as JSON."""
 
 
-class Ras(LogParser):
-    cues = ("Ranks Status Errors", "managed by process", "managing GPU", "collective_counts", "Missing communicator")
-    _MAX_CHARACTERS = 16 << 20
+class RasParser(LogParser):
+    """Joins consecutive passages: a report of thousands of ranks spans several, and must be compared as one."""
 
-    def __init__(self) -> None:
-        self._passages: list[Passage] = []
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self.cues.update(REPORT_CUES)
+        self._held: list[Passage] = []
 
     def read(self, passage: Passage) -> Iterator[LogMatch]:
-        """A report of thousands of ranks spans passages, and must be compared as one."""
-        held = self._passages
-        same_file = held and held[0].lines[0].origin.file == passage.lines[0].origin.file
-        follows = held and held[-1].first_order + held[-1].end == passage.first_order
-        if not (same_file and follows) or sum(part.end for part in held) > self._MAX_CHARACTERS:
+        if not self._can_join(passage):
             yield from self.finish()
-        self._passages.append(passage)
+        self._held.append(passage)
+        yield from super().read(passage)
+
+    def _can_join(self, passage: Passage) -> bool:
+        if not self._held:
+            return False
+        previous = self._held[-1]
+        is_same_file = previous.lines[0].origin.file == passage.lines[0].origin.file
+        follows = previous.first_order + previous.end == passage.first_order
+        has_room = sum(held.end for held in self._held) <= _MAX_HELD_CHARACTERS
+        return is_same_file and follows and has_room
 
     def finish(self) -> Iterator[LogMatch]:
-        parts, self._passages = self._passages, []
-        if not parts:
+        if not self._held:
             return
-        lines = [line for part in parts for line, at in zip(part.lines, part.starts, strict=False) if at < part.end]
-        whole = Passage(lines, len(lines), parts[0].first_order)
+        whole = _joined(self._held)
+        self._held = []
         # Only the last of several reports holds.
-        start = max(0, whole.text.rfind("Job summary"), whole.text.rfind('"nccl_version"'))
-        for at, event in ras.locate_events(whole.text[start:].replace("\n", " ")):
-            seen = whole.log_match(event.kind, event.values | {"text": event.text}, start + at, start + at)
-            seen.origin = LineOrigin(seen.origin.file, event.rank, host=event.host)
-            yield seen
+        start = max(0, *(whole.text.rfind(words) for words in _REPORT_STARTS))
+        for offset, event in ras.locate_events(whole.text[start:].replace("\n", " ")):
+            span = Span(start + offset, start + offset)
+            match = whole.match_at(span, EVENT_TYPES[event.kind], event.values | {"text": event.text})
+            match.origin = LineOrigin(match.origin.file, rank=event.rank, host=event.host)
+            yield match
+
+
+def _joined(passages: list[Passage]) -> Passage:
+    lines = []
+    for passage in passages:
+        for line, start in zip(passage.lines, passage.starts, strict=False):
+            if start < passage.end:
+                lines.append(line)
+    return Passage(lines, len(lines), passages[0].first_order)

@@ -1,86 +1,140 @@
-"""Streams a file past the families. A long log is mostly routine, and that part is never decoded."""
+"""Streams a file past the parsers. A long log is mostly routine, and that part is never decoded."""
 
 import string
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
+from whyhang.knowledge.events.job import END
 from whyhang.model.text import as_text
-from whyhang.readers.logs.lines import Line, LineOrigin, split_lines
-from whyhang.readers.logs.parser import LogMatch, LogParser, Passage
+from whyhang.readers.logs.labels import LineOrigin
+from whyhang.readers.logs.lines import Line, split_lines
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage, Span
 
-_FOLD = bytes.maketrans(string.ascii_uppercase.encode() + b"\r", string.ascii_lowercase.encode() + b"\n")
+_TO_LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode() + b"\r", string.ascii_lowercase.encode() + b"\n")
 _NOT_LETTERS = bytes(set(range(256)) - set(string.ascii_letters.encode() + b"\r\n"))
+
 _READ_IN_FULL_BYTES = 1 << 18
-_PASSAGE_LINES = 4000
+"""So much of the start of each file is read whether it has cues or not."""
 _LOOKAHEAD_LINES = 200
+"""So many lines follow a passage's own, for a message that begins in it and goes on."""
+
+# Bounds on the memory that one passage takes.
+_PASSAGE_LINES = 4000
+_PASSAGE_CHARACTERS = 1 << 22
+
+_WORD_BYTES = 4
+_MIN_INDEXED_CUE_LETTERS = 2 * _WORD_BYTES - 1
+"""Wherever a cue of this length lies, it covers an aligned word."""
 
 
-def _gist(data: bytes) -> bytes:
-    """The letters of the distinct lines. Without their numbers, a thousand lines of training are two or three."""
-    return b"".join(dict.fromkeys(data.translate(_FOLD, _NOT_LETTERS).split(b"\n")))
+def _letters_of(data: bytes) -> bytes:
+    """Return the letters of the distinct lines. Without numbers, a thousand lines of training are two or three."""
+    lines = data.translate(_TO_LOWER_CASE, _NOT_LETTERS).split(b"\n")
+    return b"".join(dict.fromkeys(lines))
 
 
-def _words(data: bytes) -> memoryview:
-    return memoryview(data)[: len(data) // 4 * 4].cast("I")
+def _aligned_words(data: bytes) -> memoryview:
+    whole_words_bytes = len(data) - len(data) % _WORD_BYTES
+    return memoryview(data)[:whole_words_bytes].cast("I")
+
+
+class _CueIndex:
+    """Finds out whether a text has any of some hundred cues, in about one pass over it."""
+
+    def __init__(self, cues: set[bytes]) -> None:
+        self._short_cues: list[bytes] = []
+        self._cues_by_word: dict[int, list[bytes]] = {}
+        for cue in cues:
+            contains_another = any(other in cue for other in cues - {cue})
+            if not contains_another:
+                self._add(cue)
+
+    def _add(self, cue: bytes) -> None:
+        if len(cue) < _MIN_INDEXED_CUE_LETTERS:
+            self._short_cues.append(cue)
+            return
+        # Of the words that begin at four letters in a row, one is aligned in the text.
+        middle = len(cue) // 2
+        for start in range(middle + 1 - _WORD_BYTES, middle + 1):
+            word = _aligned_words(cue[start : start + _WORD_BYTES])[0]
+            self._cues_by_word.setdefault(word, []).append(cue)
+
+    def occurs_in(self, letters: bytes) -> bool:
+        likely = set(self._short_cues)
+        for word in self._cues_by_word.keys() & _aligned_words(letters):
+            likely.update(self._cues_by_word[word])
+        return any(cue in letters for cue in likely)
+
+
+class _Excerpt(NamedTuple):
+    """Consecutive lines of a file."""
+
+    first_line: int
+    data: bytes
 
 
 class Scanner:
+    """Passes the parts of files that are worth reading to each parser whose cues they have."""
+
     def __init__(self, parsers: Sequence[LogParser]) -> None:
-        self._parsers = [(parser, [_gist(cue.encode()) for cue in parser.cues]) for parser in parsers]
-        cues = {cue for _, cues in self._parsers for cue in cues}
-        self._cues = [cue for cue in cues if not any(other in cue for other in cues - {cue})]
-        self._short_cues = [cue for cue in self._cues if len(cue) < 7]
-        self._cues_by_word: dict[int, list[bytes]] = {}
-        for cue in set(self._cues) - set(self._short_cues):
-            for start in range(len(cue) // 2 - 3, len(cue) // 2 + 1):
-                self._cues_by_word.setdefault(_words(cue[start : start + 4])[0], []).append(cue)
+        self._cues = {parser: [_letters_of(cue.encode()) for cue in parser.cues] for parser in parsers}
+        self._index = _CueIndex(set().union(*self._cues.values()))
         self._order = 0
 
     def scan(self, blocks: Iterable[bytes], unlabelled: LineOrigin) -> Iterator[LogMatch]:
+        """Yield the matches in one file, and lastly one for its end."""
         lines: list[Line] = []
-        for number, text in self._worth_reading(blocks, unlabelled):
-            for line in split_lines(text, number, unlabelled):
+        for excerpt in self._worth_reading(blocks, unlabelled):
+            for line in split_lines(as_text(excerpt.data), excerpt.first_line, unlabelled):
                 lines.append(line)
                 if len(lines) >= _PASSAGE_LINES + _LOOKAHEAD_LINES:
                     yield from self._read(Passage(lines, _PASSAGE_LINES, self._order))
                     lines = lines[_PASSAGE_LINES:]
-            if len(lines) > 1 and sum(len(line.text) for line in lines) > 1 << 22:
+            if len(lines) > 1 and sum(len(line.text) for line in lines) > _PASSAGE_CHARACTERS:
                 yield from self._read(Passage(lines, len(lines) - 1, self._order))
                 lines = lines[-1:]
         if lines:
-            last = Passage(lines, len(lines), self._order)
-            yield from self._read(last)
-            yield last.log_match("end", {}, last.starts[-2], last.end - 1)
+            passage = Passage(lines, len(lines), self._order)
+            yield from self._read(passage)
+            last_line = Span(passage.starts[-2], passage.end - 1)
+            yield passage.match_at(last_line, END, {})
 
     def _read(self, passage: Passage) -> Iterator[LogMatch]:
         self._order += passage.end
-        gist = passage.text.encode().translate(_FOLD, _NOT_LETTERS + b"\n")
-        for parser, cues in self._parsers:
-            if not cues or any(cue in gist for cue in cues):
+        letters = passage.text.encode().translate(_TO_LOWER_CASE, _NOT_LETTERS + b"\n")
+        for parser, cues in self._cues.items():
+            if not cues or any(cue in letters for cue in cues):
                 yield from parser.read(passage)
 
-    def _has_cue(self, gist: bytes) -> bool:
-        """Wherever a cue of seven letters lies, it covers an aligned word of four. One pass finds all of those."""
-        words = self._cues_by_word.keys() & _words(gist)
-        likely = {cue for word in words for cue in self._cues_by_word[word]}
-        return any(cue in gist for cue in (*self._short_cues, *likely))
-
-    def _worth_reading(self, blocks: Iterable[bytes], unlabelled: LineOrigin) -> Iterator[tuple[int, str]]:
-        """The start, the end, and blocks with a cue along with their neighbours; each with its first line's number."""
-        run, run_number = b"", 1
-        skipped, skipped_number = b"", 1
-        number, size, after_cue = 1, 0, False
+    def _worth_reading(self, blocks: Iterable[bytes], unlabelled: LineOrigin) -> Iterator[_Excerpt]:
+        """Yield the start of a file, its end, and each block that has a cue, along with its neighbours."""
+        wanted = _Excerpt(1, b"")
+        skipped = _Excerpt(1, b"")
+        line_number = 1
+        read_bytes = 0
+        follows_a_cue = False
         for block in blocks:
-            for parser, _ in self._parsers if size >= _READ_IN_FULL_BYTES else ():
-                block = parser.sift(block, number, unlabelled)
-            cued = size < _READ_IN_FULL_BYTES or self._has_cue(_gist(block))
-            if cued or after_cue:
-                if not run:
-                    run, run_number = skipped, skipped_number if skipped else number
-                run, skipped = run + block, b""
+            if read_bytes < _READ_IN_FULL_BYTES:
+                has_cue = True
             else:
-                skipped, skipped_number = block, number
-            if run and (skipped or len(run) > 2 * _READ_IN_FULL_BYTES):
-                yield run_number, as_text(run)
-                run = b""
-            number, size, after_cue = number + block.count(b"\n"), size + len(block), cued
-        yield run_number if run else skipped_number, as_text(run or skipped)
+                for parser in self._cues:
+                    block = parser.sift(block, line_number, unlabelled)
+                has_cue = self._index.occurs_in(_letters_of(block))
+
+            if has_cue or follows_a_cue:
+                if not wanted.data:
+                    wanted = skipped if skipped.data else _Excerpt(line_number, b"")
+                wanted = wanted._replace(data=wanted.data + block)
+                skipped = skipped._replace(data=b"")
+            else:
+                skipped = _Excerpt(line_number, block)
+
+            is_complete = bool(skipped.data) or len(wanted.data) > 2 * _READ_IN_FULL_BYTES
+            if wanted.data and is_complete:
+                yield wanted
+                wanted = wanted._replace(data=b"")
+
+            line_number += block.count(b"\n")
+            read_bytes += len(block)
+            follows_a_cue = has_cue
+        yield wanted if wanted.data else skipped

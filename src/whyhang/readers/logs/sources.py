@@ -1,8 +1,9 @@
-"""Paths to blocks of UTF-8 lines: folders, gzip, UTF-16, and the limits."""
+"""Turns paths into blocks of UTF-8 lines: folders, gzip, UTF-16, and the limits on size."""
 
 import contextlib
 import errno
 import io
+import logging
 import os
 import sys
 import zlib
@@ -13,26 +14,44 @@ from typing import BinaryIO
 from whyhang.model import InputError, Unreadable
 from whyhang.model.text import as_text, saved_text
 
+logger = logging.getLogger(__name__)
+
 BLOCK_BYTES = 1 << 16
+"""So much is read at a time. A block is also the least that is decoded around a cue."""
+
+# Limits past which an input is taken to be no log of one job.
 MAX_LINE_BYTES = 16 << 20
 MAX_BYTES = 64 << 30
 MAX_FILES = 100_000
 MAX_PACKING = 700
-"""Real logs pack by 10 to 100, and a line repeated for ever by 400."""
+"""The most that a gzip file may grow by. Real logs pack by 10 to 100, and a line repeated for ever by 400."""
 MAX_LEADING_NULS = 1 << 30
-"""Of those that must be read. The hole at the start of a truncated file is jumped over, however long."""
-_PACKING_CHECKED_FROM = 32 << 20
+"""The most leading zero bytes that are read. The hole at the start of a truncated file is jumped over, however long."""
+_PACKING_CHECKED_FROM_BYTES = 32 << 20
+"""A file that unpacks to less does no harm, however well it is packed."""
+
+_SOURCE_SUFFIXES = (".py", ".sh", ".cpp", ".md")
+_GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_WBITS = zlib.MAX_WBITS | 16
+_TAR_MAGIC = b"ustar"
+_TAR_MAGIC_OFFSET = 257
 _CONTROLS = bytes(set(range(1, 32)) - set(b"\a\b\t\n\v\f\r\x1b"))
+"""The control characters that no program prints on purpose. About a tenth of random bytes are such."""
+_STRAY_CONTROLS = 8
+_BYTES_PER_CONTROL = 25
+"""Text may have a few stray control characters, and one more for each so many bytes."""
 
 
 class NotALog(InputError):
-    """Empty or binary: passed over when there are other files."""
+    """A file is empty or binary. It is passed over when there are other files."""
 
 
 def list_files(paths: Sequence[Path]) -> list[Path]:
+    """Return each named file, and each possible log in the named folders, once."""
     files: dict[str, Path] = {}
     for path in paths:
-        for file in _walk(path) if str(path) != "-" and os.path.isdir(path) else [path]:
+        is_folder = not _is_stdin(path) and os.path.isdir(path)
+        for file in _walk(path) if is_folder else [path]:
             files.setdefault(os.path.realpath(file), file)
             if len(files) > MAX_FILES:
                 raise InputError(f"{path} holds more than {MAX_FILES:,} files; name the logs of one job.")
@@ -42,37 +61,60 @@ def list_files(paths: Sequence[Path]) -> list[Path]:
 def _walk(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (path for name in sorted(names) if may_be_a_log(path := Path(parent, name)))
+        for name in sorted(names):
+            path = Path(parent, name)
+            if may_be_a_log(path):
+                yield path
 
 
 def may_be_a_log(path: Path) -> bool:
-    """For what is found in a folder. Source code quotes the very messages that are looked for."""
-    return os.path.isfile(path) and not path.name.startswith(".") and path.suffix not in (".py", ".sh", ".cpp", ".md")
+    """Whether to read a file that was found in a folder. Source code quotes the very messages that are looked for."""
+    return os.path.isfile(path) and not path.name.startswith(".") and path.suffix not in _SOURCE_SUFFIXES
+
+
+def _is_stdin(path: Path) -> bool:
+    return str(path) == "-"
 
 
 def name_of(path: Path) -> str:
-    return "stdin" if str(path) == "-" else as_text(os.fsencode(path))
+    """Return how reports name a file."""
+    return "stdin" if _is_stdin(path) else as_text(os.fsencode(path))
 
 
 def read_blocks(path: Path, progress: Callable[[int], None] | None) -> Iterator[bytes]:
-    """Blocks that end where a line does."""
+    """Yield a file's text, in blocks that end where a line does."""
     name = name_of(path)
     try:
-        with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as stream:
-            if str(path) != "-" and path.stat().st_size > MAX_BYTES:
-                raise InputError(_too_large(name))
-            if str(path) != "-" and path.is_file():
-                _skip_the_hole(stream)
-            yield from _whole_lines(_as_utf8(_unpacked(_chunks(stream.read, progress), name), name), name)
+        with _opened(path) as stream:
+            chunks = _chunks(stream, progress)
+            chunks = _unpacked(chunks, name)
+            chunks = _as_utf8(chunks, name)
+            yield from _whole_lines(chunks, name)
     except OSError as error:
         raise Unreadable(f"Cannot read {name}: {error.strerror}.") from None
 
 
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    if _is_stdin(path):
+        yield sys.stdin.buffer
+        return
+    with path.open("rb") as stream:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(_too_large(name_of(path)))
+        if path.is_file():
+            _skip_the_hole(stream)
+        yield stream
+
+
 def _skip_the_hole(stream: BinaryIO) -> None:
+    """Seek past the hole with which a file begins if it was truncated while the job wrote to it."""
     try:
         stream.seek(0, os.SEEK_DATA)
     except OSError as error:  # Files in /proc and on some mounts cannot say.
-        if error.errno == errno.ENXIO and os.fstat(stream.fileno()).st_size:
+        logger.debug("Cannot find where a file's data begins: %s", error)
+        is_all_hole = error.errno == errno.ENXIO and os.fstat(stream.fileno()).st_size > 0
+        if is_all_hole:
             stream.seek(0, os.SEEK_END)
 
 
@@ -80,80 +122,110 @@ def _too_large(name: str) -> str:
     return f"{name} is larger than the limit of {MAX_BYTES >> 30} GiB; pass its end, as from `tail -c 1G`."
 
 
-def _chunks(read: Callable[[int], bytes], progress: Callable[[int], None] | None) -> Iterator[bytes]:
-    while chunk := read(BLOCK_BYTES):
+def _chunks(stream: BinaryIO, progress: Callable[[int], None] | None) -> Iterator[bytes]:
+    while chunk := stream.read(BLOCK_BYTES):
         if progress:
             progress(len(chunk))
         yield chunk
 
 
 def _unpacked(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    """Unlike the gzip module, this yields what there is of a file that is still being written."""
-    data = next(chunks, b"")
-    if not data.startswith(b"\x1f\x8b"):
-        yield data
+    first = next(chunks, b"")
+    if first.startswith(_GZIP_MAGIC):
+        yield from _gunzipped(first, chunks, name)
+    else:
+        yield first
         yield from chunks
-        return
-    unpacker, packed, size = zlib.decompressobj(zlib.MAX_WBITS | 16), len(data), 0
+
+
+def _gunzipped(data: bytes, chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    """Unpack gzip. Unlike the gzip module, this yields what there is of a file that is still being written."""
+    unpacker = zlib.decompressobj(_GZIP_WBITS)
+    read_bytes = len(data)
+    unpacked_bytes = 0
     while True:
         try:
             text = unpacker.decompress(data, BLOCK_BYTES)
         except zlib.error as error:
             raise InputError(f"{name} is a damaged gzip file ({error}).") from None
-        size += len(text)
+        unpacked_bytes += len(text)
         data = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
-        if size > _PACKING_CHECKED_FROM and size > MAX_PACKING * (packed - len(data)):
+
+        packed_bytes = read_bytes - len(data)
+        if unpacked_bytes > max(_PACKING_CHECKED_FROM_BYTES, MAX_PACKING * packed_bytes):
             raise InputError(f"{name} unpacks to over {MAX_PACKING} times its size, which no log does.")
         if text:
             yield text
-        if not data and (unpacker.eof or not text):
-            if not (data := next(chunks, b"")):
+
+        is_drained = unpacker.eof or not text
+        if not data and is_drained:
+            data = next(chunks, b"")
+            if not data:
                 return
-            packed += len(data)
+            read_bytes += len(data)
         if unpacker.eof:
-            if not data.startswith(b"\x1f"):
+            # Another member may follow. A chunk can end after the first byte of its magic number.
+            if not data.startswith(_GZIP_MAGIC[:1]):
                 return
-            unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
+            unpacker = zlib.decompressobj(_GZIP_WBITS)
 
 
 def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    # A log that was truncated, or shared over a network file system, has holes of NULs. Those do not make it binary.
     start = _after_the_nuls(chunks, name)
     texts = map(str.encode, saved_text(start, chunks))
     first = next(texts, b"")
-    head = first.replace(b"\0", b"")
-    controls = len(head) - len(head.translate(None, _CONTROLS))
-    if controls > 8 + len(head) // 25 or start[257:262] == b"ustar":
+    if _is_binary(first) or start.startswith(_TAR_MAGIC, _TAR_MAGIC_OFFSET):
         raise NotALog(f"{name} is a binary file, not a log; unpack it first if it is an archive other than .gz.")
     yield first
     yield from texts
 
 
+def _is_binary(data: bytes) -> bool:
+    # A log that was truncated, or shared over a network file system, has holes of NULs. Those do not make it binary.
+    data = data.replace(b"\0", b"")
+    controls = len(data) - len(data.translate(None, _CONTROLS))
+    return controls > _STRAY_CONTROLS + len(data) // _BYTES_PER_CONTROL
+
+
 def _after_the_nuls(chunks: Iterator[bytes], name: str) -> bytes:
-    size = 0
+    """Return the first chunk that is not all zero bytes, without its leading ones."""
+    skipped_bytes = 0
     for chunk in chunks:
         if chunk != bytes(len(chunk)):
             return chunk.lstrip(b"\0")
-        size += len(chunk)
-        if size > MAX_LEADING_NULS:
+        skipped_bytes += len(chunk)
+        if skipped_bytes > MAX_LEADING_NULS:
             raise NotALog(f"{name} begins with over {MAX_LEADING_NULS >> 30} GiB of zero bytes, which no log does.")
     return b""
 
 
 def _whole_lines(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    held, size, blank = io.BytesIO(), 0, True
+    unfinished_line = io.BytesIO()
+    total_bytes = 0
+    is_blank = True
     for chunk in chunks:
-        size += len(chunk)
-        blank = blank and not chunk.strip()
-        if size > MAX_BYTES:
+        total_bytes += len(chunk)
+        if total_bytes > MAX_BYTES:
             raise InputError(_too_large(name))
-        if end := chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r") + 1:
-            yield held.getvalue() + chunk[:end]
-            held = io.BytesIO()
-        held.write(chunk[end:])
-        if held.tell() > MAX_LINE_BYTES:
+        if is_blank and chunk.strip():
+            is_blank = False
+
+        end = _end_of_last_line(chunk)
+        if end:
+            yield unfinished_line.getvalue() + chunk[:end]
+            unfinished_line = io.BytesIO()
+        unfinished_line.write(chunk[end:])
+        if unfinished_line.tell() > MAX_LINE_BYTES:
             raise NotALog(f"{name} has a line longer than the limit of {MAX_LINE_BYTES >> 20} MiB, which no log has.")
-    if blank:
+    if is_blank:
         raise NotALog(f"{name} is empty.")
-    if held.tell():
-        yield held.getvalue()
+    if unfinished_line.tell():
+        yield unfinished_line.getvalue()
+
+
+def _end_of_last_line(chunk: bytes) -> int:
+    """Return the offset after the last line break, or else after a progress bar's last carriage return, or else 0."""
+    last_break = chunk.rfind(b"\n")
+    if last_break < 0:
+        last_break = chunk.rfind(b"\r")
+    return last_break + 1

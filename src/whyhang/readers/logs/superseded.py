@@ -1,159 +1,229 @@
-"""Later progress cancels an earlier wait, and a restart that trains cancels the attempt before it."""
+"""Later progress cancels an earlier wait, and a restart that trains cancels the attempt before it.
+
+The flags of each `EventType` say what can cancel it.
+"""
 
 import itertools
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 
+from whyhang.knowledge.events import EventType, errors, job, launchers, schedulers
 from whyhang.readers.logs.parser import LogMatch
 
-_FATAL = frozenset({
-    "timeout", "watchdog_stuck", "exit", "crash", "cancelled", "host_oom", "store_timeout", "connect_timeout",
-    "size_mismatch", "fingerprint", "desync_late", "signalled", "engine_stuck", "node_failed",
-})  # fmt: skip
-_START_UP = frozenset(
-    {
-        "store_wait",
-        "connect_retry",
-        "name_unknown",
-        "member_started",
-        "nccl_retry",
-        "engine_waits",
-        "port_taken",
-        "unplaced",
-    }
-)
-_ONLY_AS_LAST_WORDS = ("name_unknown", "engine_waits", "unplaced")
-_PAST_START_UP = frozenset({"store_passed", "timeout", "gloo_timeout", "barrier_late", "watchdog_stuck", "finished"})
-_SURVIVABLE = (
-    "horovod_", "barrier_", "gloo_timeout", "peer_gone", "thread", "error", "out_of_memory", "cuda_error", "ras_",
-    "ib_", "nccl_", "loader_", "connect_failed", "port_taken", "key_timeout", "agent_rendezvous", "remote_error",
-    "gil_held", "last_words", "worker_lost", "preempted", "store_gone", "cut_off",
-)  # fmt: skip
-_NOISY = (
-    "error",
-    "peer_gone",
-    "last_words",
-    "cuda_error",
-    "nccl_",
-    "loader_",
-    "connect_",
-    "agent_",
-    "worker_lost",
-    "store_gone",
-    "cut_off",
-)
-_KEPT_OVER_RESTARTS = ("xid", "gpu", "iommu", "dma_", "fact", "world", "link", "version", "progress", "end")
+logger = logging.getLogger(__name__)
+
 _STEPS_THAT_CANCEL = 3
 """A rank may print a line or two before it notices that another is gone."""
-_LAST_WORDS_CHARACTERS = 400
+_MATCHES_AFTER_A_REQUEUE = 2 * _STEPS_THAT_CANCEL
+"""More matches of progress than this show a new attempt. One line often gives two: a step and a loss."""
+_LATE_LOSSES = 2
+"""So many lines with a loss may follow the end of a job's training, from other ranks or from a buffer."""
+_END_OF_FILE_CHARACTERS = 400
+"""A file ends with a match if at most so much text follows it."""
+_PROGRESS_FIELDS = frozenset({"loss", "step", "epoch", "done"})
+
+_SIDE_FUNCTIONS = ("_bootstrap_inner", "_exitfunc", "__del__", "_run_finalizers", "_exit_function")
+"""Python's own functions below a thread or a finaliser, whose errors do not fail the program."""
+_SHUTDOWN_FUNCTIONS = ("_shutdown", "_exit_function", "_run_finalizers", "__del__")
+"""Python's own functions below a process that is exiting."""
+_ROLES_OF_A_LOST_PEER = ("peer", "network", "rendezvous")
 
 
-def drop_superseded(log_matches: list[LogMatch]) -> list[LogMatch]:
-    """Of what is dropped from a file, the last wait stays, as a sighting of kind `recovered`."""
+def drop_superseded(matches: list[LogMatch]) -> list[LogMatch]:
+    """Return the matches that still hold. Of those dropped from a file, the last wait stays, as a `RECOVERED`."""
     files: dict[str, list[LogMatch]] = defaultdict(list)
-    for seen in log_matches:
-        files[seen.quote.file].append(seen)
+    for match in matches:
+        files[match.quote.file].append(match)
     for file in files.values():
-        _mark_end(file)
-        for seen in file:
-            if seen.kind == "cut_off" and file[-1].order - seen.order <= _LAST_WORDS_CHARACTERS:
-                seen.values["last"] = "yes"
-    kinds = {seen.kind for seen in log_matches}
-    trains, ends_well = "progress" in kinds, "finished" in kinds and not kinds & _FATAL
+        _mark_the_jobs_end(file)
+        _mark_a_last_traceback(file)
+
+    kinds = {match.kind for match in matches}
+    job_trains = job.PROGRESS in kinds
+    job_ends_well = job.FINISHED in kinds and not any(kind.fatal for kind in kinds)
     kept: list[LogMatch] = []
     for file in files.values():
-        elsewhere = not any(seen.kind in ("progress", "finished") for seen in file)
-        restart = _last_restart(file)
-        gone = {id(s): s for s in file if s.order < restart and not s.kind.startswith(_KEPT_OVER_RESTARTS)}
-        gone |= {id(s): s for s in _outlived(file, trains and elsewhere, ends_well and elsewhere)}
-        late = set(map(id, [*_second_interrupts(file), *(_on_the_way_out(file) if ends_well else ())]))
-        kept += [seen for seen in file if id(seen) not in gone and id(seen) not in late]
-        waits = [s for s in gone.values() if s.kind.startswith((*_FATAL, *_SURVIVABLE, "store_wait", "name_unknown"))]
-        if last := max(waits, key=lambda seen: seen.order, default=None):
-            kept.append(LogMatch("recovered", {}, last.origin, last.quote, last.order))
-    return sorted(kept, key=lambda seen: seen.order)
+        kept += _still_holding(file, job_trains=job_trains, job_ends_well=job_ends_well)
+    return sorted(kept, key=lambda match: match.order)
 
 
-def _mark_end(file: list[LogMatch]) -> None:
-    """Jobs say that all sorts of things are done. It is the job itself where Python's exit comes next."""
-    for seen, following in itertools.pairwise(seen for seen in file if seen.kind != "bar"):
-        if seen.kind == "done" and following.kind == "exiting":
-            seen.kind = "finished"
+def _still_holding(file: list[LogMatch], job_trains: bool, job_ends_well: bool) -> list[LogMatch]:
+    # A file with no progress of its own, such as stderr, goes by that of the others.
+    is_silent = not any(match.kind in (job.PROGRESS, job.FINISHED) for match in file)
+    future = _Future(
+        end_order=file[-1].order,
+        has_started=is_silent and job_trains,
+        has_finished=is_silent and job_ends_well,
+    )
+    cancelled = [*_before_the_last_restart(file), *future.outlived(file)]
+    noise = _second_interrupts(file)
+    if job_ends_well:
+        noise += _noise_after_the_end(file)
+
+    dropped = {id(match) for match in (*cancelled, *noise)}
+    if dropped:
+        logger.debug("Later lines cancel %d matches in %s", len(dropped), file[0].quote.file)
+    kept = [match for match in file if id(match) not in dropped]
+    noted = [match for match in cancelled if _is_noted_if_cancelled(match.kind)]
+    if noted:
+        last = max(noted, key=lambda match: match.order)
+        kept.append(last.in_its_place(job.RECOVERED, {}))
+    return kept
 
 
-def _last_restart(file: list[LogMatch]) -> int:
-    """A launcher's banner may be another node's, so it counts only when nothing fails after it."""
-    trains = fails = False
-    restart, steps = 0, list[int]()
-    for seen in reversed(file):
-        steps += [seen.order] * (seen.kind == "progress")
-        if seen.kind == "preempted" and len(set(steps)) > 2 * _STEPS_THAT_CANCEL and "slurm" in seen.values:
-            return restart or steps[-1]  # Slurm appends the next attempt to the same file.
-        if restart and seen.kind in _FATAL:
-            return restart
-        if trains and not restart and (seen.kind == "restarted" or (seen.kind == "started" and not fails)):
-            restart = seen.order
-        trains, fails = trains or seen.kind == "progress", fails or seen.kind in _FATAL
-    return 0
+def _is_noted_if_cancelled(kind: EventType) -> bool:
+    return kind.fatal or kind.survivable or kind.noted_if_cancelled
 
 
-def _outlived(file: list[LogMatch], trains_elsewhere: bool, ends_well_elsewhere: bool) -> Iterator[LogMatch]:
-    """Progress counts up to the next fatal line only: after that it may be a buffer that is flushed late."""
-    later: dict[str, set[str]] = defaultdict(set)
-    bars: set[str] = set()
-    started, finished, end = trains_elsewhere, ends_well_elsewhere, file[-1].order
-    for seen in reversed(file):
-        steps = max(map(len, later.values()), default=0)
-        if seen.kind == "progress":
-            for name in seen.values.keys() & {"loss", "step", "epoch", "done"}:
-                later[name].add(seen.values[name])
-        elif seen.kind == "bar":
-            bars.add(seen.values["done"])
-        elif "uncaught" in seen.values and finished and steps >= _STEPS_THAT_CANCEL:
-            yield seen  # It was caught after all, at the top of the script.
-        elif "shell" in seen.values and (finished or steps >= _STEPS_THAT_CANCEL):
-            yield seen  # It was another of the script's commands.
-        elif seen.kind in _FATAL or "uncaught" in seen.values:
-            later, bars, finished = defaultdict(set), set(), False
-        elif seen.kind in _START_UP:
-            if started or steps or (seen.kind in _ONLY_AS_LAST_WORDS and end - seen.order > _LAST_WORDS_CHARACTERS):
-                yield seen
-        elif seen.kind == "allocation_failed":
-            if max(steps, len(bars)) >= _STEPS_THAT_CANCEL:
-                yield seen
-        elif seen.kind.startswith(_SURVIVABLE) and "state" not in seen.values:  # py-spy's dumps are pasted anywhere.
-            ended_well = finished and (steps or seen.kind not in ("thread", "error"))
-            # A bar with no name may be the very work that others wait for, so it outlives errors but not waits.
-            moved = max(steps, len(bars) if seen.kind in ("error", "out_of_memory") else 0)
-            if moved >= _STEPS_THAT_CANCEL or ended_well:
-                yield seen
-        started = started or seen.kind in _PAST_START_UP or seen.values.get("state") == "initcomplete"
-        finished = finished or seen.kind == "finished"
+def _mark_the_jobs_end(file: list[LogMatch]) -> None:
+    """Take "done" for the job's own end where Python's exit comes next. Jobs say it of all sorts of things."""
+    without_bars = (match for match in file if match.kind is not job.BAR)
+    for match, following in itertools.pairwise(without_bars):
+        if match.kind is job.DONE and following.kind is job.EXITING:
+            match.kind = job.FINISHED
 
 
-def _on_the_way_out(file: list[LogMatch]) -> list[LogMatch]:
-    """What a job prints after its end is noise, unless its own program failed there, as in saving the model."""
-    ends = [seen for seen in file if seen.kind in ("finished", "progress")]
-    start = next((seen.order for seen in ends if seen.kind == "finished"), None)
-    if start is None:
+def _mark_a_last_traceback(file: list[LogMatch]) -> None:
+    """Mark the tracebacks that are cut off by the end of the file."""
+    for match in file:
+        if match.kind is errors.CUT_OFF and file[-1].order - match.order <= _END_OF_FILE_CHARACTERS:
+            match.values["last"] = "yes"
+
+
+def _before_the_last_restart(file: list[LogMatch]) -> list[LogMatch]:
+    restart_order = _last_restart(file)
+    if restart_order is None:
         return []
-    steps = [seen.order for seen in ends if "loss" in seen.values][:-2]
-    end = max([start, *steps])
-    after = [seen for seen in file if seen.order > end and seen.kind.startswith(_NOISY)]
-    errors = [seen for seen in after if seen.stack and seen.role not in ("peer", "network", "rendezvous")]
-    is_confirmed = bool(errors) and ends[-1].kind == "finished" and ends[-1].order > errors[-1].order
-    failed = [s for s in errors if "uncaught" in s.values or not (is_confirmed or _is_aside(s))]
-    return [] if failed else after
+    return [match for match in file if match.order < restart_order and not match.kind.outlasts_restart]
 
 
-def _is_aside(error: LogMatch) -> bool:
-    functions = ("_bootstrap_inner", "_exitfunc", "__del__", "_run_finalizers", "_exit_function")
-    return "thread" in error.values or any(frame.function in functions for frame in error.stack)
+def _last_restart(file: list[LogMatch]) -> int | None:
+    """Return the order at which the last attempt begins, if an earlier one failed and the last one trains."""
+    restart_order = None
+    later_progress_orders: set[int] = set()
+    fails_later = False
+    for match in reversed(file):
+        # Slurm appends the next attempt to the same file.
+        is_requeued = match.kind is schedulers.PREEMPTED and "slurm" in match.values
+        if is_requeued and len(later_progress_orders) > _MATCHES_AFTER_A_REQUEUE:
+            return restart_order or min(later_progress_orders)
+        if restart_order and match.kind.fatal:
+            return restart_order
+
+        # A launcher's banner may be another node's, so it counts only when nothing fails after it.
+        is_banner = match.kind is launchers.STARTED and not fails_later
+        is_restart = match.kind is launchers.RESTARTED or is_banner
+        if is_restart and later_progress_orders and not restart_order:
+            restart_order = match.order
+
+        if match.kind is job.PROGRESS:
+            later_progress_orders.add(match.order)
+        if match.kind.fatal:
+            fails_later = True
+    return None
+
+
+class _Future:
+    """What the job went on to do after a line, gathered while its file is read backwards.
+
+    Progress counts up to the next fatal line only: after that it may be a buffer that is flushed late.
+    """
+
+    def __init__(self, end_order: int, has_started: bool, has_finished: bool) -> None:
+        self._end_order = end_order
+        self._has_started = has_started
+        self._has_finished = has_finished
+        self._progress: dict[str, set[str]] = defaultdict(set)
+        """The distinct values of each field of progress."""
+        self._bar_counts: set[str] = set()
+
+    def outlived(self, file: list[LogMatch]) -> Iterator[LogMatch]:
+        """Yield the waits and errors that the job got past, the latest first."""
+        for match in reversed(file):
+            if match.kind is job.PROGRESS:
+                for name in match.values.keys() & _PROGRESS_FIELDS:
+                    self._progress[name].add(match.values[name])
+            elif match.kind is job.BAR:
+                self._bar_counts.add(match.values["done"])
+            elif self._only_seems_fatal(match):
+                yield match
+            elif match.kind.fatal or "uncaught" in match.values:
+                self._progress.clear()
+                self._bar_counts.clear()
+                self._has_finished = False
+            elif self._cancels(match):
+                yield match
+
+            if match.kind.shows_start_up_is_over or match.values.get("state") == "initcomplete":
+                self._has_started = True
+            if match.kind is job.FINISHED:
+                self._has_finished = True
+
+    @property
+    def _steps(self) -> int:
+        return max(map(len, self._progress.values()), default=0)
+
+    def _only_seems_fatal(self, match: LogMatch) -> bool:
+        trains_on = self._steps >= _STEPS_THAT_CANCEL
+        if "uncaught" in match.values and self._has_finished and trains_on:
+            return True  # It was caught after all, at the top of the script.
+        # The shell may speak of another of the script's commands.
+        return "shell" in match.values and (self._has_finished or trains_on)
+
+    def _cancels(self, match: LogMatch) -> bool:
+        kind = match.kind
+        steps = self._steps
+        if kind.of_start_up:
+            is_at_the_end = self._end_order - match.order <= _END_OF_FILE_CHARACTERS
+            return self._has_started or steps > 0 or (kind.only_at_the_end and not is_at_the_end)
+
+        bar_steps = len(self._bar_counts) if kind.outlived_by_any_bar else 0
+        has_moved_on = max(steps, bar_steps) >= _STEPS_THAT_CANCEL
+        if kind.warns_in_passing:
+            return has_moved_on
+
+        is_py_spy_dump = "state" in match.values  # People paste those anywhere.
+        if not kind.survivable or is_py_spy_dump:
+            return False
+        # One rank's stack or error is not cancelled by another's last words alone.
+        needs_a_step = kind in (job.THREAD, errors.ERROR)
+        ended_well = self._has_finished and (steps > 0 or not needs_a_step)
+        return has_moved_on or ended_well
+
+
+def _noise_after_the_end(file: list[LogMatch]) -> list[LogMatch]:
+    """Return what a job prints after its end, unless its own program failed there, as in saving the model."""
+    milestones = [match for match in file if match.kind in (job.FINISHED, job.PROGRESS)]
+    finished_orders = [match.order for match in milestones if match.kind is job.FINISHED]
+    if not finished_orders:
+        return []
+    loss_orders = [match.order for match in milestones if "loss" in match.values]
+    end_order = max([finished_orders[0], *loss_orders[:-_LATE_LOSSES]])
+    noise = [match for match in file if match.order > end_order and match.kind.noise_at_exit]
+
+    tracebacks = [match for match in noise if match.stack and match.role not in _ROLES_OF_A_LOST_PEER]
+    if any("uncaught" in match.values for match in tracebacks):
+        return []
+    if all(_is_beside_the_program(match) for match in tracebacks):
+        return noise
+    last = milestones[-1]
+    ends_again_after_them = last.kind is job.FINISHED and last.order > tracebacks[-1].order
+    return noise if ends_again_after_them else []
+
+
+def _is_beside_the_program(error: LogMatch) -> bool:
+    """Whether an error was raised in a side thread or a finaliser."""
+    return "thread" in error.values or _is_within(error, _SIDE_FUNCTIONS)
 
 
 def _second_interrupts(file: list[LogMatch]) -> list[LogMatch]:
-    """After one Ctrl-C, the next finds processes that are only shutting down."""
-    interrupts = [seen for seen in file if seen.values.get("type") == "KeyboardInterrupt"]
-    functions = ("_shutdown", "_exit_function", "_run_finalizers", "__del__")
-    ending = [seen for seen in interrupts if any(frame.function in functions for frame in seen.stack)]
-    return ending if interrupts and interrupts[0] not in ending[:1] else []
+    """Return the interrupts of a second Ctrl-C, which finds processes that are only shutting down."""
+    interrupts = [match for match in file if match.values.get("type") == "KeyboardInterrupt"]
+    if not interrupts or _is_within(interrupts[0], _SHUTDOWN_FUNCTIONS):
+        return []
+    return [match for match in interrupts if _is_within(match, _SHUTDOWN_FUNCTIONS)]
+
+
+def _is_within(match: LogMatch, functions: tuple[str, ...]) -> bool:
+    return any(frame.function in functions for frame in match.stack)

@@ -1,158 +1,261 @@
-"""Python's tracebacks."""
+"""Python's tracebacks. Each becomes an `ERROR`, or a `CUT_OFF` if its last line is missing."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from whyhang.knowledge.errors import role_in_a_log, writer_of
+from whyhang.knowledge.errors import Role, role_in_a_log, writer_of
+from whyhang.knowledge.events import EventType, LinePattern, Source
+from whyhang.knowledge.events.errors import CUT_OFF, ERROR
+from whyhang.knowledge.libraries import LOGGING_PACKAGES
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import is_launcher
 from whyhang.model import Error, Frame, Stack
-from whyhang.readers.logs.lines import LineOrigin
-from whyhang.readers.logs.parser import LogMatch, LogParser, Passage, rule
+from whyhang.readers.logs.labels import LineOrigin
+from whyhang.readers.logs.parser import LogMatch, LogParser, Passage
 
 MAX_FRAMES = 400
+"""A bound on the memory for one stack, such as that of an endless recursion."""
 MAX_WRITERS = 20_000
+"""Enough for 16,384 ranks to write at once."""
 FILE = r'File "(?P<file>[^"]{1,400})", line (?P<line>\d{1,7})'
 FUNCTION = r"(?P<function><\w{1,20}>|[\w.]{1,100})"
 
-_TYPE = re.compile(r"(?<![\w.])(?:(except|raise|class)\s\(?)?([\w.]{1,120}):?$", re.ASCII)
-_LOGGERS = frozenset({"wandb", "tqdm", "tensorboard", "tensorboardX", "mlflow", "clearml", "comet_ml", "sentry_sdk"})
-"""Training goes on when a thread of theirs fails."""
-_PROGRAM_TOPS = ("<module>", "_run_module_as_main", "_wrap")
+_TYPE_CHARACTERS = 140
+"""How far before the end of an error's type its start is sought: room for the longest that `_TYPE` matches."""
+_MAX_MESSAGE_CHARACTERS = 2000
+_MAX_FIRST_LINE_CHARACTERS = 300
+
+_TYPE = re.compile(r"(?<![\w.])(?:(?P<keyword>except|raise|class)\s\(?)?(?P<name>[\w.]{1,120}):?$", re.ASCII)
+"""The name with which a text ends. After a keyword it is part of a line of source."""
+_SOUNDS_LIKE_AN_ERROR = re.compile(r"\w(?:Error|Interrupt|Iteration|\.Empty)|Exception")
+_MP_SPAWN_TOP = "_wrap"
+_PROGRAM_TOPS = ("<module>", "_run_module_as_main", _MP_SPAWN_TOP)
 """The traceback of a caught error begins where it was caught, which is seldom the top of the program."""
 
-
-def frame_of(seen: LogMatch) -> Frame:
-    file = seen.values["file"].replace("\\", "/")
-    return Frame(
-        file.replace(" ", "") if "boxed" in seen.values else file, int(seen.values["line"]), seen.values["function"]
-    )
+_CUES = ("Traceback", 'py", line', "RuntimeError", "KeyboardInterrupt", "MemoryError", "torch.distributed.Dist")
 
 
-def _is_a_library_trying(stack: Stack) -> bool:
-    """Libraries print the failed imports of their optional parts, and go on."""
-    return bool(stack) and "-packages/" in stack[-1].file and stack[-1].function != "_wrap"
+def _part(name: str, *regexes: str) -> EventType:
+    return EventType(name=name, patterns=tuple(LinePattern(Source.TRACEBACK, regex, _CUES) for regex in regexes))
+
+
+_START = _part("traceback_start", r"Traceback \(most recent call last\)")
+_FRAME = _part(
+    "traceback_frame",
+    rf"{FILE}, in {FUNCTION}",
+    # As rich draws it.
+    rf"(?m)^(?=(?P<boxed>/))(?P<file>[^\s:]{{1,400}}(?:\n[^\s:]{{1,200}})?):(?P<line>\d{{1,7}})\sin {FUNCTION}",
+)
+_LAST_LINE = _part(
+    "traceback_last_line",
+    r"Error:|Exception:|KeyboardInterrupt|(?:Error|StopIteration|queue\.Empty)(?m:$)",
+    r"(?m)^(?!self\.)(?P<dotted>[a-z_]\w{1,40}(?:\.\w{1,40}){1,8})(?<!Error)(?<!Exception):",
+)
+_CONTEXT = _part(
+    "traceback_context",
+    r"(?P<chained>During handling of the above|was the direct cause of the|Original\s(?=Traceb))",
+    r"(?P<ignored>Exception ignored|--- Logging error)",
+    r"Exception in thread (?P<thread>[\w-]{1,80})",
+    r"ray::[\w.<>]{1,120}\(\) \(pid=<pid>, ip=(?P<host>[\w.:]{1,64})",
+    r"Process <index> terminated with the following error",
+    r"rank : <rank> \(local_rank: \d{1,3}\)[^=]{0,400}?traceback : (?=Traceback)",
+)
+
+
+def frame_of(match: LogMatch) -> Frame:
+    """Return the frame in a match of `FILE` and `FUNCTION`."""
+    file = match.values["file"].replace("\\", "/")
+    if "boxed" in match.values:  # Rich wraps a long path within its box.
+        file = file.replace(" ", "")
+    return Frame(file, int(match.values["line"]), match.values["function"])
 
 
 @dataclass
 class _Writer:
+    """The tracebacks that one origin is writing."""
+
     frames: list[Frame] = field(default_factory=list)
+    """The frames so far, the outermost first."""
     unfinished: int = 0
-    """Above one, several ranks are writing at once."""
+    """How many tracebacks have begun and not ended. Above one, several ranks are writing at once."""
     context: dict[str, str] = field(default_factory=dict)
     """What was said of the next traceback before it began."""
     latest_frame: LogMatch | None = None
-    last: LogMatch | None = None
-    """Held back, in case the next traceback is chained to it."""
+    held_error: LogMatch | None = None
+    """The last error, held back in case the next traceback is chained to it."""
+
+    def start(self) -> None:
+        # A launcher's traceback goes on with its worker's, which replaces it.
+        if self.unfinished == 0 or is_launcher(tuple(self.frames)):
+            self.frames = []
+            self.unfinished = 1
+        else:
+            self.unfinished += 1
+
+    def add_frame(self, match: LogMatch) -> None:
+        self.frames = [*self.frames[-MAX_FRAMES:], frame_of(match)]
+        self.latest_frame = match
+
+    def stack(self) -> Stack:
+        """Return each frame once, the innermost first. Ranks that write at once repeat each other's."""
+        return tuple(reversed(dict.fromkeys(self.frames)))
+
+    def end(self) -> dict[str, str]:
+        """Close one traceback, and return its context."""
+        context = self.context
+        self.context = {}
+        self.unfinished = max(0, self.unfinished - 1)
+        if not self.unfinished:
+            self.frames = []
+        return context
+
+    def flush(self) -> Iterator[LogMatch]:
+        """Yield the error that is held back, and any traceback that a paste or a kill ended before its last line."""
+        if self.held_error:
+            yield self.held_error
+        if self.latest_frame and self.frames and self.unfinished and "ignored" not in self.context:
+            stack = tuple(reversed(self.frames))
+            values = dict(self.context)
+            if _reaches_the_top(stack):
+                values["uncaught"] = "yes"
+            yield self.latest_frame.in_its_place(CUT_OFF, values, stack)
 
 
-def _ends_one(writer: _Writer, name: str) -> bool:
-    """For a dotted name that does not sound like an error's, as `subprocess.TimeoutExpired` does not."""
-    return bool(writer.frames) and (name.rpartition(".")[2][0].isupper() or name.endswith(("error", "timeout")))
+class TracebackParser(LogParser):
+    """Puts each writer's lines together into errors, also where several writers' lines are mixed."""
 
+    parts = (_START, _FRAME, _LAST_LINE, _CONTEXT)
 
-def _cut_off(writer: _Writer) -> Iterator[LogMatch]:
-    """A paste, or a kill, may end a traceback before its last line."""
-    stack, seen = tuple(reversed(writer.frames)), writer.latest_frame
-    if seen and stack and writer.unfinished and "ignored" not in writer.context:
-        values = writer.context | ({"uncaught": "yes"} if stack[-1].function in _PROGRAM_TOPS else {})
-        yield LogMatch("cut_off", values, seen.origin, seen.quote, seen.order, stack)
-
-
-class Tracebacks(LogParser):
-    cues = ("Traceback", 'py", line', "RuntimeError", "KeyboardInterrupt", "MemoryError", "torch.distributed.Dist")
-    rules = (
-        rule("start", r"Traceback \(most recent call last\)"),
-        rule("frame", rf"{FILE}, in {FUNCTION}"),
-        rule(  # As rich draws it.
-            "frame",
-            rf"(?m)^(?=(?P<boxed>/))(?P<file>[^\s:]{{1,400}}(?:\n[^\s:]{{1,200}})?):(?P<line>\d{{1,7}})\sin {FUNCTION}",
-        ),
-        rule("end", r"Error:|Exception:|KeyboardInterrupt|(?:Error|StopIteration|queue\.Empty)(?m:$)"),
-        rule("end", r"(?m)^(?!self\.)(?P<dotted>[a-z_]\w{1,40}(?:\.\w{1,40}){1,8})(?<!Error)(?<!Exception):"),
-        rule("context", r"(?P<chained>During handling of the above|was the direct cause of the|Original\s(?=Traceb))"),
-        rule("context", r"(?P<ignored>Exception ignored|--- Logging error)"),
-        rule("context", r"Exception in thread (?P<thread>[\w-]{1,80})"),
-        rule("context", r"ray::[\w.<>]{1,120}\(\) \(pid=<pid>, ip=(?P<host>[\w.:]{1,64})"),
-        rule("context", r"Process <index> terminated with the following error"),
-        rule("context", r"rank : <rank> \(local_rank: \d{1,3}\)[^=]{0,400}?traceback : (?=Traceback)"),
-    )
-
-    def __init__(self) -> None:
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
         self._writers: dict[LineOrigin, _Writer] = {}
         self._begun_by: dict[LineOrigin, LineOrigin] = {}
+        """The origin of the latest traceback's first line, by the same origin without its rank."""
 
     def read(self, passage: Passage) -> Iterator[LogMatch]:
-        for seen in passage.find(self.rules):
+        for match in passage.find(self.rules):
+            if match.kind not in self.parts:
+                yield match
+                continue
             if len(self._writers) > MAX_WRITERS:
                 yield from self.finish()
-            seen.origin = self._author(seen)
-            writer = self._writers.setdefault(seen.origin, _Writer())
-            if seen.kind == "context":
-                writer.context |= seen.values
-            elif seen.kind == "start":
-                writer.unfinished += 1
-                if writer.unfinished == 1 or is_launcher(tuple(writer.frames)):
-                    writer.frames, writer.unfinished = [], 1
-            elif seen.kind == "frame":
-                writer.frames = [*writer.frames[-MAX_FRAMES:], frame_of(seen)]
-                writer.latest_frame = seen
+            match.origin = self._true_origin(match)
+            writer = self._writers.setdefault(match.origin, _Writer())
+            if match.kind is _CONTEXT:
+                writer.context.update(match.values)
+            elif match.kind is _START:
+                writer.start()
+            elif match.kind is _FRAME:
+                writer.add_frame(match)
             else:
-                yield from self._end(writer, seen, *passage.around(seen, 140, 2000))
-
-    def _author(self, seen: LogMatch) -> LineOrigin:
-        """A logger labels only the first line of a traceback."""
-        origin, bare = seen.origin, seen.origin._replace(rank=None)
-        if seen.kind == "start":
-            self._begun_by[bare] = origin
-        elif seen.kind == "frame" and origin == self._begun_by.get(bare):
-            del self._begun_by[bare]
-        writer = self._writers.get(self._begun_by.get(origin, origin))
-        return self._begun_by.get(origin, origin) if writer and writer.unfinished else origin
-
-    def _end(self, writer: _Writer, seen: LogMatch, before: str, after: str) -> Iterator[LogMatch]:
-        named = _TYPE.search(before)
-        is_type = named and re.search(r"\w(?:Error|Interrupt|Iteration|\.Empty)|Exception", named[2])
-        if not named or named[1] or not (is_type or ("dotted" in seen.values and _ends_one(writer, named[2]))):
-            return
-        kind, message = named[2].rpartition(".")[2], " ".join(after.split())
-        stack = tuple(reversed(dict.fromkeys(writer.frames)))
-        if not stack and (named.start() > 0 or kind.startswith("nccl")):
-            return
-        if kind.endswith("KeyboardInterrupt"):
-            kind, after = "KeyboardInterrupt", ""
-        role = role_in_a_log(Error(kind, message, "fatal", stack))
-        context, writer.context = writer.context, {}
-        writer.unfinished = max(0, writer.unfinished - 1)
-        if not writer.unfinished:
-            writer.frames = []
-        previous, chained = writer.last, context.pop("chained", None)
-        packages = {package_of(frame.file) for frame in stack} - {"stdlib"}
-        optional = kind in ("ImportError", "ModuleNotFoundError") and _is_a_library_trying(stack)
-        if ("ignored" in context and role != "interrupt") or (packages and packages <= _LOGGERS) or optional:
-            return
-        if previous and chained and previous.role not in ("own", "launcher"):
-            # What a waiting rank raises while it handles its error is no news, but shows who called.
-            previous.stack += tuple(
-                frame for frame in stack if package_of(frame.file) is None and frame not in previous.stack
-            )
-            return
-        if previous and chained and role != "launcher":
-            cause = f"{previous.values['type']}: {previous.values['message']}".strip(": ")
-            context = {"because": cause} | previous.values | context
-        elif previous:
-            yield previous
-        if stack and stack[-1].function in _PROGRAM_TOPS:
-            context["uncaught"] = "yes"
-        if member := writer_of(message):
-            context["member"] = member
-        seen.kind, seen.stack, seen.role, writer.last = "error", stack, role, seen
-        first_line = " ".join(after.partition("\n")[0].split())[:300]
-        seen.values = context | {"type": kind, "message": first_line, "whole": message}
+                yield from _read_last_line(passage, match, writer)
 
     def finish(self) -> Iterator[LogMatch]:
-        writers, self._writers, self._begun_by = self._writers, {}, {}
+        writers = self._writers
+        self._writers = {}
+        self._begun_by = {}
         for writer in writers.values():
-            yield from filter(None, [writer.last])
-            yield from _cut_off(writer)
+            yield from writer.flush()
+
+    def _true_origin(self, match: LogMatch) -> LineOrigin:
+        """Return who wrote a line. A logger labels only the first line of a traceback."""
+        origin = match.origin
+        without_rank = origin._replace(rank=None)
+        if match.kind is _START:
+            self._begun_by[without_rank] = origin
+        elif match.kind is _FRAME and origin == self._begun_by.get(without_rank):
+            del self._begun_by[without_rank]  # Its frames have labels too.
+
+        begun_by = self._begun_by.get(origin, origin)
+        writer = self._writers.get(begun_by)
+        if writer and writer.unfinished:
+            return begun_by
+        return origin
+
+
+def _read_last_line(passage: Passage, match: LogMatch, writer: _Writer) -> Iterator[LogMatch]:
+    """Make an error of a traceback's last line and hold it back. Yield the one held before, unless they are chained."""
+    error_type = _error_type(passage.line_up_to(match, _TYPE_CHARACTERS), match, writer)
+    if error_type is None:
+        return
+    text = passage.rest_of_message(match, _MAX_MESSAGE_CHARACTERS)
+    message = " ".join(text.split())
+    first_line = " ".join(text.partition("\n")[0].split())[:_MAX_FIRST_LINE_CHARACTERS]
+    if error_type.endswith("KeyboardInterrupt"):
+        error_type = "KeyboardInterrupt"
+        first_line = ""
+
+    error = Error(type=error_type, message=message, fate="fatal", stack=writer.stack())
+    role = role_in_a_log(error)
+    values = writer.end()
+    is_chained = values.pop("chained", None) is not None
+    if _is_harmless(error, role, values):
+        return
+
+    previous = writer.held_error
+    if previous and is_chained and previous.role not in ("own", "launcher"):
+        # What a waiting rank raises while it handles its error is no news, but shows who called.
+        previous.stack += _new_user_frames(error.stack, previous.stack)
+        return
+    if previous and is_chained and role != "launcher":
+        because = f"{previous.values['type']}: {previous.values['message']}".strip(": ")
+        values = {"because": because} | previous.values | values
+    elif previous:
+        yield previous
+
+    if _reaches_the_top(error.stack):
+        values["uncaught"] = "yes"
+    member = writer_of(message)
+    if member:
+        values["member"] = member
+    values.update(type=error_type, message=first_line, whole=message)
+    writer.held_error = match.in_its_place(ERROR, values, error.stack)
+    writer.held_error.role = role
+
+
+def _error_type(line: str, match: LogMatch, writer: _Writer) -> str | None:
+    """Return the type of error, without its module, with which a line ends. None if it ends no traceback."""
+    named = _TYPE.search(line)
+    if not named or named["keyword"]:
+        return None
+    name = named["name"]
+    error_type = name.rpartition(".")[2]
+
+    if not _SOUNDS_LIKE_AN_ERROR.search(name):
+        # `subprocess.TimeoutExpired` and `socket.timeout` count too, but only after frames.
+        if "dotted" not in match.values or not writer.frames:
+            return None
+        if not error_type[0].isupper() and not name.endswith(("error", "timeout")):
+            return None
+
+    # With no frames, only a line that begins with the type is an error. NCCL's codes stand within another's message.
+    if not writer.frames and (named.start() > 0 or error_type.startswith("nccl")):
+        return None
+    return error_type
+
+
+def _is_harmless(error: Error, role: Role, context: dict[str, str]) -> bool:
+    """Whether the job goes on after an error, whatever else the log says."""
+    if "ignored" in context and role != "interrupt":
+        return True
+    packages = {package_of(frame.file) for frame in error.stack} - {"stdlib"}
+    if packages and packages <= LOGGING_PACKAGES:
+        return True
+    return _is_an_optional_import(error)
+
+
+def _is_an_optional_import(error: Error) -> bool:
+    """Whether a library caught its own failed import. Libraries print those of their optional parts, and go on."""
+    if error.type not in ("ImportError", "ModuleNotFoundError") or not error.stack:
+        return False
+    outermost = error.stack[-1]
+    return "-packages/" in outermost.file and outermost.function != _MP_SPAWN_TOP
+
+
+def _new_user_frames(stack: Stack, known: Stack) -> Stack:
+    return tuple(frame for frame in stack if package_of(frame.file) is None and frame not in known)
+
+
+def _reaches_the_top(stack: Stack) -> bool:
+    return bool(stack) and stack[-1].function in _PROGRAM_TOPS
