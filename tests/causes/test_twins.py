@@ -27,6 +27,8 @@ def test_the_hang_is_named(box, hang):
 
 @pytest.mark.parametrize("hang", HANGS, ids=lambda hang: hang.name)
 def test_its_twin_is_only_slow(box, hang):
-    run = box.run(*hang.command("healthy"))
+    run = box.run(*hang.command("healthy"), env={"SLOW_UNTIL": str(box.folder / "noticed")})
+    run.wait_for_text("whyhang: SLOW")
+    box.write("noticed", "")
     assert (run.status, run.report["verdict"], run.report["findings"]) == (0, "healthy", []), run.stderr
     assert {recovery["reported_as"] for recovery in run.report["recoveries"]} <= {"slow"}, run.stderr

@@ -29,13 +29,10 @@ def _ranks(text):
     return tuple(map(int, text.split()))
 
 
-def _read():
-    answers = {}
-    with Path(__file__).with_name("expected.csv").open(newline="") as file:
-        for row in csv.DictReader(file):
-            answer = Answer(row["verdict"], row["cause"], _ranks(row["culprits"]), _ranks(row["stragglers"]))
-            answers[row["case"], row["source"]] = answer
-    return answers
+def _answer(row):
+    return Answer(row["verdict"], row["cause"], _ranks(row["culprits"]), _ranks(row["stragglers"]))
 
 
-EXPECTED = _read()
+_ROWS = list(csv.DictReader(Path(__file__).with_name("expected.csv").read_text().splitlines()))
+EXPECTED = {(row["case"], row["source"]): _answer(row) for row in _ROWS}
+FALLS_SHORT = {row["case"]: row["falls_short"] for row in _ROWS if row["source"] == "evidence"}

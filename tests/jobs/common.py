@@ -16,15 +16,21 @@ HEALTHY = "healthy" in sys.argv
 SLOW_S = 6
 
 
+def _is_time_to_stop(end):
+    """A test that must see the job called slow names a file in SLOW_UNTIL, and makes it when it has."""
+    file = os.environ.get("SLOW_UNTIL")
+    return time.monotonic() >= end and (file is None or os.path.exists(file))
+
+
 def work(seconds=SLOW_S):
     end = time.monotonic() + seconds
-    while time.monotonic() < end:
+    while not _is_time_to_stop(end):
         torch.ones(64, 64).matmul(torch.ones(64, 64))
 
 
 def trickle(write, seconds=SLOW_S):
     end = time.monotonic() + seconds
-    while time.monotonic() < end:
+    while not _is_time_to_stop(end):
         write(b"x" * 4096)
         time.sleep(0.1)
 
