@@ -28,7 +28,7 @@ def renamed(evidence, new):
         return pattern.sub(lambda match: f"v{variables.index(match[0])}_{new}", old) if variables else old
 
     def blocks(olds):
-        return tuple(replace(block, text=text(block.text)) for block in olds)
+        return tuple(replace(block, text=text(block.text), head=None) for block in olds)
 
     def thread(old):
         wants = old.wants and replace(old.wants, name=new)

@@ -14,17 +14,20 @@ import torch.multiprocessing
 
 HEALTHY = "healthy" in sys.argv
 SLOW_S = 6
+_LONGEST_WAIT_S = 200
 
 
 def _is_time_to_stop(end):
     """A test that must see the job called slow names a file in SLOW_UNTIL, and makes it when it has."""
     file = os.environ.get("SLOW_UNTIL")
-    return time.monotonic() >= end and (file is None or os.path.exists(file))
+    if file and not os.path.exists(file):
+        return time.monotonic() >= end + _LONGEST_WAIT_S
+    return time.monotonic() >= end
 
 
 def work(seconds=SLOW_S):
     end = time.monotonic() + seconds
-    while not _is_time_to_stop(end):
+    while seconds and not _is_time_to_stop(end):
         torch.ones(64, 64).matmul(torch.ones(64, 64))
 
 

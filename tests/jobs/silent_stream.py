@@ -6,7 +6,7 @@ import sys
 import torch
 from common import HEALTHY, onset, train
 
-DECODERS = {False: "import signal; signal.pause()", True: "import time\nwhile time.process_time() < 5: pass"}
+DECODERS = {False: "import signal; signal.pause()", True: "import common; common.work()"}
 
 
 class Clips(torch.utils.data.IterableDataset):
@@ -14,7 +14,7 @@ class Clips(torch.utils.data.IterableDataset):
         yield torch.ones(2)
         if torch.utils.data.get_worker_info().id == 1:
             onset()
-            subprocess.check_output([sys.executable, "-c", DECODERS[HEALTHY]])  # <-
+            subprocess.check_output([sys.executable, "-c", DECODERS[HEALTHY]], cwd=sys.path[0])  # <-
         yield torch.ones(2)
 
 
