@@ -8,10 +8,10 @@ from whyhang.supervise.policy import OtherNodes, on_due_stop, on_stopped, on_ver
 PATIENCE_S = 120
 
 
-def actions(*looks):
-    """Each look is a time, a verdict and how long nothing has worked."""
+def actions(*captures):
+    """Each capture is a time, a verdict and how long nothing has worked."""
     told, done = None, []
-    for samples, (now, verdict, idle_s) in enumerate(looks, 2):
+    for samples, (now, verdict, idle_s) in enumerate(captures, 2):
         done.append(on_verdict(told, Diagnosis(verdict, idle_for_s=idle_s), Stall(now, samples, PATIENCE_S)))
         told = {"report": verdict, "retract": None}.get(done[-1], told)
     return done
@@ -26,8 +26,8 @@ def test_slow_work_gets_one_notice_when_patience_runs_out():
 
 
 def test_work_that_stops_is_reported_again_only_when_that_has_lasted():
-    looks = (120, "slow", 0), (200, "unknown", 70), (250, "unknown", 120), (260, "unknown", 130), (270, "hung", 140)
-    assert actions(*looks) == ["report", "wait", "report", "wait", "report"]
+    captures = (120, "slow", 0), (200, "unknown", 70), (250, "unknown", 120), (260, "unknown", 130), (270, "hung", 140)
+    assert actions(*captures) == ["report", "wait", "report", "wait", "report"]
 
 
 def test_a_hang_is_retracted_when_work_is_seen():
@@ -35,7 +35,7 @@ def test_a_hang_is_retracted_when_work_is_seen():
 
 
 @pytest.mark.parametrize(
-    ("on_hang", "hung", "holds", "since", "due"),
+    ("on_hang", "hung", "may_stop", "since", "due"),
     [
         ("report", True, True, None, None),
         ("stop", True, False, None, None),
@@ -44,8 +44,8 @@ def test_a_hang_is_retracted_when_work_is_seen():
         ("stop", False, True, 40, None),
     ],
 )
-def test_a_stop_is_due_only_while_the_job_is_hung_and_the_user_asked_for_it(on_hang, hung, holds, since, due):
-    assert stop_due_since(on_hang, hung, holds, since, now=50) == due
+def test_a_stop_is_due_only_while_the_job_is_hung_and_the_user_asked_for_it(on_hang, hung, may_stop, since, due):
+    assert stop_due_since(on_hang, hung, may_stop, since, now=50) == due
 
 
 def test_a_stop_waits_for_the_other_nodes_but_not_past_the_grace():

@@ -9,7 +9,7 @@ from cluster.made_up import node, waiting
 from harness import wait_for
 from msgspec.structs import replace
 
-from whyhang.cluster import heartbeats, peers
+from whyhang.cluster import folder_backend, heartbeats, peers
 from whyhang.cluster.exchange import Exchange
 from whyhang.cluster.identity import Identity
 from whyhang.cluster.membership import node_ranks_of
@@ -39,7 +39,7 @@ def join(tmp_path, monkeypatch):
 
 def beat_of(root, name):
     path = root / "job" / f"{name}.beat"
-    return heartbeats.read_beat(path)[0] if path.exists() else None
+    return heartbeats.read_beat(path).beat if path.exists() else None
 
 
 def settled(exchange):
@@ -51,6 +51,12 @@ def leave_a_beat(root, evidence, written):
     path = root / "job" / f"{evidence.node}.beat"
     path.write_bytes(msgspec.json.encode(beat))
     os.utime(path, (written, written))
+
+
+def test_a_heartbeat_keeps_the_names_that_other_versions_read():
+    written = b'{"format":1,"host":"a","seat":{"ranks":"0-1","world_size":4}}'
+    beat = heartbeats.parse_beat(written)
+    assert (beat.node_ranks.members, msgspec.json.encode(beat)) == ((0, 1), written)
 
 
 def test_evidence_is_merged_whatever_the_clocks_say(join):
@@ -93,7 +99,7 @@ def test_a_folder_that_hangs_is_a_gap_and_silences_nobody(join, monkeypatch):
     theirs.publish(other)
     assert settled(ours).captures
     with monkeypatch.context() as frozen:
-        frozen.setattr(peers, "_DEADLINE_S", 0.05)
+        frozen.setattr(folder_backend, "_DEADLINE_S", 0.05)
         frozen.setattr(peers, "SILENT_S", 0.0)
         frozen.setattr(os, "listdir", lambda path: thaw.wait() and [])
         ours.listen()

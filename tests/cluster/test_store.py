@@ -133,7 +133,7 @@ def test_what_the_store_holds_is_not_trusted(two_nodes, junk):
     ours.end_stall()
     ours.listen()
     ours.join_store(meeting_at(node("a", [0, 1], 4), address))
-    wait_for(lambda: ours.listen() or ours.has_lost_the_store or any(peer.beats for peer in ours.peers))
+    wait_for(lambda: ours.listen() or ours.has_lost_the_store or any(peer.has_changed for peer in ours.peers))
     assert (answer().verdict, answer().findings[0].culprit_ranks) == ("unknown", ())
 
 
@@ -149,7 +149,7 @@ def test_the_traffic_of_a_thousand_nodes_grows_no_faster_than_they_do(box, monke
     meetings = []
     try:
         for beat in beats:
-            meetings.append(StoreSession(address, beat.host, beat, count))
+            meetings.append(StoreSession(address, beat.host, beat=beat, node_count=count))
             meetings[-1].client.get(["nodes"])
         leader, *others = meetings
         wait_for(lambda: leader.listen() or len(leader.peers) == count - 1)

@@ -67,7 +67,7 @@ def test_a_slow_import_of_torch_and_a_ranks_helper_are_not(box):
     assert (run.status, re.findall("^whyhang: .*", run.stderr, re.M)) == (0, ["whyhang: No hang."])
 
 
-def test_a_slow_spell_that_comes_back_is_told_once_and_briefly_with_no_summary_line(box):
+def test_a_slow_stall_that_comes_back_is_told_once_and_briefly_with_no_summary_line(box):
     as_one_node = {"WORLD_SIZE": "2", "RANK": "0", "MASTER_ADDR": "127.0.0.1", "PET_NNODES": "2"}
     run = box.run(PYTHON, box.write("job.py", PAUSES), options=["--patience", "3"], env=as_one_node)
     assert run.status == 0

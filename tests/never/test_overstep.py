@@ -84,10 +84,11 @@ def test_a_notifier_that_starts_or_ends_during_a_scan_is_not_taken_for_the_job(b
     script = """
         import concurrent.futures, os, subprocess
         from whyhang.collect import procfs
-        from whyhang.supervise.signals import Inheritance
+        from whyhang.supervise.signals import InheritedSignals
         from whyhang.supervise.tree import ProcessTree
 
-        tree = ProcessTree(["sleep", "600"], os.environ, (), Inheritance.of_this_process())
+        inherited = InheritedSignals.of_this_process()
+        tree = ProcessTree(["sleep", "600"], os.environ, helpers=(), inherited_signals=inherited)
         thread = concurrent.futures.ThreadPoolExecutor(1)
         helpers = [thread.submit(subprocess.Popen, ["sleep", "600"]).result()]
 

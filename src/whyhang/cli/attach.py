@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING
 
 import click
 
-from whyhang.cli.options import Duration, dir_option, option, progress_file_option, report_options
+from whyhang.cli.options import Duration, debug_option, dir_option, option, progress_file_option, report_options
 from whyhang.cli.overwriting import check_outputs, files_named_in
 from whyhang.model import Diagnosis, Evidence, InputError
 from whyhang.report.text import printable
-from whyhang.supervise.outputs import ReportFiles, whereabouts
+from whyhang.supervise.outputs import ReportFiles, evidence_note
 
 if TYPE_CHECKING:
     from whyhang.collect.discovery import RunningJob
     from whyhang.supervise.attaching import AttachSettings
+
+_MAX_COMMAND_CHARS = 90
+"""How much of each command the list of jobs shows."""
 
 
 @click.command()
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
 @progress_file_option
 @dir_option
 @report_options
+@debug_option
 def attach(
     pid: int | None,
     patience_s: float,
@@ -61,12 +65,11 @@ def attach(
     Example:
       whyhang attach --patience 30s
     """
-    from whyhang.cli.showing import conclude
+    from whyhang.cli.showing import show_report
     from whyhang.collect.discovery import job_of
     from whyhang.supervise.attaching import AttachSettings
     from whyhang.supervise.runs import RunFolder, new_run_name
 
-    terms = AttachSettings(patience_s, progress_file, native, remote_exec)
     if slurm_job is not None or ray:
         if native or progress_file:
             raise InputError("--native and --progress-file are for one node: run `whyhang attach` with them there.")
@@ -74,37 +77,40 @@ def attach(
             raise InputError("--remote-exec is for one node: run `whyhang attach` with it there.")
         if pid or watch or (ray and slurm_job):
             raise InputError("--slurm and --ray look at a whole cluster job once: give one, with no pid or --watch.")
-        check_outputs(files.by_option, [])
-        evidence, diagnosis = _on_every_node(slurm_job, patience_s)
+        check_outputs(files.by_option, inputs=[])
+        evidence, diagnosis = _examine_every_node(slurm_job, patience_s)
     else:
         job = job_of(pid) if pid else _only_job()
-        check_outputs(files.by_option, [progress_file], _files_of(job))
-        evidence, diagnosis = _watch(job, terms) if watch else _examine(job, terms)
+        check_outputs(files.by_option, inputs=[progress_file], perhaps_read=_files_of(job))
+        settings = AttachSettings(patience_s, progress_file=progress_file, native=native, remote_exec=remote_exec)
+        evidence, diagnosis = _watch(job, settings) if watch else _examine(job, settings)
+
     run = RunFolder(folder, new_run_name())
     failure = run.save(evidence, healthy=diagnosis.verdict == "healthy")
-    where = whereabouts(run.path, failure)
-    return conclude(evidence, diagnosis, files, f"The job was left as it is. {where}", None if failure else run.path)
+    closing = f"The job was left as it is. {evidence_note(run.path, failure)}"
+    return show_report(evidence, diagnosis, files, closing=closing, folder=None if failure else run.path)
 
 
 def _files_of(job: "RunningJob") -> Iterator[Path]:
-    """What its processes have open, or were given as arguments."""
+    """Yield the files that the job's processes have open, or were given as arguments."""
     from whyhang.collect import procfs
 
     for process in job.processes():
-        yield from (Path(f"/proc/{process.pid}/fd/{fd}") for fd in procfs.descriptors(process.pid))
+        for fd in procfs.descriptors(process.pid):
+            yield Path(f"/proc/{process.pid}/fd/{fd}")
         yield from files_named_in(procfs.command(process.pid), f"/proc/{process.pid}/cwd")
 
 
-def _examine(job: "RunningJob", terms: "AttachSettings") -> tuple[Evidence, Diagnosis]:
+def _examine(job: "RunningJob", settings: "AttachSettings") -> tuple[Evidence, Diagnosis]:
     from whyhang.cli.showing import progress_bar
     from whyhang.supervise.attaching import examine
 
     with progress_bar() as update:
         label = f"Watching the job of process {job.pid}"
-        return examine(job, terms, lambda spent: update(label, terms.patience_s, spent))
+        return examine(job, settings, lambda spent_s: update(label, settings.patience_s, spent_s))
 
 
-def _on_every_node(slurm_job: str | None, patience_s: float) -> tuple[Evidence, Diagnosis]:
+def _examine_every_node(slurm_job: str | None, patience_s: float) -> tuple[Evidence, Diagnosis]:
     from whyhang.cluster import schedulers
     from whyhang.supervise.attach_cluster import examine_nodes
 
@@ -115,8 +121,8 @@ def _on_every_node(slurm_job: str | None, patience_s: float) -> tuple[Evidence, 
 
 
 def _only_job() -> "RunningJob":
+    """Return the user's one training job on this machine. If there are several, list them and raise InputError."""
     from whyhang.collect.discovery import training_jobs
-    from whyhang.collect.scrubbing import scrub_command
 
     jobs = training_jobs()
     if not jobs:
@@ -126,13 +132,20 @@ def _only_job() -> "RunningJob":
     if len(jobs) == 1:
         return jobs[0]
     for job in jobs:
-        command = " ".join(word.rpartition("/bin/")[2] for word in scrub_command(job.command, ()))
-        click.echo(printable(f"{job.pid:>8}  {len(job.processes()):>3} processes  {' '.join(command.split())[:90]}"))
+        click.echo(printable(f"{job.pid:>8}  {len(job.processes()):>3} processes  {_short_command(job)}"))
     raise InputError(f"You have {len(jobs)} jobs here. Choose one, as in `whyhang attach {jobs[0].pid}`.")
 
 
-def _watch(job: "RunningJob", terms: "AttachSettings") -> tuple[Evidence, Diagnosis]:
-    """Off a terminal, the table is printed again whenever it changes."""
+def _short_command(job: "RunningJob") -> str:
+    from whyhang.collect.scrubbing import scrub_command
+
+    command = " ".join(word.rpartition("/bin/")[2] for word in scrub_command(job.command, ()))
+    on_one_line = " ".join(command.split())
+    return on_one_line[:_MAX_COMMAND_CHARS]
+
+
+def _watch(job: "RunningJob", settings: "AttachSettings") -> tuple[Evidence, Diagnosis]:
+    """Show a live table of the ranks until Ctrl-C. Off a terminal, it is printed again whenever it changes."""
     from rich.live import Live
 
     from whyhang.diagnosing import each_rank
@@ -140,18 +153,23 @@ def _watch(job: "RunningJob", terms: "AttachSettings") -> tuple[Evidence, Diagno
     from whyhang.supervise.attach_recorders import RecorderWatch
     from whyhang.supervise.attaching import follow
 
-    recorders = RecorderWatch(job, terms.remote_exec)
-    latest = verdict = shown = None
+    recorders = RecorderWatch(job, settings.remote_exec)
+    latest = None
+    settled_diagnosis = None
+    printed = None
     with contextlib.suppress(KeyboardInterrupt), Live(auto_refresh=False, transient=True) as live:
-        for evidence, diagnosis, settled in follow(job, terms):
-            latest, verdict = (evidence, diagnosis), diagnosis if settled else verdict
-            recorders.note(evidence)
-            rows = each_rank(evidence)
+        for latest in follow(job, settings):
+            if latest.is_settled:
+                settled_diagnosis = latest.diagnosis
+            recorders.note(latest.evidence)
+            rows = each_rank(latest.evidence)
+            content = (rows, settled_diagnosis.verdict if settled_diagnosis else None)
             if live.console.is_terminal:
-                live.update(rank_table(rows, verdict), refresh=True)
-            elif shown != (shown := (rows, verdict and verdict.verdict)):
-                live.console.print(rank_table(rows, verdict))
+                live.update(rank_table(rows, settled_diagnosis), refresh=True)
+            elif content != printed:
+                printed = content
+                live.console.print(rank_table(rows, settled_diagnosis))
         raise InputError(f"The job of process {job.pid} has ended.")
     if latest is None:
         raise KeyboardInterrupt
-    return recorders.add_histories(*latest)
+    return recorders.add_histories(latest.evidence, latest.diagnosis)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from whyhang.cli.options import EXIT_CODES, Duration, json_option, option
+from whyhang.cli.options import EXIT_CODES, Duration, debug_option, json_option, option
 from whyhang.cli.overwriting import check_outputs
 from whyhang.model import Check, InputError
 from whyhang.model.storage import write_atomically
@@ -25,6 +25,7 @@ from whyhang.report.text import printable
 )
 @option("--local", is_flag=True, help="Check this machine alone, even under torchrun or srun.")
 @json_option
+@debug_option
 def doctor(python: str | None, timeout_s: float | None, local: bool, json_file: Path | None) -> int:
     """Check a machine before training, with a live collective.
 
@@ -49,8 +50,12 @@ def doctor(python: str | None, timeout_s: float | None, local: bool, json_file: 
                 raise InputError(f"Cannot write {json_file}: {error.strerror}.") from None
         return EXIT_CODES[doctor_verdict(checks)]
 
+    def tell(text: str) -> None:
+        click.echo(printable(text), err=True)
+
     interpreter = shutil.which(python or "python") or python
-    check_outputs({"--json": json_file}, [Path(interpreter)] if interpreter else [])
+    inputs = [Path(interpreter)] if interpreter else []
+    check_outputs({"--json": json_file}, inputs)
     # Leaving by an exception ends the trials' processes and removes their files.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    return examine(python, timeout_s, local, lambda text: click.echo(printable(text), err=True), report)
+    return examine(python=python, timeout_s=timeout_s, local=local, tell=tell, report=report)

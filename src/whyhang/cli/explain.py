@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from whyhang.cli.options import dir_option, option, report_options
+from whyhang.cli.options import debug_option, dir_option, option, report_options
 from whyhang.cli.overwriting import STDIN, check_outputs
-from whyhang.supervise.outputs import ReportFiles, shown
+from whyhang.supervise.outputs import ReportFiles, display_path
 
 _PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 
@@ -18,6 +18,7 @@ _PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 @option("--baseline", type=_PATH, metavar="GOOD", help="Say what differs from this run, which did not hang.")
 @dir_option
 @report_options
+@debug_option
 def explain(paths: tuple[Path, ...], baseline: Path | None, folder: Path, files: ReportFiles) -> int:
     """Diagnose saved evidence, logs or Flight Recorder dumps.
 
@@ -29,26 +30,34 @@ def explain(paths: tuple[Path, ...], baseline: Path | None, folder: Path, files:
     """
     from msgspec.structs import replace
 
-    from whyhang.cli.showing import conclude, progress_bar
+    from whyhang.cli.showing import progress_bar, show_report
     from whyhang.cluster.loading import load_evidence
     from whyhang.diagnosing import diagnose
     from whyhang.supervise.runs import latest_run
     from whyhang.wording.differences import between_runs
 
-    latest = None if paths else latest_run(folder)
-    given = [latest] if latest else paths
-    inputs = [STDIN if str(path) == "-" else path for path in (*given, baseline) if path]
-    check_outputs(files.by_option, inputs, _files_below(inputs))
+    latest = None
+    if not paths:
+        latest = latest_run(folder)
+        paths = (latest,)
+    inputs = [STDIN if str(path) == "-" else path for path in (*paths, baseline) if path]
+    check_outputs(files.by_option, inputs, perhaps_read=_files_below(inputs))
+
+    good = None
     with progress_bar() as update:
-        evidence = load_evidence(given, lambda kind, *sizes: update(f"Reading {kind}", *sizes), folder)
-        good = load_evidence([baseline], lambda _, *sizes: update("Reading the baseline", *sizes)) if baseline else None
+        evidence = load_evidence(paths, lambda kind, total, done: update(f"Reading {kind}", total, done), folder)
+        if baseline:
+            good = load_evidence([baseline], lambda _, total, done: update("Reading the baseline", total, done))
+
     diagnosis = diagnose(evidence)
     if good:
         diagnosis = replace(diagnosis, notes=(*between_runs(evidence, good), *diagnosis.notes))
-    closing = f"Evidence: {shown(latest)}" if latest else ""
-    return conclude(evidence, diagnosis, files, closing, latest)
+    closing = f"Evidence: {display_path(latest)}" if latest else ""
+    return show_report(evidence, diagnosis, files, closing=closing, folder=latest)
 
 
 def _files_below(folders: Iterable[Path]) -> Iterator[Path]:
     for folder in folders:
-        yield from (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+        for parent, _, names in os.walk(folder):
+            for name in names:
+                yield Path(parent, name)

@@ -6,10 +6,20 @@ from typing import Literal
 
 import click
 
-from whyhang.cli.options import Duration, OutputFile, dir_option, option, progress_file_option, report_options
+from whyhang.cli.options import (
+    Duration,
+    OutputFile,
+    debug_option,
+    dir_option,
+    option,
+    progress_file_option,
+    report_options,
+)
 from whyhang.cli.overwriting import STDIN, check_outputs, files_named_in
 from whyhang.model import InputError
 from whyhang.supervise.outputs import ReportFiles, say
+
+_RUN_ID = re.compile(r"\w[\w.:@+=-]{0,99}")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -32,8 +42,8 @@ from whyhang.supervise.outputs import ReportFiles, say
     "--patience",
     "patience_s",
     type=Duration(),
-    help="No progress and no sign of work for this long is a hang. A proof does not wait for it.  "
-    "[default: 5 times the longest quiet spell so far; at least 2m, and 10m before stopping]",
+    help="No progress and no visible work for this long is a hang. A proof does not wait for it.  "
+    "[default: 5 times the longest stall so far; at least 2m, and 10m before stopping]",
 )
 @option("--max-quiet", "max_quiet_s", type=Duration(), help="No progress for this long is a hang, even with work.")
 @option(
@@ -54,6 +64,7 @@ from whyhang.supervise.outputs import ReportFiles, say
 @option("--notify", "urls", metavar="URL", multiple=True, help="Or send the report there; needs whyhang[notify].")
 @option("--metrics", type=OutputFile(), help="Keep the job's state in this file, in Prometheus's text format.")
 @report_options
+@debug_option
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def run(
     command: tuple[str, ...],
@@ -85,15 +96,27 @@ def run(
 
     if not command:
         raise InputError("Give the command to watch, as in `whyhang run -- torchrun train.py`.")
-    if run_id is not None and not re.fullmatch(r"\w[\w.:@+=-]{0,99}", run_id):
+    if run_id is not None and not _RUN_ID.fullmatch(run_id):
         raise InputError(f"The run id {run_id!r} cannot name a folder: use up to 100 letters, digits and ._-")
-    check_outputs(files.by_option | {"--metrics": metrics}, [progress_file, STDIN], files_named_in(command))
+    outputs = files.by_option | {"--metrics": metrics}
+    check_outputs(outputs, inputs=[progress_file, STDIN], perhaps_read=files_named_in(command))
     notifier = Notifier(notify_command, urls)
     if starts_tasks_elsewhere(command):
         say("This watches only srun's client. To watch its tasks, type `srun [OPTIONS] whyhang run -- COMMAND`.")
+    settings = Settings(
+        on_hang=on_hang,
+        patience_s=patience_s,
+        max_quiet_s=max_quiet_s,
+        progress_file=progress_file,
+        folder=folder,
+        run_id=run_id,
+        files=files,
+        max_restarts=max_restarts,
+        notifier=notifier,
+        metrics=metrics,
+        grace_s=grace_s,
+    )
     try:
-        limits = patience_s, max_quiet_s, progress_file
-        settings = Settings(on_hang, *limits, folder, run_id, files, max_restarts, notifier, metrics, grace_s)
         return supervise(list(command), settings)
     except CannotStart as error:
         say(str(error))

@@ -14,17 +14,20 @@ from whyhang.model import Diagnosis, Evidence, InputError
 from whyhang.model.text import as_bytes
 from whyhang.supervise.outputs import ReportFiles, report_text
 
-_QUICK_S = 0.5
+_BAR_AFTER_S = 0.5
+"""Work that takes less than this gets no progress bar."""
 
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[str, float | None, float], None]]:
-    """It appears only on a terminal, and only if the work takes a while."""
-    began, bar, task = time.monotonic(), None, None
+    """Yield a function that updates a progress bar. The bar appears only on a terminal, and only after a while."""
+    began = time.monotonic()
+    bar = None
+    task = None
 
     def update(label: str, total: float | None, done: float) -> None:
         nonlocal bar, task
-        if bar is None and time.monotonic() - began > _QUICK_S and sys.stderr.isatty():
+        if bar is None and time.monotonic() - began > _BAR_AFTER_S and sys.stderr.isatty():
             from rich.console import Console
             from rich.progress import Progress
 
@@ -41,13 +44,13 @@ def progress_bar() -> Iterator[Callable[[str, float | None, float], None]]:
             bar.stop()
 
 
-def conclude(
-    evidence: Evidence, diagnosis: Diagnosis, files: ReportFiles, closing: str = "", folder: Path | None = None
+def show_report(
+    evidence: Evidence, diagnosis: Diagnosis, files: ReportFiles, *, closing: str = "", folder: Path | None = None
 ) -> int:
-    """Returns the exit status."""
+    """Write the report to its files and to the terminal, and return the exit status."""
     failures = files.write(evidence, diagnosis, folder)
     fd = 2 if Path("/dev/stdout") in files else 1  # A report that is piped on must stay whole.
-    text = report_text(evidence, diagnosis, closing, fd, all_notes=True)
+    text = report_text(evidence, diagnosis, closing=closing, fd=fd, all_notes=True)
     stream = sys.stderr if fd == 2 else sys.stdout
     if stream is None:
         raise OSError(errno.EBADF, "it is closed")

@@ -1,36 +1,31 @@
 """The evidence of several nodes, or of several kinds, as that of one job."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from whyhang.cluster.paces import latest_paces
-from whyhang.model import Ending, Evidence, Gap, Stall
+from whyhang.model import Ending, Event, Evidence, Gap, Machine, Process, Stall
 from whyhang.model.ranks import name_ranks
 
 _SHARE = "Give every node one shared `--dir`, or pass all the nodes' logs to `whyhang explain`."
 
 
 def merge(nodes: Sequence[Evidence]) -> Evidence:
-    """The first one's command and limits stand for all."""
+    """Return the evidence of several nodes as one. The first one's command and limits stand for all."""
     if len(nodes) == 1:
         return nodes[0]
     observed = [process for node in nodes for process in node.observed]
-    ranks = {process.rank for process in observed}
-    stubs = {p.rank: p for node in nodes for p in node.processes if p.rank not in ranks}
-    silent = {stub.host for stub in stubs.values()}
-    known = (machine for node in reversed(nodes) for machine in node.machines)
-    machines = {machine.host: machine for machine in known if machine.silent_for_s is None or machine.host in silent}
-    # Each node's report must come out the same, so what decides ties is the order of ranks, not who is merging.
-    processes = sorted([*observed, *stubs.values()], key=lambda p: (p.rank is None, p.rank or 0))
-    own_host = nodes[0].machines[0].host if nodes[0].machines else None
+    stubs = _stubs_of_silent_ranks(nodes, observed)
     return replace(
         nodes[0],
-        processes=tuple(processes),
-        machines=tuple(sorted(machines.values(), key=lambda machine: (machine.host != own_host, machine.host or ""))),
-        stall=_stall(nodes),
-        ending=_ending(nodes),
-        events=tuple({(e.kind, e.text, e.host, e.rank): e for node in nodes for e in node.events}.values()),
+        # Each node's report must come out the same, so what decides ties is the order of ranks, not who is merging.
+        processes=tuple(sorted([*observed, *stubs], key=_ranks_first)),
+        machines=_merge_machines(nodes, silent_hosts={stub.host for stub in stubs}),
+        stall=_merge_stalls(nodes),
+        ending=_merge_endings(nodes),
+        events=_merge_events(nodes),
         snippets=tuple(dict.fromkeys(snippet for node in nodes for snippet in node.snippets)),
         gaps=tuple(dict.fromkeys(gap for node in nodes for gap in node.gaps)),
         peers=tuple(node.node or "" for node in nodes[1:]),
@@ -38,91 +33,168 @@ def merge(nodes: Sequence[Evidence]) -> Evidence:
     )
 
 
-def combine(best: Evidence, lesser: Evidence) -> Evidence:
-    """Evidence of two kinds. The lesser adds its events, and the stacks or histories where the best has none at all."""
-    extra = {process.rank: process for process in lesser.processes if process.rank is not None}
-    processes = best.processes
-    if lesser.source == "dumps" and not any(process.history for process in processes):
-        processes = tuple(replace(p, history=extra[p.rank].history) if p.rank in extra else p for p in processes)
-    if best.source == "dumps":
-        processes = tuple(replace(p, threads=extra[p.rank].threads) if p.rank in extra else p for p in processes)
-    machines, events = best.machines or lesser.machines, (*best.events, *lesser.events)
-    return replace(best, processes=processes, machines=machines, events=events, gaps=(*best.gaps, *lesser.gaps))
+def _ranks_first(process: Process) -> tuple[bool, int]:
+    has_no_rank = process.rank is None
+    return has_no_rank, process.rank or 0
 
 
-def unseen_ranks(evidence: Evidence) -> set[int]:
-    ranks = [process for process in evidence.processes if process.rank is not None]
-    return set(range(max((p.world_size or 0 for p in ranks), default=0))) - {process.rank for process in ranks}
+def _stubs_of_silent_ranks(nodes: Sequence[Evidence], observed: list[Process]) -> list[Process]:
+    """Return one process for each rank that a node knows of, and that none has observed."""
+    observed_ranks = {process.rank for process in observed}
+    by_rank = {}
+    for node in nodes:
+        for process in node.processes:
+            if process.rank not in observed_ranks:
+                by_rank[process.rank] = process
+    return list(by_rank.values())
 
 
-def with_unseen_ranks(evidence: Evidence, remedy: str = _SHARE) -> Evidence:
-    """For a job that is known to span nodes."""
-    unseen = unseen_ranks(evidence)
-    if not unseen or len(evidence.peers or ()) + 1 == evidence.node_count:
-        return evidence
-    others = (gap for gap in evidence.gaps if gap.kind != "unheard")
-    return replace(evidence, gaps=(Gap(name_ranks(unseen), "no word from their node", remedy, "unheard"), *others))
+def _merge_machines(nodes: Sequence[Evidence], silent_hosts: set[str | None]) -> tuple[Machine, ...]:
+    """Return one machine for each host, the first node's own first. An earlier node's word on a host counts."""
+    by_host = {}
+    for node in reversed(nodes):
+        for machine in node.machines:
+            if machine.silent_for_s is None or machine.host in silent_hosts:
+                by_host[machine.host] = machine
+    own_host = nodes[0].machines[0].host if nodes[0].machines else None
+    return tuple(sorted(by_host.values(), key=lambda machine: (machine.host != own_host, machine.host or "")))
 
 
-def of_the_latest_launch(nodes: Sequence[Evidence]) -> list[Evidence]:
-    """A run id may have been used before. The most impatient node comes first: its limits made the verdict."""
-    ordered = sorted(nodes, key=lambda node: -(node.taken_at or 0))
-    circle = _acquainted(ordered)
-    kept = _without_overlap(circle if circle[1:] or ordered[0].peers is not None else ordered)
-    # What a node saved before the others saw it fall silent is out of date.
-    silent = _silent_ranks(kept)
-    current = [n for n in kept if n.ending or silent.isdisjoint(process.rank for process in n.observed)] or kept
-    return sorted(current, key=lambda node: node.stall.patience_s if node.stall else float("inf"))
+def _merge_events(nodes: Sequence[Evidence]) -> tuple[Event, ...]:
+    distinct = {}
+    for node in nodes:
+        for event in node.events:
+            distinct[event.kind, event.text, event.host, event.rank] = event
+    return tuple(distinct.values())
 
 
-def _silent_ranks(nodes: Sequence[Evidence]) -> set[int | None]:
-    return {rank for n in nodes for rank in {p.rank for p in n.processes} - {p.rank for p in n.observed}}
-
-
-def _acquainted(ordered: Sequence[Evidence]) -> list[Evidence]:
-    """The first, and those that it heard from or that heard from it."""
-    names = {ordered[0].node, *(ordered[0].peers or ())} - {None}
-    for node in ordered:
-        if not names.isdisjoint(node.peers or ()):
-            names.update([node.node, *(node.peers or ())])
-    return [ordered[0], *(node for node in ordered[1:] if node.node in names)]
-
-
-def _without_overlap(ordered: Sequence[Evidence]) -> list[Evidence]:
-    """Where two hold one rank, the older is of an earlier launch, and so is whoever heard from it."""
-    kept: list[Evidence] = []
-    taken: set[int | str | None] = set()
-    for node in ordered:
-        ranks: set[int | str | None] = {process.rank for process in node.observed if process.rank is not None}
-        hosts = {process.host for process in node.observed}
-        if taken.isdisjoint(ranks or hosts) or (not ranks and node.node in (kept[0].peers or ())):
-            kept.append(node)
-            taken |= ranks | hosts
-    earlier = {node.node for node in ordered} - {node.node for node in kept}
-    return [kept[0], *(node for node in kept[1:] if earlier.isdisjoint(node.peers or ()))]
-
-
-def _stall(nodes: Sequence[Evidence]) -> Stall | None:
+def _merge_stalls(nodes: Sequence[Evidence]) -> Stall | None:
+    """Return the shortest stall of the nodes that still run, or of all if none does."""
     stalls = [node.stall for node in nodes if node.stall]
     if not stalls:
         return None
-    going = [node.stall for node in nodes if node.stall and not node.ending] or stalls
+    ongoing = [node.stall for node in nodes if node.stall and not node.ending]
+    counted = ongoing or stalls
     return replace(
         stalls[0],
-        quiet_for_s=min(stall.quiet_for_s for stall in going),
-        samples=min(stall.samples for stall in going),
-        watched_for_s=min(stall.watched_for_s for stall in going),
+        quiet_for_s=min(stall.quiet_for_s for stall in counted),
+        samples=min(stall.samples for stall in counted),
+        watched_for_s=min(stall.watched_for_s for stall in counted),
         timed_out=any(stall.timed_out for stall in stalls),
     )
 
 
-def _ending(nodes: Sequence[Evidence]) -> Ending | None:
-    """The one that brought the others about. The job ended well only if it did on every node."""
-    endings = [(node.ending, node.stall is None) for node in nodes if node.ending]
+def _merge_endings(nodes: Sequence[Evidence]) -> Ending | None:
+    """Return the ending that brought the others about. The job ended well only if it did on every node."""
+    ended = [node for node in nodes if node.ending]
+    if not ended:
+        return None
+    worst = max(ended, key=_weight_of_ending).ending
+    assert worst
+    if worst.status == 0 and len(ended) < len(nodes):
+        return None
+    return worst
 
-    def weight(ending: Ending, sudden: bool) -> tuple[bool, ...]:
-        failed = ending.status != 0 and ending.signal is None
-        return ending.stopped_by_whyhang, failed and sudden, ending.signal is not None, failed
 
-    worst = max(endings, key=lambda pair: weight(*pair))[0] if endings else None
-    return None if worst and worst.status == 0 and len(endings) < len(nodes) else worst
+def _weight_of_ending(node: Evidence) -> tuple[bool, ...]:
+    ending = node.ending
+    assert ending
+    was_signalled = ending.signal is not None
+    failed = ending.status != 0 and not was_signalled
+    failed_suddenly = failed and node.stall is None
+    return ending.stopped_by_whyhang, failed_suddenly, was_signalled, failed
+
+
+def combine(best: Evidence, lesser: Evidence) -> Evidence:
+    """Return evidence of two kinds as one.
+
+    The lesser adds its events, and the stacks or histories where the best has none at all.
+    """
+    lesser_by_rank = {process.rank: process for process in lesser.processes if process.rank is not None}
+    takes_histories = lesser.source == "dumps" and not any(process.history for process in best.processes)
+    takes_stacks = best.source == "dumps"
+    processes = []
+    for process in best.processes:
+        other = lesser_by_rank.get(process.rank) if process.rank is not None else None
+        if other and takes_histories:
+            process = replace(process, history=other.history)
+        if other and takes_stacks:
+            process = replace(process, threads=other.threads)
+        processes.append(process)
+    return replace(
+        best,
+        processes=tuple(processes),
+        machines=best.machines or lesser.machines,
+        events=(*best.events, *lesser.events),
+        gaps=(*best.gaps, *lesser.gaps),
+    )
+
+
+def unseen_ranks(evidence: Evidence) -> set[int]:
+    """Return the ranks of the world that the evidence has nothing of."""
+    ranks = [process for process in evidence.processes if process.rank is not None]
+    world_size = max((process.world_size or 0 for process in ranks), default=0)
+    return set(range(world_size)) - {process.rank for process in ranks}
+
+
+def with_unseen_ranks(evidence: Evidence, remedy: str = _SHARE) -> Evidence:
+    """Add a gap for the ranks of the nodes that were not heard. The job must be known to span nodes."""
+    unseen = unseen_ranks(evidence)
+    nodes_heard = len(evidence.peers or ()) + 1
+    if not unseen or nodes_heard == evidence.node_count:
+        return evidence
+    unheard = Gap(name_ranks(unseen), "no word from their node", remedy, kind="unheard")
+    other_gaps = [gap for gap in evidence.gaps if gap.kind != "unheard"]
+    return replace(evidence, gaps=(unheard, *other_gaps))
+
+
+def of_the_latest_launch(nodes: Sequence[Evidence]) -> list[Evidence]:
+    """Return the nodes of the latest launch, since a run id may have been used before.
+
+    The most impatient node comes first: its limits made the verdict.
+    """
+    latest_first = sorted(nodes, key=lambda node: -(node.taken_at or 0))
+    linked = _linked_to_the_first(latest_first)
+    nodes_heard_each_other = len(linked) > 1 or latest_first[0].peers is not None
+    kept = _without_overlap(linked if nodes_heard_each_other else latest_first)
+    # What a node saved before the others saw it fall silent is out of date.
+    silent = _silent_ranks(kept)
+    current = [node for node in kept if node.ending or silent.isdisjoint(process.rank for process in node.observed)]
+    return sorted(current or kept, key=lambda node: node.stall.patience_s if node.stall else math.inf)
+
+
+def _silent_ranks(nodes: Sequence[Evidence]) -> set[int | None]:
+    """Return the ranks that any of these nodes saw fall silent."""
+    silent: set[int | None] = set()
+    for node in nodes:
+        known = {process.rank for process in node.processes}
+        observed = {process.rank for process in node.observed}
+        silent |= known - observed
+    return silent
+
+
+def _linked_to_the_first(nodes: Sequence[Evidence]) -> list[Evidence]:
+    """Return the first node, and those that it heard from or that heard from it."""
+    first = nodes[0]
+    names = {first.node, *(first.peers or ())} - {None}
+    for node in nodes:
+        peers = node.peers or ()
+        if not names.isdisjoint(peers):
+            names.update([node.node, *peers])
+    return [first, *(node for node in nodes[1:] if node.node in names)]
+
+
+def _without_overlap(latest_first: Sequence[Evidence]) -> list[Evidence]:
+    """Drop the nodes of earlier launches: the older of two that hold one rank, and whoever heard from it."""
+    kept: list[Evidence] = []
+    taken: set[int | str | None] = set()
+    for node in latest_first:
+        ranks: set[int | str | None] = {process.rank for process in node.observed if process.rank is not None}
+        hosts = {process.host for process in node.observed}
+        overlaps = not taken.isdisjoint(ranks or hosts)
+        # A node without ranks may share its host with one that heard from it.
+        if not overlaps or (not ranks and node.node in (kept[0].peers or ())):
+            kept.append(node)
+            taken |= ranks | hosts
+    earlier = {node.node for node in latest_first} - {node.node for node in kept}
+    return [kept[0], *(node for node in kept[1:] if earlier.isdisjoint(node.peers or ()))]

@@ -6,6 +6,7 @@ from whyhang.model import Evidence, InputError
 from whyhang.model.storage import decode, encode
 
 MAX_BYTES = 64 << 20
+"""The most that is read, or unpacked, of one node's evidence."""
 
 
 def pack(evidence: Evidence) -> bytes:
@@ -13,6 +14,7 @@ def pack(evidence: Evidence) -> bytes:
 
 
 def inflate(data: bytes, name: str, limit: int = MAX_BYTES) -> bytes:
+    """Decompress data that may be damaged or hostile. `name` is what an error calls it."""
     unpacker = zlib.decompressobj()
     try:
         plain = unpacker.decompress(data, limit)

@@ -9,10 +9,10 @@ from whyhang.model.text import as_text
 
 
 def main() -> str | None:
-    """Returns what went wrong."""
+    """Print what the command prints on each node, and return what went wrong."""
 
     def run(arguments: list[str]) -> tuple[bytes, bytes]:
-        """Nested, so that it is sent by value, and a node without whyhang can say so."""
+        """Run Python on a node. This is nested so that Ray sends it by value, and a node without whyhang can say so."""
         import subprocess
         import sys
 
@@ -24,16 +24,20 @@ def main() -> str | None:
     except (ConnectionError, RuntimeError, ValueError):
         return "no running Ray cluster was found; run this on one of its nodes, or set RAY_ADDRESS"
     task = ray.remote(num_cpus=0, max_retries=0)(run)
-    places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in ray.nodes() if node["Alive"])
-    waiting = [task.options(scheduling_strategy=place).remote(sys.argv[2:]) for place in places]
+    waiting = []
+    for node in ray.nodes():
+        if node["Alive"]:
+            on_this_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            waiting.append(task.options(scheduling_strategy=on_this_node).remote(sys.argv[2:]))
     failure = None
     while waiting:
         (finished,), waiting = ray.wait(waiting)
         try:
-            printed, said = ray.get(finished)
+            stdout, stderr = ray.get(finished)
         except ray.exceptions.RayError as error:
-            printed, said = b"", type(error).__name__.encode()
-        sys.stdout.buffer.write(printed)
+            stdout = b""
+            stderr = type(error).__name__.encode()
+        sys.stdout.buffer.write(stdout)
         sys.stdout.buffer.flush()
-        failure = as_text(said).strip() or failure
+        failure = as_text(stderr).strip() or failure
     return failure

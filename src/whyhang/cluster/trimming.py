@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,108 +12,195 @@ from whyhang.knowledge.stacks import own_code
 from whyhang.model import Activity, Evidence, Gap, History, Machine, Process, Stack, Thread
 from whyhang.model.history import pack_calls, unpack_calls
 
+
+class _Level(NamedTuple):
+    """How much of each process one step of shortening keeps."""
+
+    collectives: int
+    """The latest calls of each process group."""
+    pending: int
+    errors: int
+    tasks: int
+    frames: int
+    """The innermost frames of a recorded stack. The user's own frames are kept besides."""
+
+
+_LEVELS = (
+    _Level(collectives=400, pending=1600, errors=8, tasks=32, frames=24),
+    _Level(collectives=64, pending=256, errors=3, tasks=12, frames=12),
+    _Level(collectives=16, pending=64, errors=1, tasks=4, frames=6),
+)
 _SHORTENED = Gap("some detail", "there was no room to pass it on", "A shared `--dir` keeps all of the evidence.")
-_LEVELS = ((400, 8, 24), (64, 3, 12), (16, 1, 6))
-"""Collectives to a group, errors to a process, and library frames to a stack."""
 _MAX_WORKERS = 4
-"""Of the threads at work that nothing waits for. One is enough to keep the other nodes from stopping the job."""
+"""How many working threads that nothing waits for are kept. One is enough to keep other nodes from stopping the job."""
+# What the first version keeps.
+_MAX_EVENTS = 16
+_MAX_HELPER_ARGUMENTS = 8
+# What the shortened versions keep.
+_FEW_EVENTS = 4
+_FEW_GAPS = 2
+_MAX_MESSAGE_CHARS = 300
+_MAX_ARGUMENT_CHARS = 80
+_SHARE_OF_RANKS_KEPT = 0.75
+"""The share of the ranks that each of the last versions keeps of the one before."""
+
+_ACTIVITY_TIMES = (
+    "window_s",
+    "still_for_s",
+    "computed_ago_s",
+    "moved_data_ago_s",
+    "advanced_ago_s",
+    "strained_ago_s",
+    "turned_ago_s",
+)
 
 
 def smaller_versions(evidence: Evidence) -> Iterator[Evidence]:
-    """The last holds little more than the node's name."""
+    """Yield ever smaller versions of the evidence. The last holds little more than the node's name."""
     if not evidence.processes:
         yield evidence
     graph = Graph(JobView(evidence))
     workers = [worker.state.process for worker in graph.workers[:_MAX_WORKERS] if worker.state.process]
-    involved = {id(node.process) for node in graph.considered} | set(map(id, workers))
-    needed = [_rounded(p) for p in evidence.processes if p.rank is not None or id(p) in involved or p.errors or p.exit]
+    involved = {id(node.process) for node in graph.considered} | {id(process) for process in workers}
+    needed = []
+    for process in evidence.processes:
+        if process.rank is not None or id(process) in involved or process.errors or process.exit:
+            needed.append(_without_noise(process))
     machines = tuple(replace(machine, checks=()) for machine in evidence.machines)
-    base = replace(evidence, machines=machines, peers=None, recoveries=(), paces=(), events=evidence.events[-16:])
-    yield _with(base, needed)
-    base = replace(base, command=(), gaps=(*base.gaps[:2], _SHORTENED), events=base.events[-4:])
+    events = evidence.events[-_MAX_EVENTS:]
+    base = replace(evidence, machines=machines, peers=None, recoveries=(), paces=(), events=events)
+    yield _with_processes(base, needed)
+
+    base = replace(base, command=(), gaps=(*base.gaps[:_FEW_GAPS], _SHORTENED), events=events[-_FEW_EVENTS:])
     for level in _LEVELS:
-        needed = [_shortened(process, *level) for process in needed]
-        yield _with(base, needed)
-    # From here on a rank may wait for a process that is left out, so no wait may count as endless.
-    at_work = {(process.host, process.pid) for process in workers[:1]}
-    ranks = [_unproven(process) for process in needed if (process.host, process.pid) in at_work]
-    ranks += _rarest_first([_unproven(p) for p in needed if p.rank is not None and (p.host, p.pid) not in at_work])
-    base = replace(base, events=(), machines=tuple(Machine(m.host, silent_for_s=m.silent_for_s) for m in machines))
-    while ranks:
-        yield _with(base, ranks)
-        ranks = ranks[: len(ranks) * 3 // 4]
+        needed = [_shortened(process, level) for process in needed]
+        yield _with_processes(base, needed)
+
+    bare_machines = tuple(Machine(machine.host, silent_for_s=machine.silent_for_s) for machine in machines)
+    base = replace(base, events=(), machines=bare_machines)
+    kept = _most_needed_first(needed, workers[0] if workers else None)
+    while kept:
+        yield _with_processes(base, kept)
+        kept = kept[: int(len(kept) * _SHARE_OF_RANKS_KEPT)]
     yield Evidence(evidence.source, taken_at=evidence.taken_at, gaps=(_SHORTENED,), node=evidence.node)
 
 
+def _most_needed_first(processes: list[Process], worker: Process | None) -> list[Process]:
+    """Return the worker and then the ranks. One may wait for a process that is left out, so no wait is endless."""
+    at_work = []
+    ranks = []
+    for process in processes:
+        if worker and process.host == worker.host and process.pid == worker.pid:
+            at_work.append(_unproven(process))
+        elif process.rank is not None:
+            ranks.append(_unproven(process))
+    return at_work + _rarest_first(ranks)
+
+
 def _rarest_first(ranks: list[Process]) -> list[Process]:
-    """Each state keeps its share of the ranks, so that the odd one out is still that."""
-    alike: dict[Hashable, list[Process]] = {}
+    """Order the ranks so that in any first part of them each state keeps its share, and an outlier is still one."""
+    by_state: dict[Hashable, list[Process]] = {}
     for process in ranks:
-        trainer = process.trainer
-        alike.setdefault((process.state, trainer and trainer.stack), []).append(process)
-    places = {id(p): place / len(group) for group in alike.values() for place, p in enumerate(group)}
-    return sorted(ranks, key=lambda process: places[id(process)])
+        stack = process.trainer.stack if process.trainer else None
+        by_state.setdefault((process.state, stack), []).append(process)
+    position = {}
+    for group in by_state.values():
+        for index, process in enumerate(group):
+            position[id(process)] = index / len(group)
+    return sorted(ranks, key=lambda process: position[id(process)])
 
 
-def _with(evidence: Evidence, processes: list[Process]) -> Evidence:
+def _with_processes(evidence: Evidence, processes: list[Process]) -> Evidence:
+    """Return the evidence with only these processes, and only the source lines that their stacks are on."""
     stacks = {stack for process in processes for stack in process.stacks}
-    places = {(frame.file, frame.line) for stack in stacks for frame in own_code(stack)}
-    snippets = tuple(snippet for snippet in evidence.snippets if (snippet.file, snippet.line) in places)
+    lines = {(frame.file, frame.line) for stack in stacks for frame in own_code(stack)}
+    snippets = tuple(snippet for snippet in evidence.snippets if (snippet.file, snippet.line) in lines)
     return replace(evidence, processes=tuple(processes), snippets=snippets)
 
 
-def _rounded(process: Process) -> Process:
-    """Digits that mean nothing do not compress, and neither do sockets that no thread waits on."""
-    awaited = {file for thread in process.threads if thread.syscall for file in thread.syscall.files}
+def _without_noise(process: Process) -> Process:
+    """Drop what means nothing and does not compress: the last digits of times, and sockets that no thread waits on."""
+    awaited: set[str] = set()
+    threads = []
+    for thread in process.threads:
+        if thread.syscall:
+            awaited.update(thread.syscall.files)
+        threads.append(replace(thread, activity=_rounded(thread.activity)) if thread.activity else thread)
+    # A rank's settings and arguments go whole or not at all: a part would seem to differ from another rank's.
+    is_rank = process.rank is not None
     return replace(
         process,
-        threads=tuple(replace(t, activity=t.activity and _rounded_activity(t.activity)) for t in process.threads),
+        threads=tuple(threads),
         files=tuple(file for file in process.files if file.name in awaited or file.name.startswith("pipe:")),
-        # A rank's settings and arguments go whole or not at all: a part would seem to differ from another rank's.
-        environment=process.environment if process.rank is not None else {},
-        command=process.command if process.rank is not None else process.command[:8],
+        environment=process.environment if is_rank else {},
+        command=process.command if is_rank else process.command[:_MAX_HELPER_ARGUMENTS],
     )
 
 
-def _rounded_activity(activity: Activity) -> Activity:
-    times = ("window_s", "still_for_s", "computed_ago_s", "moved_data_ago_s", "advanced_ago_s", "strained_ago_s")
-    values = {name: value for name in (*times, "turned_ago_s") if (value := getattr(activity, name))}
-    return replace(activity, **{name: math.ceil(value * 10) / 10 for name, value in values.items()})
+def _rounded(activity: Activity) -> Activity:
+    """Round each time up to a tenth of a second."""
+    rounded = {}
+    for name in _ACTIVITY_TIMES:
+        seconds = getattr(activity, name)
+        if seconds:
+            rounded[name] = math.ceil(seconds * 10) / 10
+    return replace(activity, **rounded)
 
 
-def _shortened(process: Process, collectives: int, errors: int, frames: int) -> Process:
-    latest = sorted(process.errors, key=lambda error: (error.fate == "fatal", error.time or 0))[-errors:]
+def _shortened(process: Process, level: _Level) -> Process:
+    fatal_and_latest_last = sorted(process.errors, key=lambda error: (error.fate == "fatal", error.time or 0))
+    errors = []
+    for error in fatal_and_latest_last[-level.errors :]:
+        stack = _shallow(error.stack, level.frames)
+        errors.append(replace(error, message=error.message[:_MAX_MESSAGE_CHARS], stack=stack))
+    command: tuple[str, ...] = ()
+    if process.rank is None:
+        command = tuple(word[-_MAX_ARGUMENT_CHARS:] for word in process.command)
     return replace(
         process,
-        history=process.history and _recent(process.history, collectives, frames),
-        errors=tuple(replace(e, message=e.message[:300], stack=_shallow(e.stack, frames)) for e in latest),
-        command=tuple(word[-80:] for word in process.command if process.rank is None),
-        tasks=process.tasks[: 4 * errors],
+        history=_recent(process.history, level) if process.history else None,
+        errors=tuple(errors),
+        command=command,
+        tasks=process.tasks[: level.tasks],
         environment={},
         versions={},
     )
 
 
-def _recent(history: History, count: int, frames: int) -> History:
-    lists = [unpack_calls(packed)[-count:] for packed in (history.order, *(log.recent for log in history.groups))]
-    places = {old: new for new, old in enumerate(sorted({place for places in lists for place in places}))}
-    order, *recents = (pack_calls(places[old] for old in kept) for kept in lists)
+def _recent(history: History, level: _Level) -> History:
+    """Keep the latest calls of a history. Its lists hold indices into `calls`, which are numbered anew."""
+    order = unpack_calls(history.order)[-level.collectives :]
+    recent_by_group = [unpack_calls(group.recent)[-level.collectives :] for group in history.groups]
+    used = sorted(set(order).union(*recent_by_group))
+    new_index = {old: new for new, old in enumerate(used)}
+    calls = []
+    for index in used:
+        call = history.calls[index]
+        calls.append(replace(call, stack=_shallow(call.stack, level.frames)))
+    groups = []
+    for group, recent in zip(history.groups, recent_by_group, strict=True):
+        groups.append(replace(group, recent=pack_calls(new_index[old] for old in recent)))
     return replace(
         history,
-        calls=tuple(replace(history.calls[old], stack=_shallow(history.calls[old].stack, frames)) for old in places),
-        groups=tuple(replace(log, recent=recent) for log, recent in zip(history.groups, recents, strict=True)),
-        pending=history.pending[: 4 * count],
-        order=order,
+        calls=tuple(calls),
+        groups=tuple(groups),
+        pending=history.pending[: level.pending],
+        order=pack_calls(new_index[old] for old in order),
     )
 
 
 def _shallow(stack: Stack, frames: int) -> Stack:
+    """Keep the innermost frames, and all of the user's own."""
     own = set(own_code(stack))
     return tuple(frame for depth, frame in enumerate(stack) if depth < frames or frame in own)
 
 
 def _unproven(process: Process) -> Process:
-    def timed(thread: Thread) -> Thread:
-        return replace(thread, syscall=thread.syscall and replace(thread.syscall, timed=True))
+    """Mark every system call as timed, so that no proof can rest on this process."""
 
-    return replace(process, threads=tuple(map(timed, process.threads)), files=(), command=())
+    def timed(thread: Thread) -> Thread:
+        if thread.syscall is None:
+            return thread
+        return replace(thread, syscall=replace(thread.syscall, timed=True))
+
+    return replace(process, threads=tuple(timed(thread) for thread in process.threads), files=(), command=())

@@ -7,10 +7,12 @@ import apprise
 
 
 def main() -> str | None:
-    """Returns what went wrong, without the URL: it holds a secret."""
-    message, failures = json.load(sys.stdin), []
+    """Send the message, and return what went wrong. That leaves out the URL, which holds a secret."""
+    message = json.load(sys.stdin)
+    failures = []
     for url in message["urls"]:
-        service, scheme = apprise.Apprise(), url.partition("://")[0]
+        service = apprise.Apprise()
+        scheme = url.partition("://")[0]
         if not service.add(url):
             failures.append(f"Apprise cannot read the {scheme} URL")
         elif not service.notify(title=message["title"], body=message["body"]):

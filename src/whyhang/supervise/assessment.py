@@ -8,17 +8,23 @@ from whyhang.model import Diagnosis, Evidence
 
 class Assessment(NamedTuple):
     evidence: Evidence
-    """Of every node that was heard from."""
+    """The merged evidence of every node that was heard from."""
     diagnosis: Diagnosis
     own: Evidence
+    """This node's evidence alone."""
     view: ClusterView = ClusterView()
 
     @property
-    def saved(self) -> Evidence:
-        """Each node saves its own part, and also the others' if those will be nowhere else on its disk."""
-        return self.evidence if self.view.by_store else self.view.own(self.own)
+    def evidence_to_save(self) -> Evidence:
+        """This node's part of the evidence, and also the others' if those will be nowhere else on its disk."""
+        if self.view.by_store:
+            return self.evidence
+        return self.view.with_peer_facts(self.own)
 
     @property
-    def has_met_the_others(self) -> bool:
-        unheard = any(gap.kind == "unheard" for gap in self.evidence.gaps)
-        return self.view.answer is not None or (bool(self.evidence.peers) and not unheard)
+    def covers_all_nodes(self) -> bool:
+        """Whether the diagnosis rests on the evidence of every node of a job that has several."""
+        if self.view.answer is not None:
+            return True
+        has_unheard_node = any(gap.kind == "unheard" for gap in self.evidence.gaps)
+        return bool(self.evidence.peers) and not has_unheard_node

@@ -1,5 +1,8 @@
 """`whyhang attach --slurm` and `--ray`: one agent on each node, and one verdict from all that they saw."""
 
+import logging
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
 from whyhang.cluster.launching import module_command
@@ -10,38 +13,58 @@ from whyhang.cluster.summary import Summaries
 from whyhang.diagnosing import diagnose
 from whyhang.model import Diagnosis, Evidence, Gap, InputError
 
-_GLANCE_S = 3.0
+logger = logging.getLogger(__name__)
+
+_SHORT_WATCH_S = 3.0
+"""How long the first round watches. That is enough for a proof, or to see training."""
 _MARGIN_S = 90.0
+"""How much longer than its watch a round may take, the scheduler's start of the agents included."""
 _WORST_FIRST = ("hung", "failed", "unknown", "slow", "healthy")
 
 Captures = list[Evidence]
-"""Of one launcher on one node: the last but one, and the last."""
+"""The last two captures of one launcher on one node, in order."""
+
+
+class _JobAnswer(NamedTuple):
+    evidence: Evidence
+    diagnosis: Diagnosis
+    is_confirmed: bool
+    """The captures before the last gave the same answer."""
 
 
 def examine_nodes(scheduler: Scheduler, patience_s: float) -> tuple[Evidence, Diagnosis]:
-    """A glance is enough for a proof, or to see training. Anything else is watched for the whole patience."""
-    for watch_s in (_GLANCE_S, patience_s) if patience_s > 2 * _GLANCE_S else (patience_s,):
+    """Diagnose the job that is worst off. If a short watch gives no sure answer, watch for the whole patience."""
+    rounds_s = [patience_s]
+    if patience_s > 2 * _SHORT_WATCH_S:
+        rounds_s.insert(0, _SHORT_WATCH_S)
+    for watch_s in rounds_s:
         parts, gaps = _gather(scheduler, watch_s, patience_s)
-        looks = [_judge(job, gaps) for job in _jobs_among(parts)]
-        looks.sort(key=lambda assessment: _WORST_FIRST.index(assessment[1].verdict))
-        evidence, diagnosis, repeated = looks[0]
-        if diagnosis.verdict == "healthy" or (diagnosis.verdict == "hung" and repeated):
+        answers = [_diagnose_job(job, gaps) for job in _group_by_job(parts)]
+        worst = min(answers, key=lambda answer: _WORST_FIRST.index(answer.diagnosis.verdict))
+        verdict = worst.diagnosis.verdict
+        logger.debug("Watched %d jobs for %g s: %s; confirmed: %s", len(answers), watch_s, verdict, worst.is_confirmed)
+        if verdict == "healthy" or (verdict == "hung" and worst.is_confirmed):
             break
-    if looks[1:]:
-        note = f"There are {len(looks)} separate jobs in {scheduler.label}; this is the one that is worst off."
+    diagnosis = worst.diagnosis
+    if len(answers) > 1:
+        note = f"There are {len(answers)} separate jobs in {scheduler.label}; this is the one that is worst off."
         diagnosis = replace(diagnosis, notes=(note, *diagnosis.notes))
-    return evidence, diagnosis
+    return worst.evidence, diagnosis
 
 
 def _gather(scheduler: Scheduler, watch_s: float, patience_s: float) -> tuple[list[Captures], list[Gap]]:
+    """Run an agent on every node, and return what they captured and what could not be seen."""
     agent = [*module_command("whyhang.supervise.agent"), scheduler.target, str(watch_s), str(patience_s)]
-    output, summaries = on_every_node(scheduler, agent, watch_s + _MARGIN_S), Summaries()
+    output = on_every_node(scheduler, agent, watch_s + _MARGIN_S)
+    summaries = Summaries()
     list(summaries.tap([output.printed]))
     printed, gaps = summaries.read()
     if not printed:
-        lacks_us = "whyhang" in output.complaint or "execve" in output.complaint
-        remedy = " whyhang must be installed on every node, as it is here." if lacks_us else ""
-        raise InputError(f"Cannot look at {scheduler.label}: {output.complaint.rstrip('.') or 'no answer'}.{remedy}")
+        lacks_whyhang = "whyhang" in output.complaint or "execve" in output.complaint
+        remedy = " whyhang must be installed on every node, as it is here." if lacks_whyhang else ""
+        why = output.complaint.rstrip(".") or "no answer"
+        raise InputError(f"Cannot look at {scheduler.label}: {why}.{remedy}")
+
     parts: dict[str | None, Captures] = {}
     for evidence in printed:
         if evidence.processes:
@@ -54,28 +77,41 @@ def _gather(scheduler: Scheduler, watch_s: float, patience_s: float) -> tuple[li
     return list(parts.values()), gaps
 
 
-def _jobs_among(parts: list[Captures]) -> list[list[Captures]]:
-    all_node_ranks = {place: node_ranks_of(part[-1]) for place, part in enumerate(parts)}
+def _group_by_job(parts: list[Captures]) -> list[list[Captures]]:
+    """Group the launchers whose ranks share a process group."""
+    ungrouped = {index: node_ranks_of(part[-1]) for index, part in enumerate(parts)}
+
+    def precedence(index: int) -> tuple[bool, tuple[int, ...]]:
+        ranks_are_guessed = not ungrouped[index].meets
+        lowest_rank = ungrouped[index].members[:1]
+        return ranks_are_guessed, lowest_rank
+
     jobs = []
-    for first in sorted(
-        all_node_ranks, key=lambda place: (not all_node_ranks[place].meets, all_node_ranks[place].members[:1])
-    ):
-        if first in all_node_ranks:
-            others = of_one_job(all_node_ranks.pop(first), all_node_ranks)
-            jobs.append([parts[place] for place in (first, *others)])
-            all_node_ranks = {place: node_ranks for place, node_ranks in all_node_ranks.items() if place not in others}
+    for first in sorted(ungrouped, key=precedence):
+        if first not in ungrouped:
+            continue
+        first_ranks = ungrouped.pop(first)
+        others = of_one_job(first_ranks, ungrouped)
+        jobs.append([parts[index] for index in (first, *others)])
+        for index in others:
+            del ungrouped[index]
     return jobs
 
 
-def _judge(job: list[Captures], gaps: list[Gap]) -> tuple[Evidence, Diagnosis, bool]:
-    """With whether the captures before gave the same answer."""
-    before, evidence = (_whole([part[which] for part in job], gaps) for which in (0, -1))
+def _diagnose_job(job: list[Captures], gaps: list[Gap]) -> _JobAnswer:
+    before = _merge_nodes([part[0] for part in job], gaps)
+    evidence = _merge_nodes([part[-1] for part in job], gaps)
     diagnosis = diagnose(evidence)
-    return evidence, diagnosis, all(part[1:] for part in job) and diagnose(before).gist == diagnosis.gist
+    all_have_two = all(len(part) > 1 for part in job)
+    is_confirmed = all_have_two and diagnose(before).gist == diagnosis.gist
+    return _JobAnswer(evidence, diagnosis, is_confirmed)
 
 
-def _whole(nodes: list[Evidence], gaps: list[Gap]) -> Evidence:
+def _merge_nodes(nodes: list[Evidence], gaps: list[Gap]) -> Evidence:
+    """Merge one capture of each node. The job has stalled only if every node has."""
     evidence = merge(nodes)
     stall = evidence.stall if all(node.stall for node in nodes) else None
     evidence = replace(evidence, stall=stall, gaps=(*gaps, *evidence.gaps), peers=None)
-    return with_unseen_ranks(evidence, "See whether their node is up.") if node_ranks_of(evidence).meets else evidence
+    if node_ranks_of(evidence).meets:
+        return with_unseen_ranks(evidence, "See whether their node is up.")
+    return evidence

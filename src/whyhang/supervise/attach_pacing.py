@@ -1,6 +1,5 @@
 """Sampling a job's pace under `attach`, beside the captures that look for a hang."""
 
-import contextlib
 import threading
 import time
 
@@ -12,59 +11,84 @@ from whyhang.collect.paces import SampleHistory
 from whyhang.collect.probe_files import ProbeFolder
 from whyhang.collect.windows import LEAST_S, Member
 from whyhang.model import Evidence, Pace, Process
+from whyhang.model.debugging import suppressed
 
 _LEAST_BUDGET_S = 20.0
-_ENDING_S = 4.0
+"""How long sampling may take, however short the patience."""
+_SHORTEST_WINDOW_S = LEAST_S * 3 / 4
+"""The shortest sample window. It is shorter than under `run`, since the user is waiting."""
+_WINDOWS_PER_PATIENCE = 12
+"""A longer patience is divided into this many sample windows."""
+_CANCEL_DEADLINE_S = 4.0
+"""How long the sample window that is under way has to end."""
 
 
 def living_ranks(evidence: Evidence) -> list[Process]:
-    return [p for p in evidence.processes if p.rank is not None and p.pid and p.state == "alive"]
+    with_rank = [process for process in evidence.processes if process.rank is not None]
+    return [process for process in with_rank if process.pid and process.state == "alive"]
+
+
+def _members_of(ranks: list[Process], evidence: Evidence) -> list[Member]:
+    """Return the ranks to sample: none, unless they are of one world that has several."""
+    world_size = max((process.world_size or len(ranks) for process in ranks), default=0)
+    uuids = {}
+    for machine in evidence.machines:
+        for gpu in machine.gpus:
+            uuids[gpu.index] = (gpu.uuid or "").removeprefix("GPU-")
+    members = [
+        Member(
+            pid=process.pid or 0,
+            rank=process.rank or 0,
+            world_size=world_size,
+            uses_gpu=bool(process.uses_gpu),
+            uuids=[uuids[index] for index in process.devices],
+        )
+        for process in ranks
+    ]
+    is_one_world = world_size > 1 and len({member.rank for member in members}) == len(members)
+    return members if is_one_world else []
 
 
 class PaceSampler:
-    """Starts at once. It goes on for as long as more spells could change the answer."""
+    """Samples the ranks on a thread, from its creation, for as long as more windows could change the answer."""
 
     def __init__(self, evidence: Evidence, probes: ProbeFolder | None, patience_s: float) -> None:
         ranks = living_ranks(evidence)
         self.pids = [process.pid for process in ranks]
-        size = max((process.world_size or len(ranks) for process in ranks), default=0)
-        uuids = {gpu.index: (gpu.uuid or "").removeprefix("GPU-") for m in evidence.machines for gpu in m.gpus}
-        members = [
-            Member(p.pid or 0, p.rank or 0, size, bool(p.uses_gpu), [uuids[n] for n in p.devices]) for p in ranks
-        ]
-        is_one_world = size > 1 and len({member.rank for member in members}) == len(members)
-        self._sample_history = SampleHistory(
-            members if is_one_world else (), probes if all(p.probed for p in ranks) else None
-        )
-        self._cancelled = threading.Event()
         self.budget_s = max(patience_s, _LEAST_BUDGET_S)
-        self._sample_history.expected_s = max(LEAST_S * 3 / 4, patience_s / 12)
+        all_are_probed = all(process.probed for process in ranks)
+        self._history = SampleHistory(_members_of(ranks, evidence), probes if all_are_probed else None)
+        self._history.expected_s = max(_SHORTEST_WINDOW_S, patience_s / _WINDOWS_PER_PATIENCE)
+        self._cancelled = threading.Event()
         self._task = Task(self._sample)
 
     def _sample(self) -> None:
-        began, sample_history = time.monotonic(), self._sample_history
-        while sample_history.members and not self._cancelled.is_set():
-            before = sample_history.paces
-            sample_history.sample(time.monotonic() - began, self._cancelled)
-            comparison = compare(sample_history.paces)
-            is_over = sample_history.paces == before or comparison.lacks in ("stacks", "readings")
-            if is_over or (len(sample_history.paces[0].windows) >= LEAST_WINDOWS and not comparison.is_open):
+        began = time.monotonic()
+        history = self._history
+        while history.members and not self._cancelled.is_set():
+            before = history.paces
+            history.sample(time.monotonic() - began, self._cancelled)
+            comparison = compare(history.paces)
+            if history.paces == before or comparison.lacks in ("stacks", "readings"):
+                return
+            if len(history.paces[0].windows) >= LEAST_WINDOWS and not comparison.is_open:
                 return
 
     @property
     def done(self) -> bool:
-        """Or there is nothing to sample for now: no rank has gone round in two spells."""
-        recent = [window for pace in self._sample_history.paces for window in pace.windows[-2:]]
-        return self._task.done or (
-            len(recent) > len(self._sample_history.paces) and not any(window.iterations for window in recent)
-        )
+        """Whether sampling has ended, or is of no use for now: no rank has finished an iteration in two windows."""
+        paces = self._history.paces
+        recent = [window for pace in paces for window in pace.windows[-2:]]
+        stands_still = len(recent) > len(paces) and not any(window.iterations for window in recent)
+        return self._task.done or stands_still
 
     @property
-    def saw_it_advance(self) -> bool:
-        return all_go_round(self._sample_history.paces)
+    def saw_progress(self) -> bool:
+        return all_go_round(self._history.paces)
 
     def finish(self) -> tuple[Pace, ...]:
+        """Stop sampling, and return what there is."""
         self._cancelled.set()
-        with contextlib.suppress(TimeoutError):
-            self._task.result(_ENDING_S)
-        return self._sample_history.paces
+        with suppressed(TimeoutError):
+            self._task.result(_CANCEL_DEADLINE_S)
+        return self._history.paces

@@ -8,60 +8,67 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from whyhang.collect import procfs
+from whyhang.collect.housekeeping import BULK_BYTES_PER_S, is_log_while_saving
 from whyhang.collect.sockets import Socket, read_sockets
 
-_LOG_NAME = re.compile(r"\.(log|jsonl|csv|wandb)$|tfevents|heartbeat", re.I)
-_BULK_BYTES_PER_S = 16_000
-"""More than heartbeats, metrics and progress bars come to."""
-_BUSY_SHARE = 0.15
-"""Of one core. Idle pollers stay below it."""
+BUSY_SHARE = 0.15
+"""The share of one core from which a process counts as computing. Idle pollers stay below it."""
+_PSEUDO_FILE = re.compile(r"/(proc|sys|dev(?!/shm))/")
 
 
 class Effort(enum.IntEnum):
     NONE = 0
     UNCLEAR = 1
-    """It computes, reads or waits for a disk. So does a checkpoint, and so does a spin or a dead mount."""
+    """The process computes, reads or waits for a disk. So does a checkpoint, and so does a spin or a dead mount."""
     SAVING = 2
-    """It fills a file, or exchanges data in bulk with something outside the job."""
+    """The process fills a file, or exchanges data in bulk with something outside the job."""
 
 
-class OpenFile(NamedTuple):
-    """One that is open for writing."""
+class WrittenFile(NamedTuple):
+    """A file that is open for writing."""
 
     position: int
     appends: bool
     is_log: bool
     may_be_log: bool
-    """It takes what a process prints. That is a checkpoint only if it comes in bulk, as from `tar` or `gzip`."""
+    """The file takes what a process prints. That is a checkpoint only if it comes in bulk, as from `tar` or `gzip`."""
 
 
-class _Reading(NamedTuple):
+class _Counters(NamedTuple):
+    """What one process has done since it started."""
+
     time: float
     cpu_s: float
-    read: int
-    written: int
-    stored: int
+    read_bytes: int
+    written_bytes: int
+    stored_bytes: int
     """Bytes made dirty for a disk or a network file system. Pipes and terminals add none."""
-    files: dict[str, OpenFile]
-    sockets: dict[str, int]
+    files: dict[str, WrittenFile]
+    socket_bytes: dict[str, int]
+    """Bytes moved through each socket that leads out of the job."""
 
 
-def files_being_written(pid: int) -> dict[str, OpenFile]:
-    """It asks no file system, so a dead mount cannot block it."""
+def files_being_written(pid: int) -> dict[str, WrittenFile]:
+    """Return the files that a process has open for writing. It asks no file system, so a dead mount cannot block it."""
     descriptors = procfs.descriptors(pid)
-    our_input, *our_outputs = (procfs.link(f"/proc/self/fd/{fd}") for fd in (0, 1, 2))
-    source = descriptors.get(0, "")
-    is_a_filter = source.startswith("pipe:") and source != our_input  # As `tee` is.
+    our_stdin = procfs.link("/proc/self/fd/0")
+    our_outputs = (procfs.link("/proc/self/fd/1"), procfs.link("/proc/self/fd/2"))
+    its_stdin = descriptors.get(0, "")
+    its_outputs = (descriptors.get(1), descriptors.get(2))
+    is_a_filter = its_stdin.startswith("pipe:") and its_stdin != our_stdin  # As `tee` is.
     files = {}
     for fd, name in descriptors.items():
-        if not name.startswith("/") or re.match(r"/(proc|sys|dev(?!/shm))/", name):
+        if not name.startswith("/") or _PSEUDO_FILE.match(name):
             continue
-        info = procfs.fields(f"/proc/{pid}/fdinfo/{fd}")
-        flags = int(info.get("flags", "0"), 8)
-        if flags & (os.O_WRONLY | os.O_RDWR):
-            is_log = name in our_outputs or bool(_LOG_NAME.search(os.path.basename(name)))
-            is_printed = is_a_filter or name in (descriptors.get(1), descriptors.get(2))
-            files[name] = OpenFile(int(info.get("pos", 0)), bool(flags & os.O_APPEND), is_log, is_printed)
+        info = procfs.descriptor_info(pid, fd)
+        if info.flags is None or not info.flags & (os.O_WRONLY | os.O_RDWR):
+            continue
+        files[name] = WrittenFile(
+            position=info.position,
+            appends=bool(info.flags & os.O_APPEND),
+            is_log=name in our_outputs or is_log_while_saving(name),
+            may_be_log=is_a_filter or name in its_outputs,
+        )
     return files
 
 
@@ -69,57 +76,84 @@ class EffortMeter:
     """Compares each process with how it was at the last call."""
 
     def __init__(self) -> None:
-        self._last: dict[tuple[int, int], _Reading] = {}
+        self._last: dict[tuple[int, int], _Counters] = {}
+        """The last counters, by pid and start time."""
         self._earlier_files: set[str] = set()
 
-    def doubt(self, files: set[str]) -> None:
-        """These were open before anyone asked for a checkpoint, so a trickle into one may be housekeeping."""
+    def set_earlier_files(self, files: set[str]) -> None:
+        """Name the files that were open before anyone asked for a checkpoint. A trickle there may be housekeeping."""
         self._earlier_files = files
 
     def measure(self, processes: Sequence[procfs.Stat]) -> dict[int, Effort]:
-        """By pid. Give it the whole job: traffic within the job saves nothing."""
-        held = {entry.pid: set(procfs.descriptors(entry.pid).values()) for entry in processes}
-        inside = set().union(*held.values())
-        outward = {name: socket for name, socket in read_sockets().items() if socket.peer not in inside}
-        readings, efforts = {}, {}
+        """Return each process's effort, by pid. Pass the whole job: traffic within the job saves nothing."""
+        open_by_pid = {entry.pid: set(procfs.descriptors(entry.pid).values()) for entry in processes}
+        open_in_the_job = set().union(*open_by_pid.values())
+        outward = {name: socket for name, socket in read_sockets().items() if socket.peer not in open_in_the_job}
+        counters = {}
+        efforts = {}
         for entry in processes:
-            key = entry.pid, entry.started
-            readings[key] = now = _read(entry, {name: outward[name] for name in held[entry.pid] & outward.keys()})
-            effort = self._between(self._last[key], now) if key in self._last else Effort.NONE
-            efforts[entry.pid] = effort or (Effort.UNCLEAR if _waits_for_a_disk(entry.pid) else Effort.NONE)
-        self._last = readings
+            key = (entry.pid, entry.started)
+            sockets = {name: outward[name] for name in open_by_pid[entry.pid] if name in outward}
+            counters[key] = _read_counters(entry, sockets)
+            effort = Effort.NONE
+            if key in self._last:
+                effort = self._effort_between(self._last[key], counters[key])
+            if effort == Effort.NONE and _waits_for_a_disk(entry.pid):
+                effort = Effort.UNCLEAR
+            efforts[entry.pid] = effort
+        self._last = counters
         return efforts
 
-    def _between(self, before: _Reading, now: _Reading) -> Effort:
+    def _effort_between(self, before: _Counters, now: _Counters) -> Effort:
         window_s = now.time - before.time
-        bulk = _BULK_BYTES_PER_S * window_s
-        efforts, logged = [Effort.NONE], 0
+        bulk_bytes = BULK_BYTES_PER_S * window_s
+        effort_in_files, logged_bytes = self._effort_in_open_files(before, now, bulk_bytes)
+
+        # This also sees files that were opened and closed between two measurements.
+        unlogged_bytes = now.written_bytes - before.written_bytes - logged_bytes
+        stored_bytes = min(now.stored_bytes - before.stored_bytes, unlogged_bytes)
+        sent_bytes = sum(total - before.socket_bytes.get(name, 0) for name, total in now.socket_bytes.items())
+        if max(stored_bytes, sent_bytes) >= bulk_bytes:
+            return Effort.SAVING
+
+        reads = now.read_bytes - before.read_bytes >= bulk_bytes
+        computes = now.cpu_s - before.cpu_s >= BUSY_SHARE * window_s
+        if stored_bytes > 0 or reads or computes:
+            return max(effort_in_files, Effort.UNCLEAR)
+        return effort_in_files
+
+    def _effort_in_open_files(self, before: _Counters, now: _Counters, bulk_bytes: float) -> tuple[Effort, int]:
+        """Return the effort that the growth of open files shows, and how many bytes went to logs."""
+        effort = Effort.NONE
+        logged_bytes = 0
         for name, file in now.files.items():
-            growth = max(file.position - (before.files[name].position if name in before.files else 0), 0)
-            is_earlier = name in self._earlier_files
-            if file.is_log or (growth < bulk and (file.may_be_log or (is_earlier and file.appends))):
-                logged += growth
+            earlier_position = before.files[name].position if name in before.files else 0
+            growth = max(file.position - earlier_position, 0)
+            is_a_trickle = growth < bulk_bytes
+            was_open_earlier = name in self._earlier_files
+            is_like_a_log = file.may_be_log or (was_open_earlier and file.appends)
+            if file.is_log or (is_a_trickle and is_like_a_log):
+                logged_bytes += growth
+            elif growth and was_open_earlier and is_a_trickle:
+                effort = max(effort, Effort.UNCLEAR)
             elif growth:
-                efforts.append(Effort.UNCLEAR if is_earlier and growth < bulk else Effort.SAVING)
-        # This also sees files that were opened and closed between two readings.
-        stored = min(now.stored - before.stored, now.written - before.written - logged)
-        sent = sum(total - before.sockets.get(name, 0) for name, total in now.sockets.items())
-        if max(stored, sent) >= bulk:
-            efforts.append(Effort.SAVING)
-        if stored > 0 or now.read - before.read >= bulk or now.cpu_s - before.cpu_s >= _BUSY_SHARE * window_s:
-            efforts.append(Effort.UNCLEAR)
-        return max(efforts)
+                effort = Effort.SAVING
+        return effort, logged_bytes
 
 
-def _read(entry: procfs.Stat, sockets: Mapping[str, Socket]) -> _Reading:
-    io = procfs.fields(f"/proc/{entry.pid}/io")
-    read, written, stored = (int(io.get(name, 0)) for name in ("rchar", "wchar", "write_bytes"))
-    cpu_s = (entry.own_ticks + entry.children_ticks) / os.sysconf("SC_CLK_TCK")
-    totals = {name: socket.moved for name, socket in sockets.items()}
-    return _Reading(time.monotonic(), cpu_s, read, written, stored, files_being_written(entry.pid), totals)
+def _read_counters(entry: procfs.Stat, sockets: Mapping[str, Socket]) -> _Counters:
+    io = procfs.io_counters(entry.pid)
+    return _Counters(
+        time=time.monotonic(),
+        cpu_s=entry.own_cpu_s + entry.children_cpu_s,
+        read_bytes=io.read_bytes,
+        written_bytes=io.written_bytes,
+        stored_bytes=io.stored_bytes,
+        files=files_being_written(entry.pid),
+        socket_bytes={name: socket.moved for name, socket in sockets.items()},
+    )
 
 
 def _waits_for_a_disk(pid: int) -> bool:
-    """A long `fsync` moves no counter."""
-    threads = (procfs.stat(pid, tid) for tid in procfs.listing(f"/proc/{pid}/task"))
-    return any(thread and thread.state == "D" for thread in threads)
+    """Whether a thread is in an uninterruptible sleep. A long `fsync` moves no counter."""
+    return any(thread.state == "D" for thread in procfs.threads(pid).values())

@@ -9,30 +9,38 @@ HUNG_GRACE_S = 5.0
 SIGNALLED_GRACE_S = 30.0
 """The default for what a signal leaves of a job that nothing is known against."""
 _UNCLEAR_GRACES = 12
-"""Gathering, serialising or syncing a checkpoint looks like a spin. It gets this many graces between two writes."""
+"""How many graces unclear work gets between two writes. Gathering, serialising or syncing looks like a spin."""
 _SPINNING_GRACES = 2
-"""And this many, in a process that was doing the same while the job hung."""
+"""How many graces unclear work gets in a process that was doing the same while the job hung."""
 
 
 class Grace:
-    """It runs down while nothing works."""
+    """The time between TERM and KILL. It runs down only while nothing works."""
 
     def __init__(self, seconds: float, spinning: Collection[int] = ()) -> None:
-        """`spinning` are the pids that computed, or waited for a disk, while the job hung."""
-        self.seconds, self._spinning = seconds, spinning
-        self.idle_s = self._unsaved_s = 0.0
+        """Start a grace. `spinning` are the pids that computed, or waited for a disk, while the job hung."""
+        self.seconds = seconds
+        self.idle_s = 0.0
+        self._spinning = spinning
+        self._since_saving_s = 0.0
 
     @property
     def is_over(self) -> bool:
         return self.idle_s >= self.seconds
 
+    def renew(self) -> None:
+        """Give idle processes the whole grace again. Unclear work gets no more time by this."""
+        self.idle_s = 0.0
+
     def note(self, passed_s: float, efforts: Mapping[int, Effort]) -> list[int]:
-        """Returns the pids that are worth waiting for, with those that save first."""
+        """Count the time that has passed. Return the pids that are worth waiting for, with those that save first."""
         saving = [pid for pid, effort in efforts.items() if effort == Effort.SAVING]
-        self._unsaved_s = 0.0 if saving else self._unsaved_s + passed_s
-        working = saving + [pid for pid, effort in efforts.items() if effort == Effort.UNCLEAR and self._trusts(pid)]
+        self._since_saving_s = 0.0 if saving else self._since_saving_s + passed_s
+        unclear = [pid for pid, effort in efforts.items() if effort == Effort.UNCLEAR and self._may_yet_save(pid)]
+        working = saving + unclear
         self.idle_s = 0.0 if working else self.idle_s + passed_s
         return working
 
-    def _trusts(self, pid: int) -> bool:
-        return self._unsaved_s < self.seconds * (_SPINNING_GRACES if pid in self._spinning else _UNCLEAR_GRACES)
+    def _may_yet_save(self, pid: int) -> bool:
+        graces = _SPINNING_GRACES if pid in self._spinning else _UNCLEAR_GRACES
+        return self._since_saving_s < self.seconds * graces

@@ -1,6 +1,7 @@
 """The job's environment, and the local folder through which its probes report."""
 
 import contextlib
+import logging
 import os
 import shutil
 import tempfile
@@ -11,13 +12,16 @@ from whyhang.collect import probe_files, procfs
 from whyhang.collect.probe_files import ProbeFolder
 from whyhang.supervise.pythonpath import with_the_probe
 
+logger = logging.getLogger(__name__)
+
 
 @contextlib.contextmanager
 def probe_folder() -> Iterator[ProbeFolder]:
-    """If none can be made, the folder does not exist, and the job runs without the probe."""
+    """Make a temporary folder for the probes. If none can be made, it does not exist and the job has no probe."""
     try:
         folder = ProbeFolder(Path(tempfile.mkdtemp(prefix="whyhang-")).absolute())
-    except OSError:
+    except OSError as error:
+        logger.debug("Cannot make a folder for the probes: %r", error)
         yield ProbeFolder(Path(os.devnull, "whyhang"))
         return
     try:
@@ -28,8 +32,10 @@ def probe_folder() -> Iterator[ProbeFolder]:
 
 
 def job_environment(probes: ProbeFolder, command: Sequence[str]) -> dict[str, str]:
+    """Return the environment that we were given, with the variables that load the probe."""
     environment = dict(os.environ)
-    if (given := procfs.environment(os.getpid())) and "LC_CTYPE" not in given:
+    given = procfs.environment(os.getpid())
+    if given and "LC_CTYPE" not in given:
         environment.pop("LC_CTYPE", None)  # Python set it for itself.
     return with_the_probe(environment, command) | {
         probe_files.BOOT_VARIABLE: probe_files.BOOT_FOLDER,

@@ -1,104 +1,136 @@
 """What is left when a signal has ended the command, as it ends a shell script while the trainer below it saves."""
 
-import contextlib
 import os
 import signal
 import time
 
 from whyhang.collect import procfs
+from whyhang.model.debugging import suppressed
 from whyhang.supervise.outputs import say
 from whyhang.supervise.process_table import ProcessTable, began_before, handles, ignores
-from whyhang.supervise.shutdown_monitor import FIRST_SIGN_S, ShutdownMonitor
-from whyhang.supervise.signals import ENDING, Received
+from whyhang.supervise.shutdown_monitor import WORK_SHOWS_WITHIN_S, ShutdownMonitor
+from whyhang.supervise.signals import ENDING, ReceivedSignal
 from whyhang.supervise.stopping import end_everything
 from whyhang.supervise.tree import send
 
 
 def clear_leftovers(shutdown: ShutdownMonitor) -> list[int]:
-    """Waits while any works, and then ends the rest. Returns the pids that not even KILL could end."""
-    return _Leftovers(shutdown).clear() if shutdown.tree.living() else []
+    """Wait while any process works, and then end the rest. Return the pids that not even KILL could end."""
+    if not shutdown.tree.living():
+        return []
+    return _Leftovers(shutdown).clear()
 
 
 class _Leftovers:
     def __init__(self, shutdown: ShutdownMonitor) -> None:
-        self._shutdown, self._began = shutdown, time.monotonic()
+        self._shutdown = shutdown
+        self._began_at = time.monotonic()
         self._signals = shutdown.signals.received
-        self._first = self._signals[-1]
-        self._grace = shutdown.begin(shutdown.signal_grace_s)
-        self._told: set[tuple[int, int, Received]] = set()
-        """By pid and start time, who has had which signal from us."""
+        """The signals that we have received. The handler goes on adding to this list."""
+        self._ending_signal = self._signals[-1]
+        """The last signal before the command ended."""
+        self._grace = shutdown.start_grace(shutdown.signal_grace_s)
+        self._passed_on: set[tuple[int, int, ReceivedSignal]] = set()
+        """Which process, by pid and start time, has had which signal from us."""
 
     def clear(self) -> list[int]:
-        self._wait(passes_on=True)
-        unasked = [entry for entry in self._ours(self._family()) if not self._has_had(entry, signal.SIGTERM)]
-        if unasked and not self._shutdown.is_hurried:
+        shutdown = self._shutdown
+        self._wait(passes_signals_on=True)
+        without_term = [entry for entry in self._list_attached() if not self._has_had_any(entry, signal.SIGTERM)]
+        if without_term and not shutdown.is_hurried:
             say(f"Ending the idle processes that the command left: TERM, and KILL in {self._grace.seconds:g} s.")
-            for entry in unasked:
+            for entry in without_term:
                 send(entry, signal.SIGTERM)
                 send(entry, signal.SIGCONT)
-            self._grace.idle_s = 0.0
-            self._wait(passes_on=False)
-        if self._shutdown.is_hurried:
-            say(f"Stopping the job: TERM, and KILL in {self._shutdown.stop_grace_s:g} s.")
-            return end_everything(self._shutdown)
-        if to_stop := self._ours(self._family()):
-            say(f"Process {to_stop[0].pid} ({to_stop[0].name}) neither works nor ends. Killing what the command left.")
-        return self._shutdown.tree.kill(lambda: self._ours(self._family()))
+            self._grace.renew()
+            self._wait(passes_signals_on=False)
+        if shutdown.is_hurried:
+            say(f"Stopping the job: TERM, and KILL in {shutdown.stop_grace_s:g} s.")
+            return end_everything(shutdown)
+        left = self._list_attached()
+        if left:
+            say(f"Process {left[0].pid} ({left[0].name}) neither works nor ends. Killing what the command left.")
+        return shutdown.tree.kill(self._list_attached)
 
-    def _family(self) -> ProcessTable:
-        return self._shutdown.family(self._first.time)
+    def _read_table(self) -> ProcessTable:
+        return self._shutdown.read_table(self._ending_signal.time)
 
-    def _ours(self, family: ProcessTable) -> list[procfs.Stat]:
-        detached = family.with_descendants(family.detached())
-        return [entry for entry in family.living if entry.pid not in detached]
+    def _list_attached(self) -> list[procfs.Stat]:
+        return _attached(self._read_table())
 
-    def _wait(self, passes_on: bool) -> None:
-        shutdown, trained_at = self._shutdown, None
-        while not (shutdown.is_hurried or self._grace.is_over) and (ours := self._ours(family := self._family())):
+    def _wait(self, passes_signals_on: bool) -> None:
+        """Wait until the processes have ended, the grace is over, or the user will wait no longer."""
+        shutdown = self._shutdown
+        trained_at = None
+        while not (shutdown.is_hurried or self._grace.is_over):
+            table = self._read_table()
+            attached = _attached(table)
+            if not attached:
+                return
             now = time.monotonic()
-            trained_at = now if shutdown.has_trained() else trained_at
-            if passes_on:
-                self._pass_on(family, ours, trains_on=trained_at == now and now - self._began > FIRST_SIGN_S)
-                if self._grace.idle_s >= FIRST_SIGN_S and not any(self._may_answer(entry, family) for entry in ours):
+            has_just_trained = shutdown.has_trained()
+            if has_just_trained:
+                trained_at = now
+            if passes_signals_on:
+                keeps_training = has_just_trained and now - self._began_at > WORK_SHOWS_WITHIN_S
+                self._pass_on(table, attached, keeps_training)
+                is_idle = self._grace.idle_s >= WORK_SHOWS_WITHIN_S
+                if is_idle and not any(self._may_react(entry, table) for entry in attached):
                     return
-            trains = trained_at is not None and now - trained_at < FIRST_SIGN_S
-            shutdown.attend(self._grace, family, family.with_descendants({entry.pid for entry in ours}), trains)
+            trains = trained_at is not None and now - trained_at < WORK_SHOWS_WITHIN_S
+            watched = table.with_descendants({entry.pid for entry in attached})
+            shutdown.poll(self._grace, table, watched, trains=trains)
 
-    def _may_answer(self, entry: procfs.Stat, family: ProcessTable) -> bool:
-        """It has the signal, or the command dealt with it and may have told it. If none does, waiting is no use."""
-        is_new = entry.pid not in family.older
-        return is_new or not self._killed_the_command(self._first) or self._has_had(entry, self._first.number)
+    def _may_react(self, entry: procfs.Stat, table: ProcessTable) -> bool:
+        """Whether the process may yet do something about the signal. If none may, waiting is no use."""
+        if entry.pid not in table.older:
+            return True
+        if not self._killed_the_command(self._ending_signal):
+            return True  # The command dealt with the signal, and may have told this process.
+        return self._has_had_any(entry, self._ending_signal.number)
 
-    def _killed_the_command(self, received: Received) -> bool:
+    def _killed_the_command(self, received: ReceivedSignal) -> bool:
         return self._shutdown.tree.status == -received.number
 
-    def _pass_on(self, family: ProcessTable, ours: list[procfs.Stat], trains_on: bool) -> None:
-        """To the first process of each branch that catches the signal, if the command cannot have passed it on.
+    def _pass_on(self, table: ProcessTable, attached: list[procfs.Stat], keeps_training: bool) -> None:
+        """Send each signal that the command cannot have passed on to the first process of each branch that catches it.
 
         One that does not catch it would lose what it is writing. It gets it only if it just goes on training.
         """
-        training = family.trainers | family.above(family.trainers)
-        for received in self._signals[self._signals.index(self._first) :]:
-            is_lost = received is not self._first or self._killed_the_command(received)
+        training = table.trainers | table.ancestors(table.trainers)
+        first = self._signals.index(self._ending_signal)
+        for received in self._signals[first:]:
+            is_lost = received is not self._ending_signal or self._killed_the_command(received)
             covered: set[int] = set()
-            for entry in ours:
-                if entry.parent in covered or self._has_got(entry, received):
+            for entry in attached:
+                if entry.parent in covered or self._has_had(entry, received):
                     covered.add(entry.pid)
                     continue
-                listens = is_lost and entry.pid in family.older and handles(entry, received.number)
-                if listens or (trains_on and received.number in ENDING and entry.pid in training):
-                    self._told.add((entry.pid, entry.started, received))
+                catches_it = is_lost and entry.pid in table.older and handles(entry, received.number)
+                must_be_ended = keeps_training and received.number in ENDING and entry.pid in training
+                if catches_it or must_be_ended:
+                    self._passed_on.add((entry.pid, entry.started, received))
                     covered.add(entry.pid)
                     send(entry, received.number)
 
-    def _has_had(self, entry: procfs.Stat, number: int) -> bool:
-        return any(self._has_got(entry, received) for received in self._signals if received.number == number)
+    def _has_had_any(self, entry: procfs.Stat, number: int) -> bool:
+        """Whether any of our signals with this number has reached the process."""
+        return any(self._has_had(entry, received) for received in self._signals if received.number == number)
 
-    def _has_got(self, entry: procfs.Stat, received: Received) -> bool:
-        """Its handlers do not tell: many put the default back as they begin, and a second signal would then kill."""
-        if (entry.pid, entry.started, received) in self._told:
+    def _has_had(self, entry: procfs.Stat, received: ReceivedSignal) -> bool:
+        """Whether this signal has reached the process, from us or through its process group.
+
+        Its handlers do not tell: many put the default back as they begin, and a second signal would then kill.
+        """
+        if (entry.pid, entry.started, received) in self._passed_on:
             return True
-        with contextlib.suppress(OSError):
+        with suppressed(OSError):
             was_reached = received.reached_our_group and os.getpgid(entry.pid) == os.getpgrp()
             return was_reached and began_before(entry, received.time) and not ignores(entry.pid, received.number)
         return False
+
+
+def _attached(table: ProcessTable) -> list[procfs.Stat]:
+    """Return the processes that have not left the job by `setsid` or `nohup`."""
+    detached = table.with_descendants(table.detached())
+    return [entry for entry in table.living if entry.pid not in detached]

@@ -1,7 +1,7 @@
 """Telling someone who is not at the terminal. Each notifier is a process of its own, which may fail or hang."""
 
-import contextlib
 import importlib.util
+import math
 import os
 import queue
 import signal
@@ -17,16 +17,26 @@ import msgspec
 from whyhang.cluster.launching import module_command
 from whyhang.collect.deadline import wait_until
 from whyhang.model import InputError
+from whyhang.model.debugging import suppressed
 from whyhang.model.secrets import scrub
 from whyhang.model.text import as_text
 from whyhang.supervise.outputs import say
 
-VARIABLES = ("WHYHANG_NOTIFY", "WHYHANG_NOTIFY_COMMAND")
+SECRET_VARIABLES = ("WHYHANG_NOTIFY", "WHYHANG_NOTIFY_COMMAND")
+"""The variables that may hold a token, and that the job is not given."""
 DEADLINE_S = 60.0
+"""How long a notifier may take over one message."""
 DEADLINE_AT_EXIT_S = 10.0
+"""How long the notifiers may hold up our exit."""
+_KILL_DEADLINE_S = 1.0
+_TAIL_BYTES = 4096
+"""How much of a notifier's output is searched for its last line."""
+_MAX_DETAIL_CHARS = 200
 
 
 class Notifier:
+    """The notifiers that the user asked for. It is false if there are none."""
+
     def __init__(self, command: str | None, urls: Sequence[str]) -> None:
         if urls and importlib.util.find_spec("apprise") is None:
             raise InputError("--notify needs Apprise: `pip install 'whyhang[notify]'`, or use --notify-command.")
@@ -41,7 +51,7 @@ class Notifier:
         return bool(self._command or self._apprise)
 
     def send(self, report: bytes, title: str, body: str) -> None:
-        """Returns at once."""
+        """Queue a message, and return at once. The command gets `report`, and Apprise the title and the body."""
         if self._command:
             self._command.send(report)
         if self._apprise:
@@ -49,18 +59,20 @@ class Notifier:
 
     def close(self) -> None:
         deadline = time.monotonic() + DEADLINE_AT_EXIT_S
-        for channel in filter(None, (self._command, self._apprise)):
-            channel.close(deadline)
+        for channel in (self._command, self._apprise):
+            if channel:
+                channel.close(deadline)
 
 
 class _Channel:
-    """One message at a time, so that a retraction cannot overtake its hang."""
+    """Runs one notifier on one message at a time, so that a retraction cannot overtake its hang."""
 
     def __init__(self, name: str, command: list[str]) -> None:
-        self._name, self._command = name, command
+        self._name = name
+        self._command = command
         self._messages: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._closes_at = float("inf")
+        self._closes_at = math.inf
 
     def send(self, message: bytes) -> None:
         self._messages.put(message)
@@ -72,10 +84,13 @@ class _Channel:
         if self._thread:
             self._closes_at = deadline
             self._messages.put(None)
-            self._thread.join(max(deadline - time.monotonic(), 0) + 1)
+            self._thread.join(max(deadline - time.monotonic(), 0) + _KILL_DEADLINE_S)
 
     def _run(self) -> None:
-        while (message := self._messages.get()) is not None and time.monotonic() < self._closes_at:
+        while True:
+            message = self._messages.get()
+            if message is None or time.monotonic() >= self._closes_at:
+                return
             try:
                 failure = self._deliver(message)
             except OSError as error:
@@ -84,22 +99,32 @@ class _Channel:
                 say(f"The notification ({self._name}) failed: {failure}. The job is not affected.")
 
     def _deliver(self, message: bytes) -> str | None:
-        """Through files in memory, which neither fill up like a pipe nor need a disk with room."""
-        with _memory_file() as given, _memory_file() as said:
-            given.write(message)
-            given.seek(0)
-            began = time.monotonic()
-            child = subprocess.Popen(self._command, stdin=given, stdout=said, stderr=said, start_new_session=True)
+        """Run the notifier on a message, and return what went wrong.
+
+        Its input and output are files in memory, which neither fill up like a pipe nor need a disk with room.
+        """
+        with _memory_file() as stdin, _memory_file() as output:
+            stdin.write(message)
+            stdin.seek(0)
+            began_at = time.monotonic()
+            child = subprocess.Popen(self._command, stdin=stdin, stdout=output, stderr=output, start_new_session=True)
             wait_until(lambda: child.poll() is not None or time.monotonic() >= self._closes_at, DEADLINE_S)
             if child.poll() is None:
-                with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                with suppressed(OSError, subprocess.TimeoutExpired):
                     os.killpg(child.pid, signal.SIGKILL)
-                    child.wait(1)
-                return f"it was ended after {time.monotonic() - began:.0f} s"
-            said.seek(max(os.fstat(said.fileno()).st_size - 4096, 0))
-            last = as_text(said.read()).strip().rpartition("\n")[2]
-        detail = f" ({scrub(last)[:200]})" if last else ""
-        return f"status {child.returncode}{detail}" if child.returncode else None
+                    child.wait(_KILL_DEADLINE_S)
+                return f"it was ended after {time.monotonic() - began_at:.0f} s"
+            last_line = _last_line(output)
+        if not child.returncode:
+            return None
+        detail = f" ({scrub(last_line)[:_MAX_DETAIL_CHARS]})" if last_line else ""
+        return f"status {child.returncode}{detail}"
+
+
+def _last_line(file: IO[bytes]) -> str:
+    size = os.fstat(file.fileno()).st_size
+    file.seek(max(size - _TAIL_BYTES, 0))
+    return as_text(file.read()).strip().rpartition("\n")[2]
 
 
 def _memory_file() -> IO[bytes]:

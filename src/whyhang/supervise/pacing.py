@@ -1,7 +1,7 @@
 """When `run` samples a job that advances: much at first and while in doubt, and then ever less."""
 
 import collections
-import contextlib
+import logging
 import math
 import threading
 import time
@@ -15,107 +15,167 @@ from whyhang.collect.probe_files import Facts, ProbeFolder, Status
 from whyhang.collect.progress import exists
 from whyhang.model import Pace, Straggler
 from whyhang.model.conclusion import Comparison
+from whyhang.model.debugging import suppressed
 
 if TYPE_CHECKING:
     from whyhang.collect.paces import SampleHistory
 
+logger = logging.getLogger(__name__)
+
 _WARM_UP_S = 1.0
+"""How long after its first progress a job is first sampled."""
 _WINDOWS_BEFORE_A_NOTICE = 6
-_MOST_IN_A_HURRY, _HURRY_REGAINED_S = 24.0, 300.0
+"""How many sample windows there must be before the user is told of a straggler."""
+_MAX_EXTRA_WINDOWS = 24.0
+"""How many sample windows may be taken with no rest before them, while the answer is in doubt."""
+_EXTRA_WINDOW_EVERY_S = 300.0
+"""How long it takes to earn one of those back."""
 _REST_PER_SECOND = 60.0
 """In the long run, a job rests this long for each second that it is sampled."""
+_AGE_PER_REST = 3
+"""Before then, a rest is this many times shorter than the job has been sampled for."""
 _MAX_NOTICES = 3
-_ENDING_S = 4.0
+"""How often the user is told of new stragglers."""
+_CANCEL_DEADLINE_S = 4.0
+"""How long the sample window that is under way has to end."""
+
+_World = dict[int, tuple[int, Facts]]
+"""The pid and the facts of each rank of one world that is on this node."""
 
 
 class Pacer:
+    """Schedules a job's sample windows, and keeps the stragglers that they show."""
+
     def __init__(self, probes: ProbeFolder, exchange: Exchange) -> None:
-        self._probes, self._exchange = probes, exchange
-        self._sample_history: SampleHistory | None = None
-        self._pids: set[int] = set()
+        self._probes = probes
+        self._exchange = exchange
+        self._history: SampleHistory | None = None
+        self._known_pids: set[int] = set()
         self._task: Task[Comparison] | None = None
         self._cancelled = threading.Event()
-        self._began_at = self._due_at = self._rested_at = 0.0
-        self._hurry = _MOST_IN_A_HURRY
-        self._speaks = True
-        self._named: set[int] = set()
+        self._began_at = 0.0
+        self._due_at = 0.0
+        self._planned_at = 0.0
+        self._extra_windows = _MAX_EXTRA_WINDOWS
+        self._gives_notices = True
+        """This is the one node of the job that tells the user of stragglers."""
+        self._named_ranks: set[int] = set()
         self._notices = 0
-        self._has_news = False
+        self._has_notice = False
         self.paces: tuple[Pace, ...] = ()
         self.stragglers: Sequence[Straggler] = ()
 
     def tick(self, statuses: dict[int, Status], advanced: bool) -> None:
+        """Collect a sample window that has ended, and start one that is due."""
         if self._task and self._task.done:
-            task, self._task, self._due_at = self._task, None, math.inf  # After an error of ours, that is all.
-            self._plan(task.result(0))
+            task = self._task
+            self._task = None
+            self._due_at = math.inf  # If the task failed, `result` raises and no more windows are due.
+            comparison = task.result(0)
+            self._note_stragglers(comparison)
+            self._plan_next_window(comparison)
         if not advanced or self._task:
             return
-        if statuses.keys() != self._pids:
-            self._open(statuses)
-        if (sample_history := self._sample_history) and time.monotonic() >= self._due_at:
-            self._task = Task(lambda: self._sample(sample_history))
+        if statuses.keys() != self._known_pids:
+            self._choose_ranks(statuses)
+        history = self._history
+        if history and time.monotonic() >= self._due_at:
+            self._task = Task(lambda: self._sample(history))
 
-    def has_news(self) -> bool:
-        """Once for each rank that is newly found to hold the others up."""
-        news, self._has_news = self._has_news, False
-        return news
+    def take_notice(self) -> bool:
+        """Return True once for each time that new ranks are found to hold the others up."""
+        has_notice = self._has_notice
+        self._has_notice = False
+        return has_notice
 
     def finish(self) -> None:
         self._cancelled.set()
         if self._task:
-            with contextlib.suppress(Exception):  # Nothing of ours may keep the job from its end.
-                self._task.result(_ENDING_S)
+            with suppressed(Exception):  # Nothing of ours may keep the job from its end.
+                self._task.result(_CANCEL_DEADLINE_S)
 
-    def _open(self, statuses: dict[int, Status]) -> None:
-        """Of several worlds, the largest is sampled. One that has ended keeps its answer until the next has one."""
-        self._pids, worlds = set(statuses), collections.defaultdict[object, dict[int, tuple[int, Facts]]](dict)
+    def _choose_ranks(self, statuses: dict[int, Status]) -> None:
+        """Begin to sample the largest world. One that has ended keeps its answer until the next has one."""
+        world = self._largest_world(statuses)
+        if not world:
+            return
+        pids = {pid for pid, _ in world.values()}
+        if self._history and {member.pid for member in self._history.members} == pids:
+            return
+        from whyhang.collect.paces import SampleHistory  # A job of one process never needs these.
+        from whyhang.collect.windows import Member
+
+        members = []
+        for rank in sorted(world):
+            pid, facts = world[rank]
+            world_size = facts.world_size or 0
+            members.append(Member(pid, rank, world_size, uses_gpu=bool(facts.devices), uuids=facts.devices))
+        self._history = SampleHistory(members, self._probes)
+        self._began_at = time.monotonic()
+        self._extra_windows = _MAX_EXTRA_WINDOWS
+        self._due_at = self._began_at + _WARM_UP_S
+        self._planned_at = self._due_at
+        if not self.paces:
+            self.paces = self._history.paces
+
+    def _largest_world(self, statuses: dict[int, Status]) -> _World:
+        self._known_pids = set(statuses)
+        worlds: dict[object, _World] = collections.defaultdict(dict)
         for pid in statuses:
             facts = self._probes.facts(pid)
             if facts is None or facts.world_size == 1 or not exists(pid):
                 continue
             if facts.joined and facts.rank is not None:
-                worlds[facts.address, facts.world_size][facts.rank] = pid, facts
+                worlds[facts.address, facts.world_size][facts.rank] = (pid, facts)
             else:
-                self._pids.remove(pid)  # To be asked again.
-        ranks = max(worlds.values(), key=len, default={})
-        if not ranks or (
-            self._sample_history and {m.pid for m in self._sample_history.members} == {pid for pid, _ in ranks.values()}
-        ):
-            return
-        from whyhang.collect.paces import SampleHistory  # A job of one process never needs these.
-        from whyhang.collect.windows import Member
+                self._known_pids.remove(pid)  # It may join later, so it is asked again.
+        return max(worlds.values(), key=len, default={})
 
-        members = [Member(pid, rank, f.world_size or 0, bool(f.devices), f.devices) for rank, (pid, f) in ranks.items()]
-        self._sample_history = SampleHistory(sorted(members, key=lambda member: member.rank), self._probes)
-        self._began_at, self._hurry = time.monotonic(), _MOST_IN_A_HURRY
-        self._due_at = self._rested_at = self._began_at + _WARM_UP_S
-        self.paces = self.paces or self._sample_history.paces
-
-    def _sample(self, sample_history: "SampleHistory") -> Comparison:
+    def _sample(self, history: "SampleHistory") -> Comparison:
+        """Take one sample window and compare the ranks of all nodes. This runs on a thread of its own."""
         from whyhang.analysis.stragglers import compare
 
-        sample_history.sample(time.monotonic() - self._began_at, self._cancelled)
-        theirs = self._exchange.exchange_paces(sample_history.paces) if sample_history.paces[0].windows else ()
-        paces = latest_paces((*(theirs or ()), *sample_history.paces))
+        history.sample(time.monotonic() - self._began_at, self._cancelled)
+        of_other_nodes: tuple[Pace, ...] | None = ()
+        if history.paces[0].windows:
+            of_other_nodes = self._exchange.exchange_paces(history.paces)
+        paces = latest_paces((*(of_other_nodes or ()), *history.paces))
         comparison = compare(paces)
         if comparison.lacks != "samples" or not self.stragglers:
-            self.paces, self.stragglers = paces, comparison.stragglers
-        self._speaks = theirs == () or sample_history.paces[0].rank == 0
+            self.paces = paces
+            self.stragglers = comparison.stragglers
+        self._gives_notices = of_other_nodes == () or history.paces[0].rank == 0
         return comparison
 
-    def _plan(self, comparison: Comparison) -> None:
-        assert self._sample_history
-        now, windows = time.monotonic(), max(len(pace.windows) for pace in self._sample_history.paces)
-        named = {rank for straggler in comparison.stragglers for rank in straggler.ranks}
-        is_early = windows < _WINDOWS_BEFORE_A_NOTICE
-        if named - self._named and not is_early and self._notices < _MAX_NOTICES:
-            self._named, self._notices, self._has_news = self._named | named, self._notices + 1, self._speaks
-        self._hurry = min(self._hurry + (now - self._rested_at) / _HURRY_REGAINED_S, _MOST_IN_A_HURRY)
-        self._rested_at = now
-        wants_more = (
-            comparison.is_open or comparison.lacks == "samples" or (is_early and (named or self._exchange.spans_nodes))
-        )
-        if wants_more and self._hurry >= 1:
-            self._hurry, self._due_at = self._hurry - 1, now
+    @property
+    def _has_few_windows(self) -> bool:
+        assert self._history
+        return max(len(pace.windows) for pace in self._history.paces) < _WINDOWS_BEFORE_A_NOTICE
+
+    def _note_stragglers(self, comparison: Comparison) -> None:
+        new_ranks = _straggling_ranks(comparison) - self._named_ranks
+        if new_ranks and not self._has_few_windows and self._notices < _MAX_NOTICES:
+            self._named_ranks |= new_ranks
+            self._notices += 1
+            self._has_notice = self._gives_notices
+
+    def _plan_next_window(self, comparison: Comparison) -> None:
+        assert self._history
+        now = time.monotonic()
+        earned = (now - self._planned_at) / _EXTRA_WINDOW_EVERY_S
+        self._extra_windows = min(self._extra_windows + earned, _MAX_EXTRA_WINDOWS)
+        self._planned_at = now
+        ranks = _straggling_ranks(comparison)
+        may_lead_to_a_notice = self._has_few_windows and (bool(ranks) or self._exchange.spans_nodes)
+        wants_more = comparison.is_open or comparison.lacks == "samples" or may_lead_to_a_notice
+        if wants_more and self._extra_windows >= 1:
+            self._extra_windows -= 1
+            rest_s = 0.0
         else:
-            self._due_at = now + min((now - self._began_at) / 3, _REST_PER_SECOND * self._sample_history.expected_s)
+            rest_s = min((now - self._began_at) / _AGE_PER_REST, _REST_PER_SECOND * self._history.expected_s)
+        self._due_at = now + rest_s
+        logger.debug("Sample window: stragglers %s; lacks %r; next in %.0f s", sorted(ranks), comparison.lacks, rest_s)
+
+
+def _straggling_ranks(comparison: Comparison) -> set[int]:
+    return {rank for straggler in comparison.stragglers for rank in straggler.ranks}

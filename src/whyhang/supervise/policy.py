@@ -18,32 +18,46 @@ class OtherNodes(NamedTuple):
 
 
 def on_verdict(told: Verdict | None, diagnosis: Diagnosis, stall: Stall) -> Literal["wait", "report", "retract"]:
-    """A hang at once; anything else once, when patience runs out. `told` is what was last said of this stall."""
-    verdict, idle = diagnosis.verdict, diagnosis.idle_for_s
+    """Return what to tell the user: a hang at once, and anything else once, when patience runs out.
+
+    `told` is what was last said of this stall.
+    """
+    verdict = diagnosis.verdict
     if verdict == "healthy":
         return "wait"
     if told == "hung":
         return "retract" if verdict == "slow" else "wait"
-    settled = verdict == "slow" or idle is None or idle >= stall.patience_s
-    is_new = told is None or (told, verdict) == ("slow", "unknown")
-    is_due = is_new and settled and stall.quiet_for_s >= stall.patience_s and stall.samples > 1
-    return "report" if verdict == "hung" or is_due else "wait"
+    if verdict == "hung":
+        return "report"
+    is_new = told is None or (told == "slow" and verdict == "unknown")
+    is_settled = verdict == "slow" or diagnosis.idle_for_s is None or diagnosis.idle_for_s >= stall.patience_s
+    has_lasted = stall.quiet_for_s >= stall.patience_s and stall.samples > 1
+    return "report" if is_new and is_settled and has_lasted else "wait"
 
 
-def stop_due_since(on_hang: OnHang, hung: bool, holds: bool, since: float | None, now: float) -> float | None:
-    """`holds`: the job is hung by the longer patience that stopping takes, or another node has begun to stop it."""
+def stop_due_since(on_hang: OnHang, hung: bool, may_stop: bool, since: float | None, now: float) -> float | None:
+    """Return since when a stop has been due, or None if it is not. `since` is the last answer.
+
+    `may_stop`: the job is hung by the longer patience that stopping takes, or another node has begun to stop it.
+    """
     if not hung or on_hang == "report":
         return None
-    return now if since is None and holds else since
+    if since is None and may_stop:
+        return now
+    return since
 
 
 def on_due_stop(since: float, now: float, others: OtherNodes) -> Literal["wait", "stop"]:
-    """Stopping our ranks makes theirs fail, and with that goes the evidence of what they were waiting for."""
-    return "stop" if others.ready or others.stopping or now - since >= others.grace_s else "wait"
+    """Return whether to carry out a stop that is due, or to wait for the other nodes first.
+
+    Stopping our ranks makes theirs fail, and with that goes the evidence of what they were waiting for.
+    """
+    has_waited_enough = now - since >= others.grace_s
+    return "stop" if others.ready or others.stopping or has_waited_enough else "wait"
 
 
 def on_stopped(hangs: Sequence[object], limit: int, spans_nodes: bool) -> Literal["restart", "nodes", "same", "limit"]:
-    """Under `--on-hang restart`: to start again, or why not. `hangs` tells where each try has hung, this one last."""
+    """Return "restart", or why `--on-hang restart` gives up. `hangs` tells where each try has hung, this one last."""
     if spans_nodes:
         return "nodes"
     if len(hangs) > 1 and hangs[-1] == hangs[-2]:

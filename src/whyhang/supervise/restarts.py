@@ -15,16 +15,18 @@ class Restarts:
         self._limit = limit
         self._hangs: list[HangRecord] = []
         self.notes: list[str] = []
+        """A sentence on each restart, for every later report."""
 
     @property
     def count(self) -> int:
         return len(self._hangs)
 
     def decide(self, hang: HangRecord, spans_nodes: bool, evidence_at: str) -> tuple[bool, str]:
-        """Whether to start again, and what to tell the user."""
-        action = on_stopped([mark.hotspot for mark in (*self._hangs, hang)], self._limit, spans_nodes)
+        """Return whether to start again, and what to tell the user."""
+        keys = [record.key for record in (*self._hangs, hang)]
+        action = on_stopped(keys, self._limit, spans_nodes)
         if action != "restart":
             return False, _GIVEN_UP[action].format(self._limit)
         self._hangs.append(hang)
-        self.notes.append(f"The job was restarted after a hang at {hang.when} ({hang.place}): see {evidence_at}")
+        self.notes.append(f"The job was restarted after a hang at {hang.when} ({hang.where}): see {evidence_at}")
         return True, f"Starting it again (restart {self.count} of {self._limit})."

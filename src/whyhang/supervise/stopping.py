@@ -6,6 +6,7 @@ gets TERM or loses a rank ends the others: torchrun and `mp.spawn` with KILL aft
 2.13). A script would go on to its next line.
 """
 
+import logging
 import signal
 import time
 from collections.abc import Collection
@@ -13,146 +14,187 @@ from collections.abc import Collection
 from whyhang.collect import procfs
 from whyhang.supervise.effort import files_being_written
 from whyhang.supervise.process_table import ProcessTable
-from whyhang.supervise.shutdown_monitor import FIRST_SIGN_S, ShutdownMonitor
+from whyhang.supervise.shutdown_monitor import WORK_SHOWS_WITHIN_S, ShutdownMonitor
 from whyhang.supervise.signals import ENDING
 from whyhang.supervise.tree import send
 
+logger = logging.getLogger(__name__)
+
 _LONGEST_WAIT_S = 3600.0
 """What is still writing after this long is no checkpoint, and the job was to be stopped."""
+_POLL_S = 0.05
+
+ProcessKey = tuple[int, int]
+"""A pid and its start time, which together name a process even if the pid is used again."""
 
 
-def no_work_follows(shutdown: ShutdownMonitor) -> bool:
-    """After Ctrl-C on a hung job. False if the command ends by itself, or trains again."""
-    began, grace = time.monotonic(), shutdown.begin(shutdown.stop_grace_s)
+def stays_hung_after_ctrl_c(shutdown: ShutdownMonitor) -> bool:
+    """Wait for a hung job to react to Ctrl-C. Return False if its command ends by itself, or it trains again."""
+    began_at = time.monotonic()
+    grace = shutdown.start_grace(shutdown.stop_grace_s)
     while not shutdown.is_hurried:
-        family, waited_s = shutdown.family(began), time.monotonic() - began
-        if shutdown.tree.status is not None or (shutdown.has_trained() and waited_s > FIRST_SIGN_S):
+        table = shutdown.read_table(began_at)
+        waited_s = time.monotonic() - began_at
+        if shutdown.tree.status is not None:
+            return False
+        if shutdown.has_trained() and waited_s > WORK_SHOWS_WITHIN_S:
             return False
         if grace.is_over or waited_s > _LONGEST_WAIT_S:
             break
-        shutdown.attend(grace, family, {entry.pid for entry in family.living})
+        shutdown.poll(grace, table, {entry.pid for entry in table.living})
     return True
 
 
 def stop(shutdown: ShutdownMonitor) -> list[int]:
-    """Returns the pids that not even KILL could end."""
+    """Stop the job, and return the pids that not even KILL could end."""
     return _Stop(shutdown).carry_out()
 
 
-def end_everything(shutdown: ShutdownMonitor, asked: Collection[tuple[int, int]] = ()) -> list[int]:
-    """At a second Ctrl-C, whatever works or is detached. `asked` have had TERM, by pid and start time."""
-    for entry in shutdown.tree.living():
-        if (entry.pid, entry.started) not in asked:
+def end_everything(shutdown: ShutdownMonitor, terminated: Collection[ProcessKey] = ()) -> list[int]:
+    """End every process, even one that works or is detached, as a second Ctrl-C asks. `terminated` have had TERM."""
+    logger.debug("Ending every process, after a second Ctrl-C")
+    tree = shutdown.tree
+    for entry in tree.living():
+        if _key(entry) not in terminated:
             send(entry, signal.SIGTERM)
         send(entry, signal.SIGCONT)
     deadline = time.monotonic() + shutdown.stop_grace_s
-    while shutdown.tree.living() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return shutdown.tree.kill(shutdown.tree.living)
+    while tree.living() and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+    return tree.kill(tree.living)
 
 
 class _Stop:
     def __init__(self, shutdown: ShutdownMonitor) -> None:
-        self._shutdown, self._began = shutdown, time.monotonic()
-        endings = (received.time for received in shutdown.signals.received if received.number in ENDING)
-        self._asked_at = next(endings, self._began)
-        self._grace = shutdown.begin(shutdown.stop_grace_s)
-        self._asked: set[tuple[int, int]] = set()
+        self._shutdown = shutdown
+        self._began_at = time.monotonic()
+        ending_times = (received.time for received in shutdown.signals.received if received.number in ENDING)
+        self._asked_at = next(ending_times, self._began_at)
+        self._grace = shutdown.start_grace(shutdown.stop_grace_s)
+        self._terminated: set[ProcessKey] = set()
+        """The processes that have had TERM from us."""
         self._spared: set[int] = set()
-        """Detached earlier, and seen at work."""
+        """The daemons that were detached before the stop, and have been seen to work."""
 
     def carry_out(self) -> list[int]:
         self._let_writers_finish()
-        self._began, self._grace = time.monotonic(), self._shutdown.begin(self._shutdown.stop_grace_s)
-        self._ask_savers()
-        self._ask_the_rest()
+        self._began_at = time.monotonic()
+        self._grace = self._shutdown.start_grace(self._shutdown.stop_grace_s)
+        self._terminate_savers()
+        self._terminate_the_rest()
         if self._shutdown.is_hurried:
-            return end_everything(self._shutdown, self._asked)
-        return self._shutdown.tree.kill(lambda: self._ours(self._family()))
+            return end_everything(self._shutdown, self._terminated)
+        return self._shutdown.tree.kill(lambda: self._targets(self._read_table()))
 
     @property
     def _may_wait(self) -> bool:
-        return not self._shutdown.is_hurried and time.monotonic() - self._began < _LONGEST_WAIT_S
+        return not self._shutdown.is_hurried and time.monotonic() - self._began_at < _LONGEST_WAIT_S
 
-    def _family(self) -> ProcessTable:
-        return self._shutdown.family(self._asked_at)
+    def _read_table(self) -> ProcessTable:
+        return self._shutdown.read_table(self._asked_at)
 
-    def _ours(self, family: ProcessTable) -> list[procfs.Stat]:
-        """What was detached earlier and lies idle may be what hangs, or hold a GPU or a port. It goes with the job."""
-        spared = family.with_descendants(family.detached() - family.older | self._spared)
-        return [entry for entry in family.living if entry.pid not in spared]
+    def _targets(self, table: ProcessTable) -> list[procfs.Stat]:
+        """Return the processes to stop: all but the daemons that work, and those detached since the stop began.
 
-    def _ask(self, entry: procfs.Stat) -> None:
-        if (entry.pid, entry.started) not in self._asked:
-            self._asked.add((entry.pid, entry.started))
+        What was detached earlier and lies idle may be what hangs, or hold a GPU or a port. It goes with the job.
+        """
+        newly_detached = table.detached() - table.older
+        spared = table.with_descendants(newly_detached | self._spared)
+        return [entry for entry in table.living if entry.pid not in spared]
+
+    def _terminate(self, entry: procfs.Stat) -> None:
+        """Send TERM to a process, once, and wake it if it is suspended."""
+        if _key(entry) not in self._terminated:
+            self._terminated.add(_key(entry))
             send(entry, signal.SIGTERM)
             send(entry, signal.SIGCONT)
 
     def _let_writers_finish(self) -> None:
-        """TERM would end a checkpoint or an upload that is under way already."""
-        shutdown, family = self._shutdown, self._family()
-        daemons = set(filter(family.is_orphan, family.detached() & family.older))
-        files = {entry.pid: _data_files(entry.pid) for entry in self._ours(family)}
+        """Wait for a checkpoint or an upload that is under way already, which TERM would end."""
+        shutdown = self._shutdown
+        table = self._read_table()
+        daemons = {pid for pid in table.detached() & table.older if table.is_orphan(pid)}
+        files_by_pid = {entry.pid: _data_files(entry.pid) for entry in self._targets(table)}
         if not shutdown.signals.received:
-            shutdown.meter.doubt(set().union(*files.values()))
+            shutdown.meter.set_earlier_files(set().union(*files_by_pid.values()))
         has_worked = False
         while self._may_wait and not self._grace.is_over:
-            family = self._family()
-            writers = {pid for pid, names in files.items() if names and names & _data_files(pid)}
-            is_early = time.monotonic() - self._began < FIRST_SIGN_S
-            watched = writers | family.with_descendants(daemons) if is_early else writers
-            if not (watched and (is_early or has_worked)):
+            table = self._read_table()
+            watched = {pid for pid, names in files_by_pid.items() if names and names & _data_files(pid)}
+            is_early = time.monotonic() - self._began_at < WORK_SHOWS_WITHIN_S
+            if is_early:
+                watched |= table.with_descendants(daemons)
+            if not watched or not (is_early or has_worked):
                 break
-            working = set(shutdown.attend(self._grace, family, watched))
-            self._spared |= daemons & (working | family.above(working))
-            files = {pid: names for pid, names in files.items() if pid not in family.with_descendants(self._spared)}
-            has_worked |= bool(working & files.keys())
+            working = set(shutdown.poll(self._grace, table, watched))
+            self._spared |= daemons & (working | table.ancestors(working))
+            for pid in table.with_descendants(self._spared):
+                files_by_pid.pop(pid, None)
+            if working & files_by_pid.keys():
+                has_worked = True
 
-    def _ask_savers(self) -> None:
-        family = self._family()
-        ours = self._ours(family)
-        savers = family.savers() & {entry.pid for entry in ours}
+    def _terminate_savers(self) -> None:
+        """Send TERM to the trainers and the savers, and wait for the savers, with their launchers suspended."""
+        table = self._read_table()
+        targets = self._targets(table)
+        savers = table.savers() & {entry.pid for entry in targets}
+        logger.debug("May save on TERM: %s; trainers: %s; spared daemons: %s", savers, table.trainers, self._spared)
         if not (savers and self._may_wait):
             return
-        first = savers | family.trainers
-        launchers = [entry for entry in ours if entry.pid in family.above(first) - first]
+        first = savers | table.trainers
+        launcher_pids = table.ancestors(first) - first
+        launchers = [entry for entry in targets if entry.pid in launcher_pids]
         try:
             for entry in launchers:
                 send(entry, signal.SIGSTOP)
-            for entry in ours:
+            for entry in targets:
                 if entry.pid in first:
-                    self._ask(entry)
+                    self._terminate(entry)
             self._wait_for(savers)
-        except BaseException:  # Otherwise they are woken with their TERM.
+        except BaseException:  # If nothing goes wrong, the launchers are woken with their TERM.
             for entry in launchers:
                 send(entry, signal.SIGCONT)
             raise
 
     def _wait_for(self, savers: set[int]) -> None:
-        """And for what they start, such as a copy to another disk."""
+        """Wait for the savers, and for what they start, such as a copy to another disk."""
         while self._may_wait and not self._grace.is_over:
-            family = self._family()
-            ours = {entry.pid for entry in self._ours(family)}
-            awaited = ours & savers | ours - family.older
+            table = self._read_table()
+            targets = {entry.pid for entry in self._targets(table)}
+            newly_started = targets - table.older
+            awaited = (targets & savers) | newly_started
             if not awaited:
                 return
-            self._shutdown.attend(self._grace, family, family.with_descendants(awaited))
+            self._shutdown.poll(self._grace, table, table.with_descendants(awaited))
 
-    def _ask_the_rest(self) -> None:
-        """They get a grace of their own. What starts from here on is some handler's doing, and gets no TERM."""
-        overdue = set(self._asked) if self._grace.is_over else set()
-        rest = [entry for entry in self._ours(self._family()) if (entry.pid, entry.started) not in self._asked]
+    def _terminate_the_rest(self) -> None:
+        """Send TERM to all that have not had it, and give them a grace of their own.
+
+        What starts from here on is some handler's doing, and gets no TERM.
+        """
+        overdue = set(self._terminated) if self._grace.is_over else set()
+        rest = [entry for entry in self._targets(self._read_table()) if _key(entry) not in self._terminated]
         if self._shutdown.is_hurried or not rest:
             return
         for entry in rest:
-            self._ask(entry)
-        self._grace.idle_s = 0.0
-        while self._may_wait and not self._grace.is_over and (ours := self._ours(family := self._family())):
-            for entry in ours:
-                if (entry.pid, entry.started) in overdue and self._grace.idle_s >= FIRST_SIGN_S:
+            self._terminate(entry)
+        self._grace.renew()
+        while self._may_wait and not self._grace.is_over:
+            table = self._read_table()
+            targets = self._targets(table)
+            if not targets:
+                return
+            for entry in targets:
+                if _key(entry) in overdue and self._grace.idle_s >= WORK_SHOWS_WITHIN_S:
                     send(entry, signal.SIGKILL)  # Not even the end of the others has freed it to save.
-            self._shutdown.attend(self._grace, family, family.with_descendants({entry.pid for entry in ours}))
+            watched = table.with_descendants({entry.pid for entry in targets})
+            self._shutdown.poll(self._grace, table, watched)
+
+
+def _key(entry: procfs.Stat) -> ProcessKey:
+    return entry.pid, entry.started
 
 
 def _data_files(pid: int) -> set[str]:
+    """Return the files, other than logs, that a process has begun to write and still has open."""
     return {name for name, file in files_being_written(pid).items() if file.position and not file.is_log}

@@ -1,15 +1,17 @@
 """In a Kubernetes pod, the short answer for `kubectl describe`."""
 
-import contextlib
 import os
 from pathlib import Path
 
 from whyhang.model import Diagnosis
+from whyhang.model.debugging import suppressed
 from whyhang.model.text import as_bytes
 
 PATH = Path("/dev/termination-log")
-_MAX_BYTES, _MAX_OURS = 4096, 1024
+_MAX_BYTES = 4096
 """The kubelet keeps no more of a container's message."""
+_MAX_OWN_BYTES = 1024
+"""Our share of that. The rest is the job's."""
 
 
 class TerminationLog:
@@ -17,18 +19,27 @@ class TerminationLog:
         self._ours = b""
 
     def write(self, diagnosis: Diagnosis) -> None:
-        """At each verdict, since a pod may be killed without warning. What the job itself wrote there stays."""
+        """Replace our part of the file, and keep what the job itself wrote there.
+
+        Call this at each verdict, since a pod may be killed without warning.
+        """
         if "KUBERNETES_SERVICE_HOST" not in os.environ or not (self._ours or diagnosis.findings):
             return
         from whyhang.report.terminal import short_answer
 
         # It is mounted by itself, so it can be neither made nor replaced.
-        with contextlib.suppress(OSError), open(PATH, "r+b") as stream:
+        with suppressed(OSError), open(PATH, "r+b") as stream:
             theirs = stream.read(_MAX_BYTES + 1)
-            if len(theirs) <= _MAX_BYTES:
-                theirs = theirs.replace(self._ours, b"") if self._ours else theirs
-                text = "\n" * bool(theirs) + short_answer(diagnosis) if diagnosis.findings else ""
-                self._ours = as_bytes(text, "ascii")[: min(_MAX_OURS, _MAX_BYTES - len(theirs))]
-                stream.seek(0)
-                stream.write(theirs + self._ours)
-                stream.truncate()
+            if len(theirs) > _MAX_BYTES:
+                return
+            if self._ours:
+                theirs = theirs.replace(self._ours, b"")
+            text = ""
+            if diagnosis.findings:
+                separator = "\n" if theirs else ""
+                text = separator + short_answer(diagnosis)
+            room = min(_MAX_OWN_BYTES, _MAX_BYTES - len(theirs))
+            self._ours = as_bytes(text, "ascii")[:room]
+            stream.seek(0)
+            stream.write(theirs + self._ours)
+            stream.truncate()
