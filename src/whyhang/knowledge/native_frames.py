@@ -16,10 +16,6 @@ _SHARED_BY_ALL = re.compile(
     r"$|libc[.-]|libpthread|librt[.-]|libstdc\+\+|ld-|\[?(?:linux-)?vdso|libffi|_ctypes|libtorch_python"
 )
 """Libraries of the system, and glue. A thread that polls is found in these too, so they alone say nothing."""
-VARIETIES = frozenset(
-    "gil heap_lock loader_lock openmp nccl_first_rank gloo_peer nccl_setup nccl_teardown nccl_connection store_key "  # noqa: SIM905
-    "gloo_receive gradients collective_work gpu_allocator gpu_work python_lock".split()
-)
 
 
 def matches(stack: NativeStack, pattern: NativePattern) -> bool:

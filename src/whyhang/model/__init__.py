@@ -10,7 +10,7 @@ from whyhang.model.job import Job
 from whyhang.model.pace import Hotspot, Pace, SampleWindow, Straggler
 from whyhang.model.process import Activity, Error, Exit, Lock, OpenFile, Process, Rendezvous, Syscall, Thread
 from whyhang.model.record import Record
-from whyhang.model.states import Basis, Position, State, WaitKind
+from whyhang.model.states import Basis, Position, State
 from whyhang.model.waits import NO_WAIT, Kind, Wait, WaitFlag, WaitType
 
 __all__ = [
@@ -68,6 +68,5 @@ __all__ = [
     "Verdict",
     "Wait",
     "WaitFlag",
-    "WaitKind",
     "WaitType",
 ]  # fmt: skip

@@ -6,15 +6,8 @@ from typing import Literal
 from whyhang.model.code import Stack
 from whyhang.model.history import Call, Pending
 from whyhang.model.process import Process, Thread
-from whyhang.model.waits import NO_WAIT, Wait, WaitFlag
-from whyhang.model.waits import Kind as _Kind
+from whyhang.model.waits import NO_WAIT, Kind, Wait, WaitFlag
 
-Kind = _Kind | str
-
-WaitKind = Literal[
-    "collective", "lock", "join", "signal", "loader", "child", "pipe", "socket", "store", "file_lock", "disk", "prompt",
-    "poll", "shutdown", "native", "gil", "device", "running", "unknown", "event_loop", "awaits", "actor", "idle_actor",
-]  # fmt: skip
 Basis = Literal["observed", "reported", "inferred"]
 """How a state is known. Only what was observed makes a proof: a log reports, and is no snapshot."""
 GPU_WAIT = "a GPU sync"
@@ -66,13 +59,10 @@ class State:
     routine: bool = False
     """Whether the thread only wakes on a timer, to go round a loop that has no end in sight."""
 
-    def __post_init__(self) -> None:
-        self.kind = _Kind(self.kind)
-
     @property
     def is_in_its_wait(self) -> bool:
         """Whether `wait` describes it: it is a thread or a task, and is in no collective."""
-        return self.kind == self.wait.kind
+        return self.kind is self.wait.kind
 
     def has(self, flag: WaitFlag) -> bool:
         """Whether this is a thread or a task outside any collective, whose wait has that flag."""

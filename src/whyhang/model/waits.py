@@ -2,13 +2,12 @@
 
 import dataclasses
 import enum
-from typing import TYPE_CHECKING
 
 from whyhang.model.diagnosis import Cause
 from whyhang.model.pace import Doing
 
 
-class Kind(str, enum.Enum):
+class Kind(enum.Enum):
     """What a node of the wait graph is.
 
     A kind of wait also picks the rule that gives the node its edges, in `analysis/live/graph/links.py`.
@@ -54,7 +53,6 @@ class Kind(str, enum.Enum):
     """A rank or a process of which the evidence shows nothing."""
     VICTIM = "victim"
     """A rank of a job that is over, which waited or lost its peer. It is described, but is no node."""
-    ORIGIN = "origin"
 
 
 class WaitFlag(enum.Enum):
@@ -179,7 +177,7 @@ class Wait:
 
     general: WaitType
     """The general row of its kind."""
-    type: WaitType = _UNKNOWN
+    type: WaitType
     """The most exact row that fits: a variety, or else `general`.
 
     Native frames add a variety and leave the kind alone, so a variety of `Kind.NATIVE` can have another `general`.
@@ -188,23 +186,6 @@ class Wait:
     """The name of the lock, the key or the path."""
     endless: bool = False
     """Whether no time-out will end the wait."""
-
-    if TYPE_CHECKING:
-
-        def __init__(
-            self, general: WaitType | str, type: WaitType = ..., target: str = ..., endless: bool = ...
-        ) -> None: ...
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.general, WaitType):
-            object.__setattr__(self, "general", _UNKNOWN)
-
-    def __getitem__(self, _: slice) -> object:
-        return self.subject
-
-    @property
-    def variety(self) -> str:
-        return self.type.name if self.has_variety else ""
 
     @property
     def kind(self) -> Kind:

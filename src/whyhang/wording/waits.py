@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 
 from whyhang.knowledge.native_frames import innermost_call
-from whyhang.knowledge.waits import WAIT_TYPES
 from whyhang.model import Kind, Process, State, Thread
 from whyhang.wording.nouns import clip, describe_call
 from whyhang.wording.templates import render
 
-AWAITED = {row.name: row.awaited for row in WAIT_TYPES}
-REMEDIES = {row.name: row.remedy for row in WAIT_TYPES}
 _MAX_LOCKS_NAMED = 3
 _MAX_FUNCTION_CHARS = 60
 """The names of C++ functions can fill several lines."""
@@ -26,7 +23,7 @@ _NO_REMEDY = (
     "{% elif is_launched %}Read the end of its log."
     "{% else %}Read the end of its log. Next time, start the job under `whyhang run`, which sees its line.{% endif %}"
 )
-_LABELS: dict[str, str] = {
+_LABELS = {
     Kind.RUNNING: "computing",
     Kind.EXITED: "exited",
     Kind.STOPPED: "stopped",
