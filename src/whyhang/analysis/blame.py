@@ -5,8 +5,10 @@ from collections.abc import Hashable, Sequence
 
 from whyhang.analysis.live.causes.candidates import Candidate
 from whyhang.analysis.postmortem.candidates import SignalCandidate
+from whyhang.knowledge.events.comparisons import SIZE_MISMATCH
 from whyhang.knowledge.events.errors import DIED
 from whyhang.knowledge.events.ras import RAS_BEHIND
+from whyhang.knowledge.events.torch import ABORTED
 from whyhang.model import Confidence, Explanation, Finding
 from whyhang.model.diagnosis import CONFIDENCES
 
@@ -23,7 +25,7 @@ def blame(waits: Sequence[Candidate], signals: Sequence[SignalCandidate]) -> lis
     `signals` are those of the failure signals, in order of precedence.
     """
     waits = sorted(waits, key=lambda wait: (wait.is_aside, _doubt(wait)))
-    winning_signal = _signal_that_beats(waits[0], signals) if waits else signals[0]
+    winning_signal = _signal_that_beats(waits[0], signals) if waits else _best_signal(signals)
     if winning_signal:
         best = winning_signal.candidate
         other_waits = waits
@@ -41,6 +43,21 @@ def blame(waits: Sequence[Candidate], signals: Sequence[SignalCandidate]) -> lis
     for signal in _worth_adding(other_signals, best, job_is_running=bool(waits)):
         chosen.append((signal.candidate, "possible"))
     return [_explanation(candidate, confidence) for candidate, confidence in chosen[:MAX_FINDINGS]]
+
+
+def _best_signal(signals: Sequence[SignalCandidate]) -> SignalCandidate:
+    """Return the signal that takes precedence, unless it is a mismatch to which an abort adds the culprit.
+
+    Gloo prints that sizes differ as it aborts the rank that noticed. The line names nobody, but the peers' calls can.
+    """
+    first = signals[0]
+    if first.type is not SIZE_MISMATCH:
+        return first
+    for signal in signals:
+        if signal.type is ABORTED and signal.candidate.cause == first.candidate.cause:
+            logger.debug("failure signal %s names the culprit of %s, and comes first", ABORTED.name, first.type.name)
+            return signal
+    return first
 
 
 def _signal_that_beats(wait: Candidate, signals: Sequence[SignalCandidate]) -> SignalCandidate | None:
