@@ -88,7 +88,7 @@ class Log:
     def __init__(self, evidence: Evidence, victims: Iterable[int] = ()) -> None:
         """Index the events. `victims` are the ranks that were seen to fail while they waited."""
         self.evidence = evidence
-        self._victims = victims
+        self.victims = frozenset(victims)
         self._indices_by_kind: dict[str, list[int]] = defaultdict(list)
         self._index_by_id: dict[int, int] = {}
         for index, event in enumerate(evidence.events):
@@ -158,7 +158,7 @@ class Log:
         events = self.of_types_that(lambda row: row.shows_rank_waiting)
         events += [event for event in self.of(DUMP_SIGNAL) if "own" in event.values or self._has_arrived(event)]
         events += self.errors(*_ROLES_OF_A_VICTIM)
-        return {*ranks_of(events), *self._victims}
+        return {*ranks_of(events), *self.victims}
 
     @cached_property
     def _other_waits(self) -> list[Event]:

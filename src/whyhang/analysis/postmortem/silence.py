@@ -179,7 +179,9 @@ def _all_but_one_are_accounted_for(time_out: _TimeOut) -> bool:
     log = time_out.log
     if len(time_out.silent) != 1:
         return False
-    if _count_unlabelled(time_out.events) > len(time_out.waiters - log.waiting):
+    # A line without a rank may be the silent rank's, unless a rank that is known to have waited has no line of its own.
+    without_a_line = (time_out.waiters - log.waiting) | (log.victims - set(ranks_of(time_out.events)))
+    if _count_unlabelled(time_out.events) > len(without_a_line):
         return False
     if job.evidence_source.live and not time_out.silent <= job.ranks.keys():
         return False
