@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from cluster.made_up import node
-from harness import PYTHON, WHYHANG
+from harness import PYTHON, ROOT, WHYHANG
 
 from whyhang.model.storage import save
 
@@ -102,6 +102,13 @@ def test_explain_gives_the_same_report_with_debug(box):
     debugged = box.whyhang("explain", "--debug", saved_mismatch(box))
     assert (debugged.status, debugged.stdout, plain.stderr) == (plain.status, plain.stdout, "")
     assert DEBUG in debugged.stderr
+
+
+def test_explain_names_the_rule_of_the_verdict_and_that_of_the_culprit(box):
+    explain = box.whyhang("explain", "--debug", ROOT / "tests" / "corpus" / "cases" / "examples" / "a_rank_that_exits")
+    assert (explain.status, explain.finding["culprit_ranks"]) == (1, [2])
+    assert "verdict hung, by rule proof" in explain.stderr
+    assert "culprits (2,), by rule exited_while_awaited" in explain.stderr
 
 
 def test_suppressed_errors_are_shown_five_times_and_never_from_a_signal_handler(box):

@@ -5,9 +5,9 @@ from harness import PYTHON
 JOB = """
 import sys, time
 print("started", flush=True)
-for turn in range(int(sys.argv[1])):
+for step in range(int(sys.argv[1])):
     with open("progress.log", "a") as log:
-        print(turn, file=log)
+        print(step, file=log)
     time.sleep(0.5)
 time.sleep(float(sys.argv[2]))
 """
@@ -23,8 +23,8 @@ def test_a_job_is_healthy_while_the_file_changes_and_hung_once_it_stops(box):
 def test_attach_reads_it_too(box):
     job = box.start(PYTHON, box.write("job.py", JOB), 1000, 0)
     job.wait_for_text("started")
-    look = box.whyhang("attach", job.pid, *LIMITS)
-    assert (look.status, look.report["verdict"]) == (0, "healthy"), look.stdout
+    attach = box.whyhang("attach", job.pid, *LIMITS)
+    assert (attach.status, attach.report["verdict"]) == (0, "healthy"), attach.stdout
 
 
 def test_our_own_report_in_that_file_is_no_progress(box):

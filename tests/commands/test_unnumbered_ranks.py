@@ -23,9 +23,11 @@ dist.all_reduce(torch.ones(1))
 def test_the_one_that_sleeps_is_named(box, option, culprits):
     job = box.start(PYTHON, box.write("job.py", JOB), option)
     job.wait_for_text("ready", 3)
-    look = box.whyhang("attach", job.pid, "--patience", "3")
-    assert (look.status, look.finding["cause"], look.finding["culprit_ranks"]) == (1, "rank_stuck", culprits), (
-        look.stdout
+    attach = box.whyhang("attach", job.pid, "--patience", "3")
+    assert (attach.status, attach.finding["cause"], attach.finding["culprit_ranks"]) == (1, "rank_stuck", culprits), (
+        attach.stdout
     )
-    assert 11 in [at["line"] for at in (look.finding["went_wrong_at"], look.finding["stuck_at"]) if at], look.stdout
-    assert ("Rank 2" if culprits else f"rocess {job.stdout.split()[1]} waits for a sleep") in look.finding["summary"]
+    assert 11 in [at["line"] for at in (attach.finding["went_wrong_at"], attach.finding["stuck_at"]) if at], (
+        attach.stdout
+    )
+    assert ("Rank 2" if culprits else f"rocess {job.stdout.split()[1]} waits for a sleep") in attach.finding["summary"]

@@ -161,21 +161,21 @@ def test_one_ctrl_c_is_the_jobs_to_handle(box, terminal):
 def test_a_second_ctrl_c_ends_a_job_that_will_not(box, terminal):
     terminal.run(*LISTENER, "daemon")
     terminal.wait_for("listening")
-    witness = witness_of(supervisor_in(terminal.screen))
+    listener = listener_of(supervisor_in(terminal.screen))
     terminal.type(CTRL_C)
     terminal.wait_for("got")
-    wait_for(lambda: state_of(witness) is None, "whyhang to take in the first")
+    wait_for(lambda: state_of(listener) is None, "whyhang to take in the first")
     terminal.type(CTRL_C)
     assert (terminal.status(), heard(terminal.screen)) == (137, ["SIGINT", "SIGINT", "SIGTERM"])
     assert "KILL in 5 s" in terminal.screen
     assert only_the_shell_is_left(box, terminal)
 
 
-def witness_of(supervisor):
+def listener_of(supervisor):
     """The `cat` by which whyhang tells who else a signal went to. It is replaced when it has seen one."""
     processes = psutil.process_iter(["ppid", "name"])  # It leaves out those that end while it reads them.
-    (witness,) = [process.pid for process in processes if process.info == {"ppid": supervisor, "name": "cat"}]
-    return witness
+    (listener,) = [process.pid for process in processes if process.info == {"ppid": supervisor, "name": "cat"}]
+    return listener
 
 
 def test_ctrl_c_during_a_stall_prints_what_is_known(box, terminal):

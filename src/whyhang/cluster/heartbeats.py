@@ -32,6 +32,7 @@ class Beat(Record, frozen=True):
     format: int
     host: str
     node_ranks: NodeRanks = msgspec.field(name="seat", default=NodeRanks())
+    """The node's ranks. Format 1 has another name for them."""
     count: int = 0
     advances: int = 0
     """A count that changes whenever the node's own ranks make progress."""

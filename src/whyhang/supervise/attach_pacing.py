@@ -9,13 +9,13 @@ from whyhang.analysis.stragglers.lateness import LEAST_WINDOWS
 from whyhang.collect.deadline import Task
 from whyhang.collect.paces import SampleHistory
 from whyhang.collect.probe_files import ProbeFolder
-from whyhang.collect.windows import LEAST_S, Member
+from whyhang.collect.windows import MIN_WINDOW_S, SampledRank
 from whyhang.model import Evidence, Pace, Process
 from whyhang.model.debugging import suppressed
 
 _LEAST_BUDGET_S = 20.0
 """How long sampling may take, however short the patience."""
-_SHORTEST_WINDOW_S = LEAST_S * 3 / 4
+_SHORTEST_WINDOW_S = MIN_WINDOW_S * 3 / 4
 """The shortest sample window. It is shorter than under `run`, since the user is waiting."""
 _WINDOWS_PER_PATIENCE = 12
 """A longer patience is divided into this many sample windows."""
@@ -28,7 +28,7 @@ def living_ranks(evidence: Evidence) -> list[Process]:
     return [process for process in with_rank if process.pid and process.state == "alive"]
 
 
-def _members_of(ranks: list[Process], evidence: Evidence) -> list[Member]:
+def _members_of(ranks: list[Process], evidence: Evidence) -> list[SampledRank]:
     """Return the ranks to sample: none, unless they are of one world that has several."""
     world_size = max((process.world_size or len(ranks) for process in ranks), default=0)
     uuids = {}
@@ -36,7 +36,7 @@ def _members_of(ranks: list[Process], evidence: Evidence) -> list[Member]:
         for gpu in machine.gpus:
             uuids[gpu.index] = (gpu.uuid or "").removeprefix("GPU-")
     members = [
-        Member(
+        SampledRank(
             pid=process.pid or 0,
             rank=process.rank or 0,
             world_size=world_size,

@@ -103,13 +103,13 @@ class Pacer:
         if self._history and {member.pid for member in self._history.members} == pids:
             return
         from whyhang.collect.paces import SampleHistory  # A job of one process never needs these.
-        from whyhang.collect.windows import Member
+        from whyhang.collect.windows import SampledRank
 
         members = []
         for rank in sorted(world):
             pid, facts = world[rank]
             world_size = facts.world_size or 0
-            members.append(Member(pid, rank, world_size, uses_gpu=bool(facts.devices), uuids=facts.devices))
+            members.append(SampledRank(pid, rank, world_size, uses_gpu=bool(facts.devices), uuids=facts.devices))
         self._history = SampleHistory(members, self._probes)
         self._began_at = time.monotonic()
         self._extra_windows = _MAX_EXTRA_WINDOWS

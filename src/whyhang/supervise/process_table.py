@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from whyhang.collect import procfs
+from whyhang.knowledge.libraries.table import TORCHRUN_RUN_ID
 from whyhang.model.debugging import suppressed
 from whyhang.supervise.tree import ProcessTree
 
@@ -87,11 +88,11 @@ class ProcessTable:
 
         Each has a session of its own (`SubprocessHandler`, torch 2.13). What it starts inherits its variables.
         """
-        own_run_id = os.environ.get("TORCHELASTIC_RUN_ID")
+        own_run_id = os.environ.get(TORCHRUN_RUN_ID)
         oldest: dict[tuple[str, str | None], int] = {}
         for entry in sorted(self.living, key=lambda entry: entry.started):
             environment = procfs.environment(entry.pid)
-            run_id = environment.get("TORCHELASTIC_RUN_ID")
+            run_id = environment.get(TORCHRUN_RUN_ID)
             if run_id and run_id != own_run_id:
                 oldest.setdefault((run_id, environment.get("RANK")), entry.pid)
         return oldest.values()

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from whyhang.collect.deadline import within
 from whyhang.collect.probe_files import BOOT_FOLDER
+from whyhang.knowledge.libraries import LAUNCHERS
 from whyhang.model import Evidence
 from whyhang.model.debugging import suppressed
 from whyhang.model.text import as_text
@@ -107,9 +108,9 @@ def lost_default_notes(evidence: Evidence) -> tuple[str, ...]:
 
 
 def _is_no_script(command: Sequence[str]) -> bool:
-    """Whether the command starts Python directly, so that no shell could have set a default."""
+    """Whether the command is Python or a launcher written in it, so that no shell could have set a default."""
     program = os.path.basename(command[0]) if command else ""
-    return program.startswith(("python", "torchrun"))
+    return program.startswith("python") or any(program.startswith(launcher.scripts) for launcher in LAUNCHERS)
 
 
 def _missing_module(evidence: Evidence) -> str | None:

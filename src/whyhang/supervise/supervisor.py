@@ -47,7 +47,7 @@ _FROZEN_S = 3.0
 _SURVIVED_S = 30.0
 """A job that still trains this long after a signal was not asked to end by it."""
 _MAX_INTERNAL_ERRORS = 3
-"""After this many errors of our own, the job runs on unwatched."""
+"""How many errors of our own it takes for the job to run on unwatched."""
 _MAX_PIDS_NAMED = 8
 
 

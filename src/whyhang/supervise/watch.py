@@ -20,6 +20,7 @@ from whyhang.supervise.pacing import Pacer
 from whyhang.supervise.patience import Patience
 from whyhang.supervise.policy import on_verdict
 from whyhang.supervise.rank_publisher import RankPublisher
+from whyhang.supervise.time_out_tracker import TimeOutTracker
 from whyhang.supervise.tree import ProcessTree
 
 # The modules that need the analysis are imported where they are used: a short, healthy job never loads it.
@@ -40,8 +41,7 @@ _CONFIRM_AFTER_S = 1.0
 _PEER_PROGRESS_SHOWS_S = 1.5 * PERIOD_S
 """The time within which another node's further progress shows in its heartbeat."""
 _MAX_RECOVERIES = 50
-_TEARDOWN_S = 90.0
-"""After a time-out, NCCL's watchdog may wait a minute for the ranks' dumps before it ends the process."""
+"""How many retracted stalls the evidence lists."""
 
 
 class Notice(NamedTuple):
@@ -84,11 +84,9 @@ class Watch:
         """The latest assessment of the stall that is going on."""
         self.reported: Assessment | None = None
         """What the user was last told of that stall."""
-        self._before_time_out: Assessment | None = None
-        """The last assessment before a time-out passed. Later captures show only how the job is torn down."""
-        self._aborted_at: float | None = None
-        """When the job moved again after a collective on a GPU had timed out."""
+        self._time_outs = TimeOutTracker()
         self._hold_is_of: Assessment | None = None
+        """The assessment for which `_hold` was worked out."""
         self._hold: Hold | None = None
 
     @property
@@ -111,9 +109,8 @@ class Watch:
         advanced = self._has_advanced(doubt=self.latest is not None)
         self._ranks.from_probes(self.progress.statuses, now)
         self.pacer.tick(self.progress.statuses, advanced)
-        if self._aborted_at is not None:
-            has_outlasted_teardown = now - self._aborted_at > _TEARDOWN_S
-            return self._end_stall() if has_outlasted_teardown else None
+        if self._time_outs.is_aborted:
+            return None if self._time_outs.is_in_teardown(now) else self._end_stall()
         if advanced:
             return self._end_stall() or self._straggler_notice()
         is_capture_due = now >= self._capture_due_at
@@ -141,7 +138,7 @@ class Watch:
         """Return what keeps the job from being stopped, or None if nothing does."""
         if not (self.hung and self.latest and self._monitor):
             return "no_proof"
-        if self._aborted_at is not None:
+        if self._time_outs.is_aborted:
             return "time_out"
         if self._hold_is_of is not self.latest:
             self._hold = self._monitor.hold_on(self.latest, self._patience.before_stopping_s)
@@ -157,7 +154,7 @@ class Watch:
             return None
         if ending.status == 0:
             return self._retract()
-        if not self.progress.turned_since_mark() or ended_in_a_time_out(self.reported.own, self._final_capture()):
+        if not self.progress.iterated_since_mark() or ended_in_a_time_out(self.reported.own, self._final_capture()):
             return None
         return self._end_stall()
 
@@ -171,7 +168,7 @@ class Watch:
         return last_assessment(
             final_capture,
             ending,
-            stall=ended_stall or self._before_time_out or self.latest,
+            stall=ended_stall or self._time_outs.last_in_time or self.latest,
             intact=monitor.intact,
             hung=self.hung,
             exchange=self._exchange,
@@ -194,36 +191,21 @@ class Watch:
         """Take note of progress, and return the retraction of the stall's report if there was one."""
         if not by_another_node:
             self._exchange.note_progress()
-        if self._is_being_aborted():
-            return None
         if self.latest:
+            self._time_outs.note_progress(self.latest, now=time.monotonic(), wall_time=time.time())
+            if self._time_outs.is_in_teardown(time.monotonic()):
+                return None
             logger.debug("Progress after %.1f s; on another node: %s", self.quiet_for_s, by_another_node)
         self.advanced_at = time.monotonic()
         self._patience.learn(self.advanced_at - self._quiet_since)
         retraction = self._retract()
         self.latest = None
-        self._before_time_out = None
+        self._time_outs = TimeOutTracker()
         self._hold_is_of = None
-        self._aborted_at = None
         self.restart_clock()
         if by_another_node:
             self._capture_due_at = max(self._capture_due_at, self._quiet_since + _PEER_PROGRESS_SHOWS_S)
         return retraction
-
-    def _is_being_aborted(self) -> bool:
-        """Whether the job's progress is only its teardown after a time-out. A job that outlasts that has recovered.
-
-        In torch 2.16 the watchdog aborts the communicator first, so the hosts run on until it ends the process.
-        """
-        if self.latest is None:
-            return False
-        from whyhang.supervise.endings import timed_out_on_a_gpu
-
-        if self._aborted_at is None and timed_out_on_a_gpu(self.latest.own, time.time()):
-            logger.debug("Progress after a time-out on a GPU counts only if the job lives for %g s", _TEARDOWN_S)
-            self._aborted_at = time.monotonic()
-            self._before_time_out = self._before_time_out or self.latest
-        return self._aborted_at is not None and time.monotonic() - self._aborted_at <= _TEARDOWN_S
 
     def _retract(self) -> Notice | None:
         if self.reported is None:
@@ -289,8 +271,6 @@ class Watch:
         self, monitor: "StallMonitor", sample: Evidence, *, began_at: float, advances: bool, retraction: Notice | None
     ) -> Notice | None:
         """Diagnose a capture, share it with the other nodes, plan the next, and return what there is to tell."""
-        from whyhang.supervise.endings import reached_its_time_out
-
         now = time.monotonic()
         stall = Stall(
             quiet_for_s=now - self._quiet_since,
@@ -300,8 +280,8 @@ class Watch:
             watched_for_s=monitor.watched_for_s,
         )
         view = self._exchange.view(stall.patience_s)
-        if self.latest and not self._before_time_out and reached_its_time_out(self.latest.own, sample):
-            self._before_time_out = self.latest
+        if self.latest:
+            self._time_outs.note_capture(self.latest, sample)
         assessment = monitor.judge(self._with_context(replace(sample, stall=stall)), view)
         self.latest = assessment
         diagnosis = assessment.diagnosis
