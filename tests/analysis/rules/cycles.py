@@ -550,6 +550,25 @@ CASES = [
         """,
     ),
     Case(
+        name="a peer may have gone round the collective, in a loop with no counter",
+        rule="whole_cycle",
+        near_miss_of=["left_a_peer_waiting"],
+        ranks=2,
+        culprits=[0, 1],
+        source="""
+            left = 2
+            while left:
+                has_gradients = rank == 0 or left == 2
+                if has_gradients:
+                    all_reduce()
+                if rank == 0:
+                    send(1)
+                else:
+                    recv(0)
+                left -= 1
+        """,
+    ),
+    Case(
         name="one rank has nothing new to save",
         rule="fewer_ranks_in_the_call",
         near_miss_of=["thread_started_by_some_ranks"],

@@ -7,7 +7,7 @@ import collections
 from collections.abc import Hashable, Sequence
 
 from whyhang.analysis.live.causes.alignment import site
-from whyhang.analysis.live.causes.branches import guard_of, loop_left
+from whyhang.analysis.live.causes.branches import guard_of, guards_of, loop_left
 from whyhang.analysis.live.causes.candidates import (
     Candidate,
     call_site,
@@ -298,12 +298,20 @@ def left_a_peer_waiting(cycle: Cycle) -> Candidate | None:
     if len(ranks_of(gone_on)) != 1 or not in_transfers:
         return None
     peer = in_transfers[0]
-    if is_ahead(cycle.job, gone_on[0], peer) is False:
+    is_past_its_peer = is_ahead(cycle.job, gone_on[0], peer)
+    if is_past_its_peer is False:
         return None
+    if is_past_its_peer is None and _is_inside_a_branch(cycle.job, gone_on[0], peer):
+        return None  # The peer may be the one that is ahead, having gone round the collective.
     guard = guard_of(cycle.job, stack_of(peer), stack_of(gone_on[0]))
     if guard and not guard.about_rank:
         return None  # A condition of the peer's own may have led it to a transfer that nobody expects.
     return accuse(cycle, Outlier(ranks_of(gone_on), passed_over=peer.targets[0].operation))
+
+
+def _is_inside_a_branch(job: JobView, node: Node, other: Node) -> bool:
+    """Whether the call of `node` is inside a branch that `other` may not have taken."""
+    return any(not guard.jumps for guard in guards_of(job, stack_of(node), stack_of(other)))
 
 
 def _is_in_a_transfer(node: Node) -> bool:
