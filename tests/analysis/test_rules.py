@@ -8,6 +8,7 @@ import pytest
 from analysis.rules import cycles, mismatches
 from analysis.rules.scripted import evidence_of
 from corpus import saved
+from msgspec.structs import replace
 
 from whyhang.analysis.live.causes import rules
 from whyhang.analysis.live.causes.cycles import Cycle
@@ -64,3 +65,12 @@ def test_whatever_accuses_a_rank_in_a_saved_hang_names_its_rule():
         evidence = saved.evidence_of(name)
         if evidence.stall and len(evidence.processes) > 1:
             assert all(candidate.rule for candidate in candidates_of(evidence) if candidate.suspects), name
+
+
+def test_a_main_thread_without_a_stack_has_not_finished_while_a_thread_that_python_joins_is_alive():
+    evidence = saved.evidence_of("cases/generated/each_trouble_alone-writer_that_never_comes")
+    victim = next(process for process in evidence.processes if process.rank == 0)
+    threads = tuple(replace(thread, stack=()) if thread.main else thread for thread in victim.threads)
+    processes = tuple(replace(victim, threads=threads) if one is victim else one for one in evidence.processes)
+    finding = diagnose(replace(evidence, processes=processes)).findings[0]
+    assert (finding.cause, finding.confidence) == ("rank_stuck", "possible")

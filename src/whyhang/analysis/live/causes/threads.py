@@ -13,7 +13,7 @@ from whyhang.knowledge import waits
 from whyhang.knowledge.devices import is_spinning, may_use_gpu
 from whyhang.knowledge.events.job import THREAD
 from whyhang.knowledge.stacks import in_exit_handler, in_shutdown, place_of
-from whyhang.model import Basis, Cause, Fact, Frame, Kind, Thread, WaitFlag
+from whyhang.model import Basis, Cause, Fact, Frame, Kind, Process, Thread, WaitFlag
 
 
 class _Suspicion(NamedTuple):
@@ -143,9 +143,14 @@ def _is_ending(node: Node) -> bool:
     thread = node.thread
     if process is None or thread is None or not thread.main:
         return False
-    if not node.stack and process.probed and thread.ident is not None:
+    if not node.stack and process.probed and thread.ident is not None and not _has_a_thread_to_join(process):
         return True  # Its stack was read and is empty, as in an exit handler that is native code.
     return process.finished or (bool(process.command) and in_exit_handler(node.stack))
+
+
+def _has_a_thread_to_join(process: Process) -> bool:
+    """Whether a thread is alive that Python waits for before it runs any exit handler."""
+    return any(thread.daemon is False and not thread.main for thread in process.threads)
 
 
 def _moves_data(thread: Thread | None) -> bool:
@@ -168,6 +173,8 @@ def _basis(job: JobView, root_cause: RootCause, top: Node) -> Basis:
     if _may_hide_a_gpu_wait(job, top):
         return "inferred"
     process = top.process
+    if process and process.pending and top.thread and not top.stack and not _is_ending(top):
+        return "inferred"  # It may be joining a thread of its own that is held up in a collective.
     if process is None or (process.history and process.history.completion_known):
         return "observed"
 
