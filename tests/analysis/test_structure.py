@@ -15,15 +15,34 @@ def files_with(is_wanted, within=OF_A_DIAGNOSIS):
 
 
 def texts(tree):
-    documentation = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
-    constants = (node for node in ast.walk(tree) if isinstance(node, ast.Constant) and id(node) not in documentation)
+    """Return the strings of a module, without those that only a maintainer reads."""
+    ignored = {id(node) for node in for_maintainers(tree)}
+    constants = (node for node in ast.walk(tree) if isinstance(node, ast.Constant) and id(node) not in ignored)
     return [node.value for node in constants if isinstance(node.value, str)]
+
+
+def for_maintainers(tree):
+    """Yield the nodes of docstrings, of debug messages, and of the reasons in the table of rules."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr):
+            yield node.value
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "logger.debug":
+            yield from ast.walk(node)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "Rule":
+            yield from (keyword.value for keyword in node.keywords if keyword.arg == "reason")
+
+
+def texts_of_the_analysis():
+    return [text for name, tree in TREES.items() if name.startswith("analysis/") for text in texts(tree)]
 
 
 def test_only_blame_sets_culprits_and_confidence():
     def makes_a_finding(node):
-        is_made = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "Finding"
-        return is_made or (isinstance(node, ast.keyword) and node.arg in ("culprit_ranks", "confidence"))
+        if not isinstance(node, ast.Call):
+            return False
+        function = ast.unparse(node.func)
+        sets_them = any(keyword.arg in ("culprit_ranks", "confidence") for keyword in node.keywords)
+        return function == "Finding" or (function.endswith("replace") and sets_them)
 
     # The doctor's problems are findings of a machine, with no rank.
     assert files_with(makes_a_finding, "") == {"analysis/blame.py", "report/doctor.py"}
@@ -31,8 +50,11 @@ def test_only_blame_sets_culprits_and_confidence():
 
 def test_the_analysis_has_no_sentence():
     sentence = re.compile(r"[A-Za-z]+ [a-z]+ [a-z]+|[a-z]\.$")
-    found = (text for name, tree in TREES.items() if name.startswith("analysis/") for text in texts(tree))
-    assert not list(filter(sentence.search, found))
+    assert not list(filter(sentence.search, texts_of_the_analysis()))
+
+
+def test_the_analysis_names_no_file_of_a_library():
+    assert not [text for text in texts_of_the_analysis() if re.search(r"\.py\b|\w/\w", text)]
 
 
 def test_bytes_become_text_in_one_place():

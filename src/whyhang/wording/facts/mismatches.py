@@ -52,7 +52,7 @@ WORDS = {
             "without it."
         )
     ),
-    "parted": Words(
+    "diverged": Words(
         evidence="At collective {{ number }} of {{ group }}, {{ ranks }} called {{ call }} at {{ stack_or_unseen }}."
     ),
     "paired_wrongly": Words(

@@ -26,6 +26,11 @@ MAX_COMPARED = 8
 """How many operations or ranks of a cycle are each compared with all the others, which takes quadratic time."""
 _MAX_MEMBERS = 256
 """How many ranks of a cycle have their histories read. It bounds the time in a job of thousands."""
+_IN_ORDER_BACKEND = "nccl2"
+"""The backend that runs all of a group's transfers in order, in torch 2.15 and 2.16.
+
+The old backend, unless given a `device_id`, and nccl-lazy give each pair of ranks a communicator of its own.
+"""
 
 
 class Cycle:
@@ -184,11 +189,7 @@ def _remedy(cycle: Cycle, outlier: Outlier, guard: Guard | None) -> Fact:
 
 
 def _held_back_by_one_queue(inside: list[Node]) -> Fact | None:
-    """Return the fact that a rank has issued the half that a peer waits for, but behind a transfer with another peer.
-
-    In torch 2.15 and 2.16, nccl2 runs a group's transfers in order. The old backend, unless given a `device_id`, and
-    nccl-lazy give each pair of ranks a communicator of its own.
-    """
+    """Return the fact that a rank has queued the half that a peer waits for behind a transfer with another peer."""
     waits = {(node.rank, node.position.call.op, node.position.peer) for node in inside if node.position}
     for node in inside:
         head = node.position.pending if node.position else None
@@ -196,7 +197,7 @@ def _held_back_by_one_queue(inside: list[Node]) -> Fact | None:
         if head is None or head.call.op not in TRANSFERS or history is None:
             continue
         log = history.group(head.group)
-        if log is None or log.backend != "nccl2":
+        if log is None or log.backend != _IN_ORDER_BACKEND:
             continue
         for later in history.pending:
             other_half = "recv" if later.call.op == "send" else "send"

@@ -17,7 +17,7 @@ _RECENT_CALLS = 32
 """How many calls a rank may have finished since it left its pattern. An older change did not hang the job."""
 
 _Followers = dict[Hashable, collections.Counter[Hashable]]
-"""For each call's token, how often each other token came next."""
+"""How often each token came next, by the token of the call before it."""
 
 
 class MissedCall(NamedTuple):

@@ -156,7 +156,7 @@ def _summary(difference: Difference, wrongly_paired: int) -> Fact:
 def _calls_at(divergence: Divergence, group: str) -> list[Fact]:
     """Return what each side called where they first differed."""
     return [
-        Fact("parted", side.ranks, call=side.call, stack=side.call.stack, group=group, number=divergence.seq)
+        Fact("diverged", side.ranks, call=side.call, stack=side.call.stack, group=group, number=divergence.seq)
         for side in divergence.sides[:MAX_GROUPS]
     ]
 

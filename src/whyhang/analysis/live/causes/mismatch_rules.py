@@ -12,10 +12,7 @@ from whyhang.analysis.live.states import JobView
 from whyhang.knowledge.stacks import own_frame, place_of
 from whyhang.knowledge.syntax import names_a_group
 from whyhang.model import Fact
-from whyhang.model.states import GPU_WAIT
-
-_HANDLE_WAIT = "wait"
-"""The operation of a thread that waits on a handle, where nothing says which call returned that."""
+from whyhang.model.states import GPU_WAIT, HANDLE_WAIT
 
 
 def blocked_on_own_gpu(mismatch: Mismatch) -> Candidate | None:
@@ -39,7 +36,7 @@ def _missed_for_an_unknown_wait(mismatch: Mismatch) -> Operation | None:
     blocked = mismatch.blocked
     if blocked is None or blocked.rivals:
         return None
-    has_unknown_wait = any(operation.op in (_HANDLE_WAIT, GPU_WAIT) for operation in mismatch.operations)
+    has_unknown_wait = any(operation.op in (HANDLE_WAIT, GPU_WAIT) for operation in mismatch.operations)
     return blocked if has_unknown_wait else None
 
 
@@ -82,7 +79,7 @@ def _is_clear_from_stacks(unrecorded: UnrecordedMismatch) -> bool:
     sides = unrecorded.mismatch.divergence.sides
     if len(sides) > 2:
         return False
-    if any(side.call.op == _HANDLE_WAIT for side in sides):
+    if any(side.call.op == HANDLE_WAIT for side in sides):
         return False  # It may be a receive, whose sender is the one at fault.
     guard = unrecorded.difference.guard
     if guard and guard.about_rank:

@@ -96,7 +96,7 @@ class TwoSides:
 
     @functools.cached_property
     def possible_guards(self) -> dict[Side, list[Guard]]:
-        """For each side, the branches that can have let it alone make its call, the likeliest first."""
+        """The branches that can have let each side alone make its call, the likeliest first."""
         return {side: self._find_guards(side) for side in self.both}
 
     def guard(self, side: Side) -> Guard | None:
