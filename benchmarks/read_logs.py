@@ -17,11 +17,25 @@ import time
 from pathlib import Path
 
 MAX_RATIO = 10
-MAX_MEGABYTES = 200
-HOSTILE_BYTES = 50_000
-MAX_GROWTH = 8
-LOOP = "import sys\nfor line in open(sys.argv[1], encoding='utf-8'): pass"
+"""How many times as long as the bare loop a plain log may take."""
+MAX_PEAK_MB = 200
 MIN_SPEED_UP = 10
+"""How many times as fast as the commit of `--against` this one must be."""
+RUNS = 3
+"""The fastest of so many runs counts."""
+
+HOSTILE_BYTES = 50_000
+SIZE_FACTOR = 4
+MAX_GROWTH = 8
+"""How many times as long a hostile input of `SIZE_FACTOR` times the size may take. Quadratic time would give 16."""
+HOSTILE_UNITS = [*" 1a.[(-:>", "1, ", "1:", "1: ", "a.", " \n", "Error:", "Process 1: ", "rank 1 "]
+SAMPLED_LINES = 150
+SLOWEST_UNITS = 5
+
+RANKS = 8
+SILENT_RANK = 5
+STEPS_BETWEEN_CHECKPOINTS = 1000
+LOOP = "import sys\nfor line in open(sys.argv[1], encoding='utf-8'): pass"
 ROOT = Path(__file__).parents[1]
 TIMEOUT = (
     "[rank{0}]:[E301 12:00:00.000000000 ProcessGroupNCCL.cpp:616] [Rank {0}] Watchdog caught collective operation"
@@ -35,49 +49,74 @@ CALL = (
 
 
 def write_log(path: Path, megabytes: int, style: str) -> None:
-    """Eight ranks train, with bars, checkpoints and warnings; at the end all but rank 5 time out."""
-    rng, step = random.Random(0), 0
+    """Write the log of ranks that train, with bars, checkpoints and warnings, until all but one time out."""
+    rng = random.Random(0)
     words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=rng.randint(2, 9))) for _ in range(5000)]
+    step = 0
     with path.open("w", encoding="utf-8") as log:
         while log.tell() < megabytes * 1e6:
-            for _ in range(1000):
+            for _ in range(STEPS_BETWEEN_CHECKPOINTS):
                 step += 1
-                stamp = f"2025-03-01 {step // 3600 % 24:02}:{step // 60 % 60:02}:{step % 60:02},{step % 997:03}"
-                numbers = f"loss {rng.random():.4f} | lr {rng.random() / 1e4:.2e} | grad_norm {rng.random() * 9:.3f}"
-                tail = " ".join(rng.choices(words, k=8)) if style == "prose" else f"{rng.randrange(10**5)} tokens/s"
-                log.write(f"[rank{step % 8}]: {stamp} INFO train: step {step} | {numbers} | {tail}\n")
+                log.write(training_line(rng, step, words if style == "prose" else None))
                 if style == "verbose":
-                    log.write(CALL.format(step % 8, step // 8))
-            log.write("".join(f"\rEval: {n}%|{'█' * (n // 10):10}| {n}/100 [00:{n // 2:02}<00:09]" for n in range(99)))
+                    log.write(CALL.format(step % RANKS, step // RANKS))
+            for percent in range(99):
+                bar = "█" * (percent // 10)
+                log.write(f"\rEval: {percent}%|{bar:10}| {percent}/100 [00:{percent // 2:02}<00:09]")
             log.write(f"\nSaved checkpoints/{rng.getrandbits(64):x}.pt\ntrain.py:88: UserWarning: lr is very small\n")
-        log.writelines(TIMEOUT.format(rank) for rank in range(8) if rank != 5)
+        log.writelines(TIMEOUT.format(rank) for rank in range(RANKS) if rank != SILENT_RANK)
 
 
-def best_time(*arguments: str | Path, source: Path = ROOT / "src") -> float:
-    command, times = [sys.executable, *map(str, arguments)], []
-    for _ in range(3):
+def training_line(rng: random.Random, step: int, words: list[str] | None) -> str:
+    """Return the line of one step, which ends with some of these words if there are any."""
+    stamp = f"2025-03-01 {step // 3600 % 24:02}:{step // 60 % 60:02}:{step % 60:02},{step % 997:03}"
+    numbers = f"loss {rng.random():.4f} | lr {rng.random() / 1e4:.2e} | grad_norm {rng.random() * 9:.3f}"
+    tail = " ".join(rng.choices(words, k=8)) if words else f"{rng.randrange(10**5)} tokens/s"
+    return f"[rank{step % RANKS}]: {stamp} INFO train: step {step} | {numbers} | {tail}\n"
+
+
+def best_time_s(*arguments: str | Path, source: Path = ROOT / "src") -> float:
+    """Return how long Python takes with these arguments."""
+    command = [sys.executable, *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(source)}
+    times = []
+    for _ in range(RUNS):
         start = time.perf_counter()
-        subprocess.run(command, stdout=subprocess.DEVNULL, env=os.environ | {"PYTHONPATH": str(source)}, check=False)
+        subprocess.run(command, stdout=subprocess.DEVNULL, env=environment, check=False)
         times.append(time.perf_counter() - start)
     return min(times)
 
 
-def explain_time(path: Path, source: Path) -> float:
+def explain_time_s(path: Path, source: Path) -> float:
+    """Return how long `whyhang explain` takes, and check its answer."""
     report = path.with_suffix(".json")
-    seconds = best_time("-m", "whyhang", "explain", path, "--json", report, source=source)
-    assert json.loads(report.read_text())["findings"][0]["culprit_ranks"] == [5]
+    seconds = best_time_s("-m", "whyhang", "explain", path, "--json", report, source=source)
+    assert json.loads(report.read_text())["findings"][0]["culprit_ranks"] == [SILENT_RANK]
     report.unlink()
     return seconds
 
 
 def source_at(commit: str, folder: str) -> Path:
+    """Unpack the source of a commit into a folder, and return its path."""
     packed = subprocess.run(["git", "-C", ROOT, "archive", commit, "src"], capture_output=True, check=True).stdout
     subprocess.run(["tar", "-x", "-C", folder], input=packed, check=True)
     return Path(folder, "src")
 
 
-def hostile() -> int:
-    """Repeat the start of a known line without end, as would make a pattern backtrack. Time must grow with size."""
+def hostile_units(texts: list[str]) -> list[str]:
+    """Return short texts to repeat without end: punctuation, and pieces of the lines in these logs."""
+    rng = random.Random(0)
+    lines = sorted({line for text in texts for line in text.splitlines() if line})
+    units = list(HOSTILE_UNITS)
+    for line in rng.sample(lines, SAMPLED_LINES):
+        start = rng.choice((0, rng.randrange(len(line))))
+        end = rng.randint(start + 1, len(line))
+        units.append(line[start:end] + rng.choice(("", "\n", " " * 150, "1" * 30)))
+    return units
+
+
+def hostile_input_takes_linear_time() -> bool:
+    """Repeat pieces of known lines, as would make a pattern backtrack, and check how the time grows with the size."""
     sys.path.insert(0, str(ROOT / "tests"))
     from logs import writers
     from logs.cases import CASES
@@ -85,28 +124,47 @@ def hostile() -> int:
     from whyhang.model.errors import InputError
     from whyhang.readers.logs import make_parsers
 
-    def seconds(text: str) -> float:
-        start = time.process_time()
-        with contextlib.suppress(InputError):
-            writers.explain(Path(folder), cues + text)
-        return time.process_time() - start
+    cues = "".join(f"{cue}\n" for parser in make_parsers() for cue in sorted(parser.cues))
 
-    rng = random.Random(0)
-    texts = [case.text for case in CASES.values()]
-    cues = "\n".join(cue for parser in make_parsers() for cue in sorted(parser.cues)) + "\n"
-    lines = sorted({line for text in texts for line in text.splitlines() if line})
-    units = [*" 1a.[(-:>", "1, ", "1:", "1: ", "a.", " \n", "Error:", "Process 1: ", "rank 1 "]
-    for line in rng.sample(lines, 150):
-        start = rng.randrange(len(line)) * rng.randrange(2)
-        units.append(line[start : rng.randint(start + 1, len(line))] + rng.choice(("", "\n", " " * 150, "1" * 30)))
-    with tempfile.TemporaryDirectory() as folder:
-        times = sorted((seconds(unit * (HOSTILE_BYTES // len(unit))), unit) for unit in units)
-        growth = [(seconds(unit * (4 * HOSTILE_BYTES // len(unit))) / took, took, unit) for took, unit in times[-5:]]
-    for ratio, took, unit in growth:
+    def time_s(unit: str, size: int) -> float:
+        text = cues + unit * (size // len(unit))
+        with tempfile.TemporaryDirectory() as folder:
+            start = time.process_time()
+            with contextlib.suppress(InputError):
+                writers.explain(Path(folder), text)
+            return time.process_time() - start
+
+    units = hostile_units([case.text for case in CASES.values()])
+    times = sorted((time_s(unit, HOSTILE_BYTES), unit) for unit in units)
+    growths = []
+    for took_s, unit in times[-SLOWEST_UNITS:]:
+        growth = time_s(unit, SIZE_FACTOR * HOSTILE_BYTES) / took_s
+        growths.append(growth)
         print(
-            f"{took:.2f} s for {HOSTILE_BYTES // 1000} kB, {ratio:.1f} times that for 4 times the size: {unit[:60]!r}"
+            f"{took_s:.2f} s for {HOSTILE_BYTES // 1000} kB,"
+            f" {growth:.1f} times that for {SIZE_FACTOR} times the size: {unit[:60]!r}"
         )
-    return int(max(growth)[0] > MAX_GROWTH)
+    return max(growths) <= MAX_GROWTH
+
+
+def long_log_is_read_in_time(megabytes: int, style: str, against: str | None) -> bool:
+    """Time one long log, and check the time and the memory against their limits."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "train.log")
+        write_log(path, megabytes, style)
+        loop_s = best_time_s("-c", LOOP, path)
+        explain_s = explain_time_s(path, ROOT / "src")
+        peak_mb = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
+        ratio = explain_s / loop_s
+        print(f"{megabytes} MB: loop {loop_s:.2f} s, explain {explain_s:.2f} s, {ratio:.1f} times, {peak_mb:.0f} MB")
+        if against:
+            other_s = explain_time_s(path, source_at(against, folder))
+            print(f"{against}: {other_s:.2f} s, {other_s / explain_s:.1f} times as long")
+            if other_s < MIN_SPEED_UP * explain_s:
+                return False
+    if style == "plain" and ratio > MAX_RATIO:
+        return False
+    return peak_mb <= MAX_PEAK_MB
 
 
 def main() -> int:
@@ -122,19 +180,10 @@ def main() -> int:
     parser.add_argument("--against", metavar="COMMIT", help="time that commit too; this must be 10 times as fast")
     options = parser.parse_args()
     if options.hostile:
-        return hostile()
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "train.log")
-        write_log(path, options.megabytes, options.style)
-        loop_s, explain_s = best_time("-c", LOOP, path), explain_time(path, ROOT / "src")
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
-        other_s = options.against and explain_time(path, source_at(options.against, folder))
-    ratio = explain_s / loop_s
-    print(f"{options.megabytes} MB: loop {loop_s:.2f} s, explain {explain_s:.2f} s, {ratio:.1f} times, {peak:.0f} MB")
-    if other_s:
-        print(f"{options.against}: {other_s:.2f} s, {other_s / explain_s:.1f} times as long")
-    is_slow = other_s and other_s < MIN_SPEED_UP * explain_s
-    return int(is_slow or peak > MAX_MEGABYTES or (ratio > MAX_RATIO and options.style == "plain"))
+        passed = hostile_input_takes_linear_time()
+    else:
+        passed = long_log_is_read_in_time(options.megabytes, options.style, options.against)
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

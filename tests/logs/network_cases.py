@@ -201,6 +201,11 @@ RECENT = {
             "transport",
             "NVLS_ENABLE=0",
         ),
+        "a peer that reset its connection": (
+            "Net : Call to recv failed : Connection reset by peer",
+            "rank_died",
+            "lost the connection",
+        ),
         "a peer that stopped answering": (
             "ncclOsSocketProgressOpt: Call to recv from 192.0.2.4<4410> failed : Connection timed out",
             "rank_died",

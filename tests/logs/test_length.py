@@ -63,7 +63,7 @@ def test_a_rank_whose_time_out_was_dropped_is_not_called_silent(tmp_path, monkey
 @pytest.mark.parametrize("seed", range(4))
 def test_sifting_out_calls_reads_what_the_rules_read(tmp_path, monkeypatch, seed):
     rng, lines, counts = random.Random(seed), [each(init, range(3), 3)], [0, 0, 0]
-    for turn in range(3000):
+    for step in range(3000):
         rank, op = rng.randrange(3), rng.choice(("AllReduce", "AllReduce", "Broadcast", "Send"))
         line = nccl(
             rank,
@@ -75,7 +75,7 @@ def test_sifting_out_calls_reads_what_the_rules_read(tmp_path, monkeypatch, seed
             line, counts[rank] = init(rank, 3), 0
         elif rng.random() < 0.0004:
             line = line.replace("INFO", "\x1b[0mINFO")
-        lines += [rng.choice(("", "", steps(turn + 1, turn + 1), "\r 5%|█| 5/99 [00:07<00:10]\r")), line]
+        lines += [rng.choice(("", "", steps(step + 1, step + 1), "\r 5%|█| 5/99 [00:07<00:10]\r")), line]
     (path := tmp_path / "job.log").write_bytes("".join(lines).encode())
 
     def communicators(read_in_full):
@@ -93,13 +93,13 @@ def test_slow_reading_shows_a_progress_bar_on_a_terminal():
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | {"TERM": "xterm"}}
     with subprocess.Popen([WHYHANG, "explain", "-"], stderr=terminal, **options) as explaining:
 
-        def feed_and_look():
+        def feed_and_check():
             explaining.stdin.write(steps(1, 3000).encode())
             while select.select([screen], [], [], 0)[0]:
                 shown.extend(os.read(screen, 1 << 16))
             return b"Reading logs" in shown
 
-        wait_for(feed_and_look, "the bar")
+        wait_for(feed_and_check, "the bar")
         report = explaining.communicate(TIME_OUTS.encode())[0]
     os.close(screen)
     os.close(terminal)

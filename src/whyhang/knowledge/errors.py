@@ -8,7 +8,10 @@ from whyhang.knowledge.stacks import has, is_launcher, name_of, own_stack
 from whyhang.model import Error
 
 Role = Literal["launcher", "interrupt", "rendezvous", "wait", "mismatch", "peer", "network", "nccl", "own"]
-"""A "peer" has closed the connection. After a "network" error, NCCL's or a teardown's, the peer may well be alive."""
+"""What an error is to the job's failure.
+
+A "peer" has closed the connection. After a "network" error, NCCL's or a teardown's, the peer may well be alive.
+"""
 
 
 def loose_pattern(text: str) -> re.Pattern[str]:
@@ -25,6 +28,7 @@ _IN_A_COLLECTIVE = (
     r"|monitoredBarrier|timed out in blocking wait|NCCL operation timed out|Work timed out during finalize"
 )
 _TIMED_OUT = loose_pattern(f"{_AT_THE_STORE}|{_IN_A_COLLECTIVE}|DataLoader timed out after")
+# The first that fits counts.
 _ROLES: dict[Role, re.Pattern[str]] = {
     "rendezvous": loose_pattern(
         rf"{_AT_THE_STORE}|(?:client|server) socket|ncclUniqueId|ddress already in use|^\w*Rendezvous|connectFullMesh"
@@ -50,10 +54,20 @@ _ONLY_TORCH_SAYS = loose_pattern(
     r"|mismatch between collectives|DDP expects|appears not to match (?:sizes|strides)|finished reduction"
     r"|^RuntimeError: (?:Socket Timeout|Wait timeout|Connection (?:closed|reset) by|Broken pipe|Address already in)"
 )
-_PASSED_ON = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException",
-              "ActorDiedError", "RayActorError", "ActorUnavailableError")  # fmt: skip
+"""Words that mark an error as torch's, wherever it was raised."""
+_PASSED_ON = (
+    "ChildFailedError",
+    "ProcessRaisedException",
+    "ProcessExitedException",
+    "SignalException",
+    "ActorDiedError",
+    "RayActorError",
+    "ActorUnavailableError",
+)
+"""The types of error with which a launcher passes on that a worker has ended."""
+_TYPES_THAT_TORCH_RAISES = ("RuntimeError", "TimeoutError", "OSError")
 _OF_THE_JOBS_DATA = ("torch/_utils.py", "torch/serialization.py", "torch/hub.py")
-"""Torch raises a loader worker's error again in the first of these."""
+"""Files of torch whose errors are about the job's data. The first raises a loader worker's error again."""
 _OF_A_CONNECTION = re.compile(r"Connect|BrokenPipe|EOF|Time[Oo]ut|BrokenBarrier|Empty")
 _UNREACHABLE = re.compile(r"(?i)connect|unreachable|no route|resol|timed out|timeout|socket")
 _RELAYING = loose_pattern(
@@ -61,70 +75,103 @@ _RELAYING = loose_pattern(
     r"|Engine process failed to start|RPC call to \w+ timed out"
     r"|^\w*(?:EngineDead|EngineGenerate|RayTask|WorkerCrashed)Error"
 )
-"""The words of vLLM and Ray."""
+"""The words with which vLLM and Ray pass on a worker's failure."""
+_AWAITING_WORKERS_FRAMES = 3
+"""So near the top of a stack, vLLM's queue shows that an engine was waiting for its workers."""
 _NAMING_ITS_WRITER = loose_pattern(
     r"same model across all ranks, but Rank (\d{1,6})|was aborted on rank (\d{1,6})"
     r"|\[(\d{1,6})\] is setting up NCCL"
 )
 
 
+def _text_of(error: Error) -> str:
+    return f"{error.type}: {error.message}"
+
+
 def is_the_users(error: Error) -> bool:
-    """A `raise` statement in the job's own code made it."""
-    innermost = own_stack(error.stack)[:1]
-    return error.explicit and bool(innermost) and package_of(innermost[0].file) is None
+    """Whether a `raise` statement in the job's own code made the error."""
+    stack = own_stack(error.stack)
+    if not error.explicit or not stack:
+        return False
+    return package_of(stack[0].file) is None
 
 
 def is_torchs(error: Error) -> bool:
-    """A download or a child process also times out and loses connections, and those errors are a rank's own."""
+    """Whether torch itself raised the error.
+
+    A download or a child process also times out and loses connections, and those errors are a rank's own.
+    """
     innermost = own_stack(error.stack)[:1]
-    package = package_of(innermost[0].file) if innermost else "torch"
-    if (error.explicit and package != "torch") or any(has(innermost, file) for file in _OF_THE_JOBS_DATA):
+    is_in_torch = not innermost or package_of(innermost[0].file) == "torch"
+    if error.explicit and not is_in_torch:
         return False
-    in_torch = package == "torch" and error.type in ("RuntimeError", "TimeoutError", "OSError")
-    return in_torch or bool(_ONLY_TORCH_SAYS.search(f"{error.type}: {error.message}"))
+    if any(has(innermost, file) for file in _OF_THE_JOBS_DATA):
+        return False
+    if is_in_torch and error.type in _TYPES_THAT_TORCH_RAISES:
+        return True
+    return bool(_ONLY_TORCH_SAYS.search(_text_of(error)))
 
 
 def role_of(error: Error) -> Role:
+    """Return what an error is to the job's failure."""
     if error.type.endswith(_PASSED_ON) or is_launcher(error.stack):
         return "launcher"
     if error.type == "KeyboardInterrupt" or error.by_signal:
         return "interrupt"
-    text = f"{error.type}: {error.message}"
-    fitting = [role for role, words in _ROLES.items() if words.search(text)]
-    role = fitting[0] if fitting and is_torchs(error) else "own"
-    starting = any(name_of(frame) == "init_process_group" for frame in error.stack)
-    unreachable = error.type == "DistNetworkError" or (role == "own" and _UNREACHABLE.search(error.message))
-    return "rendezvous" if starting and unreachable else role
+    role = _role_by_words(error)
+    is_starting = any(name_of(frame) == "init_process_group" for frame in error.stack)
+    if is_starting:
+        if error.type == "DistNetworkError":
+            return "rendezvous"
+        if role == "own" and _UNREACHABLE.search(error.message):
+            return "rendezvous"
+    return role
+
+
+def _role_by_words(error: Error) -> Role:
+    """Return the role that an error's words give it. They count only if they are torch's."""
+    text = _text_of(error)
+    for role, words in _ROLES.items():
+        if words.search(text):
+            return role if is_torchs(error) else "own"
+    return "own"
 
 
 def role_in_a_log(error: Error) -> Role:
-    """A log has the workers' own errors too, so a parent that reports theirs counts as their launcher."""
-    waits_for_them = has(error.stack[:3], "device_communicators/shm_broadcast.py")
-    return "launcher" if waits_for_them or _RELAYING.search(f"{error.type}: {error.message}") else role_of(error)
+    """Return the role of an error in a log.
+
+    A log has the workers' own errors too, so a parent that reports theirs counts as their launcher.
+    """
+    awaits_workers = has(error.stack[:_AWAITING_WORKERS_FRAMES], "device_communicators/shm_broadcast.py")
+    if awaits_workers or _RELAYING.search(_text_of(error)):
+        return "launcher"
+    return role_of(error)
 
 
 def is_echo(error: Error) -> bool:
-    """It was raised only because something had gone wrong elsewhere."""
-    role = role_of(error)
-    return role not in ("own", "mismatch", "nccl") and "already in use" not in error.message
+    """Whether an error was raised only because something had gone wrong elsewhere."""
+    is_port_taken = "already in use" in error.message
+    return role_of(error) not in ("own", "mismatch", "nccl") and not is_port_taken
 
 
 def may_follow_a_death(error: Error) -> bool:
-    """Ranks also meet through sockets and queues of their own."""
+    """Whether another rank's death could cause this error. Ranks also meet through sockets and queues of their own."""
     return bool(_OF_A_CONNECTION.search(error.type))
 
 
 def writer_of(message: str) -> str | None:
-    """The number within its group of the rank that raised it, where the message gives that."""
+    """Return the number, within its group, of the rank that raised an error, if the message gives that."""
     named = _NAMING_ITS_WRITER.search(message)
-    return named[named.lastindex or 0] if named else None
+    if named is None:
+        return None
+    return next(number for number in named.groups() if number)
 
 
 def is_time_out(error: Error | None) -> bool:
-    """Of a collective, a rendezvous or a loader."""
+    """Whether an error is the time-out of a collective, a rendezvous or a loader."""
     return error is not None and bool(_TIMED_OUT.search(error.message)) and is_torchs(error)
 
 
 def lost_its_parent(error: Error) -> bool:
-    """For an error of a loader's or a pool's worker."""
+    """Whether the error of a loader's or a pool's worker says that the connection to its parent has closed."""
     return has(error.stack, "multiprocessing/connection.py") and bool(_ROLES["peer"].search(error.message))

@@ -2,12 +2,10 @@
 
 import re
 import signal
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from whyhang.knowledge.words import Words
-from whyhang.model import Event
 
 # Exit statuses are as `subprocess` gives them: the negative of the signal that ended the process.
 SENT_BY_LAUNCHERS = frozenset({-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP})
@@ -59,12 +57,6 @@ class Xid:
     """The least that mends it. A program's own bug can raise the codes that a restart mends."""
     description: str
     """What the GPU did, as the rest of a sentence about it."""
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.fault, self.repair))
-
-    def __getitem__(self, index: int) -> Any:
-        return (self.fault, self.repair)[index]
 
 
 XID_OFF_THE_BUS = 79
@@ -139,8 +131,3 @@ def bus_of_nccl(bus_id: str) -> str:
     """Return the same as `bus_of`, for NCCL's `busId`: one hexadecimal number, whose last digit is the function."""
     digits = bus_id.rjust(5, "0")
     return f"{digits[-5:-3]}:{digits[-3:-1]}"
-
-
-def xid_of(event: Event) -> int:
-    """A GPU that is lost to the driver counts as one that has fallen off the bus."""
-    return 79 if event.kind == "gpu_lost" else event.number("code") or 0

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from whyhang.knowledge.errors import is_the_users, is_torchs, loose_pattern
 from whyhang.knowledge.events import SignalType, comparisons, errors
 from whyhang.knowledge.events.fragments import CUDA_REPORTS_LATE
+from whyhang.knowledge.next_steps import SET_DEVICE
 from whyhang.knowledge.words import Words
 from whyhang.model import Error
 
 NO_KNOWN_REASON = "died"
 
 _MORE_SHM = "Give it more shared memory (`df -h /dev/shm`): --shm-size or --ipc=host in Docker. Or lower num_workers."
-_SET_DEVICE = "If they are this job's ranks, call torch.cuda.set_device(local_rank) first, and load with map_location."
 
 
 class _Reason(NamedTuple):
@@ -117,7 +117,7 @@ _REASONS = {
     "gpu_taken": _Reason(
         errors.CUDA_BUG,
         "busy or unavailable",
-        Words(next_steps=["See with `nvidia-smi` whether other processes hold the GPU exclusively.", _SET_DEVICE]),
+        Words(next_steps=["See with `nvidia-smi` whether other processes hold the GPU exclusively.", SET_DEVICE]),
     ),
     "forked_cuda": _Reason(
         errors.CUDA_BUG,
@@ -272,10 +272,6 @@ def signal_of(error: Error) -> SignalType:
     """Return the failure signal that a rank's own error is."""
     reason = _REASONS.get(reason_of(error))
     return reason.signal if reason else errors.DIED
-
-
-def failure_of(error: Error) -> str:
-    return signal_of(error).name
 
 
 def is_out_of_memory(error: Error) -> bool:

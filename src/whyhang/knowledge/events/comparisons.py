@@ -4,6 +4,7 @@ from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, S
 from whyhang.knowledge.events.fragments import MISMATCH_WORDS
 from whyhang.knowledge.events.nccl import COMM
 from whyhang.knowledge.next_steps import RERUN, SAME_CALLS, TAKE_STACKS
+from whyhang.knowledge.phrases import RANKS_OR_PROCESS
 from whyhang.knowledge.words import Words
 
 _RANKS = r"\d{1,6}(?:, \d{1,6}){0,2000}"
@@ -15,7 +16,6 @@ _FINGERPRINT = (
 
 
 _LATE = [TAKE_STACKS, "If it has fewer or more batches than the others, even them out or use DDP's join().", RERUN]
-_LAUNCHER = "{% if ranks %}{{ ranks | capfirst }}{% elif event.pid %}Process {{ event.pid }}{% endif %}"
 
 # One rank's call, as TORCH_DISTRIBUTED_DEBUG=DETAIL prints it when the calls differ.
 FINGERPRINT = FailureEventType(
@@ -257,7 +257,7 @@ CALLS_LAG = SignalType(
     firm=False,
     quotes=(COMM,),
     words=Words(
-        summary=(_LAUNCHER + " has launched fewer collectives than others. A running job can read so too."),
+        summary=(RANKS_OR_PROCESS + " has launched fewer collectives than others. A running job can read so too."),
         next_steps=[TAKE_STACKS],
     ),
 )

@@ -2,7 +2,7 @@
 
 from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, SignalType, Source, Tier
 from whyhang.knowledge.events.fragments import CUDA_REPORTS_LATE, NCCL2_TAG, WATCHDOG_ENDED, WATCHDOG_TAG
-from whyhang.knowledge.next_steps import ALL_LOGS, NO_WORKERS, RERUN
+from whyhang.knowledge.next_steps import ALL_LOGS, NO_WORKERS, RERUN, SKIP_TOGETHER
 from whyhang.knowledge.words import Words
 
 LOADER_DIED_MESSAGE = r"DataLoader worker \(pid(?:\(s\))? \d{1,9}[^)]{0,200}\) (?:is killed|exited unexpectedly)"
@@ -38,8 +38,6 @@ _LAST_WORDS = {
 }
 """How the last words of a process begin, each with its cues."""
 
-
-_SKIP_TOGETHER = "Let the error end the job, or have all ranks agree to skip the step with an all_reduce of a flag."
 
 # An exception. Most are read from tracebacks, by `readers/logs/tracebacks.py`.
 ERROR = EventType(
@@ -270,7 +268,7 @@ CAUGHT = SignalType(
             "{% if others %} {{ others | capfirst }} alone reports no timeout, so it was probably that "
             "one.{% endif %}"
         ),
-        next_steps=[_SKIP_TOGETHER],
+        next_steps=[SKIP_TOGETHER],
     ),
 )
 

@@ -6,6 +6,8 @@ from whyhang.knowledge.words import Words
 HOST = r"(?P<host>[\w.-]{1,253})"
 NCCL_PEER = r"(?P<peer>[\w.:%-]{1,80})"
 """A peer's address, as NCCL prints it."""
+NCCL_WARNING_CUES = ("NCCL WARN", "Last error")
+"""The cues of any warning of NCCL's: its level, and the heading under which torch repeats it."""
 WATCHDOG_TAG = (
     r"\[(?:PG (?:ID )?<pg> (?:PG GUID (?P<guid>\w{1,64}?) )?(?:\((?P<name>[^()]{0,64})\) )?)?Rank <member>\] "
 )

@@ -1,7 +1,7 @@
 """NCCL's own lines (NCCL_DEBUG): its communicators, and what it cannot set up within a node."""
 
 from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, SignalType, Source, Tier
-from whyhang.knowledge.events.fragments import MISMATCH_WORDS
+from whyhang.knowledge.events.fragments import MISMATCH_WORDS, NCCL_WARNING_CUES
 from whyhang.knowledge.next_steps import TAKE_STACKS
 from whyhang.knowledge.words import Words
 
@@ -83,7 +83,7 @@ NCCL_MISMATCH = FailureEventType(
         LinePattern(
             Source.NCCL,
             r"Mismatched collective detected|collective mismatch error|[Mm]essage truncated : rec",
-            cues=("NCCL WARN",),
+            cues=NCCL_WARNING_CUES,
         ),
     ),
     survivable=True,
@@ -103,7 +103,7 @@ NCCL_DUPLICATE = FailureEventType(
         LinePattern(
             Source.NCCL,
             r"Duplicate GPU detected|Multiple [Rr]anks (?:detected|are) using the same GPU",
-            cues=("Duplicate GPU", "NCCL WARN"),
+            cues=("Duplicate GPU", *NCCL_WARNING_CUES),
         ),
     ),
     survivable=True,
@@ -124,7 +124,7 @@ NCCL_DUPLICATE = FailureEventType(
 # Two processes claim one rank.
 NCCL_RANK_TWICE = FailureEventType(
     name="nccl_rank_twice",
-    patterns=(LinePattern(Source.NCCL, r"ranks has already checked in", cues=("NCCL WARN",)),),
+    patterns=(LinePattern(Source.NCCL, r"ranks has already checked in", cues=NCCL_WARNING_CUES),),
     survivable=True,
     noise_at_exit=True,
     cause="rendezvous",
@@ -147,7 +147,7 @@ NCCL_SHM = FailureEventType(
         LinePattern(
             Source.NCCL,
             r"posix_fallocate failed|Error while creating shared memory segment|failed to extend /dev/shm",
-            cues=("NCCL WARN",),
+            cues=NCCL_WARNING_CUES,
         ),
     ),
     survivable=True,
@@ -169,7 +169,7 @@ NCCL_SHM = FailureEventType(
 # NCCL cannot attach to a peer's shared memory.
 NCCL_SHM_MISSING = FailureEventType(
     name="nccl_shm_missing",
-    patterns=(LinePattern(Source.NCCL, r"Error while attaching to shared memory segment", cues=("NCCL WARN",)),),
+    patterns=(LinePattern(Source.NCCL, r"Error while attaching to shared memory segment", cues=NCCL_WARNING_CUES),),
     survivable=True,
     noise_at_exit=True,
     cause="transport",
@@ -189,7 +189,7 @@ NCCL_SHM_MISSING = FailureEventType(
 # NCCL cannot set up NVLink SHARP. It goes on without in 2.27.3 to 2.28.9 (`nvls.cc`).
 NCCL_NVLS = FailureEventType(
     name="nccl_nvls",
-    patterns=(LinePattern(Source.NCCL, r"Failed to bind NVLink SHARP", cues=("NCCL WARN",)),),
+    patterns=(LinePattern(Source.NCCL, r"Failed to bind NVLink SHARP", cues=NCCL_WARNING_CUES),),
     survivable=True,
     noise_at_exit=True,
     also_at_info=True,
@@ -211,7 +211,7 @@ NCCL_IPC = FailureEventType(
         LinePattern(
             Source.NCCL,
             r"(?:hip|cuda)Ipc(?:Get|Open)MemHandle failed|failed to open CUDA IPC handle",
-            cues=("NCCL WARN",),
+            cues=NCCL_WARNING_CUES,
         ),
     ),
     survivable=True,
@@ -234,8 +234,10 @@ NCCL_IPC = FailureEventType(
 NCCL_CUDA = FailureEventType(
     name="nccl_cuda",
     patterns=(
-        LinePattern(Source.NCCL, r"(?:Cuda|HIP) failure:? (?:\d{1,4} )?'(?P<reason>[^']{1,80})'", cues=("NCCL WARN",)),
-        LinePattern(Source.NCCL, r"Failed to CUDA (?:[cm]alloc|host alloc)", cues=("NCCL WARN",)),
+        LinePattern(
+            Source.NCCL, r"(?:Cuda|HIP) failure:? (?:\d{1,4} )?'(?P<reason>[^']{1,80})'", cues=NCCL_WARNING_CUES
+        ),
+        LinePattern(Source.NCCL, r"Failed to CUDA (?:[cm]alloc|host alloc)", cues=NCCL_WARNING_CUES),
     ),
     added_fields=("message",),
     survivable=True,
@@ -307,7 +309,7 @@ NCCL_MISUSED = SignalType(
 # RCCL warns of a setting without which it can hang.
 RCCL_SETTING = FailureEventType(
     name="rccl_setting",
-    patterns=(LinePattern(Source.NCCL, r'Missing "(?P<setting>iommu=pt|HSA_\w{1,40}=1)"', cues=("NCCL WARN",)),),
+    patterns=(LinePattern(Source.NCCL, r'Missing "(?P<setting>iommu=pt|HSA_\w{1,40}=1)"', cues=NCCL_WARNING_CUES),),
     cause="unknown",
     shows="nothing",
     counts="if_derived",

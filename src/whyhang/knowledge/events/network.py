@@ -1,7 +1,7 @@
 """What NCCL and its plugins say of the network between nodes."""
 
 from whyhang.knowledge.events import FailureEventType, LinePattern, SignalType, Source, Tier
-from whyhang.knowledge.events.fragments import NCCL_PEER
+from whyhang.knowledge.events.fragments import NCCL_PEER, NCCL_WARNING_CUES
 from whyhang.knowledge.words import Words
 
 _REASON = r"(?P<reason>[A-Z][a-z]{1,20}(?:\x20[a-z]{1,20}\b){0,4})"
@@ -28,10 +28,10 @@ IB_EVENT = FailureEventType(
             Source.NCCL,
             r"Got (?:non-fatal )?async (?:error )?event[^:]{0,40}: (?P<what>port error|[\w\s]{0,20}catastrophic error"
             r"|[\w\s]{0,20}fatal)",
-            cues=("NCCL WARN",),
+            cues=NCCL_WARNING_CUES,
         ),
         # NCCL 2.23 on. An error of a queue can follow a peer's, so only the device's own points at this host.
-        LinePattern(Source.NCCL, r"async (?P<what>fatal event): ", cues=("NCCL WARN",)),
+        LinePattern(Source.NCCL, r"async (?P<what>fatal event): ", cues=NCCL_WARNING_CUES),
     ),
     survivable=True,
     cause="transport",
@@ -50,7 +50,7 @@ IB_EVENT = FailureEventType(
 # An InfiniBand queue had a fatal error.
 IB_QUEUE = FailureEventType(
     name="ib_queue",
-    patterns=(LinePattern(Source.NCCL, r"async fatal event on (?:CQ|QP)", cues=("NCCL WARN",)),),
+    patterns=(LinePattern(Source.NCCL, r"async fatal event on (?:CQ|QP)", cues=NCCL_WARNING_CUES),),
     survivable=True,
     cause="transport",
     shows="end",
@@ -102,7 +102,7 @@ IB_TIMEOUT = SignalType(
 NCCL_MEMLOCK = FailureEventType(
     name="nccl_memlock",
     patterns=(
-        LinePattern(Source.NCCL, r"Call to ibv_(?:reg_mr|create_qp|create_cq)\w{0,8} failed", cues=("NCCL WARN",)),
+        LinePattern(Source.NCCL, r"Call to ibv_(?:reg_mr|create_qp|create_cq)\w{0,8} failed", cues=NCCL_WARNING_CUES),
     ),
     survivable=True,
     noise_at_exit=True,
@@ -139,7 +139,7 @@ MEMLOCK_LOW = FailureEventType(
 # NCCL cannot set up an InfiniBand connection. It retries ibv_modify_qp from 2.24.3 (`ibvwrap.cc`).
 NCCL_VERBS = FailureEventType(
     name="nccl_verbs",
-    patterns=(LinePattern(Source.NCCL, r"Call to ibv_modify_qp failed", cues=("NCCL WARN",)),),
+    patterns=(LinePattern(Source.NCCL, r"Call to ibv_modify_qp failed", cues=NCCL_WARNING_CUES),),
     survivable=True,
     noise_at_exit=True,
     also_at_info=True,
@@ -180,7 +180,7 @@ NCCL_FABRIC = FailureEventType(
 # NCCL finds no network interface.
 NCCL_INTERFACE = FailureEventType(
     name="nccl_interface",
-    patterns=(LinePattern(Source.NCCL, r"no socket interface found", cues=("NCCL WARN",)),),
+    patterns=(LinePattern(Source.NCCL, r"no socket interface found", cues=NCCL_WARNING_CUES),),
     survivable=True,
     noise_at_exit=True,
     cause="transport",
@@ -195,14 +195,16 @@ NCCL_INTERFACE = FailureEventType(
 NCCL_CONNECT = FailureEventType(
     name="nccl_connect",
     patterns=(
-        LinePattern(Source.NCCL, rf"[Cc]onnect to {NCCL_PEER}<\d{{1,5}}> failed : {_REASON}", cues=("NCCL WARN",)),
+        LinePattern(Source.NCCL, rf"[Cc]onnect to {NCCL_PEER}<\d{{1,5}}> failed : {_REASON}", cues=NCCL_WARNING_CUES),
         LinePattern(
-            Source.NCCL, rf"[Cc]onnect (?:to {NCCL_PEER}<\d{{1,5}}> )?returned {_REASON}, exceeded", cues=("NCCL WARN",)
+            Source.NCCL,
+            rf"[Cc]onnect (?:to {NCCL_PEER}<\d{{1,5}}> )?returned {_REASON}, exceeded",
+            cues=NCCL_WARNING_CUES,
         ),
         LinePattern(
-            Source.NCCL, rf"Connect to {NCCL_PEER}<\d{{1,5}}> returned \d{{1,3}}\({_REASON}", cues=("NCCL WARN",)
+            Source.NCCL, rf"Connect to {NCCL_PEER}<\d{{1,5}}> returned \d{{1,3}}\({_REASON}", cues=NCCL_WARNING_CUES
         ),
-        LinePattern(Source.NCCL, rf"Call to connect (?:timeout|failed) : {_REASON}", cues=("NCCL WARN",)),
+        LinePattern(Source.NCCL, rf"Call to connect (?:timeout|failed) : {_REASON}", cues=NCCL_WARNING_CUES),
     ),
     survivable=True,
     noise_at_exit=True,

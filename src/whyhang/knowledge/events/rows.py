@@ -81,7 +81,7 @@ class Row:
     """What every row has. Rows are compared by identity."""
 
     name: str
-    """Unique among all rows. An event's is saved as `Event.kind`, and so can never change."""
+    """A name that no other row has. An event's is saved as `Event.kind`, and so can never change."""
     words: Words | None = None
     """The sentences for a `Fact` whose kind is this name. None where the analysis states other facts in its place."""
 
@@ -94,7 +94,7 @@ class EventType(Row):
     """A kind of event: how a log says it, and what follows from it."""
 
     patterns: tuple[LinePattern, ...] = ()
-    """Empty where only code makes the event."""
+    """The forms of the line in a log. Empty where only code makes the event."""
     added_fields: tuple[str, ...] = ()
     """The fields that code gives the event, beside the named groups of its patterns."""
 
@@ -102,7 +102,7 @@ class EventType(Row):
     shows_time_out: bool = False
     """The job has waited for long."""
     shows_rank_waiting: bool = False
-    """Its rank waited for its peers, or lost one, and so is a victim."""
+    """The writer waited for its peers, or lost one, and so is a victim."""
     shows_gpu_use: bool = False
     """The job runs on GPUs."""
     shows_start_up_is_over: bool = False
@@ -126,37 +126,37 @@ class EventType(Row):
 
     # What later lines do to it. With none of these flags, only a restart cancels it.
     fatal: bool = False
-    """The job does not get past it. Progress after it is only a buffer that was flushed late."""
+    """The job does not get past this line. Progress after it is only a buffer that was flushed late."""
     survivable: bool = False
-    """Some steps of progress after it, or a good end, cancel it."""
+    """Some steps of progress after the line, or a good end, cancel it."""
     warns_in_passing: bool = False
-    """Some steps of progress cancel it, but a good end does not, and no report says that the job went on."""
+    """Some steps of progress cancel the line, but a good end does not, and no report says that the job went on."""
     of_start_up: bool = False
-    """Any later proof that the job has started cancels it."""
+    """Any later proof that the job has started cancels the line."""
     only_at_the_end: bool = False
     """A line of start-up that counts only if the log ends with it."""
     outlived_by_any_bar: bool = False
-    """A progress bar with no name cancels it too. That holds for no wait: the bar may be the work that is awaited."""
+    """A progress bar with no name cancels the line too. No wait has this flag: the bar may be the awaited work."""
     noise_at_exit: bool = False
-    """Jobs print it while they shut down, so it means nothing after a good end."""
+    """Jobs print the line while they shut down, so it means nothing after a good end."""
     outlasts_restart: bool = False
     """The line is about the machine or the job as a whole, so a restart does not cancel it."""
     noted_if_cancelled: bool = False
-    """A report says that the job went on after it, as it does for every line that is fatal or survivable."""
+    """A report says that the job went on after the line, as it does for any that is fatal or survivable."""
 
     # How it is read and kept.
     routine: bool = False
-    """A healthy job prints it without end, so only the latest few of each file are kept."""
+    """A healthy job prints the line without end, so only the latest few of each file are kept."""
     ends_a_rank: bool = False
-    """Each rank may print it as it ends. More are kept, since a rank whose line was dropped would seem silent."""
+    """Each rank may print the line as it ends. More are kept, since a rank whose line was dropped seems silent."""
     count_repeats: bool = False
     """Identical lines are counted in the field `times`. Unlabelled ranks write them, or one rank that tries again."""
     same_on_every_rank: bool = False
     """The labels of NCCL's line are dropped, so that one event stands for all the ranks."""
     also_at_info: bool = False
-    """NCCL prints it at INFO where it goes on, and at WARN where it gives up. Only the latter counts."""
+    """NCCL prints the line at INFO where it goes on, and at WARN where it gives up. Only the latter counts."""
     in_any_text: bool = False
-    """Text that is no job's log has it too."""
+    """Text that is no job's log has such a line too."""
 
     @property
     def fields(self) -> frozenset[str]:
@@ -179,14 +179,14 @@ class SignalType(Row):
 
     cause: Cause
     shows: Literal["wait", "end", "nothing"]
-    """Whether it shows that the job waited in vain, that the job ended, or neither."""
+    """Whether the signal shows that the job waited in vain, that the job ended, or neither."""
     tier: Tier
     position: int = _LAST_POSITION
-    """Its place within the tier, the lowest first."""
+    """The signal's place within its tier, the lowest first."""
     firm: bool = True
-    """False where another reading is open, so that a finding from it counts as inferred."""
+    """Whether no other reading is open. If one is, a finding from this signal counts as inferred."""
     of_the_machine: bool = False
-    """It holds beside any other finding, and never says that a job failed which is seen to have ended well."""
+    """The signal holds beside any other finding, and never says that a job failed which is seen to have ended well."""
     quotes: tuple[EventType, ...] = ()
     """The other kinds of event whose fields its words use."""
 

@@ -6,8 +6,9 @@ and that rank, but no operation, number or size. Their forms are those of torch 
 """
 
 from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, SignalType, Source, Tier
-from whyhang.knowledge.events.fragments import NCCL2_TAG, NCCL_PEER, WATCHDOG_ENDED, WATCHDOG_TAG
+from whyhang.knowledge.events.fragments import NCCL2_TAG, NCCL_PEER, NCCL_WARNING_CUES, WATCHDOG_ENDED, WATCHDOG_TAG
 from whyhang.knowledge.next_steps import ALL_LOGS, RERUN, TAKE_STACKS
+from whyhang.knowledge.phrases import WAITED_IN
 from whyhang.knowledge.words import Words
 
 _WORK_TAG = r"\[(?:PG GUID (?P<guid>\w{1,64}?) (?:\((?P<name>[^()]{0,64})\) )?)?Rank <member>\] "
@@ -24,10 +25,6 @@ _WORK = (
 
 
 _SOURCE = "rank {{ event.source }}{% if names %} of group {{ names }}{% endif %}"
-_WAITED = (
-    '{{ ranks | capfirst or "A rank" }} waited until the timeout'
-    "{% if event.timeout_ms %} of {{ event.timeout_ms | duration_from_ms }}{% endif %} in"
-)
 
 # A collective on NCCL timed out. `repeat` marks a line that only quotes the watchdog's own.
 TIMEOUT = EventType(
@@ -217,13 +214,15 @@ PEER_GONE = EventType(
             r"(?:Read error|writev?) \[(?P<peer>[\w.:%]{1,64})\]:\d{1,5}: (?:Connection reset|Broken)",
             cues=("by peer", "gloo/transport"),
         ),
-        LinePattern(Source.NCCL, rf"Connection closed by remote peer {NCCL_PEER}", cues=("NCCL WARN",)),
+        LinePattern(Source.NCCL, rf"Connection closed by remote peer {NCCL_PEER}", cues=NCCL_WARNING_CUES),
         LinePattern(
             Source.NCCL,
             r"remote process exited or there was a network error|Call to recv[^\n]{0,80}reset by peer",
-            cues=("NCCL error", "NCCL WARN"),
+            cues=("NCCL error", *NCCL_WARNING_CUES),
         ),
-        LinePattern(Source.NCCL, rf"Call to (?:recv from|send to) {NCCL_PEER}<\d{{1,5}}> failed", cues=("NCCL WARN",)),
+        LinePattern(
+            Source.NCCL, rf"Call to (?:recv from|send to) {NCCL_PEER}<\d{{1,5}}> failed", cues=NCCL_WARNING_CUES
+        ),
     ),
     shows_rank_waiting=True,
     of_a_process=True,
@@ -242,7 +241,7 @@ TIMED_OUT = SignalType(
     position=10,
     firm=False,
     quotes=(TIMEOUT, GLOO_TIMEOUT),
-    words=Words(summary=(_WAITED + ' {{ names or "a collective" }}.')),
+    words=Words(summary=(WAITED_IN + ' {{ names or "a collective" }}.')),
 )
 
 # Ranks lost a peer, and nothing says what became of it.
