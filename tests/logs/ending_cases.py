@@ -33,16 +33,25 @@ CASES = {
     "requeued, and then trained": Case(steps(1, 5) + CANCELLED.format("JOB REQUEUE") + FALLOUT + TRAINED, "healthy"),
     "an error before the requeue": Case(
         rank_traceback(1, [MAIN], "KeyError: 'label'") + CANCELLED.format("JOB REQUEUE"),
-        "failed", "rank_died", (1,), "KeyError",
+        "failed",
+        "rank_died",
+        (1,),
+        "KeyError",
     ),
     "a failed node": Case(
         "srun: error: Node failure on gpu-b\n" + CANCELLED.format("NODE FAILURE") + FALLOUT,
-        "failed", "rank_died", (), "node gpu-b",
+        "failed",
+        "rank_died",
+        (),
+        "node gpu-b",
     ),
     "a failed task": Case(steps(1, 5) + CANCELLED.format("TASK FAILURE"), "failed", "rank_died", (), "tasks failed"),
     "a failed task, and its error": Case(
         rank_traceback(0, [MAIN], "KeyError: 'label'") + CANCELLED.format("TASK FAILURE") + FALLOUT,
-        "failed", "rank_died", (0,), "KeyError",
+        "failed",
+        "rank_died",
+        (0,),
+        "KeyError",
     ),
     "a failed task, and its peers": Case(
         CANCELLED.format("TASK FAILURE") + FALLOUT, "failed", "rank_died", (0,), "lost the connection"
@@ -77,15 +86,21 @@ CASES = {
     "the store goes in mid-run": Case(
         steps(1, 5) + '[rank9]:[W712 09:30:01.1 ProcessGroupNCCL.cpp:1] Failed to check the "should dump" flag on'
         " TCPStore, (maybe TCPStore server has shut down too early)\n",
-        "failed", "rank_died", (), "first node",
+        "failed",
+        "rank_died",
+        (),
+        "first node",
     ),
     "a failure to save after the end": Case(
         TRAINED + rank_traceback(0, [MAIN], "OSError: [Errno 122] Disk quota exceeded"),
-        "failed", "rank_died", (0,), "quota",
+        "failed",
+        "rank_died",
+        (0,),
+        "quota",
     ),
     "another command was killed": Case("run.sh: line 4:  77 Killed   python warm.py\n" + TRAINED, "healthy"),
     "a traceback that is no error's": Case(
         traceback([MAIN], "SystemExit: 0") + 60 * "loading\n" + steps(1, 2), "unknown", "unknown", (), "advances"
     ),
     "a crash after the end": Case(TRAINED + torchrun(1, -11), "failed", "rank_died", (1,), "SIGSEGV"),
-}  # fmt: skip
+}

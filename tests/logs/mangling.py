@@ -64,9 +64,14 @@ def notebook(_, text):
 
 def windows(rng, text):
     mark, encoding = rng.choice(
-        [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"),
-         (codecs.BOM_UTF16_BE, "utf-16-be"), (b"", "utf-16-le")]
-    )  # fmt: skip
+        [
+            (b"", "utf-8"),
+            (codecs.BOM_UTF8, "utf-8"),
+            (codecs.BOM_UTF16_LE, "utf-16-le"),
+            (codecs.BOM_UTF16_BE, "utf-16-be"),
+            (b"", "utf-16-le"),
+        ]
+    )
     return mark + text.replace("\n", "\r\n").encode(encoding)
 
 
@@ -81,6 +86,16 @@ def packed(rng, text):
 
 
 MANGLINGS = (
-    prefixes, colours, progress_bars, interleaved_ranks, hard_wraps, padded_wraps, lost_breaks, markdown, notebook,
-    windows, stray_bytes, packed,
-)  # fmt: skip
+    prefixes,
+    colours,
+    progress_bars,
+    interleaved_ranks,
+    hard_wraps,
+    padded_wraps,
+    lost_breaks,
+    markdown,
+    notebook,
+    windows,
+    stray_bytes,
+    packed,
+)

@@ -335,17 +335,22 @@ HEALTHY = {
     "a slow rank under Horovod": Case("Stalled ops: a [missing ranks: 1]\n" + steps(1, 9) + DONE, "healthy"),
     "a dump on a timer, then training": Case(faulthandler(IN_BARRIER) + steps(1, 9) + DONE, "healthy"),
     "a restart that trains": Case(
-        timeout(1) + "[default] Worker group FAILED. 2/3 attempts left; will restart worker group\n" + steps(1, 9)
+        timeout(1)
+        + "[default] Worker group FAILED. 2/3 attempts left; will restart worker group\n"
+        + steps(1, 9)
         + DONE,
         "healthy",
     ),
     "torn down in order": Case(
-        NOISE + nccl(0, "NCCL INFO [Service thread] Connection closed by localRank 0")
+        NOISE
+        + nccl(0, "NCCL INFO [Service thread] Connection closed by localRank 0")
         + each(init, (0, 1), 2, "Destroy COMPLETE"),
         "healthy",
     ),
     "an error of a helper at exit": Case(
-        steps(1, 9) + DONE + "Exception ignored in: <function Writer.__del__>\n"
+        steps(1, 9)
+        + DONE
+        + "Exception ignored in: <function Writer.__del__>\n"
         + traceback([("/proj/log.py", 9, "__del__")], "AttributeError: close"),
         "healthy",
     ),
@@ -353,5 +358,5 @@ HEALTHY = {
         "ddp_timeout=1800, TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC: 600, watchdog enabled\n" + steps(1, 9) + DONE, "healthy"
     ),
     "training until the log ends": Case(NOISE + steps(1, 9), "unknown", "unknown", (), "advances"),
-}  # fmt: skip
+}
 CASES = ENDINGS | STACKS | MACHINE | HEALTHY

@@ -59,35 +59,43 @@ def _in_cuda(last):
 REASONS = {
     "the launcher's --local-rank": Case(
         each("fit.py: error: unrecognized arguments: --local-rank={}\n".format, (0, 1)) + torchrun(0, 2, box=False),
-        "failed", "rank_died", (), "LOCAL_RANK",
+        "failed",
+        "rank_died",
+        (),
+        "LOCAL_RANK",
     ),
     "a missing argument": Case(
         "fit.py: error: the following arguments are required: --data\n", "failed", "rank_died", (), "required: --data"
     ),
     "a missing script": Case(
         "/env/bin/python: can't open file 'fit.py': [Errno 2] No such file\n" + torchrun(0, 2, box=False),
-        "failed", "rank_died", (), "on every node",
+        "failed",
+        "rank_died",
+        (),
+        "on every node",
     ),
     "a kernel's assertion": _died(
-        "RuntimeError: CUDA error: device-side assert triggered", "srcIndex < src",
-        before=each(ASSERTION.format, (0, 1))
+        "RuntimeError: CUDA error: device-side assert triggered",
+        "srcIndex < src",
+        before=each(ASSERTION.format, (0, 1)),
     ),
     "an assertion that quotes": _died(
-        "RuntimeError: CUDA error: device-side assert triggered", "contains `nan`",
+        "RuntimeError: CUDA error: device-side assert triggered",
+        "contains `nan`",
         before="Compare.cu:110: block: [0,0,0] Assertion `tensor contains `nan` or less than 0` failed.\n",
     ),
-    "an assertion that is outlived": Case(
-        ASSERTION.format(0) + steps(1, 9) + "Training finished\n", "healthy"
-    ),
+    "an assertion that is outlived": Case(ASSERTION.format(0) + steps(1, 9) + "Training finished\n", "healthy"),
     "Python's assertion is no kernel's": _died("AssertionError: bad index", "Fix that error", never=("token ids",)),
     "torch's boilerplate is no assertion": _died(
         "RuntimeError: CUDA error: an illegal memory access was encountered\nCompile with `TORCH_USE_CUDA_DSA` to"
         " enable device-side assertions.",
-        "LAUNCH_BLOCKING", never=(*HARDWARE, "that the kernel printed"),
+        "LAUNCH_BLOCKING",
+        never=(*HARDWARE, "that the kernel printed"),
     ),
     "others on the GPU": _died(
         FULL.format(each("Process 80{} has 10.00 GiB memory in use. ".format, (0, 2, 3)) + OWN.format("9.98")),
-        "Other processes hold 30 of that GPU's 40 GiB", never=("smaller batch",),
+        "Other processes hold 30 of that GPU's 40 GiB",
+        never=("smaller batch",),
     ),
     "alone on the GPU": _died(FULL.format(OWN.format("39.98")), "smaller batch", never=("other processes",)),
     "alone on the GPU, in a container": _died(
@@ -110,7 +118,10 @@ REASONS = {
         rank_traceback(1, [STEP], "KeyError: 'label'")
         + "[rank1]: The above exception was the direct cause of the following exception:\n"
         + rank_traceback(1, [MAIN, STEP], "ValueError: the step failed"),
-        "failed", "rank_died", (1,), "KeyError: 'label'",
+        "failed",
+        "rank_died",
+        (1,),
+        "KeyError: 'label'",
     ),
     "an error that is not called one": _died("subprocess.TimeoutExpired: Command 'ffmpeg' timed out", "ffmpeg"),
     "a traceback that is cut off": Case(
@@ -119,14 +130,20 @@ REASONS = {
     "a port that is taken, in three lines": Case(
         "[W socket.cpp:464] [c10d] The server socket has failed to bind to 0.0.0.0:29500 (errno: 98 - Address already"
         " in use).\n[E socket.cpp:500] [c10d] The server socket has failed to listen on any local network address.\n",
-        "failed", "rendezvous", (), "29500",
+        "failed",
+        "rendezvous",
+        (),
+        "29500",
     ),
     "NCCL's error, from its watchdog": Case(
         "  what():  NCCL error: unhandled system error, NCCL version 2.14.3\n", "failed", "transport", (), "NCCL_DEBUG"
     ),
     "an extension's lock, perhaps": Case(
         NOISE + "Using /home/ann/.cache/torch_extensions as PyTorch extensions root...\n",
-        "unknown", "blocked_io", (), "`lock` files",
+        "unknown",
+        "blocked_io",
+        (),
+        "`lock` files",
     ),
     "the shell's word": Case(
         steps(1, 4) + "run.sh: line 9:  4410 Killed                  python fit.py\n", "failed", "rank_died", (), "OOM"
@@ -143,13 +160,20 @@ REASONS = {
     ),
     "NCCL meets a kernel's bug": Case(
         _in_cuda("Cuda failure 'an illegal memory access was encountered'"),
-        "failed", "rank_died", (), "LAUNCH_BLOCKING", HARDWARE,
+        "failed",
+        "rank_died",
+        (),
+        "LAUNCH_BLOCKING",
+        HARDWARE,
     ),
     "no peer access": Case(
         _in_cuda("Cuda failure 217 'peer access is not supported between these two devices'"),
-        "failed", "transport", (), "NCCL_P2P_DISABLE",
+        "failed",
+        "transport",
+        (),
+        "NCCL_P2P_DISABLE",
     ),
-}  # fmt: skip
+}
 
 MACHINES = {
     "ROCm: a kernel's bug": _aborted(
@@ -161,26 +185,41 @@ MACHINES = {
     ),
     "ROCm: a reset": Case(
         each(timeout, (0, 1)) + "[ 811.1] amdgpu 0000:03:00.0: amdgpu: GPU reset begin!\n",
-        "hung", "gpu_fault", (), "03:00.0",
+        "hung",
+        "gpu_fault",
+        (),
+        "03:00.0",
     ),
     "RCCL: no IPC": Case(
         warn(1, "hipIpcGetMemHandle failed : invalid argument") + _in_cuda("Cuda failure 'invalid argument'"),
-        "failed", "transport", (), "HSA_ENABLE_IPC_MODE_LEGACY",
+        "failed",
+        "transport",
+        (),
+        "HSA_ENABLE_IPC_MODE_LEGACY",
     ),
     "RCCL: a setting, and a hang": Case(
         warn(0, 'Missing "iommu=pt" from kernel command line') + each(timeout, (0, 1)),
-        "hung", "unknown", (), "iommu=pt",
+        "hung",
+        "unknown",
+        (),
+        "iommu=pt",
     ),
     "RCCL: a setting, and no hang": Case(
         warn(0, 'Missing "iommu=pt" from kernel command line') + steps(1, 9) + "Training finished\n", "healthy"
     ),
     "EFA: a failed request": Case(
         _nccl("NET/OFI Request 0x7f10 completed with error. RC: 5. Error: 13 (Unresponsive receiver)"),
-        "failed", "transport", (), "security group",
+        "failed",
+        "transport",
+        (),
+        "security group",
     ),
     "EFA: not there": Case(
         warn(0, "NET/OFI aws-ofi-nccl initialization failed") + nccl(0, "NCCL INFO NET/Socket : Using [0]eth0") + NOISE,
-        "unknown", "unknown", (), "initialised without an error",
+        "unknown",
+        "unknown",
+        (),
+        "initialised without an error",
     ),
     "InfiniBand: locked memory": Case(
         _nccl("Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory"), "failed", "transport", (), "ulimit"
@@ -194,7 +233,10 @@ MACHINES = {
     "shared memory of a loader": Case(
         "ERROR: Unexpected bus error encountered in worker. This might be caused by insufficient shared memory (shm).\n"
         + traceback(IN_LOADER, "RuntimeError: DataLoader worker (pid(s) 812) exited unexpectedly"),
-        "failed", "dataloader", (), "--shm-size",
+        "failed",
+        "dataloader",
+        (),
+        "--shm-size",
     ),
     "shared memory of a tensor": _died(
         "RuntimeError: unable to write to file </torch_812_3>: No space left on device (28)", "--shm-size"
@@ -206,8 +248,11 @@ MACHINES = {
     ),
     "NFS: a server that came back": Case(
         each(timeout, (0, 1, 3)) + NFS.format("not responding, still trying") + NFS.format("OK"),
-        "hung", "rank_stuck", (2,), "never arrived",
+        "hung",
+        "rank_stuck",
+        (2,),
+        "never arrived",
     ),
-}  # fmt: skip
+}
 
 CASES = REASONS | MACHINES

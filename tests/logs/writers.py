@@ -151,12 +151,16 @@ def torchrun(failed, status, stopped=(), first_rank=0, box=True):
     if not box:
         return text
     frames = [("/env/bin/torchrun", 8, "<module>"), (SITE + "torch/distributed/launcher/api.py", 264, "launch_agent")]
-    return text + traceback(frames, "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ") + (
-        f"{'=' * 52}\nfit.py FAILED\n{'-' * 52}\nRoot Cause (first observed failure):\n[0]:\n"
-        f"  time      : 2025-07-12_09:31:00\n  host      : gpu-a\n"
-        f"  rank      : {first_rank + failed} (local_rank: {failed})\n  exitcode  : {status} (pid: {800 + failed})\n"
-        f"  error_file: <N/A>\n{'=' * 52}\n"
-    )  # fmt: skip
+    return (
+        text
+        + traceback(frames, "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ")
+        + (
+            f"{'=' * 52}\nfit.py FAILED\n{'-' * 52}\nRoot Cause (first observed failure):\n[0]:\n"
+            f"  time      : 2025-07-12_09:31:00\n  host      : gpu-a\n"
+            f"  rank      : {first_rank + failed} (local_rank: {failed})\n  exitcode  : {status} (pid: {800 + failed})\n"
+            f"  error_file: <N/A>\n{'=' * 52}\n"
+        )
+    )
 
 
 def nccl(rank, text, host="gpu-a"):
