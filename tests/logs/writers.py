@@ -157,7 +157,8 @@ def torchrun(failed, status, stopped=(), first_rank=0, box=True):
         + (
             f"{'=' * 52}\nfit.py FAILED\n{'-' * 52}\nRoot Cause (first observed failure):\n[0]:\n"
             f"  time      : 2025-07-12_09:31:00\n  host      : gpu-a\n"
-            f"  rank      : {first_rank + failed} (local_rank: {failed})\n  exitcode  : {status} (pid: {800 + failed})\n"
+            f"  rank      : {first_rank + failed} (local_rank: {failed})\n"
+            f"  exitcode  : {status} (pid: {800 + failed})\n"
             f"  error_file: <N/A>\n{'=' * 52}\n"
         )
     )
