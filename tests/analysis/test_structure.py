@@ -22,11 +22,11 @@ def texts(tree):
 
 
 def for_maintainers(tree):
-    """Yield the nodes of docstrings, of debug messages, and of the reasons in the table of rules."""
+    """Yield the nodes of docstrings, of debug messages and assertions, and of the reasons in the table of rules."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Expr):
             yield node.value
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "logger.debug":
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("logger.debug", "AssertionError"):
             yield from ast.walk(node)
         elif isinstance(node, ast.Call) and ast.unparse(node.func) == "Rule":
             yield from (keyword.value for keyword in node.keywords if keyword.arg == "reason")
