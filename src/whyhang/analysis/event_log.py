@@ -43,10 +43,6 @@ class FailureSignal(NamedTuple):
     rule: str = "named_by_the_signal"
     """The name of the rule that chose `points_at`."""
 
-    @property
-    def kind(self) -> str:
-        return self.type.name
-
 
 def signal_from(
     signal_type: SignalType,
