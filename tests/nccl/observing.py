@@ -25,12 +25,15 @@ def as_dumps(job, unseen=(), only_active=False):
 
 
 def as_run(job, unseen=(), recorder=True, gpus_per_node=1, silent=()):
-    """Without a `recorder` the probe knows what was issued, and nothing of what finished."""
-    processes, gpus = [], {}
+    """Return what `whyhang run` would see. Without a `recorder` it knows what was issued, but not what finished."""
+    processes = []
+    gpus = {}
     for rank in job.ranks:
         if rank.number not in unseen:
-            processes.append(_process(job, rank, recorder, *divmod(rank.number, gpus_per_node)))
-            gpus.setdefault(processes[-1].host, []).append(_gpu(rank, processes[-1]))
+            node, device = divmod(rank.number, gpus_per_node)
+            process = _process(job, rank, recorder=recorder, node=node, device=device)
+            processes.append(process)
+            gpus.setdefault(process.host, []).append(_gpu(rank, process))
     machines = tuple(
         Machine(host, gpus=tuple(own), silent_for_s=QUIET_S if host in silent else None) for host, own in gpus.items()
     )
@@ -75,8 +78,17 @@ def _process(job, rank, recorder, node, device):
 
 
 def _gpu(rank, process):
-    load, power_w = (100, 75.0) if rank.stream else (0, 55.0)
-    return Gpu(process.devices[0], "V100", None, None, load, power_w, 300.0, 9000, 32768, (process.pid,), 0)
+    return Gpu(
+        index=process.devices[0],
+        name="V100",
+        utilisation_percent=100 if rank.stream else 0,
+        power_w=75.0 if rank.stream else 55.0,
+        power_limit_w=300.0,
+        memory_used_mb=9000,
+        memory_total_mb=32768,
+        pids=(process.pid,),
+        memory_busy_percent=0,
+    )
 
 
 def in_call(name):

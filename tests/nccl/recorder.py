@@ -10,27 +10,32 @@ from pathlib import Path
 class Recorder:
     def __init__(self, groups, size=2000):
         """`groups` maps each name to its members' global ranks."""
-        self.groups, self.size = dict(groups), size
-        self.entries, self._counts, self._status = [], {}, {}
+        self.groups = dict(groups)
+        self.size = size
+        self.entries = []
+        self._counts = {}
+        self._status = {}
         self._earlier_groups = 0
 
     def begin_again(self, groups):
-        """As `destroy_process_group` and a second `init_process_group` do: the entries stay, and the names repeat."""
+        """Do as `destroy_process_group` and a second `init_process_group`: the entries stay, and the names repeat."""
         self._earlier_groups += len(self.groups)
-        self.groups, self._counts = dict(groups), {}
+        self.groups = dict(groups)
+        self._counts = {}
 
     def record(self, group, title, shape=(8,), *, dtype="Float", frames=(), finished=False, batched=False):
         """`title` is NCCL's: "all_reduce", "send 0->1". Members of a batch share the number that its end takes."""
         counts = self._counts.setdefault(group, {"collective_seq_id": 0, "p2p_seq_id": 0, "op_id": 0})
         is_p2p = title.startswith(("send", "recv", "coalesced"))
         counts["op_id"] += 1
-        counts["p2p_seq_id" if is_p2p else "collective_seq_id"] += not batched
+        if not batched:
+            counts["p2p_seq_id" if is_p2p else "collective_seq_id"] += 1
         entry = {
             "record_id": len(self.entries),
             "pg_id": self._earlier_groups + list(self.groups).index(group),
             "process_group": (group, "default_pg" if group == "0" else "undefined"),
             **counts,
-            "p2p_seq_id": counts["p2p_seq_id"] + batched,
+            "p2p_seq_id": counts["p2p_seq_id"] + 1 if batched else counts["p2p_seq_id"],
             "is_p2p": is_p2p,
             "profiling_name": f"nccl:{title}",
             "input_sizes": [list(shape)],

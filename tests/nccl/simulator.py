@@ -11,7 +11,9 @@ from typing import Literal
 from nccl.recorder import Recorder
 
 FILE = "/job/train.py"
-SYNC_LINE, STUCK_LINE, LOOP_LINE = 30, 40, 50
+SYNC_LINE = 30
+STUCK_LINE = 40
+LOOP_LINE = 50
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class Layout:
         stage, column = divmod(position, per_stage)
         before = self.rank_at(position - per_stage) if stage else None
         after = self.rank_at(position + per_stage) if stage < self.pipeline - 1 else None
-        tensor, pipe = f"tensor{position // self.tensor}", f"pipe{column}"
+        tensor = f"tensor{position // self.tensor}"
+        pipe = f"pipe{column}"
         ops = [
             (before is not None, Op(10, pipe, "recv", 64, before)),
             (self.tensor > 1, Op(12, tensor, "all_gather", 32)),
@@ -83,18 +86,20 @@ class Rank:
     line: int = SYNC_LINE
     """Where the host is."""
     blind: bool = False
+    """Whether its device has failed, so that it no longer learns of operations that finish."""
     queued: list = field(default_factory=list)
 
     @property
     def unfinished(self):
-        """As far as the rank knows."""
+        """The operations that have not finished as far as the rank knows, each with its recorder's entry."""
         return [(op, entry) for op, entry, _ in self.queued if not entry["retired"]]
 
 
 class Job:
     def __init__(self, layout, faults, steps=4, ring=2000):
-        """`steps` finish soundly; the faults strike in the next."""
-        self.layout, self.steps = layout, steps
+        """Run the job until it hangs. `steps` finish soundly, and the faults strike in the next."""
+        self.layout = layout
+        self.steps = steps
         self.faults = {fault.rank: fault for fault in faults}
         positions = sorted(range(layout.size), key=layout.rank_at)
         self.ranks = [Rank(layout.rank_at(position), layout.step_at(position)) for position in positions]
@@ -127,13 +132,17 @@ class Job:
         if fault == "transport":
             return
         if op.peer is None:
-            key, needed = (op.group, entry["collective_seq_id"]), len(self.members[op.group])
-            kind = op.name, op.name == "all_to_all" or op.size
+            key = (op.group, entry["collective_seq_id"])
+            needed = len(self.members[op.group])
+            # The ranks of an all_to_all may each give another size.
+            signature = op.name if op.name == "all_to_all" else (op.name, op.size)
         else:
-            key, needed = (op.group, *((rank.number, op.peer) if op.name == "send" else (op.peer, rank.number))), 2
-            kind = op.size
+            sender_and_receiver = (rank.number, op.peer) if op.name == "send" else (op.peer, rank.number)
+            key = (op.group, *sender_and_receiver)
+            needed = 2
+            signature = op.size
         arrived = self._arrived[key]
-        arrived[rank.number] = kind
+        arrived[rank.number] = signature
         if len(arrived) == needed and len(set(arrived.values())) == 1:
             for member in map(self.ranks.__getitem__, self._arrived.pop(key)):
                 _, entry, fault = member.stream.popleft()
@@ -152,10 +161,12 @@ class Job:
             if kind == "stuck":
                 rank.line = STUCK_LINE
                 return
-            if kind != "skip":
-                op = replace(op, size=op.size + 8) if kind == "resize" else op
-                rank.stream.append((op, self._record(rank, op), kind))
-                rank.queued.append(rank.stream[-1])
+            if kind == "skip":
+                continue
+            if kind == "resize":
+                op = replace(op, size=op.size + 8)
+            rank.stream.append((op, self._record(rank, op), kind))
+            rank.queued.append(rank.stream[-1])
         if not rank.stream:
             self._queue_step(rank)
 
@@ -163,7 +174,8 @@ class Job:
         title = op.name
         if op.peer is not None:
             index = self.members[op.group].index
-            title += f" {index(rank.number)}{'->' if op.name == 'send' else '<-'}{index(op.peer)}"
+            arrow = "->" if op.name == "send" else "<-"
+            title += f" {index(rank.number)}{arrow}{index(op.peer)}"
         frames = [("/env/site-packages/torch/distributed/distributed_c10d.py", 2000, op.name), *frames_at(op.line)]
         return rank.recorder.record(self.names[op.group], title, (op.size,), frames=frames)
 

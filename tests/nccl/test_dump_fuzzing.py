@@ -34,7 +34,12 @@ def rich_dump():
 
 
 def slots(node):
-    for key in list(node) if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
+    keys = ()
+    if isinstance(node, dict):
+        keys = list(node)
+    elif isinstance(node, list):
+        keys = range(len(node))
+    for key in keys:
         yield node, key
         yield from slots(node[key])
 
@@ -65,13 +70,15 @@ def test_any_value_in_any_field(changes):
 
 @pytest.mark.parametrize("serialise", [lambda dump: pickle.dumps(dump, 2), lambda dump: json.dumps(dump).encode()])
 def test_any_bytes_changed(tmp_path, serialise):
-    chooser, sound = random.Random(0), serialise(rich_dump())
+    chooser = random.Random(0)
+    sound = serialise(rich_dump())
     for rank in range(500):
         data = bytearray(sound)
         for _ in range(chooser.choice([1, 1, 4])):
             data[chooser.randrange(len(data))] = chooser.choice([chooser.randrange(256), *b"0129"])
         (tmp_path / f"trace_{rank}").write_bytes(data)
-    files, read = sorted(tmp_path.iterdir()), 0
+    files = sorted(tmp_path.iterdir())
+    read = 0
     for start in range(0, len(files), 10):
         try:
             evidence = read_dumps(files[start : start + 10])

@@ -12,7 +12,10 @@ from whyhang.model import Block, Frame, Gpu, Machine, Process, Snippet, Thread
 from whyhang.readers.flight_recorder import read_history
 
 FILE = "/job/train.py"
-SYNC, PLAIN, OTHER_SYNC, LOGGING = 30, 31, 32, 34
+SYNC = 30
+PLAIN = 31
+OTHER_SYNC = 32
+LOGGING = 34
 SOURCE = (
     Snippet(FILE, SYNC, 'log(f"loss {loss.item():.3f}")'),
     Snippet(FILE, PLAIN, "index = build(shard)"),

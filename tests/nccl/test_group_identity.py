@@ -99,7 +99,8 @@ def test_split_groups_of_one_name_are_told_apart_by_their_members(late_size, ans
             waiting_in("all_reduce", history) if size and not finished else Process(threads=(WORKS,), history=history)
         )
 
-    first, second = (0, 1), (2, 3, 4)
+    first = (0, 1)
+    second = (2, 3, 4)
     evidence = job_of(rank(first, 8), rank(first, 8), rank(second, 16), rank(second, 16), rank(second, late_size))
     diagnosis = diagnose(evidence)
     best = next(finding for finding in diagnosis.findings if finding.culprit_ranks)
@@ -122,7 +123,8 @@ def on_two_backends(folder, gloo, nccl):
 
 @pytest.mark.parametrize("on_nccl", [2, 5], ids=["equal counts", "unequal counts"])
 def test_each_backend_of_a_group_counts_for_itself(tmp_path, on_nccl):
-    done, trained = ("broadcast", 1, True), [("all_reduce", 8, True)] * on_nccl
+    done = ("broadcast", 1, True)
+    trained = [("all_reduce", 8, True)] * on_nccl
     waiter = waiting_in("all_gather", on_two_backends(tmp_path, [done, ("all_gather", 1, False)], trained))
     waiter = replace(waiter, threads=(replace(waiter.threads[0], activity=ASLEEP, syscall=Syscall("futex")),))
     late = Process(threads=(WORKS,), history=on_two_backends(tmp_path, [done], trained))

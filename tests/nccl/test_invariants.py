@@ -18,7 +18,8 @@ WITH_COMPLETION = {
 }
 SOURCES = {**WITH_COMPLETION, "run without a recorder": lambda job, unseen=(): as_run(job, unseen, recorder=False)}
 KINDS = ("stuck", "skip", "resize", "device", "transport")
-WHOLE, WRAPPED = 2000, 12
+WHOLE = 2000
+WRAPPED = 12
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 any_source = st.sampled_from(list(SOURCES.values()))
@@ -30,7 +31,8 @@ layouts = st.builds(Layout, st.sampled_from([1, 2, 4]), st.integers(1, 3), st.in
 
 @st.composite
 def hung_jobs(draw, kinds=KINDS, rings=(WHOLE, WRAPPED), most_faults=1):
-    layout, kind = draw(layouts), draw(st.sampled_from(kinds))
+    layout = draw(layouts)
+    kind = draw(st.sampled_from(kinds))
     ranks = draw(st.sets(st.integers(0, layout.size - 1), min_size=1, max_size=min(most_faults, layout.size - 1)))
     faults = [Fault(kind, rank, draw(st.integers(0, 9))) for rank in sorted(ranks)]
     try:
@@ -88,7 +90,8 @@ def test_no_innocent_is_accused_unless_it_shares_a_cycle_with_the_culprit(job, o
     diagnosis = diagnose(observe(job, data.draw(st.just(()) | some_ranks(job))))
     for finding in diagnosis.findings:
         if finding.confidence != "possible" and finding.culprit_ranks:
-            named, guilty = set(finding.culprit_ranks), set(job.faults)
+            named = set(finding.culprit_ranks)
+            guilty = set(job.faults)
             assert named >= guilty if finding.cause == "group_cycle" else named == guilty
 
 
@@ -126,7 +129,8 @@ def test_renumbering_the_ranks_only_renumbers_the_result(job, observe, data):
     numbers = data.draw(st.permutations(range(job.layout.size)))
     faults = [replace(fault, rank=numbers[fault.rank]) for fault in job.faults.values()]
     twin = Job(replace(job.layout, numbering=tuple(numbers)), faults, ring=job.ranks[0].recorder.size)
-    one, other = diagnose(observe(job)), diagnose(observe(twin))
+    one = diagnose(observe(job))
+    other = diagnose(observe(twin))
     assert one.verdict == other.verdict
     assert (one.findings[0].cause, one.findings[0].confidence) == (
         other.findings[0].cause,

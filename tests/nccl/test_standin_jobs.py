@@ -26,7 +26,8 @@ def test_a_hang_is_explained(box, name, version):
     job = HANGS[name]
     started = run(box, job, version)
     assert started.status == 124, started.stderr
-    finding, marked = started.finding, marked_lines(job.script)
+    finding = started.finding
+    marked = marked_lines(job.script)
     assert (finding["cause"], finding["culprit_ranks"]) == (job.cause, list(job.culprits)), started.stderr
     assert not marked or set(marked) & set(lines_of(finding)), started.stderr
     assert job.says in text_of(finding), started.stderr

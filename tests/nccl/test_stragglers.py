@@ -22,7 +22,8 @@ def answer(paces):
 def test_a_late_host_is_named_and_not_those_that_it_makes_late(layout, source):
     for seed in range(4):
         late = seed * 3 % layout.size
-        even, paces = paces_of(layout, seed, source), paces_of(layout, seed, source, late={late: 0.15})
+        even = paces_of(layout, seed, source)
+        paces = paces_of(layout, seed, source, late={late: 0.15})
         (straggler,) = answer(paces).stragglers
         assert (straggler.ranks, straggler.at.line) == ((late,), DELAY_LINE)
         assert abs(straggler.share_of_time - (1 - even[0].windows[0].length_s / paces[0].windows[0].length_s)) < 0.1

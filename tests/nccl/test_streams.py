@@ -92,7 +92,10 @@ def test_a_count_of_transfers_in_the_status_is_not_taken_for_collectives(tmp_pat
 @pytest.mark.parametrize("keep", [None, 0, 100])
 def test_a_rank_whose_dump_is_missing_empty_or_cut_short_is_only_possibly_stuck(keep, tmp_path):
     dump = write_dumps(one_rank_absent(), tmp_path) / "trace_2"
-    dump.unlink() if keep is None else dump.write_bytes(dump.read_bytes()[:keep])
+    if keep is None:
+        dump.unlink()
+    else:
+        dump.write_bytes(dump.read_bytes()[:keep])
     (finding,) = diagnose(read_dumps([tmp_path])).findings
     assert (finding.cause, finding.confidence, finding.culprit_ranks) == ("rank_stuck", "possible", (2,))
     assert "left no record" in finding.summary

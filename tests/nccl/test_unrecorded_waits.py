@@ -31,7 +31,9 @@ def on_gpus(*ranks):
     """Each has a GPU that spins, unless its host sleeps."""
     evidence = job_of(*(replace(rank, uses_gpu=True, devices=(index,)) for index, rank in enumerate(ranks)))
     gpus = tuple(
-        replace(SPINS, index=index, bus_id=f"0000:{index}b:00.0", utilisation_percent=100 * (STUCK not in rank.threads))
+        replace(
+            SPINS, index=index, bus_id=f"0000:{index}b:00.0", utilisation_percent=0 if STUCK in rank.threads else 100
+        )
         for index, rank in enumerate(ranks)
     )
     unused = replace(SPINS, index=7, bus_id="0000:7b:00.0")
