@@ -59,4 +59,7 @@ def scrub_snippet(snippet: Snippet, known: tuple[str, ...]) -> Snippet:
 
 
 def _scrub_block(block: Block, known: Sequence[str]) -> Block:
-    return replace(block, text=scrub_source(block.text, known))
+    text = scrub_source(block.text, known)
+    if text == block.text:
+        return block
+    return replace(block, text=text, head=None)  # A secret may be spelt like one of the head's names.
