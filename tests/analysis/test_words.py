@@ -16,7 +16,7 @@ from whyhang.cluster.loading import load_evidence
 from whyhang.diagnosing import diagnose
 from whyhang.knowledge import faults, reasons
 from whyhang.knowledge.events import catalog
-from whyhang.model import Error, Fact
+from whyhang.model import Diagnosis, Error, Fact, Finding
 from whyhang.report.terminal import short_answer
 from whyhang.wording.catalogue import WORDS
 from whyhang.wording.context import FactContext
@@ -156,6 +156,11 @@ def test_only_a_job_with_ranks_is_told_of_a_rank(tmp_path, label, title, opening
     headline, summary = short_answer(diagnose(load_evidence([log], lambda *_: None))).splitlines()[:2]
     assert title in headline
     assert summary.startswith(opening)
+
+
+def test_a_job_with_ranks_keeps_its_title_where_none_is_blamed():
+    diagnosis = Diagnosis("failed", (Finding("rank_died", "likely", "Every rank died."),))
+    assert "Rank died" in short_answer(diagnosis)
 
 
 def test_a_healthy_job_does_not_load_jinja():

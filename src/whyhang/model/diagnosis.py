@@ -11,10 +11,23 @@ Verdict = Literal["healthy", "slow", "hung", "failed", "unknown"]
 Confidence = Literal["proven", "likely", "possible"]
 CONFIDENCES: tuple[Confidence, ...] = ("proven", "likely", "possible")
 Cause = Literal[
-    "collective_mismatch", "uneven_work", "swallowed_exception", "rank_died", "rank_stopped", "rendezvous",
-    "group_cycle", "lock_deadlock", "dataloader", "blocked_io", "busy_loop", "exit_hang", "transport", "gpu_fault",
-    "rank_stuck", "unknown",
-]  # fmt: skip
+    "collective_mismatch",
+    "uneven_work",
+    "swallowed_exception",
+    "rank_died",
+    "rank_stopped",
+    "rendezvous",
+    "group_cycle",
+    "lock_deadlock",
+    "dataloader",
+    "blocked_io",
+    "busy_loop",
+    "exit_hang",
+    "transport",
+    "gpu_fault",
+    "rank_stuck",
+    "unknown",
+]
 
 
 class CollectiveId(Record, frozen=True):
@@ -65,8 +78,13 @@ class Diagnosis(Record, frozen=True):
     notes: tuple[str, ...] = ()
     """What is worth knowing, though no cause: how the ranks' settings differ, what earlier runs did."""
     stragglers: tuple[Straggler, ...] = ()
+    has_ranks: bool = True
+    """Whether anything shows that the job has ranks. If nothing does, reports speak of processes."""
 
     @property
     def gist(self) -> object:
         """A value that is equal for two diagnoses that give the same answer."""
-        return self.verdict, *((f.cause, f.culprit_ranks, f.went_wrong_at, f.stuck_at) for f in self.findings[:1])
+        if not self.findings:
+            return (self.verdict,)
+        best = self.findings[0]
+        return self.verdict, (best.cause, best.culprit_ranks, best.went_wrong_at, best.stuck_at)

@@ -69,13 +69,7 @@ def capped(items: Sequence[str], most: int = MAX_ITEMS) -> tuple[str, ...]:
 
 def shown_findings(diagnosis: Diagnosis, most: int) -> tuple[ShownFinding, ...]:
     """Return the best findings, ready to be shown."""
-    has_ranks = _names_a_rank(diagnosis)
-    return tuple(_show(finding, has_ranks) for finding in diagnosis.findings[:most])
-
-
-def _names_a_rank(diagnosis: Diagnosis) -> bool:
-    in_findings = any(finding.culprit_ranks or finding.waiting_ranks for finding in diagnosis.findings)
-    return in_findings or any(state_group.ranks for state_group in diagnosis.state_groups)
+    return tuple(_show(finding, diagnosis.has_ranks) for finding in diagnosis.findings[:most])
 
 
 def _show(finding: Finding, has_ranks: bool) -> ShownFinding:

@@ -38,6 +38,9 @@ def in_words(conclusion: Conclusion) -> Diagnosis:
     evidence = conclusion.job.evidence
     findings = tuple(_finding(explanation, conclusion) for explanation in conclusion.explanations)
 
+    # A log can name ranks that wrote none of its lines.
+    names_a_rank = any(finding.culprit_ranks or finding.waiting_ranks for finding in findings)
+
     notes = [_summary(note, conclusion) for note in conclusion.notes]
     if conclusion.verdict != "healthy":
         notes.extend(between_ranks(evidence))
@@ -60,6 +63,7 @@ def in_words(conclusion: Conclusion) -> Diagnosis:
         state_groups=tuple(state_groups),
         notes=tuple(notes),
         stragglers=tuple(describe_straggler(straggler) for straggler in conclusion.comparison.stragglers),
+        has_ranks=has_ranks(evidence) or names_a_rank,
     )
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from whyhang.knowledge.packages import FRAMEWORKS
+from whyhang.knowledge.libraries import WELL_KNOWN_PACKAGES
 from whyhang.model import Machine, Process
 from whyhang.wording.nouns import capitalise_first
 
@@ -138,7 +138,7 @@ def _distance_from_collectives(item: Item) -> int:
         changes_behaviour and bool(_COMMUNICATION.match(item.name)),
         item.name == WORLD_SIZE.name,
         is_argument and bool(_SHAPES_THE_WORK.search(item.name)),
-        is_package and item.name in FRAMEWORKS,
+        is_package and item.name in WELL_KNOWN_PACKAGES,
         changes_behaviour,
         is_argument,
         is_package,

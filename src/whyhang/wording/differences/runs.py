@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from whyhang.knowledge.packages import FRAMEWORKS
+from whyhang.knowledge.libraries import WELL_KNOWN_PACKAGES
 from whyhang.model import Evidence
 from whyhang.model.quantities import some
 from whyhang.wording.differences.items import (
@@ -65,7 +65,7 @@ def _absence_counts(item: Item, both_probed: bool) -> bool:
     An unprobed process shows only some of its packages, and a fact that one machine lacks was just not read.
     """
     if item.kind == "package":
-        return both_probed and item.name in FRAMEWORKS
+        return both_probed and item.name in WELL_KNOWN_PACKAGES
     return item.kind in ("setting", "argument")
 
 
