@@ -6,8 +6,7 @@ from msgspec.structs import replace
 
 from whyhang.collect.agreement import recorder_agrees
 from whyhang.collect.probe_files import TIMEOUT_PREFIX, Facts, OwnGroup, OwnHistory, ProbeFolder, SeenThread, Snapshot
-from whyhang.knowledge.stacks import has
-from whyhang.knowledge.torch_frames import is_autograd_thread
+from whyhang.knowledge.torch_frames import is_autograd_thread, is_in_autograd_engine
 from whyhang.model import Call, GroupLog, History, InputError, Pending
 from whyhang.model.debugging import suppressed
 from whyhang.model.history import NCCL_BACKENDS, SYNCHRONOUS_BACKENDS, pack_calls, unpack_calls
@@ -202,5 +201,4 @@ def _runs_python_in_backward(thread: SeenThread, caller: int) -> bool:
     """Whether a thread runs a hook or a function of the backward pass that the thread `caller` began."""
     if thread.ident != caller:
         return is_autograd_thread(thread.stack)
-    innermost = thread.stack[:1]
-    return not has(innermost, "autograd/__init__.py") and not has(innermost, "autograd/graph.py")
+    return not is_in_autograd_engine(thread.stack)

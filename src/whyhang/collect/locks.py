@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from whyhang.collect.probe_files import SeenLock
 from whyhang.collect.source import Sources, read_locks
-from whyhang.knowledge.packages import OF_NOTEBOOKS, package_of
+from whyhang.knowledge.libraries import NOTEBOOK_PACKAGES
+from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import own_stack
 from whyhang.model import Frame, Lock, Thread
 
@@ -49,7 +50,7 @@ def with_locks(thread: Thread, sources: Sources, seen: Sequence[_Objects] | None
 def _is_skipped(frame: Frame, depth: int) -> bool:
     """Whether the frame is one of a library whose own locks are not followed. The innermost frame has depth 0."""
     package = package_of(frame.file)
-    if package in ("torch", *OF_NOTEBOOKS) or frame.file.endswith("/threading.py"):
+    if package in ("torch", *NOTEBOOK_PACKAGES) or frame.file.endswith("/threading.py"):
         return True
     return package == "stdlib" and depth > 0 and "logging" not in frame.file
 

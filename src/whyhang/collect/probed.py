@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from whyhang.collect.histories import live_history, timeout_history
 from whyhang.collect.probe_files import Facts, ProbeFolder, Snapshot
-from whyhang.collect.ranks import all_on_this_node, is_local
+from whyhang.collect.rendezvous import is_all_local
 from whyhang.model import History, Process, Rendezvous
 from whyhang.model.history import SYNCHRONOUS_BACKENDS
 from whyhang.model.ranks import format_ranks
@@ -53,10 +53,9 @@ def _has_restarts_left(environment: Mapping[str, str]) -> bool:
 
 
 def _rendezvous(facts: Facts, environment: dict[str, str]) -> Rendezvous:
-    has_a_local_address = is_local(facts.address) if facts.address else False
     return Rendezvous(
         address=facts.address,
-        local=has_a_local_address or all_on_this_node(environment),
+        local=is_all_local(facts.address, environment),
         joined=facts.joined,
         groups=tuple(map(format_ranks, facts.new_groups)),
         came_at=facts.came_at,

@@ -68,8 +68,6 @@ class Progress:
         self.advanced()
         return any(now.iterations > self._marked.get(pid, _AT_START).iterations for pid, now in self.statuses.items())
 
-    turned_since_mark = iterated_since_mark
-
     def newly_ended(self) -> list[int]:
         """Return the pids of the probed processes that have gone since the last call."""
         ended = [pid for pid in self._first_seen_at if pid not in self._ended_at and not exists(pid)]

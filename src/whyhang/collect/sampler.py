@@ -15,7 +15,7 @@ from whyhang.collect.activity import Meter
 from whyhang.collect.deadline import Task, seconds_until, within
 from whyhang.collect.exited import exited_processes, is_worth_listing, without_the_replaced
 from whyhang.collect.gaps import AMD_GAP, blocked_processes, changed_source, find_gaps
-from whyhang.collect.gpu import NO_DRIVER, read_gpus
+from whyhang.collect.gpu import NO_DRIVER, GpuReport, read_gpus
 from whyhang.collect.gpu_work import GpuWork, uses_device
 from whyhang.collect.native_stacks import NativeStacks
 from whyhang.collect.observe import Observation, observe
@@ -27,14 +27,11 @@ from whyhang.collect.side_batches import SideBatches
 from whyhang.collect.sockets import read_sockets
 from whyhang.collect.source import Sources, read_snippet
 from whyhang.knowledge.stacks import own_code
-from whyhang.model import Event, Evidence, Exit, Frame, Gap, Gpu, History, Machine, Process, Snippet
+from whyhang.model import Evidence, Exit, Frame, Gap, History, Machine, Process, Snippet
 from whyhang.model.debugging import suppressed
 from whyhang.model.secrets import known_secrets
 
 logger = logging.getLogger(__name__)
-
-_GpuState = tuple[tuple[Gpu, ...], tuple[Event, ...], dict[str, str], tuple[Gap, ...]]
-"""What `read_gpus` returns: the GPUs, their faults, the driver's facts, and the gaps."""
 
 PROBE_DEADLINE_S = 1.5
 """How long the probes have to answer. One that cannot get the GIL never does."""
@@ -202,7 +199,7 @@ class Sampler:
         return processes
 
     def _assemble(
-        self, processes: Sequence[Process], *, facts: Mapping[int, Facts], gpu_task: Task[_GpuState], gaps: list[Gap]
+        self, processes: Sequence[Process], *, facts: Mapping[int, Facts], gpu_task: Task[GpuReport], gaps: list[Gap]
     ) -> Evidence:
         """Scrub the processes, and add the machine and the source."""
         host = socket.gethostname()
@@ -264,9 +261,9 @@ def _wait_for_a_slot(tasks: Collection[Task[Observation]], end: float) -> None:
         time.sleep(_POLL_S)
 
 
-def _wait_for_gpus(task: Task[_GpuState]) -> _GpuState:
+def _wait_for_gpus(task: Task[GpuReport]) -> GpuReport:
     try:
         return task.result(GPU_DEADLINE_S + _GPU_MARGIN_S)
     except TimeoutError:
         logger.debug("Reading the GPUs blocks")
-        return (), (), {}, (Gap("GPU state", "the driver did not answer"),)
+        return GpuReport(gpus=(), events=(), facts={}, gaps=(Gap("GPU state", "the driver did not answer"),))

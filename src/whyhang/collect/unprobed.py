@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from whyhang.collect import procfs
 from whyhang.collect.probe_files import BOOT_FOLDER, BOOT_VARIABLE, FOLDER_VARIABLE
-from whyhang.knowledge.stacks import has, in_exit_handler
+from whyhang.knowledge.python_frames import in_import
+from whyhang.knowledge.stacks import in_exit_handler
+from whyhang.knowledge.torch_frames import in_import_of_torch
 from whyhang.model import Stack
 
 _PYTHON_FLAGS = re.compile(r"-[bBdEiIOPqsSuvx]+m?")
@@ -44,7 +46,7 @@ def first_unprobed(tree: Sequence[procfs.Stat], training: Collection[int]) -> Un
 
 def why_unprobed(pid: int, environment: Mapping[str, str], stack: Stack = ()) -> Unprobed | None:
     """Return why a process has no probe, or None if it may be about to start one. `stack` is its main thread's."""
-    if not environment or has(stack, "torch/__init__.py", "<module>"):
+    if not environment or in_import_of_torch(stack):
         return None
     folder = environment.get(FOLDER_VARIABLE)
     if folder is None or BOOT_VARIABLE not in environment:
@@ -67,7 +69,7 @@ def why_unprobed(pid: int, environment: Mapping[str, str], stack: Stack = ()) ->
     if not python_path.startswith(BOOT_FOLDER):
         why = "the probe did not start, as when another sitecustomize comes first on PYTHONPATH"
         return Unprobed(pid, why, f"Put $PYTHONPATH first where it is set, or {_install_the_pth(pid)}")
-    if in_exit_handler(stack) or has(stack, "importlib._bootstrap>"):
+    if in_exit_handler(stack) or in_import(stack):
         return None  # A stack that changes as it is read loses its outer frames, and may be that of `import torch`.
     why = "the probe did not start, or cannot write to its folder"
     return Unprobed(pid, why, "Point TMPDIR at a local disk with room.")

@@ -57,10 +57,6 @@ class SampledRank(NamedTuple):
     """The UUIDs of its GPUs, without the `GPU-`."""
 
 
-LEAST_S = MIN_WINDOW_S
-Member = SampledRank
-
-
 class RankSample(NamedTuple):
     """What one sample window showed of one rank, or why it showed nothing."""
 
@@ -83,6 +79,7 @@ class WindowPlan(NamedTuple):
     """The pids of the ranks whose children are sampled too."""
 
 
+Member = SampledRank
 Reading = RankSample
 Terms = WindowPlan
 
@@ -226,7 +223,7 @@ def _sample_gpus(is_over: threading.Event) -> list[Gpu]:
     for number in range(1, _MAX_GPU_READINGS + 1):
         if is_over.wait(number * _GPU_PAUSE_S):
             break
-        gpus, *_ = read_gpus(_GPU_DEADLINE_S)
+        gpus = read_gpus(_GPU_DEADLINE_S).gpus
         if not gpus:
             break
         readings += gpus
