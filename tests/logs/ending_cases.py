@@ -27,7 +27,23 @@ AT_EXIT = "Exception ignored in atexit callback: <function tidy>\n" + traceback(
 ENGINE_GONE = "Engine core proc EngineCore_DP0 died unexpectedly, shutting down client.\n"
 TRAINED = steps(1, 5) + DONE
 
+STARVED = traceback(
+    [MAIN, (SITE + "torch/utils/data/dataloader.py", 1449, "_get_data")],
+    "RuntimeError: DataLoader timed out after 60 seconds",
+)
+
 CASES = {
+    "training, a time-out, then a bare finished": Case(
+        steps(1, 5) + STARVED + "finished\n", "hung", "dataloader", (), "timed out"
+    ),
+    "a time-out, a failed task, then a bare finished": Case(
+        STARVED + "srun: error: gpu-a: task 0: Exited with exit code 1\nfinished\n",
+        "hung",
+        "dataloader",
+        (),
+        "timed out",
+    ),
+    "a bare finished, then a time-out": Case("finished\n" + STARVED, "hung", "dataloader", (), "timed out"),
     "preempted": Case(steps(1, 5) + CANCELLED.format("PREEMPTION") + FALLOUT, "failed", "unknown", (), "no fault"),
     "requeued": Case(CANCELLED.format("JOB REQUEUE") + FALLOUT, "failed", "unknown", (), "starts again"),
     "requeued, and then trained": Case(steps(1, 5) + CANCELLED.format("JOB REQUEUE") + FALLOUT + TRAINED, "healthy"),

@@ -17,7 +17,7 @@ from whyhang.analysis.live.states.worlds import each_world
 from whyhang.analysis.postmortem.candidates import name_failure_signals
 from whyhang.analysis.postmortem.gathering import signals_in_events
 from whyhang.analysis.postmortem.gpu_faults import foreign_faults
-from whyhang.analysis.postmortem.last_lines import ended_well
+from whyhang.analysis.postmortem.last_lines import done_after_an_error, ended_well
 from whyhang.analysis.postmortem.precedence import PostMortem, rank_signals_of_a_running_job
 from whyhang.analysis.stragglers import compare
 from whyhang.analysis.verdict import Judgement, judge_worlds
@@ -104,6 +104,8 @@ def _notes_beside_findings(job: JobView, world_count: int) -> list[Fact]:
     if world_count > 1:
         notes.append(_note_on_worlds(job, world_count))
     notes += _notes_on_recoveries(job)
+    if job.evidence_source.reported and (done := done_after_an_error(job.log)):
+        notes.append(Fact("done_after_an_error", events=[done]))
     for event in foreign_faults(job.log)[:_MAX_FOREIGN_FAULT_NOTES]:
         notes.append(Fact("foreign_fault", events=[event]))
     return notes

@@ -11,7 +11,7 @@ from whyhang.analysis.live.states import JobView
 from whyhang.analysis.live.states.endings import is_left_hanging
 from whyhang.analysis.live.states.unprobed import all_go_round
 from whyhang.analysis.live.states.worlds import each_world
-from whyhang.analysis.postmortem.last_lines import ended_well
+from whyhang.analysis.postmortem.last_lines import done_after_an_error, ended_well
 from whyhang.analysis.postmortem.precedence import PostMortem
 from whyhang.analysis.stillness import Worker
 from whyhang.knowledge.events.job import ENDS_TRAINING, RECOVERED
@@ -93,6 +93,8 @@ def _judge_a_log(graph: Graph) -> Judgement:
         return Judgement("healthy", "log_ends_well", post_mortem)
     if best is ENDS_TRAINING and log.of(RECOVERED):
         return Judgement("healthy", "log_shows_a_recovery", post_mortem)
+    if verdict == "hung" and done_after_an_error(log):
+        return Judgement("unknown", "log_says_done_after_a_wait", post_mortem)
     return Judgement(verdict, "shown_by_the_best_failure_signal", post_mortem)
 
 

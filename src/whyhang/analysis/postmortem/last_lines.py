@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from whyhang.analysis.event_log import FailureSignal, Log, ranks_of, signal_from
-from whyhang.knowledge.events.errors import ALLOCATION_FAILED
+from whyhang.knowledge.events.errors import ALLOCATION_FAILED, ERROR
 from whyhang.knowledge.events.job import (
+    DONE,
     END,
     ENDS_BLANK,
     ENDS_BUILDING,
@@ -63,6 +64,27 @@ def ended_well(log: Log) -> Event | None:
     if progress and _reached_the_last_step(progress):
         return progress[-1]
     return None
+
+
+def done_after_an_error(log: Log) -> Event | None:
+    """Return a last line such as "finished" that follows an error, where nothing else says how the job ended.
+
+    A script may have gone on to another program, which finished. Or it prints the word whatever happens. A launcher's
+    or a scheduler's report of a failure settles that, and so does training that the error broke off.
+    """
+    errors = log.of(ERROR)
+    last = log.near_the_end(DONE)
+    if not errors or not last:
+        return None
+    if log.time_outs or log.of(PROGRESS) or log.of_types_that(lambda row: row.fatal):
+        return None
+    done = last[-1]
+    for error in errors:
+        if not (error.quote and done.quote and error.quote.file == done.quote.file):
+            return None
+        if error.quote.line >= done.quote.line:
+            return None
+    return done
 
 
 def _reached_the_last_step(progress: list[Event]) -> bool:

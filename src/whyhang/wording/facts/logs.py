@@ -44,5 +44,9 @@ WORDS = {
     # How the log ends.
     "out_of_time": Words(next_steps=["Give it a longer --time."]),
     "ends_well": Words(summary="It ends well at {{ line }}"),
+    "done_after_an_error": Words(
+        summary="The job may have got over this, or may end with this line whatever happens. Its exit status tells: "
+        "{{ line }}"
+    ),
     "advances": Words(summary="It advances until the log ends; a log cannot show a silent hang after that."),
 }
