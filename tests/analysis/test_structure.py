@@ -59,7 +59,8 @@ def test_the_analysis_names_no_file_of_a_library():
 
 def test_bytes_become_text_in_one_place():
     def repairs(node):
-        return isinstance(node, ast.keyword) and node.arg == "errors" and isinstance(node.value, ast.Constant)
+        is_errors = isinstance(node, ast.keyword) and node.arg == "errors"
+        return is_errors and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
 
     ours = tuple(name for name in TREES if not name.startswith(("probe/", "doctor/scripts/")))
     assert files_with(repairs, ours) == {"model/text.py"}
