@@ -43,6 +43,9 @@ CASES = {
         (),
         "timed out",
     ),
+    "a time-out, then something else is done": Case(
+        STARVED + "The upload of the metrics is done\n", "hung", "dataloader", (), "timed out"
+    ),
     "a bare finished, then a time-out": Case("finished\n" + STARVED, "hung", "dataloader", (), "timed out"),
     "preempted": Case(steps(1, 5) + CANCELLED.format("PREEMPTION") + FALLOUT, "failed", "unknown", (), "no fault"),
     "requeued": Case(CANCELLED.format("JOB REQUEUE") + FALLOUT, "failed", "unknown", (), "starts again"),

@@ -14,7 +14,7 @@ CRASHES = frozenset({-signal.SIGKILL, -signal.SIGBUS, -signal.SIGSEGV, -signal.S
 """The statuses of a process that crashed, or was killed outright."""
 ABORTED = -signal.SIGABRT
 """The status of a crash, of a waiting rank that NCCL's watchdog ended, and of one that received too much on gloo."""
-WORKER_CRASHES = (CRASHES | {ABORTED}) - {-signal.SIGILL, -signal.SIGFPE}
+WORKER_CRASHES = CRASHES | {ABORTED}
 """The statuses for which a process that is no rank stays in the evidence after it has ended."""
 
 _C_LIBRARY_SIGNALS = (32, 33)

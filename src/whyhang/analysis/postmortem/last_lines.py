@@ -46,6 +46,8 @@ _TRACEBACK_LINES = 30
 """A line is still the last thing that a job said if no more than a traceback's worth of lines follows it."""
 _LINES_AFTER_A_PASTE = 2
 """A paste may end with this many lines that are not the job's, such as a prompt."""
+_WORDS_OF_A_BARE_END = 3
+"""A longer line says what was finished, as in "request completed with an error", and that is seldom the job."""
 _LOSS_LINES_AFTER_THE_END = 2
 """This many lines with a loss may follow a line that says the job has finished. More mean that it trained on."""
 
@@ -73,7 +75,7 @@ def done_after_an_error(log: Log) -> Event | None:
     or a scheduler's report of a failure settles that, and so does training that the error broke off.
     """
     errors = log.of(ERROR)
-    last = log.near_the_end(DONE)
+    last = [event for event in log.near_the_end(DONE) if len(event.text.split()) <= _WORDS_OF_A_BARE_END]
     if not errors or not last:
         return None
     if log.time_outs or log.of(PROGRESS) or log.of_types_that(lambda row: row.fatal):

@@ -3,7 +3,6 @@
 from whyhang.analysis.live.states.frontier import Frontier, RankRecord
 from whyhang.analysis.live.states.gpu_waits import computes_on_the_host
 from whyhang.analysis.live.states.pairing import can_pair
-from whyhang.analysis.live.states.pairing import signature as signature
 from whyhang.knowledge.devices import is_spinning
 from whyhang.knowledge.python_frames import began_in_threading
 from whyhang.knowledge.stacks import (
