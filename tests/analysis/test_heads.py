@@ -65,7 +65,7 @@ def may_be_endless(block):
 def test_a_head_gives_one_answer_with_and_without_its_parsed_form(tmp_path, head, question, answer):
     (block,) = collect(tmp_path, head).blocks
     assert question(block) is answer
-    assert head_of(replace(block, head=None)) == head_of(block)
+    assert head_of(replace(block, head=None)) == block.head
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from whyhang.knowledge.heads import function_called, parse_quietly
+from whyhang.knowledge.heads import describe_head, function_called, parse_quietly
 from whyhang.knowledge.syntax import is_part_of_polling
 from whyhang.model import Block, Frame, Snippet
 from whyhang.model.code import BlockKind
@@ -197,7 +197,9 @@ def _block(source: _File, kind: BlockKind, node: ast.stmt | ast.ExceptHandler) -
         first_line = source.lines[node.lineno - 1].rstrip()
         return Block(kind=kind, line=node.lineno, end=end, text=first_line[:_MAX_LINE_CHARACTERS])
     text = _text_of_head(source, node)
-    return Block(kind=kind, line=node.lineno, end=end, text=text)
+    # Secrets are looked for in the text, so the parsed head must hold no name that the text lacks.
+    is_whole = len(text) < _MAX_HEAD_CHARACTERS and _HEAD_KEYWORD.match(text) is not None
+    return Block(kind=kind, line=node.lineno, end=end, text=text, head=describe_head(node) if is_whole else None)
 
 
 def _text_of_head(source: _File, node: _BranchOrLoop) -> str:

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 
 from whyhang.doctor.host import Host, version_numbers
 from whyhang.knowledge.events.gpu import GPU_LOST, XID, xid_of
-from whyhang.knowledge.faults import XIDS, XIDS_WITHOUT_CAUSE
+from whyhang.knowledge.faults import REPAIRS, XIDS, XIDS_WITHOUT_CAUSE
 from whyhang.model import Check, Event, Gpu
-from whyhang.wording.of_machines import REPAIRS
 
 _FLOORS = {11: "450.80.02", 12: "525.60.13", 13: "580.65.06"}
 """The oldest driver for each major version of CUDA. From CUDA 11, any driver of the same major version will do."""

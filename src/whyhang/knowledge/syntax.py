@@ -223,11 +223,3 @@ def prompts(line: str) -> bool:
 def collects_garbage(line: str) -> bool:
     """Whether a line calls `gc.collect`."""
     return bool(re.search(r"(?<![\w.])gc\.collect\(", without_strings(line)))
-
-
-def polls_a_file(line: str) -> bool:
-    return checks_a_file(Block(kind="loop", line=0, end=0, text=line))
-
-
-def polls_a_child(line: str) -> bool:
-    return checks_a_child(Block(kind="loop", line=0, end=0, text=line))
