@@ -8,9 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from whyhang.collect.observe import Observation
-from whyhang.collect.rendezvous import all_on_this_node as all_on_this_node
 from whyhang.collect.rendezvous import is_all_local
-from whyhang.collect.rendezvous import is_local as is_local
 from whyhang.knowledge.launchers import RANK_VARIABLES, is_launcher_command
 from whyhang.knowledge.libraries.table import TORCHRUN_RUN_ID
 from whyhang.knowledge.programs import is_a_helper

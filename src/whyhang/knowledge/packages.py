@@ -4,12 +4,9 @@ import functools
 import re
 import sys
 
-from whyhang.knowledge.libraries import NOTEBOOK_PACKAGES, WELL_KNOWN_PACKAGES
+from whyhang.knowledge.libraries import WELL_KNOWN_PACKAGES
 from whyhang.knowledge.libraries.table import LIBRARIES
 from whyhang.model import Frame, Stack
-
-FRAMEWORKS = WELL_KNOWN_PACKAGES
-OF_NOTEBOOKS = NOTEBOOK_PACKAGES
 
 _NEVER_THE_USERS = WELL_KNOWN_PACKAGES | {"stdlib", "whyhang"}
 _INSTALLED = re.compile(r".*(?:site|dist)-packages/(?P<package>[^/.]+)")

@@ -7,7 +7,7 @@ so is judged as text.
 import re
 from collections.abc import Iterable
 
-from whyhang.knowledge.heads import calls_in, head_of, is_a_rank_word, read_head, without_strings
+from whyhang.knowledge.heads import calls_in, head_of, is_a_rank_word, without_strings
 from whyhang.model import Block, Snippet
 from whyhang.model.code import Head
 
@@ -36,18 +36,10 @@ def _identifiers(head: Head) -> set[str]:
     return {name.partition(".")[0] for name in head.names} | set(head.attributes)
 
 
-def _mentions_a_rank(head: Head) -> bool:
-    return head.quotes_a_rank_variable or any(is_a_rank_word(word) for word in _identifiers(head))
-
-
 def depends_on_the_rank(block: Block) -> bool:
     """Whether a block's head tests the rank. `os.environ["RANK"]` counts, and `lora_rank` does not."""
-    return _mentions_a_rank(head_of(block))
-
-
-def tests_the_rank(line: str) -> bool:
-    """Whether the text of a head, or any piece of source, mentions the rank."""
-    return _mentions_a_rank(read_head(line))
+    head = head_of(block)
+    return head.quotes_a_rank_variable or any(is_a_rank_word(word) for word in _identifiers(head))
 
 
 def is_alike_on_all_ranks(branch: Block, around: Iterable[Block]) -> bool:
@@ -168,6 +160,11 @@ def takes_from_a_queue(line: str) -> bool:
 def names_a_group(line: str) -> bool:
     """Whether a line passes `group=` to a call."""
     return bool(re.search(r"[(,]\s*group\s*=", line))
+
+
+def synchronises_locally(line: str) -> bool:
+    """Whether a line passes `use_local_synchronization` to `new_group`, so that only the members need call it."""
+    return "use_local_synchronization" in line
 
 
 def is_a_with_statement(line: str) -> bool:

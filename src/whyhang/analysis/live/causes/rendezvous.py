@@ -7,6 +7,7 @@ from whyhang.analysis.live.causes.candidates import MAX_GROUPS, Candidate, first
 from whyhang.analysis.live.graph import Operation, RootCause
 from whyhang.analysis.live.states import JobView
 from whyhang.knowledge.stacks import place_of
+from whyhang.knowledge.syntax import synchronises_locally
 from whyhang.model import Fact
 from whyhang.model.ranks import format_ranks, parse_ranks
 from whyhang.model.states import RENDEZVOUS
@@ -85,7 +86,7 @@ def _in_different_calls(job: JobView, meetings: list[Operation], smallest_first:
     everyone = sorted(rank for meeting in meetings for rank in meeting.ranks)
     if len(meetings) > 1 and {_members_asked_for(meeting) for meeting in meetings} == {format_ranks(everyone)}:
         summary = Fact("named_apart", everyone)
-        if "use_local_synchronization" in job.source(place_of(call.stack)).text:  # Then every rank kept the rules.
+        if synchronises_locally(job.source(place_of(call.stack)).text):  # Then every rank kept the rules.
             return _Account(summary, [*asked_for, Fact("count_together")])
 
     account = _Account(summary, [*asked_for, Fact("same_groups" if call.op == "new_group" else "init_first")])
