@@ -196,7 +196,7 @@ def test_report_never_stops_the_job(run, processes_at):
 
 def test_a_suspended_job_is_not_hung(run):
     job = Job(suspended, ends_at_s=12)
-    assert (run(job, "stop").status, job.stopped_at_s) == (0, [])
+    assert (run(job, "stop", patience_s=5).status, job.stopped_at_s) == (0, [])
 
 
 def test_time_in_which_we_were_suspended_too_does_not_count(run):
