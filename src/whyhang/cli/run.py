@@ -89,7 +89,7 @@ def run(
     Example:
       whyhang run --on-hang stop -- torchrun --nproc-per-node 8 train.py
     """
-    from whyhang.cluster.identity import starts_tasks_elsewhere
+    from whyhang.knowledge.programs import starts_tasks_elsewhere
     from whyhang.supervise.notifying import Notifier
     from whyhang.supervise.supervisor import Settings, supervise
     from whyhang.supervise.tree import CannotStart
