@@ -4,7 +4,7 @@ import pytest
 from harness import PYTHON, torchrun
 from stacks.checking import check_healthy
 
-# With `--max-quiet`, no sign of work saves a job whose progress is missed.
+# With `--max-quiet`, no amount of work saves a job whose progress is missed.
 STRICT = ["--on-hang", "stop", "--max-quiet", "7", "--patience", "7"]
 TRAINING = """
 import contextlib, ctypes, os, queue, resource, shutil, subprocess, sys, threading, time, torch

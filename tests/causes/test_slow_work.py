@@ -10,7 +10,7 @@ PIECES = {
     "small writes": ("file = open('weights.bin', 'wb', buffering=0)", "file.write(bytes(512))"),
     "a mapped file": (
         "file = open('weights.bin', 'w+b'); file.truncate(1 << 27); view = mmap.mmap(file.fileno(), 0)",
-        "view[turn << 22 : (turn << 22) + 500_000] = bytes(500_000)",
+        "view[piece_number << 22 : (piece_number << 22) + 500_000] = bytes(500_000)",
     ),
     "a trickle from a socket": (
         "listener = socket.create_server(('127.0.0.1', 0)); near = socket.create_connection(listener.getsockname())"
@@ -33,7 +33,7 @@ def test_it_is_never_stopped(box, kind):
         from common import *
         train()
         {setup}
-        for turn in range(24):
+        for piece_number in range(24):
             {piece}
             time.sleep(0.5)
         """,
