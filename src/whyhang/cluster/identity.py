@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from whyhang.knowledge.launchers import launcher_named
-from whyhang.knowledge.programs import starts_tasks_elsewhere as starts_tasks_elsewhere
 
 _OPTIONS_OF_ONE_LAUNCH = frozenset(
     {"rdzv_id", "rdzv_endpoint", "master_addr", "master_port", "node_rank", "local_addr"}
