@@ -148,7 +148,7 @@ def test_a_process_that_is_no_python_job(box):
 
 # The checkout may be out of another user's reach, so everything is imported first.
 AS_NOBODY = """
-import importlib, os, pkgutil, sys, whyhang
+import encodings.unicode_escape, importlib, os, pkgutil, sys, whyhang
 for module in pkgutil.walk_packages(whyhang.__path__, "whyhang."):
     if not module.name.startswith(("whyhang.probe", "whyhang.__main__", "whyhang.cluster.ray")):
         importlib.import_module(module.name)
