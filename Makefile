@@ -49,7 +49,7 @@ demo: .venv/installed-demo
 test: bytecode standin-env
 	$(PYTEST) -q -n $(LIVE_JOBS) --dist worksteal
 
-test-fast: .venv/installed
+test-fast: bytecode
 	$(BIN)/pytest -q -n $(WORKERS) tests/corpus tests/analysis tests/logs/test_formats.py
 
 corpus: test-envs

@@ -1,14 +1,16 @@
 """What a user can change without changing what the job does changes no verdict, cause or culprit of any saved job."""
 
 import ast
+import functools
+import itertools
 import textwrap
 
 import pytest
 from corpus.saved import CASES, evidence_of
 from msgspec.structs import replace
 
+from whyhang.analysis.diagnose import conclude
 from whyhang.collect.source import read_snippet
-from whyhang.diagnosing import diagnose
 from whyhang.knowledge.errors import is_the_users
 from whyhang.knowledge.programs import program_of
 
@@ -30,8 +32,9 @@ MESSAGES = (
 
 
 def answer(evidence):
-    diagnosis = diagnose(evidence)
-    return diagnosis.verdict, [(finding.cause, finding.culprit_ranks) for finding in diagnosis.findings[:1]]
+    conclusion = conclude(evidence)
+    findings = [explanation.finding for explanation in conclusion.explanations[:1]]
+    return conclusion.verdict, [(finding.cause, finding.culprit_ranks) for finding in findings]
 
 
 def with_arguments(evidence, arguments):
@@ -64,15 +67,17 @@ def wrapped(head, path):
     return read_snippet(str(path), path.name, source.count("\n")).blocks[0].text
 
 
-@each_case
-def test_wrapping_every_condition(case, tmp_path):
-    evidence = evidence_of(case)
-    texts = {}
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    """A function that wraps a condition. Most cases share their lines with others, so each is wrapped once."""
+    folder = tmp_path_factory.mktemp("heads")
+    numbers = itertools.count()
+    return functools.cache(lambda old: wrapped(old, folder / f"head{next(numbers)}.py"))
 
-    def text(old):
-        if old not in texts:
-            texts[old] = wrapped(old, tmp_path / f"head{len(texts)}.py")
-        return texts[old]
+
+@each_case
+def test_wrapping_every_condition(case, text):
+    evidence = evidence_of(case)
 
     def blocks(olds):
         return tuple(replace(block, text=text(block.text), head=None) for block in olds)
