@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from whyhang.analysis.live.states.unprobed import all_go_round
 from whyhang.collect.paces import SampleHistory
-from whyhang.collect.windows import Member, Reading, Terms
+from whyhang.collect.windows import RankSample, SampledRank, WindowPlan
 from whyhang.diagnosing import diagnose
 from whyhang.model import Evidence, Frame, Hotspot, Pace, SampleWindow
 from whyhang.model.storage import decode, encode
@@ -86,10 +86,10 @@ def test_a_rank_that_is_kept_from_its_core_is_named_only_after_minutes():
 
 
 def test_a_week_of_spells_takes_no_more_room_than_an_afternoon_and_covers_all_of_it():
-    sample_history, sizes = SampleHistory([Member(1, 0, 2)], None), []
+    sample_history, sizes = SampleHistory([SampledRank(1, 0, 2)], None), []
     for number in range(5040):
         hotspots = {Hotspot((Frame("train.py", number % 500 + n, "step"),), "", "trainer", 0): 0.2 for n in range(5)}
-        sample_history.add([Reading(SampleWindow(120.0 * number, 2.0, 80, 30), hotspots)], Terms(0))
+        sample_history.add([RankSample(SampleWindow(120.0 * number, 2.0, 80, 30), hotspots)], WindowPlan(0))
         sizes.append(len(encode(Evidence("run", paces=sample_history.paces))) if number in (150, 5039) else 0)
     assert sizes[-1] < 1.1 * sizes[150]
     days = [int(window.at_s // 86400) for window in sample_history.paces[0].windows]

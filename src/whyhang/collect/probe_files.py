@@ -44,9 +44,9 @@ class Status(msgspec.Struct, frozen=True):
     on_device: bool = False
     collecting_ms: int = 0
     """The time spent in garbage collection."""
-    recorder_checks: int = msgspec.field(default=0, name="looks")
+    recorder_checks: int = 0
     """How often the probe has checked NCCL's recorder during sample windows."""
-    recorder_checks_queued: int = msgspec.field(default=0, name="queued_looks")
+    recorder_checks_queued: int = 0
     """How many of those checks found a collective unfinished."""
 
 

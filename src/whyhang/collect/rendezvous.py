@@ -8,8 +8,6 @@ import re
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-import psutil
-
 from whyhang.collect.deadline import within
 
 logger = logging.getLogger(__name__)
@@ -57,6 +55,8 @@ def _is_on_a_local_disk(path: str) -> bool:
     except (OSError, ValueError) as error:
         logger.debug("Cannot resolve the rendezvous file: %r", error)
         return False
+    import psutil  # Not at the top: `run` loads this module for every job, and few meet in a file.
+
     mounts = [mount for mount in psutil.disk_partitions(all=True) if _is_below(real_path, mount.mountpoint)]
     if not mounts:
         return False

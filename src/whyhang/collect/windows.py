@@ -79,11 +79,6 @@ class WindowPlan(NamedTuple):
     """The pids of the ranks whose children are sampled too."""
 
 
-Member = SampledRank
-Reading = RankSample
-Terms = WindowPlan
-
-
 def sample_window(
     ranks: Sequence[SampledRank], *, probes: ProbeFolder | None, plan: WindowPlan, cancelled: threading.Event
 ) -> list[RankSample]:

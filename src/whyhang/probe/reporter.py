@@ -59,7 +59,7 @@ class _Reporter:
             time.sleep(timings.gap_s())
             with self.busy:
                 if not self.closed and _may_poll():
-                    _attempt("the Flight Recorder", timings.look_at_the_queue)
+                    _attempt("the Flight Recorder", timings.check_the_queue)
         time.sleep(max(end - time.monotonic(), 0))
 
     def write_status(self) -> None:

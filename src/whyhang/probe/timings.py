@@ -15,7 +15,7 @@ from .state import FOLDER, Json
 _GAP_S = 0.02
 _sums: "Tuple[Deque[Tuple[int, int]], ...]" = (collections.deque([(0, 0)], 1), collections.deque([(0, 0)], 1))
 """How many collections have started, and have stopped, each with the sum of those times."""
-_known = {"collecting_ms": 0, "looks": 0, "queued_looks": 0}
+_known = {"collecting_ms": 0, "recorder_checks": 0, "recorder_checks_queued": 0}
 
 
 @harmless
@@ -45,12 +45,12 @@ def is_asked() -> bool:
     return os.path.exists(os.path.join(FOLDER, "sampling"))
 
 
-def look_at_the_queue() -> None:
+def check_the_queue() -> None:
     """Note whether collectives are unfinished, from the recorder's counters, which ask CUDA nothing."""
     queued = flight.has_unfinished()
     if queued is not None:
-        _known["looks"] += 1
-        _known["queued_looks"] += queued
+        _known["recorder_checks"] += 1
+        _known["recorder_checks_queued"] += queued
 
 
 def gap_s() -> float:
