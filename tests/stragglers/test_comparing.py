@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from whyhang.analysis.live.states.unprobed import all_go_round
+from whyhang.analysis.live.states.unprobed import all_iterate
 from whyhang.collect.paces import SampleHistory
 from whyhang.collect.windows import RankSample, SampledRank, WindowPlan
 from whyhang.diagnosing import diagnose
@@ -50,7 +50,7 @@ def test_renumbering_the_ranks_only_renumbers_the_answer(order):
 )
 def test_ranks_that_hardly_wait_advance_if_all_go_round_and_one_is_seen_to_train(ranks, advances):
     windows = [SampleWindow(0.0, 2.0, 80, iterations, inside=inside) for iterations, inside in ranks]
-    assert all_go_round([Pace(rank, 2, windows=(window, window)) for rank, window in enumerate(windows)]) == advances
+    assert all_iterate([Pace(rank, 2, windows=(window, window)) for rank, window in enumerate(windows)]) == advances
 
 
 @pytest.mark.parametrize("sampled", [0, 2])

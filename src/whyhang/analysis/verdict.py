@@ -9,7 +9,7 @@ from typing import NamedTuple
 from whyhang.analysis.live.graph import Graph, RootCause
 from whyhang.analysis.live.states import JobView
 from whyhang.analysis.live.states.endings import is_left_hanging
-from whyhang.analysis.live.states.unprobed import all_go_round
+from whyhang.analysis.live.states.unprobed import all_iterate
 from whyhang.analysis.live.states.worlds import each_world
 from whyhang.analysis.postmortem.last_lines import done_after_an_error, ended_well
 from whyhang.analysis.postmortem.precedence import PostMortem
@@ -150,7 +150,7 @@ def _weigh_the_stall(graph: Graph, stall: Stall, idle_s: float | None) -> Judgem
         return Judgement("hung", doubt_ended_by)
     if has_run_out_of_time(stall):
         return Judgement("hung", "quiet_beyond_the_limit")
-    if not job.evidence_source.launched and (_all_advance(graph) or all_go_round(job.evidence.paces)):
+    if not job.evidence_source.launched and (_all_advance(graph) or all_iterate(job.evidence.paces)):
         return Judgement("healthy", "every_rank_advances")
 
     if idle_s is None:

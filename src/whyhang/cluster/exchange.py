@@ -294,7 +294,7 @@ class Exchange:
             view = view_of((), gaps, settled=store.answer is not None or in_store_for_s > self.grace_s)
             return view._replace(answer=store.answer, leader_is_ready=any(peer.beat.ready for peer in store.peers))
 
-        without_capture = [peer for peer in peers if peer.lives and not peer.evidence]
+        without_capture = [peer for peer in peers if peer.is_alive and not peer.evidence]
         awaits_a_capture = any(now - peer.moved_at < max(self.grace_s, patience_s) for peer in without_capture)
         has_just_failed = bool(self._tracker.failure) and now - self._folder_fails_since < self.grace_s
         awaits_the_folder = self._has_met_a_peer and has_just_failed
@@ -312,7 +312,7 @@ class Exchange:
 
     def all_peers(self, condition: Callable[[Beat], bool]) -> bool:
         """Whether every node that still has a heartbeat meets the condition, or has ended."""
-        return all(condition(peer.beat) or peer.beat.ended for peer in self.peers if peer.lives)
+        return all(condition(peer.beat) or peer.beat.ended for peer in self.peers if peer.is_alive)
 
     def should_notify(self, waited_s: float) -> bool | None:
         """Whether it falls to this node to notify the user, or None while it is too early to tell."""

@@ -23,7 +23,7 @@ def is_elected(
     own_precedence = precedence(node, node_ranks)
     ahead = []
     for peer in (*peers, *lost_peers):
-        if peer.lives and peer.beat.notifies and precedence(peer.name, peer.beat.node_ranks) < own_precedence:
+        if peer.is_alive and peer.beat.notifies and precedence(peer.name, peer.beat.node_ranks) < own_precedence:
             ahead.append(peer.beat)
     for peer in lost_peers:
         was_about_to = (peer.beat.alarmed or peer.beat.stopping) and peer.beat in ahead

@@ -44,13 +44,13 @@ class Peer:
         return unchanged_s if unchanged_s >= SILENT_S and not self.beat.ended else None
 
     @property
-    def lives(self) -> bool:
+    def is_alive(self) -> bool:
         return not self.beat.left and self.read_at - self.changed_at < SILENT_S
 
     @property
     def evidence(self) -> Evidence | None:
         """The node's capture of the stall that it is in now, or of its end."""
-        is_current = self.beat.ended or (self.has_changed and self.lives)
+        is_current = self.beat.ended or (self.has_changed and self.is_alive)
         return self.capture if is_current and self.beat.capture else None
 
 
@@ -146,9 +146,9 @@ class PeerTracker:
 
     def _peers_of_our_job(self) -> list[Peer]:
         # One whose file looks old may just have a clock that is behind, so it has until it falls silent.
-        recent = [peer for peer in self._known.values() if peer.is_of_this_launch or peer.lives]
+        recent = [peer for peer in self._known.values() if peer.is_of_this_launch or peer.is_alive]
         # Where two claim a rank, the one that is more surely alive comes first, and has it.
-        recent.sort(key=lambda peer: (not peer.is_of_this_launch, not peer.lives, not peer.has_changed, peer.name))
+        recent.sort(key=lambda peer: (not peer.is_of_this_launch, not peer.is_alive, not peer.has_changed, peer.name))
         ranks_by_name = {peer.name: peer.beat.node_ranks for peer in recent}
         return [self._known[name] for name in of_one_job(self._own_writer.beat.node_ranks, ranks_by_name)]
 

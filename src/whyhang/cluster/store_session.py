@@ -148,7 +148,7 @@ class StoreSession:
     @property
     def peers(self) -> list[Peer]:
         """The nodes that are here. Nobody is outside a stall, so a node that has fallen silent is only unseen."""
-        return [peer for peer in self._tracker.peers if peer.lives or peer.beat.ended]
+        return [peer for peer in self._tracker.peers if peer.is_alive or peer.beat.ended]
 
     @property
     def answer(self) -> Diagnosis | None:

@@ -3,7 +3,7 @@
 import threading
 import time
 
-from whyhang.analysis.live.states.unprobed import all_go_round
+from whyhang.analysis.live.states.unprobed import all_iterate
 from whyhang.analysis.stragglers import compare
 from whyhang.analysis.stragglers.lateness import LEAST_WINDOWS
 from whyhang.collect.deadline import Task
@@ -84,7 +84,7 @@ class PaceSampler:
 
     @property
     def saw_progress(self) -> bool:
-        return all_go_round(self._history.paces)
+        return all_iterate(self._history.paces)
 
     def finish(self) -> tuple[Pace, ...]:
         """Stop sampling, and return what there is."""

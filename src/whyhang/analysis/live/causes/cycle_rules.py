@@ -75,7 +75,7 @@ def _lacks(job: JobView, node: Node, *, pending: Pending, queue: Sequence[Pendin
     """Whether a member is known not to have made the call `pending`, which is in another member's `queue`."""
     if node.rank is None or pending.seq is None:
         return False
-    record = job.frontier.views(pending.group).get(node.rank)
+    record = job.frontier.records(pending.group).get(node.rank)
     if record is None:
         return False
     if (record.log.issued or 0) < pending.seq:

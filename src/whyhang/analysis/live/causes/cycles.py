@@ -216,7 +216,7 @@ def _is_guessed(job: JobView, node: Node) -> bool:
     if not operation.seq or not operation.position.on_device:
         return False
     # A member whose numbers are lost may have finished the operation.
-    numbered = job.frontier.views(operation.group or "")
+    numbered = job.frontier.records(operation.group or "")
     return any(target.kind is Kind.COLLECTIVE and target.rank not in numbered for target in node.targets)
 
 

@@ -49,7 +49,7 @@ class Mismatch:
         if blocked is None:
             return Divergence(sides)
         if blocked.rivals and len(sides) == 1:  # The rivals have run on, and wait somewhere else.
-            record = self.job.frontier.views(blocked.group or "")[blocked.rivals[0]]
+            record = self.job.frontier.records(blocked.group or "")[blocked.rivals[0]]
             sides.append(Side(blocked.rivals, record.call(blocked.seq or 0) or sides[0].call))
             sides.sort(key=lambda side: -len(side.ranks))
         return Divergence(sides, seq=blocked.seq)

@@ -37,7 +37,7 @@ def absent_ranks(job: JobView, operation: Operation, issuers: Issuers) -> list[i
 def _absent_members(job: JobView, operation: Operation, group: str) -> list[int]:
     """Return the members that are not running a collective, by their records of its group."""
     present = set(operation.ranks)
-    records = job.frontier.views(group)
+    records = job.frontier.records(group)
     own_record = records.get(min(present)) if present else None
     seq = operation.seq
     absent = []
@@ -81,7 +81,7 @@ def _may_have_done_its_part(job: JobView, operation: Operation, rank: int) -> bo
     process = job.ranks.get(rank)
     if process is None or process.state != "exited" or process.status or process.fatal_error:
         return False
-    return operation.op in ROOTED and rank not in job.frontier.views(operation.group or "")
+    return operation.op in ROOTED and rank not in job.frontier.records(operation.group or "")
 
 
 def _absent_peers(job: JobView, operation: Operation, issuers: Issuers) -> list[int]:

@@ -105,7 +105,7 @@ def _may_be_in(job: JobView, waiter: Node, operation: Operation) -> bool:
     op = waiter.position.call.op
     recorded = operation.position.call
     if op == GPU_WAIT:
-        record = job.frontier.views(operation.group).get(waiter.rank)
+        record = job.frontier.records(operation.group).get(waiter.rank)
         return record is None or record.issued >= (operation.seq or 0)
     if op == BACKWARD and (recorded.in_backward or in_backward(recorded.stack)):
         return True
@@ -200,5 +200,5 @@ def _queued_by_waiters(operation: Operation) -> list[_QueuedOperation]:
 def _yet_to_issue(job: JobView, queued: _QueuedOperation) -> list[int]:
     if queued.seq is None:
         return [] if queued.peer is None else [queued.peer]
-    records = job.frontier.views(queued.group)
+    records = job.frontier.records(queued.group)
     return [rank for rank in job.members(queued.group) if rank not in records or records[rank].issued < queued.seq]

@@ -99,7 +99,7 @@ class Positions:
         The probe does not see a wait for a future, which may be for any such collective.
         """
         for log in history.groups:
-            records = self._frontier.views(log.name)
+            records = self._frontier.records(log.name)
             if not log.by_probe or not records:
                 continue
             seq = min(record.issued for record in records.values()) + 1
@@ -173,7 +173,7 @@ class Positions:
 
     def _first_that_cannot_finish(self, group: str) -> int:
         if group not in self._first_open:
-            self._first_open[group] = _first_unpaired(list(self._frontier.views(group).values()))
+            self._first_open[group] = _first_unpaired(list(self._frontier.records(group).values()))
         return self._first_open[group]
 
 

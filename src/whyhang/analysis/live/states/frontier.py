@@ -46,7 +46,7 @@ class Frontier:
         self._ranks = ranks
         self._leaders: dict[str, RankRecord | None] = {}
 
-    def views(self, group: str) -> dict[int, RankRecord]:
+    def records(self, group: str) -> dict[int, RankRecord]:
         """Return, by rank, the records of a group's members whose numbers are known."""
         return self._records.get(group, {})
 
@@ -81,7 +81,7 @@ class Frontier:
     def leader(self, group: str) -> RankRecord | None:
         """Return the member that has finished the most, where devices run the group's collectives."""
         if group not in self._leaders:
-            records = self.views(group).values()
+            records = self.records(group).values()
             on_devices = [record for record in records if record.log.backend not in SYNCHRONOUS_BACKENDS]
             self._leaders[group] = max(
                 on_devices, key=lambda record: (record.completed, len(record.log.recent)), default=None

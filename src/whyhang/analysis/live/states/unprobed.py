@@ -39,7 +39,7 @@ def _has_come_further(thread: Thread) -> bool:
     return activity.advanced_ago_s == 0 or (trains and activity.still_for_s == 0)
 
 
-def all_go_round(paces: Sequence[Pace]) -> bool:
+def all_iterate(paces: Sequence[Pace]) -> bool:
     """Whether every rank that spends time in collectives or backward passes has lately left and come back often."""
     recent = [pace.windows[-_RECENT_WINDOWS:] for pace in paces]
     meeting = [windows for windows in recent if any(map(_meets_its_peers, windows))]

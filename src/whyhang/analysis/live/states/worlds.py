@@ -21,12 +21,12 @@ def each_world(evidence: Evidence) -> list[Evidence]:
     living = [world for world in worlds if _is_alive(world)]
     living.sort(key=lambda world: world[0].world_size or 0, reverse=True)
     in_any_world = {id(process) for world in worlds for process in world}
-    views = []
+    records = []
     for world in living:
         foreign = in_any_world - {id(process) for process in world}
         processes = (_without_rank(process) if id(process) in foreign else process for process in evidence.processes)
-        views.append(replace(evidence, processes=tuple(processes)))
-    return views or [evidence]
+        records.append(replace(evidence, processes=tuple(processes)))
+    return records or [evidence]
 
 
 def _without_rank(process: Process) -> Process:
