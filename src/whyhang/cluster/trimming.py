@@ -51,7 +51,7 @@ _ACTIVITY_TIMES = (
     "moved_data_ago_s",
     "advanced_ago_s",
     "strained_ago_s",
-    "turned_ago_s",
+    "iterated_ago_s",
 )
 
 

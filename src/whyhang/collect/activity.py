@@ -99,7 +99,7 @@ class _ThreadHistory:
             strained_ago_s=ago_s(self.above_housekeeping_at),
             paced=self.timer_balance > 0,
             has_moved=self.has_moved,
-            turned_ago_s=ago_s(self.iterated_at),
+            iterated_ago_s=ago_s(self.iterated_at),
         )
 
     def _note_work(self, thread: Thread, change: Counters, moved: int, *, interval: _Interval) -> None:

@@ -177,7 +177,7 @@ class _RankTracker:
         return replace(
             window,
             steps=now.steps - first.steps,
-            collecting=round(min(gc_s / length_s, 1), 2),
+            gc_share=round(min(gc_s / length_s, 1), 2),
             queued=round(checks_queued / checks, 2) if checks else None,
         )
 

@@ -28,7 +28,7 @@ class SampleWindow(Record, frozen=True):
     calls: dict[str, float] | None = None
     """The shares by the kind of system call that it slept in: futex, io, child or sleep."""
     awaits_core: float = 0.0
-    collecting: float = 0.0
+    gc_share: float = field(default=0.0, name="collecting")
     """The share spent in garbage collection."""
     workers_busy: float | None = None
     """The share in which its loader's workers were busy, where they were sampled."""

@@ -36,7 +36,7 @@ class Activity(Record, frozen=True):
     """Whether the thread has mostly been found asleep on a timer."""
     has_moved: bool = False
     """Whether `still_for_s` counts from a new resting place, and not from when it was first seen."""
-    turned_ago_s: float | None = None
+    iterated_ago_s: float | None = field(default=None, name="turned_ago_s")
     """Time since it began a new iteration of a loop that has an end."""
 
 

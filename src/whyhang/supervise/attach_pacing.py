@@ -5,7 +5,7 @@ import time
 
 from whyhang.analysis.live.states.unprobed import all_iterate
 from whyhang.analysis.stragglers import compare
-from whyhang.analysis.stragglers.lateness import LEAST_WINDOWS
+from whyhang.analysis.stragglers.significance import LEAST_WINDOWS
 from whyhang.collect.deadline import Task
 from whyhang.collect.paces import SampleHistory
 from whyhang.collect.probe_files import ProbeFolder

@@ -19,8 +19,6 @@ from whyhang.model import Pace, SampleWindow, Straggler
 from whyhang.model.conclusion import Comparison
 from whyhang.model.pace import COMPARED_WINDOWS
 
-__all__ = ["LEAST_WINDOWS", "compare"]
-
 logger = logging.getLogger(__name__)
 
 LEAST_ITERATIONS = 20

@@ -75,7 +75,7 @@ def locate(pace: Pace, *, peers: Sequence[Pace], pairs: Sequence[WindowPair], sh
     straggler = Straggler((pace.rank,), share, excess.at)
 
     doing = _doing_at(excess.at, own, typical)
-    if doing == "gc" or _accounts_for(share, pairs, lambda window: window.collecting):
+    if doing == "gc" or _accounts_for(share, pairs, lambda window: window.gc_share):
         return replace(straggler, reason="gc")
 
     helpers = _helper_lines(pace, peers, _HELPERS_OF.get(doing, ()))

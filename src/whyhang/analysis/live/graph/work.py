@@ -38,11 +38,11 @@ class Work:
     def _since_iteration(self, node: Node) -> float | None:
         """Return the time since a new iteration of a loop that has an end, and so will get there."""
         thread = node.thread
-        if thread is None or thread.activity is None or thread.activity.turned_ago_s is None:
+        if thread is None or thread.activity is None or thread.activity.iterated_ago_s is None:
             return None
         if thread.daemon and node not in self._awaited:  # A heartbeat may count its beats.
             return None
-        return thread.activity.turned_ago_s
+        return thread.activity.iterated_ago_s
 
     @functools.cached_property
     def _awaited(self) -> set[Node]:
