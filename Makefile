@@ -50,7 +50,7 @@ test: bytecode standin-env
 	$(PYTEST) -q -n $(LIVE_JOBS) --dist worksteal
 
 test-fast: bytecode
-	$(BIN)/pytest -q -n $(WORKERS) tests/corpus tests/analysis tests/logs/test_formats.py
+	$(BIN)/pytest -q -n $(WORKERS) -p no:hypothesispytest tests/corpus tests/analysis tests/logs/test_formats.py
 
 corpus: test-envs
 	rm -rf tests/corpus/cases

@@ -1,5 +1,6 @@
 """Streams a file past the parsers. A long log is mostly routine, and that part is never decoded."""
 
+import functools
 import string
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -78,8 +79,12 @@ class Scanner:
 
     def __init__(self, parsers: Sequence[LogParser]) -> None:
         self._cues = {parser: [_letters_of(cue.encode()) for cue in parser.cues] for parser in parsers}
-        self._index = _CueIndex(set().union(*self._cues.values()))
         self._order = 0
+
+    @functools.cached_property
+    def _index(self) -> _CueIndex:
+        """The index of all cues. A short log is read in full, and needs none."""
+        return _CueIndex(set().union(*self._cues.values()))
 
     def scan(self, blocks: Iterable[bytes], unlabelled: LineOrigin) -> Iterator[LogMatch]:
         """Yield the matches in one file, and lastly one for its end."""
