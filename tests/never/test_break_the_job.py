@@ -141,7 +141,7 @@ def test_a_part_of_the_probe_that_fails_becomes_a_gap(box):
 
 def test_a_group_written_in_python_can_call_its_base_class(box):
     script = """
-        import torch, torch.distributed as dist
+        import os, torch, torch.distributed as dist
 
         class Logging(dist.ProcessGroup):
             def allreduce(self, *arguments):
@@ -151,8 +151,12 @@ def test_a_group_written_in_python_can_call_its_base_class(box):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         group, cpu = Logging(0, 1), torch.device("cpu")
         group._register_backend(cpu, group.BackendType.GLOO, dist.group.WORLD._get_backend(cpu))
-        group.allreduce([torch.ones(1)]).wait()
-        group.broadcast([torch.ones(1)]).wait()
+        # With no whyhang too, torch 2.13 can deadlock if such a handle is dropped as its call ends.
+        reduced = group.allreduce([torch.ones(1)])
+        reduced.wait()
+        sent = group.broadcast([torch.ones(1)])
+        sent.wait()
+        os._exit(0)
     """
     run = box.run(PYTHON, box.write("job.py", script))
     assert (run.status, run.stdout) == (0, "allreduce\n"), run.stderr
