@@ -143,4 +143,4 @@ def _explanation(candidate: Candidate, confidence: Confidence) -> Explanation:
         stuck_at=candidate.stuck_at,
         divergence=candidate.divergence,
     )
-    return Explanation(finding, candidate.facts, candidate.branch)
+    return Explanation(finding, candidate.facts, candidate.branch, candidate.in_library)

@@ -6,7 +6,7 @@ import sys
 
 from whyhang.knowledge.libraries import WELL_KNOWN_PACKAGES
 from whyhang.knowledge.libraries.table import LIBRARIES
-from whyhang.model import Frame, Stack
+from whyhang.model import Frame, Job, LibraryPlace, Stack
 
 _NEVER_THE_USERS = WELL_KNOWN_PACKAGES | {"stdlib", "whyhang"}
 _INSTALLED = re.compile(r".*(?:site|dist)-packages/(?P<package>[^/.]+)")
@@ -55,6 +55,27 @@ def _package_of_shortened_path(file: str) -> str | None:
     if top in sys.stdlib_module_names and top not in _COMMON_NAMES_IN_STDLIB:
         return "stdlib"
     return None
+
+
+def library_place(job: Job, frame: Frame | None) -> LibraryPlace | None:
+    """Return a frame with its package's name and version, or None if it is in no third-party package.
+
+    A checkout counts, though its frames are the user's own in every other respect.
+    """
+    if frame is None:
+        return None
+    text = job.source(frame).text
+    for machine in job.evidence.machines:
+        for package in machine.packages:
+            if package.holds(frame):
+                lines = (line.text for line in package.lines if (line.file, line.line) == (frame.file, frame.line))
+                return LibraryPlace(package.name, package.version, frame, text or next(lines, ""))
+
+    name = package_of(frame.file)
+    if name is None or name in ("stdlib", "whyhang"):
+        return None
+    versions = (process.versions[name] for process in job.processes if name in process.versions)
+    return LibraryPlace(name, next(versions, None), frame, text)
 
 
 def user_frames(stack: Stack) -> Stack:

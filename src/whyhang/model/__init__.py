@@ -1,8 +1,17 @@
 """Frozen types, and the versioned file format."""
 
-from whyhang.model.code import Block, Frame, Snippet, Stack
+from whyhang.model.code import Block, Frame, LibraryPlace, Package, Snippet, Stack
 from whyhang.model.conclusion import Conclusion, EvidenceSource, Explanation, Fact, StateGroup
-from whyhang.model.diagnosis import Cause, CollectiveId, Confidence, DescribedGroup, Diagnosis, Finding, Verdict
+from whyhang.model.diagnosis import (
+    Cause,
+    CollectiveId,
+    Confidence,
+    Culprit,
+    DescribedGroup,
+    Diagnosis,
+    Finding,
+    Verdict,
+)
 from whyhang.model.errors import InputError, Unreadable
 from whyhang.model.evidence import Check, Ending, Event, Evidence, Gap, Gpu, Machine, Recovery, Stall
 from whyhang.model.history import Call, GroupLog, History, Pending, Quote
@@ -24,6 +33,7 @@ __all__ = [
     "CollectiveId",
     "Conclusion",
     "Confidence",
+    "Culprit",
     "DescribedGroup",
     "Diagnosis",
     "Ending",
@@ -44,10 +54,12 @@ __all__ = [
     "InputError",
     "Job",
     "Kind",
+    "LibraryPlace",
     "Lock",
     "Machine",
     "OpenFile",
     "Pace",
+    "Package",
     "Pending",
     "Position",
     "Process",

@@ -100,3 +100,32 @@ class Snippet(Record, frozen=True):
     """Earlier branches whose `continue`, `break` or `return` jumps over the line, nearest first."""
     later_breaks: tuple[Block, ...] = ()
     """Branches after the line that `break` out of a loop around it, nearest first."""
+
+
+class Package(Record, frozen=True):
+    """A third-party package that the job's stacks pass through: an installed one, or a checkout."""
+
+    path: str
+    """Its top-level folder, or its one file, as the frames spell it."""
+    name: str
+    """The name by which it is installed, which need not be the one by which it is imported."""
+    version: str | None = None
+    lines: tuple[Snippet, ...] = ()
+    """The text of its lines that are on those stacks."""
+
+    def holds(self, frame: Frame) -> bool:
+        return frame.file == self.path or frame.file.startswith(f"{self.path}/")
+
+
+class LibraryPlace(Record, frozen=True):
+    """A line of a third-party package."""
+
+    package: str
+    version: str | None
+    frame: Frame
+    text: str = ""
+
+    @property
+    def release(self) -> str:
+        """The package with its version, if that is known: "trl 1.12.0"."""
+        return f"{self.package} {self.version}" if self.version else self.package

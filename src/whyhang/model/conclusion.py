@@ -47,6 +47,7 @@ class Explanation(NamedTuple):
     facts: Sequence[Fact]
     branch: Block | None
     """The block of the user's source that the ranks took differently, if one is known."""
+    in_library: Frame | None = None
 
 
 class StateGroup(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from whyhang.model.code import Frame
+from whyhang.model.code import Frame, LibraryPlace
 from whyhang.model.evidence import Gap, Recovery
 from whyhang.model.pace import Straggler
 from whyhang.model.record import Record
@@ -37,6 +37,16 @@ class CollectiveId(Record, frozen=True):
     seq: int
 
 
+class Culprit(Record, frozen=True, omit_defaults=False):
+    """A rank or a process that a finding blames, or a host where only that is known."""
+
+    rank: int | None = None
+    host: str | None = None
+    pid: int | None = None
+    gpu: int | None = None
+    """The physical index, as nvidia-smi counts. None also for a process that uses several."""
+
+
 class Finding(Record, frozen=True):
     cause: Cause
     confidence: Confidence
@@ -50,6 +60,11 @@ class Finding(Record, frozen=True):
     source: tuple[tuple[int, str], ...] = ()
     """Numbered lines around `went_wrong_at`, or else `stuck_at`."""
     divergence: CollectiveId | None = None
+    in_library: LibraryPlace | None = None
+    """Where the cause lies in a third-party package, if it does."""
+    culprits: tuple[Culprit, ...] = ()
+    exclude_hosts: tuple[str, ...] = ()
+    """The hosts whose GPU or link has a fault, which the next run should avoid."""
 
 
 class DescribedGroup(Record, frozen=True):

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import UNSET, UnsetType
 
-from whyhang.model.code import Snippet, Stack
+from whyhang.model.code import Package, Snippet, Stack
 from whyhang.model.history import Quote
 from whyhang.model.pace import Pace
 from whyhang.model.process import Process
@@ -55,6 +55,7 @@ class Machine(Record, frozen=True):
     checks: tuple[Check, ...] = ()
     silent_for_s: float | None = None
     """The time since the node was last heard from, if it reported once and then fell silent."""
+    packages: tuple[Package, ...] = ()
 
 
 class Event(Record, frozen=True):

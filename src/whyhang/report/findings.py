@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from whyhang.model import Cause, Diagnosis, Finding, Frame, Record
+from whyhang.model import Cause, Diagnosis, Finding, Frame, LibraryPlace, Record
 from whyhang.model.quantities import duration
 from whyhang.model.ranks import name_ranks
 
@@ -23,6 +23,8 @@ _TITLES_WITHOUT_RANKS: dict[Cause, str] = {
 }
 """The titles for a job that is not known to have ranks."""
 
+_Lines = tuple[tuple[int, str], ...]
+
 
 class SourcePlace(Record, frozen=True):
     """A line of the job's source that a finding points at."""
@@ -30,7 +32,7 @@ class SourcePlace(Record, frozen=True):
     title: str
     where: str
     line: int
-    source: tuple[tuple[int, str], ...]
+    source: _Lines
     """Numbered lines around it."""
 
 
@@ -96,16 +98,27 @@ def _title(cause: Cause, has_ranks: bool) -> str:
 
 
 def _places(finding: Finding) -> tuple[SourcePlace, ...]:
-    """Return where the job went wrong and where it is stuck. The finding's source lines are those of the first."""
+    """Return where the job went wrong, where it is stuck, and the library's line. `source` is of the first."""
+    library = finding.in_library
     places = []
     source = finding.source[:MAX_ITEMS]
     if finding.went_wrong_at:
-        places.append(_place("Went wrong at", finding.went_wrong_at, source))
+        places.append(_place("Went wrong at", finding.went_wrong_at, source, library))
         source = ()
     if finding.stuck_at and finding.stuck_at != finding.went_wrong_at:
-        places.append(_place("Stuck at", finding.stuck_at, source))
+        places.append(_place("Stuck at", finding.stuck_at, source, library))
+    if library and library.frame not in (finding.went_wrong_at, finding.stuck_at):
+        places.append(_place(f"In {library.release}, at", library.frame, _line_of(library), None))
     return tuple(places)
 
 
-def _place(title: str, frame: Frame, source: tuple[tuple[int, str], ...]) -> SourcePlace:
-    return SourcePlace(title=title, where=f"{frame.place}, in {frame.function}", line=frame.line, source=source)
+def _place(title: str, frame: Frame, source: _Lines, library: LibraryPlace | None) -> SourcePlace:
+    where = f"{frame.place}, in {frame.function}"
+    if library and library.frame == frame:
+        where += f" ({library.release})"
+        source = source or _line_of(library)
+    return SourcePlace(title=title, where=where, line=frame.line, source=source)
+
+
+def _line_of(library: LibraryPlace) -> _Lines:
+    return ((library.frame.line, library.text),) if library.text else ()

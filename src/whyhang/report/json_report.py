@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from whyhang.model import Diagnosis, Finding, Frame, Gap, Straggler
+from whyhang.model import Diagnosis, Finding, Frame, Gap, LibraryPlace, Straggler
 from whyhang.model.text import valid
 
 FORMAT = 1
@@ -25,6 +25,7 @@ def report_fields(diagnosis: Diagnosis, folder: str | None = None) -> dict[str, 
         "verdict": diagnosis.verdict,
         "findings": [_finding_as_json(finding) for finding in diagnosis.findings],
         "stragglers": [_straggler_as_json(straggler) for straggler in diagnosis.stragglers],
+        "warnings": [],
         "gaps": [_gap_as_json(gap) for gap in diagnosis.gaps],
         "step": diagnosis.step,
         "quiet_for_s": None if diagnosis.quiet_for_s is None else round(diagnosis.quiet_for_s, 1),
@@ -42,10 +43,18 @@ def _finding_as_json(finding: Finding) -> dict[str, Any]:
         "waiting_ranks": finding.waiting_ranks,
         "went_wrong_at": _place(finding.went_wrong_at),
         "stuck_at": _place(finding.stuck_at),
+        "in_library": _library_as_json(finding.in_library),
         "summary": finding.summary,
         "evidence": finding.evidence,
         "next_steps": finding.next_steps,
     }
+
+
+def _library_as_json(place: LibraryPlace | None) -> dict[str, Any] | None:
+    if place is None:
+        return None
+    frame = msgspec.structs.asdict(place.frame)
+    return {"name": place.package, "version": place.version, **frame, "text": place.text.strip() or None}
 
 
 def _gap_as_json(gap: Gap) -> dict[str, Any]:

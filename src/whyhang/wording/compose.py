@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from whyhang.knowledge.packages import library_place
 from whyhang.model import (
     Block,
     Conclusion,
@@ -97,6 +98,7 @@ def _finding(explanation: Explanation, conclusion: Conclusion) -> Finding:
         evidence=_distinct_lines(evidence),
         next_steps=_distinct_lines(next_steps),
         source=_excerpt(conclusion.job, finding.went_wrong_at or finding.stuck_at, explanation.branch),
+        in_library=library_place(conclusion.job, explanation.in_library),
     )
 
 

@@ -1,6 +1,7 @@
 """The variables that a template may use: each is a property of `FactContext`."""
 
 from whyhang.knowledge.frameworks import framework_call
+from whyhang.knowledge.packages import library_place
 from whyhang.model import Conclusion, Fact, Process
 from whyhang.wording import nouns, waits
 from whyhang.wording.catalogue import WORDS
@@ -110,6 +111,12 @@ class FactContext:
     @property
     def at(self) -> FrameValue:
         return FrameValue(self._fact.at)
+
+    @property
+    def library(self) -> str | None:
+        """The third-party package that `at` is in, with its version: "trl 1.12.0"."""
+        place = library_place(self._job, self._fact.at)
+        return place.release if place else None
 
     @property
     def branch(self) -> BranchValue:

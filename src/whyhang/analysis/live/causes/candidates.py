@@ -40,6 +40,8 @@ class Candidate(NamedTuple):
     """Whether it stands still in a job that is waiting for work elsewhere."""
     rule: str = ""
     """The name of the rule that chose the suspects, for `--debug`."""
+    in_library: Frame | None = None
+    """The line of a third-party package at which the cause lies, if it lies in one."""
 
 
 def call_site(node: Node) -> Frame | None:
