@@ -17,6 +17,7 @@ from whyhang.collect.exited import exited_processes, is_worth_listing, without_t
 from whyhang.collect.gaps import AMD_GAP, blocked_processes, changed_source, find_gaps
 from whyhang.collect.gpu import NO_DRIVER, GpuReport, read_gpus
 from whyhang.collect.gpu_work import GpuWork, uses_device
+from whyhang.collect.library_source import library_lines
 from whyhang.collect.native_stacks import NativeStacks
 from whyhang.collect.observe import Observation, observe
 from whyhang.collect.probe_files import Facts, ProbeFolder, Snapshot
@@ -42,6 +43,8 @@ _GPU_MARGIN_S = 1
 """`read_gpus` keeps its own deadline, and names a better gap. This is the time that it gets to say so."""
 _SOURCE_DEADLINE_S = 3
 """How long reading the job's source may take. It may be on a mount that does not answer."""
+_LIBRARY_SOURCE_S = 1.0
+"""How far into that time the source of libraries is still read. Their files are long, and the user's comes first."""
 _LEAST_TIME_PER_PROCESS_S = 6
 """Once only this much of the deadline is left, every process that still waits to be read is read at once."""
 _PARALLEL = max(4, min(16, os.cpu_count() or 1))
@@ -229,7 +232,8 @@ class Sampler:
         )
 
     def _read_snippets(self, processes: Sequence[Process]) -> tuple[tuple[Snippet, ...], list[Gap]]:
-        """Return the source of the user's frames, and gaps for files that changed after a process started."""
+        """Return the source of the user's frames and some of libraries', and gaps for files that have changed."""
+        end = time.monotonic() + _LIBRARY_SOURCE_S
         frames: set[tuple[Frame, float | None]] = set()
         for process in processes:
             for stack in process.stacks:
@@ -253,7 +257,21 @@ class Sampler:
             snippet = None if file in changed else read_snippet(path, file, line)
             if snippet:
                 snippets.append(scrub_snippet(snippet, secrets))
+        snippets += self._read_library_snippets(processes, end)
         return tuple(snippets), [changed_source(file) for file in sorted(changed)[:_MAX_CHANGED_FILES]]
+
+    def _read_library_snippets(self, processes: Sequence[Process], end: float) -> list[Snippet]:
+        """Return the source of the libraries' lines that led to collectives, as much as is read by the time `end`."""
+        secrets = self.secrets
+        snippets = []
+        for frame, age_s in library_lines(processes):
+            if time.monotonic() > end:
+                break
+            path = Sources(self._directory, age_s, self._cells).path(frame)
+            snippet = read_snippet(path, frame.file, frame.line) if path else None
+            if snippet:
+                snippets.append(scrub_snippet(snippet, secrets))
+        return snippets
 
 
 def _wait_for_a_slot(tasks: Collection[Task[Observation]], end: float) -> None:

@@ -82,6 +82,12 @@ def own_frame(stack: Stack) -> Frame | None:
     return frames[0] if frames else None
 
 
+@functools.lru_cache(maxsize=4096)
+def deciding_code(stack: Stack) -> Stack:
+    """Return the frames whose branches and loops decide which calls are made: all but Python's own and torch's."""
+    return tuple(frame for frame in own_stack(stack) if package_of(frame.file) not in ("stdlib", "torch"))
+
+
 def place_of(stack: Stack) -> Frame | None:
     """Return the frame to show for a stack: the user's innermost one, or else a library's."""
     frames = own_code(stack) or own_stack(stack)
