@@ -223,7 +223,11 @@ def explain_cycle(job: JobView, root_cause: RootCause) -> Candidate:
 
 def explain_mismatch(job: JobView, root_cause: RootCause, operations: Sequence[Operation]) -> Candidate:
     """Return the candidate for operations that cannot pair."""
-    mismatch = Mismatch(job, root_cause, operations)
+    return decide_mismatch(Mismatch(job, root_cause, operations))
+
+
+def decide_mismatch(mismatch: Mismatch) -> Candidate:
+    """Return the candidate that the rules make of a mismatch."""
     if candidate := _first_answer(mismatch):
         return candidate
     difference = _first_answer(mismatch.two_sides)
