@@ -3,11 +3,15 @@
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from whyhang.collect.probe_files import Facts, ProbeFolder
 from whyhang.collect.probed import with_probe
 from whyhang.knowledge.faults import WORKER_CRASHES
+from whyhang.knowledge.reasons import is_out_of_memory
 from whyhang.model import Exit, Process
 from whyhang.model.groups import meeting_of
+from whyhang.model.process import FailedChild
 
 _MAX_CRASHED_CHILDREN = 4
 """How many crashed children that left no facts of their own are listed: those with the highest pids."""
@@ -34,7 +38,7 @@ def exited_processes(
 
     exited = {}
     for pid, own in facts.items():
-        if pid not in present and (own.rank is not None or own.has_failed):
+        if pid not in present and (own.rank is not None or own.has_failed or _gave_up(own, reaped.get(pid))):
             process = _exited_process(pid, own, reaped=reaped.get(pid), known=exits.get(pid, Exit()))
             exited[pid] = with_probe(process, probes, facts=own, snapshot=None)
 
@@ -44,12 +48,18 @@ def exited_processes(
     return sorted(exited.values(), key=_exit_time)
 
 
+def _gave_up(facts: Facts, reaped: _Reaped | None) -> bool:
+    """Whether a process that is gone may have left because of an error that it caught."""
+    has_a_status = reaped is not None and reaped.status > 0
+    return any(error.fate == "caught" and (has_a_status or is_out_of_memory(error)) for error in facts.errors)
+
+
 def _exited_process(pid: int, facts: Facts, *, reaped: _Reaped | None, known: Exit) -> Process:
     if reaped:
         parent: int | None = reaped.parent
         status: int | None = reaped.status
     else:
-        parent = None if facts.has_torch else facts.parent
+        parent = facts.parent if facts.rank is None else None
         status = known.status
     return Process(pid=pid, parent=parent, state="exited", exit=Exit(status, facts.finished_at or known.time))
 
@@ -63,6 +73,20 @@ def is_worth_listing(process: Process) -> bool:
     if process.state != "exited" or process.rank is not None:
         return True
     return process.status in WORKER_CRASHES or bool(process.errors)
+
+
+def with_failed_zombies(present: Sequence[Process]) -> list[Process]:
+    """Give each process its children that have failed, and that it has not reaped."""
+    zombies: dict[int | None, list[FailedChild]] = {}
+    for process in present:
+        if process.pid and process.exit and process.status and process.rank is None:
+            zombies.setdefault(process.parent, []).append(FailedChild(process.pid, process.exit))
+    return [
+        replace(process, failed_children=(*process.failed_children, *zombies[process.pid][-_MAX_CRASHED_CHILDREN:]))
+        if process.pid in zombies
+        else process
+        for process in present
+    ]
 
 
 def without_the_replaced(exited: Sequence[Process], present: Sequence[Process]) -> list[Process]:

@@ -140,6 +140,7 @@ def _probe_threads(pid: int, snapshot: Snapshot, tasks: Mapping[int, procfs.Stat
             trains=seen.ident == snapshot.trainer,
             daemon=seen.daemon,
             joins=seen.joins,
+            condition=seen.condition,
             awaits_transfer=seen.ident in transferring,
             has_deadline=seen.has_deadline,
             iterations=seen.iterations,

@@ -65,6 +65,8 @@ class Facts(msgspec.Struct):
     failures: dict[str, str]
     versions: dict[str, str]
     environment: dict[str, str]
+    failed_children: list[tuple[int, int, float, str | None]] = []
+    """The pid, status, time and program of the last children that failed, as in `FailedChild`."""
     lost_count: bool = False
     """Whether the probe's numbering of collectives no longer matches the other ranks'."""
     came_at: float = 0.0
@@ -110,6 +112,7 @@ class SeenThread(msgspec.Struct):
     stack: tuple[Frame, ...]
     locks: list[dict[str, SeenLock]] | None = None
     joins: int | None = None
+    condition: int | None = None
     has_deadline: bool = False
     iterations: tuple[tuple[Frame, int], ...] = ()
     loop_marks: tuple[tuple[Frame, int], ...] = ()

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from whyhang.collect.histories import live_history, timeout_history
 from whyhang.collect.probe_files import Facts, ProbeFolder, Snapshot
 from whyhang.collect.rendezvous import is_all_local
-from whyhang.model import History, Process, Rendezvous
+from whyhang.model import Exit, History, Process, Rendezvous
 from whyhang.model.history import SYNCHRONOUS_BACKENDS
+from whyhang.model.process import FailedChild
 from whyhang.model.ranks import format_ranks
 from whyhang.model.states import TRANSFERS
 
@@ -43,9 +44,14 @@ def with_probe(process: Process, probes: ProbeFolder, *, facts: Facts, snapshot:
         rendezvous=_rendezvous(facts, environment) if facts.rank is not None else None,
         history=history,
         errors=tuple(facts.errors),
+        failed_children=_failed_children(facts),
         environment=environment,
         versions=facts.versions,
     )
+
+
+def _failed_children(facts: Facts) -> tuple[FailedChild, ...]:
+    return tuple(FailedChild(pid, Exit(status, time), program) for pid, status, time, program in facts.failed_children)
 
 
 def _has_restarts_left(environment: Mapping[str, str]) -> bool:

@@ -26,6 +26,7 @@ def scrub_process(process: Process, known: Sequence[str]) -> Process:
         errors=tuple(_scrub_error(error, known) for error in process.errors),
         threads=tuple(_scrub_thread(thread, known) for thread in process.threads),
         rendezvous=rendezvous,
+        failed_children=tuple(replace(one, program=_scrub_name(one.program, known)) for one in process.failed_children),
     )
 
 

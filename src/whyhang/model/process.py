@@ -122,17 +122,32 @@ class Thread(Record, frozen=True):
     """The other tasks and threads whose code names the queue, event or future that this task awaits."""
     rests_in_loop: bool = False
     """Whether the probe saw it inside an event loop which has no frames of its own, and runs no task."""
+    condition: int | None = None
+    """The id of the `threading.Condition` that it waits on, as it does in a queue, an event or a future."""
 
     @property
     def computes(self) -> bool:
         return self.activity is not None and self.activity.computed_ago_s == 0
 
 
+class Reach(Record, frozen=True):
+    """All that some code could have used to wake another thread of its process."""
+
+    conditions: tuple[int, ...] = ()
+    """The values of `Thread.condition` that it could have notified."""
+    has_a_queue: bool = False
+    """Whether it had a queue, through which it could later have been sent another event or future."""
+
+
 class Error(Record, frozen=True):
     type: str
     message: str
-    fate: Literal["caught", "parked", "ended_thread", "ended_task", "fatal"]
-    """What became of the error. A parked error is stored, to be raised later by whoever collects it."""
+    fate: Literal["caught", "parked", "ended_thread", "ended_task", "fatal", "dropped"]
+    """What became of the error.
+
+    A parked error is stored, to be raised later by whoever collects it. A dropped one kept a queue's feeder thread from
+    sending an item.
+    """
     stack: Stack = ()
     """The frames from where it was raised out to the start of the thread."""
     caught_at: Frame | None = None
@@ -155,6 +170,14 @@ class Error(Record, frozen=True):
     """What the thread was doing while it still handled the error: its last wait, or leaving its group."""
     since: float | None = None
     """The time at which its last occurrence was first seen."""
+    often_since: float | None = None
+    """The time of its fourth occurrence."""
+    survived: int = 0
+    """How often its process trained on between one occurrence and the next. The count stops once it is routine."""
+    from_a_worker: bool = False
+    """Whether it was raised in a worker of this process's pool. The stack is then the worker's."""
+    reach: Reach | None = None
+    """What the thread or task that it ended could reach. None where that is not known."""
 
 
 class OpenFile(Record, frozen=True):
@@ -175,6 +198,15 @@ class Exit(Record, frozen=True):
     """The exit status: negative for a signal, and None where nobody told us."""
     time: float | None = None
     quote: Quote | None = None
+
+
+class FailedChild(Record, frozen=True):
+    """A child of which little more is known than that it ended with a status other than 0."""
+
+    pid: int
+    exit: Exit
+    program: str | None = None
+    """The name of its program, if `subprocess` ran it and has read its status."""
 
 
 class Rendezvous(Record, frozen=True):
@@ -242,6 +274,8 @@ class Process(Record, frozen=True):
     """Whether the process is in a process group, and has not said as which rank."""
     steps_ahead: int = 0
     """How many of its steps the host made after it had queued the oldest operation that its GPU has not finished."""
+    failed_children: tuple[FailedChild, ...] = ()
+    """Its last children that failed. They may be among the job's processes too."""
 
     @property
     def main_thread(self) -> Thread | None:

@@ -1,7 +1,6 @@
 """Errors that the job caught, parked or died of. Only text and places are kept: an exception holds tensors."""
 
 import atexit
-import concurrent.futures
 import functools
 import logging
 import opcode
@@ -18,10 +17,12 @@ from typing import Any, Dict, List, Optional
 
 from .cells import is_a_cell
 from .patching import Function, from_a_signal_handler, harmless, hide_from_dynamo, is_compiling, replace
-from .state import STATE, Json, Place, frames_from, is_ours, place_of
+from .state import MAX_FRAMES, STATE, Json, Place, frames_from, is_ours, place_of
 
 MAX_ERRORS = 32
-_CONTROL_FLOW = (StopIteration, StopAsyncIteration, ImportError, Warning)
+OFTEN = 4
+"""The occurrence of an error whose time is kept. If progress followed it, the job has often got over that error."""
+_CONTROL_FLOW = (StopIteration, StopAsyncIteration, Warning)
 _ROUTINE_MODULES = (
     "torch._dynamo",
     "torch._inductor",
@@ -34,6 +35,7 @@ _STDLIB = os.path.dirname(os.__file__)
 _SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSW|CREDENTIAL|_KEY$", re.I)
 _RAISE = opcode.opmap["RAISE_VARARGS"]
 _MAX_CHAIN = 4
+_TRACEBACK_LINE = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.M)
 _ROUTINE = 20
 """An error that one instruction has raised this often is only counted."""
 _routine: Dict[Any, Json] = {}
@@ -56,7 +58,10 @@ def record_errors(
         record_chain(error)
     if fate != "fatal" and (isinstance(error, _CONTROL_FLOW) or type(error).__module__.startswith(_ROUTINE_MODULES)):
         return None
-    stack = _stack_of(error, catcher)
+    if fate == "caught" and isinstance(error, ImportError):
+        return None
+    workers_stack = _stack_in_a_worker(error)
+    stack = workers_stack or _stack_of(error, catcher)
     thread = thread or threading.get_ident()
     key = (type(error).__name__, next((place for place in stack if is_users(place[0])), None))
     known = STATE.errors.pop(key, None)
@@ -70,10 +75,15 @@ def record_errors(
     if is_news:
         entry.update(fate=fate, message=_message_of(error), stack=stack, explicit=_is_explicit(error))
         entry["by_signal"] = from_a_signal_handler(error, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
+        entry["from_a_worker"] = bool(workers_stack)
     if not same:
-        entry.update(since=time.time(), during="", chained=False)
+        progress = STATE.steps + STATE.backwards
+        survived = entry.get("survived", 0) + (entry.get("progress", progress) != progress)
+        entry.update(since=time.time(), during="", chained=False, progress=progress, survived=survived)
     entry.update(count=entry["count"] + (not same), id=id(error), time=time.time(), step=STATE.steps, ident=thread)
     entry["thread"] = getattr(threading._active.get(thread), "name", None)  # type: ignore[attr-defined]
+    if entry["count"] >= OFTEN:
+        entry.setdefault("often_since", entry["time"])
     if catcher is not None:
         entry["caught_at"] = place_of(catcher)
     if len(STATE.errors) >= MAX_ERRORS:
@@ -81,7 +91,8 @@ def record_errors(
     STATE.errors[key] = entry
     STATE.unsaved = True
     is_urgent = "memory" in entry["message"] or (isinstance(error, RuntimeError) and not entry["explicit"])
-    if is_news and (fate != "caught" or not STATE.reporting or is_urgent):
+    is_routine = fate == "parked" and entry["count"] > _ROUTINE  # Each is news again once the last has been read.
+    if is_news and not is_routine and (fate != "caught" or not STATE.reporting or is_urgent):
         STATE.save()
     return entry
 
@@ -135,6 +146,16 @@ def _message_of(error: BaseException) -> str:
         if len(value) >= 6 and value in message and _SECRET_NAME.search(name):
             message = message.replace(value, "<hidden>")
     return message if len(message) <= 1000 else re.sub(r"(?<=\s)\S*$", "", message[:1000]) + "..."
+
+
+def _stack_in_a_worker(error: BaseException) -> List[Place]:
+    """Return the frames of an error that a process pool has just received. They come as the text of its cause."""
+    cause = error.__cause__
+    if error.__traceback__ is not None or type(cause).__name__ not in ("RemoteTraceback", "_RemoteTraceback"):
+        return []
+    last_traceback = str(cause).rpartition("Traceback (most recent call last):")[2]
+    places = [(file, int(line), function) for file, line, function in _TRACEBACK_LINE.findall(last_traceback)]
+    return [place for place in reversed(places) if not is_ours(place[0])][:MAX_FRAMES]
 
 
 def _stack_of(error: BaseException, catcher: Optional[FrameType]) -> List[Place]:
@@ -301,31 +322,3 @@ def _seeing_its_creation(original: Function) -> Function:
         record_errors(self, "caught")
 
     return init
-
-
-@harmless
-def watch_parked_errors(torch: Any) -> None:
-    def wrapping(original: Function) -> Function:
-        def init(self: Any, *args: Any, **kwargs: Any) -> None:
-            record_errors(sys.exc_info()[1], "parked")
-            original(self, *args, **kwargs)
-
-        return init
-
-    def setting(original: Function) -> Function:
-        def set_exception(self: Any, exception: Any) -> Any:
-            record_errors(exception, "parked")
-            return original(self, exception)
-
-        return set_exception
-
-    def printing(original: Function) -> Function:
-        def hook(*args: Any) -> Any:
-            record_errors(sys.exc_info()[1], "ended_thread")
-            return original(*args)
-
-        return hook
-
-    replace(getattr(torch._utils, "ExceptionWrapper", None), "__init__", wrapping)
-    replace(concurrent.futures.Future, "set_exception", setting)
-    replace(threading, "excepthook" if hasattr(threading, "excepthook") else "_format_exc", printing)

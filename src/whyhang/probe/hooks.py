@@ -16,8 +16,9 @@ from typing import Any, Optional
 from .captures import watch_captures
 from .ddp import reduction_in_backward
 from .devices import note_devices
-from .errors import record_errors, stop_watching_caught_errors, watch_caught_errors, watch_parked_errors, watched
+from .errors import record_errors, stop_watching_caught_errors, watch_caught_errors, watched
 from .groups import watch_groups
+from .parked import watch_parked_errors
 from .patching import Function, harmless, hide_the_probe_from_dynamo, is_compiling, replace
 from .recorder import RECORDER
 from .reporter import finish_reporting, note_return, start_reporting
@@ -202,13 +203,26 @@ def _start_afresh() -> None:
 
 
 @harmless
-def _note_child_exits(pid: int, status: Optional[int]) -> None:
-    """A launcher reaps its ranks, so only it knows how one ended."""
-    if status and str(pid) not in STATE.child_exits:
-        if len(STATE.child_exits) >= _MAX_CHILD_EXITS:
-            del STATE.child_exits[next(iter(STATE.child_exits))]
-        STATE.child_exits[str(pid)] = status
-        STATE.save()
+def _note_child_exits(child: Any) -> None:
+    """A launcher reaps its ranks, so only it knows how one ended. `child` is either kind of `Popen`."""
+    pid = str(child.pid)
+    if pid in STATE.child_exits:
+        return
+    if len(STATE.child_exits) >= _MAX_CHILD_EXITS:
+        del STATE.child_exits[next(iter(STATE.child_exits))]
+    STATE.child_exits[pid] = child.returncode
+    STATE.failed_children.append((child.pid, child.returncode, time.time(), _program_of(child)))
+    STATE.save()
+
+
+def _program_of(child: Any) -> Optional[str]:
+    """Return the name of a subprocess's program, or None for a child of `multiprocessing`."""
+    command = getattr(child, "args", None)
+    if command is None:
+        return None
+    if isinstance(command, (str, bytes)):
+        return "sh" if " " in os.fsdecode(command) else os.path.basename(os.fsdecode(command))
+    return os.path.basename(os.fsdecode(command[0])) if isinstance(command, (list, tuple)) else ""
 
 
 @harmless
@@ -221,6 +235,8 @@ def _watch_processes() -> None:
                 # mp.spawn stores a rank's error for the parent, and then exits.
                 cause = error.__context__ if isinstance(error, SystemExit) and error.code else error
                 record_errors(cause, "fatal")
+                if isinstance(error, SystemExit) and not error.code:
+                    record_errors(error.__context__, "caught")
                 raise
             finally:
                 note_return()
@@ -231,7 +247,7 @@ def _watch_processes() -> None:
         def reap(self: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(self, *args, **kwargs)
             if self.returncode:
-                _note_child_exits(self.pid, self.returncode)
+                _note_child_exits(self)
             return result
 
         return reap

@@ -13,6 +13,7 @@ Json = Dict[str, Any]
 Place = Tuple[str, int, str]
 _MAX_STEPS_AHEAD = 1024
 """The most steps that a host can be before its GPU: each step launches a kernel, and CUDA queues about this many."""
+_MAX_CHILDREN = 16
 
 FOLDER = os.environ.get("WHYHANG_PROBE_DIR", "")
 MAX_FRAMES = 120
@@ -58,6 +59,8 @@ class State:
         self.keys: Dict[int, List[str]] = {}
         """The keys that each thread waits for in a store."""
         self.child_exits: Dict[str, int] = {}
+        self.failed_children: Deque[Tuple[int, int, float, Optional[str]]] = collections.deque(maxlen=_MAX_CHILDREN)
+        """The pid, status, time and program of each of the last children that were reaped with a status."""
         self.finished_at: Optional[float] = None
         self.devices: List[str] = []
         self.capturing: Set[int] = set()
@@ -88,6 +91,7 @@ class State:
             members=dict(self.members),
             errors=[dict(error) for error in list(self.errors.values())],
             child_exits=dict(self.child_exits),
+            failed_children=list(self.failed_children),
             failures=dict(self.failures),
             versions=_versions(),
             environment=_settings(),

@@ -56,6 +56,8 @@ def describe_threads(threads: Frames) -> List[Json]:
         if _last_seen.get(ident) == seen[ident]:  # What a moving thread's locals say would be out of date.
             entry["locks"] = [locks_in(frame) for frame in frames]
             entry["joins"] = getattr(local_of(frames[:3], threading.__file__, "join", "self"), "ident", None)
+            condition = local_of(frames[:1], threading.__file__, "wait", "self")
+            entry["condition"] = None if condition is None else id(condition)
             # From torch 1.3 to 2.14 a loader's iterator keeps its time-out in `_timeout`.
             entry["has_deadline"] = bool(getattr(local_of(frames, "dataloader.py", "_get_data", "self"), "_timeout", 0))
             entry["iterations"] = [iteration for frame in frames for iteration in iterations_in(frame)]

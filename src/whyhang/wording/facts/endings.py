@@ -129,6 +129,10 @@ WORDS = {
     "error_fatal": Words(
         summary="and the error ended a child process that others wait for.", next_steps=[_GIVE_A_TIME_OUT]
     ),
+    "error_dropped": Words(
+        summary="in the thread that sends a multiprocessing queue's items, which dropped that item.",
+        next_steps=["Fix that error. `put` returns before the item is pickled and sent, so it does not raise it."],
+    ),
     "error_held_up": Words(
         summary="and its clean-up is stuck, so the error was never printed.",
         next_steps=[
