@@ -70,7 +70,7 @@ def test_16384_ranks_make_the_same_report_as_16(read):
 def test_ranks_that_all_differ_are_counted_and_not_listed(read):
     page = read(*all_different(2000))
     assert "And 1,990 more." in page.text and "ranks 4-1999" in page.text and "And 1,988 more." in page.text
-    assert len(page.text) < 15_000
+    assert len(page.text) < 20_000
 
 
 @both

@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Hashable, Sequence
 
+from whyhang.analysis.faulty_hosts import hosts_to_exclude
 from whyhang.analysis.live.causes.candidates import Candidate
 from whyhang.analysis.postmortem.candidates import SignalCandidate
+from whyhang.analysis.whereabouts import library_frame, locate_culprits
 from whyhang.knowledge.events.comparisons import SIZE_MISMATCH
 from whyhang.knowledge.events.errors import DIED
 from whyhang.knowledge.events.ras import RAS_BEHIND
 from whyhang.knowledge.events.torch import ABORTED
-from whyhang.model import Confidence, Explanation, Finding
+from whyhang.model import Confidence, Explanation, Finding, Job
 from whyhang.model.diagnosis import CONFIDENCES
 
 logger = logging.getLogger(__name__)
@@ -18,7 +20,7 @@ MAX_FINDINGS = 4
 """The most findings in a report."""
 
 
-def blame(waits: Sequence[Candidate], signals: Sequence[SignalCandidate]) -> list[Explanation]:
+def blame(job: Job, waits: Sequence[Candidate], signals: Sequence[SignalCandidate]) -> list[Explanation]:
     """Return the findings, the best first.
 
     `waits` are the candidates of the wait graph, the weightiest first. A job that is over has none.
@@ -42,7 +44,7 @@ def blame(waits: Sequence[Candidate], signals: Sequence[SignalCandidate]) -> lis
     other_signals = [signal for signal in signals if signal.candidate.facts is not best.facts]
     for signal in _worth_adding(other_signals, best, job_is_running=bool(waits)):
         chosen.append((signal.candidate, "possible"))
-    return [_explanation(candidate, confidence) for candidate, confidence in chosen[:MAX_FINDINGS]]
+    return [_explanation(job, candidate, confidence) for candidate, confidence in chosen[:MAX_FINDINGS]]
 
 
 def _best_signal(signals: Sequence[SignalCandidate]) -> SignalCandidate:
@@ -130,9 +132,11 @@ def _doubt(candidate: Candidate) -> int:
     return CONFIDENCES.index(_confidence(candidate))
 
 
-def _explanation(candidate: Candidate, confidence: Confidence) -> Explanation:
+def _explanation(job: Job, candidate: Candidate, confidence: Confidence) -> Explanation:
     culprits = tuple(sorted(set(candidate.suspects)))
     logger.debug("finding %s (%s): culprits %s, by rule %s", candidate.cause, confidence, culprits, candidate.rule)
+    located = locate_culprits(job, candidate, culprits)
+    exclusion = hosts_to_exclude(candidate, located)
     finding = Finding(
         cause=candidate.cause,
         confidence=confidence,
@@ -142,5 +146,12 @@ def _explanation(candidate: Candidate, confidence: Confidence) -> Explanation:
         went_wrong_at=candidate.went_wrong_at,
         stuck_at=candidate.stuck_at,
         divergence=candidate.divergence,
+        culprits=located,
+        exclude_hosts=tuple(exclusion.names) if exclusion else (),
     )
-    return Explanation(finding, candidate.facts, candidate.branch, candidate.in_library)
+    return Explanation(
+        finding=finding,
+        facts=[*candidate.facts, exclusion] if exclusion else candidate.facts,
+        branch=candidate.branch,
+        in_library=candidate.in_library or library_frame(candidate),
+    )

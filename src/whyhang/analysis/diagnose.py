@@ -64,7 +64,7 @@ def _explain_live(graph: Graph, judgement: Judgement) -> tuple[list[Explanation]
     if judgement.worker:
         waits = with_worker(waits, judgement.worker, judgement.is_slow)
     signals = name_failure_signals(graph, rank_signals_of_a_running_job(job))
-    explanations = blame(waits, signals)
+    explanations = blame(job, waits, signals)
     if job.is_blind or job.is_blurred or job.elsewhere:
         return explanations, []
     return explanations, picture.of_waits(graph)
@@ -72,7 +72,7 @@ def _explain_live(graph: Graph, judgement: Judgement) -> tuple[list[Explanation]
 
 def _explain_post_mortem(graph: Graph, post_mortem: PostMortem) -> tuple[list[Explanation], list[StateGroup]]:
     """Explain a job by its failure signals alone."""
-    explanations = blame(waits=[], signals=name_failure_signals(graph, post_mortem.ranked))
+    explanations = blame(graph.job, waits=[], signals=name_failure_signals(graph, post_mortem.ranked))
     return explanations, picture.of_a_failure(graph, post_mortem.best, explanations[0].finding)
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from whyhang.collect import nvml
+from whyhang.knowledge.devices import NO_DRIVER
 from whyhang.knowledge.events.gpu import GPU_LOST, XID
 from whyhang.knowledge.faults import parse_driver_message
 from whyhang.model import Event, Gap, Gpu
@@ -19,7 +20,6 @@ from whyhang.model.debugging import suppressed
 from whyhang.model.text import as_text
 
 WHAT = "GPU state"
-NO_DRIVER = Gap(WHAT, "no NVIDIA driver")
 RECENT_S = 3600
 """The age of the oldest fault in the kernel log that is reported."""
 _EXIT_DEADLINE_S = 0.2

@@ -28,9 +28,10 @@ def find_packages(processes: Sequence[Process], directory: str, secrets: tuple[s
 
     frames_in: dict[Location, list[Frame]] = {}
     for frame in {frame for stack in stacks for frame in stack}:
-        if os.path.isabs(frame.file) and package_of(frame.file) not in ("stdlib", "whyhang"):
-            if location := locate(frame.file):
-                frames_in.setdefault(location, []).append(frame)
+        if not os.path.isabs(frame.file) or package_of(frame.file) in ("stdlib", "whyhang"):
+            continue
+        if location := locate(frame.file):
+            frames_in.setdefault(location, []).append(frame)
 
     packages = []
     for location, frames in sorted(frames_in.items()):

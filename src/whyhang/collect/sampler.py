@@ -15,11 +15,12 @@ from whyhang.collect.activity import Meter
 from whyhang.collect.deadline import Task, seconds_until, within
 from whyhang.collect.exited import exited_processes, is_worth_listing, without_the_replaced
 from whyhang.collect.gaps import AMD_GAP, blocked_processes, changed_source, find_gaps
-from whyhang.collect.gpu import NO_DRIVER, GpuReport, read_gpus
+from whyhang.collect.gpu import GpuReport, read_gpus
 from whyhang.collect.gpu_work import GpuWork, uses_device
 from whyhang.collect.library_source import library_lines
 from whyhang.collect.native_stacks import NativeStacks
 from whyhang.collect.observe import Observation, observe
+from whyhang.collect.packages import find_packages
 from whyhang.collect.probe_files import Facts, ProbeFolder, Snapshot
 from whyhang.collect.probed import with_probe
 from whyhang.collect.ranks import label_ranks, vanished_ranks
@@ -27,8 +28,9 @@ from whyhang.collect.scrubbing import scrub_process, scrub_snippet
 from whyhang.collect.side_batches import SideBatches
 from whyhang.collect.sockets import read_sockets
 from whyhang.collect.source import Sources, read_snippet
+from whyhang.knowledge.devices import NO_DRIVER
 from whyhang.knowledge.stacks import own_code
-from whyhang.model import Evidence, Exit, Frame, Gap, History, Machine, Process, Snippet
+from whyhang.model import Evidence, Exit, Frame, Gap, History, Machine, Package, Process, Snippet
 from whyhang.model.debugging import suppressed
 from whyhang.model.secrets import known_secrets
 
@@ -43,6 +45,8 @@ _GPU_MARGIN_S = 1
 """`read_gpus` keeps its own deadline, and names a better gap. This is the time that it gets to say so."""
 _SOURCE_DEADLINE_S = 3
 """How long reading the job's source may take. It may be on a mount that does not answer."""
+_PACKAGES_DEADLINE_S = 1.5
+"""How long finding the packages' versions may take. What is read later is cached for the next sample."""
 _LIBRARY_SOURCE_S = 1.0
 """How far into that time the source of libraries is still read. Their files are long, and the user's comes first."""
 _LEAST_TIME_PER_PROCESS_S = 6
@@ -134,7 +138,10 @@ class Sampler:
         snippets = evidence.snippets
         with suppressed(TimeoutError):
             snippets, _ = within(_SOURCE_DEADLINE_S, lambda: self._read_snippets(processes))
-        return replace(evidence, processes=tuple(processes), snippets=snippets)
+        machines = evidence.machines
+        if machines and (packages := self._find_packages(processes)):
+            machines = (replace(machines[0], packages=packages), *machines[1:])
+        return replace(evidence, processes=tuple(processes), machines=machines, snippets=snippets)
 
     def _ask_probes(self, tree: Sequence[procfs.Stat]) -> tuple[dict[int, Facts], dict[int, Snapshot]]:
         """Return the facts and the fresh snapshots, by pid. The facts include those of processes that are gone."""
@@ -221,15 +228,26 @@ class Sampler:
             snippets, source_gaps = within(_SOURCE_DEADLINE_S, lambda: self._read_snippets(scrubbed))
         if AMD_GAP in gaps:  # That there is no NVIDIA driver goes without saying.
             gpu_gaps = tuple(gap for gap in gpu_gaps if gap != NO_DRIVER)
+        machine = Machine(
+            host=host,
+            facts={"kernel": platform.release(), **driver_facts},
+            gpus=gpus,
+            packages=self._find_packages(scrubbed),
+        )
         return Evidence(
             source=self._source,
             processes=tuple(scrubbed),
-            machines=(Machine(host=host, facts={"kernel": platform.release(), **driver_facts}, gpus=gpus),),
+            machines=(machine,),
             taken_at=time.time(),
             events=tuple(replace(event, host=host) for event in events),
             snippets=snippets,
             gaps=(*gaps, *source_gaps, *gpu_gaps),
         )
+
+    def _find_packages(self, processes: Sequence[Process]) -> tuple[Package, ...]:
+        with suppressed(TimeoutError):
+            return within(_PACKAGES_DEADLINE_S, lambda: find_packages(processes, self._directory, self.secrets))
+        return ()
 
     def _read_snippets(self, processes: Sequence[Process]) -> tuple[tuple[Snippet, ...], list[Gap]]:
         """Return the source of the user's frames and some of libraries', and gaps for files that have changed."""

@@ -6,7 +6,7 @@ import socket
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from whyhang.collect.gpu import NO_DRIVER, read_gpus
+from whyhang.collect.gpu import read_gpus
 from whyhang.collect.tracing import tracing_gap
 from whyhang.doctor import limit_checks
 from whyhang.doctor.checks import GRAVITY, checks_before_training
@@ -19,6 +19,7 @@ from whyhang.doctor.network_checks import IFNAME, usable_interfaces
 from whyhang.doctor.settings_check import risky_settings
 from whyhang.doctor.team import Member, Team, follow
 from whyhang.doctor.trial import carry_out
+from whyhang.knowledge.devices import NO_DRIVER
 from whyhang.model import Check, Gpu
 from whyhang.model.debugging import suppressed
 from whyhang.model.ranks import name_ranks

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from whyhang.model import Gpu, Job, Machine, Process
+from whyhang.model import Gap, Gpu, Job, Machine, Process
 from whyhang.model.history import SYNCHRONOUS_BACKENDS
 
 GpuState = Literal["computing", "waiting", "idle", "unclear"]
+
+NO_DRIVER = Gap("GPU state", "no NVIDIA driver")
 
 _IDLE_PERCENT = 5
 """The utilisation below which a GPU counts as running nothing."""

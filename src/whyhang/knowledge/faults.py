@@ -87,6 +87,18 @@ XIDS_WITHOUT_CAUSE = frozenset({43, 45, 63, 92, 154})
 WORDS = {
     **{f"xid_{xid.fault}": Words(summary=xid.description) for xid in XIDS.values()},
     **{f"repair_{repair}": Words(next_steps=[step]) for repair, step in REPAIRS.items()},
+    "exclude": Words(
+        next_steps=['Under Slurm, keep the next run off the faulty hardware with `--exclude={{ names.whole(",") }}`.']
+    ),
+    "exclude_link": Words(
+        next_steps=[
+            "Under Slurm, keep the next run off "
+            "{% if number > 1 %}both ends of the link{% else %}the end that the failed links share{% endif %}: "
+            '{% if names %}`--exclude={{ names.whole(",") }}`{% if parts %}, and {% endif %}{% endif %}'
+            '{% if parts %}exclude the node at {{ parts | join(" and that at ") }}{% endif %}.'
+        ]
+    ),
+    "address": Words(summary="{{ names }}"),
 }
 """The words of the faults and their repairs, by `Fact.kind`."""
 

@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+from collections.abc import Collection
 
 from whyhang.knowledge.libraries import WELL_KNOWN_PACKAGES
 from whyhang.knowledge.libraries.table import LIBRARIES
@@ -57,15 +58,16 @@ def _package_of_shortened_path(file: str) -> str | None:
     return None
 
 
-def library_place(job: Job, frame: Frame | None) -> LibraryPlace | None:
+def library_place(job: Job, frame: Frame | None, hosts: Collection[str | None] = ()) -> LibraryPlace | None:
     """Return a frame with its package's name and version, or None if it is in no third-party package.
 
-    A checkout counts, though its frames are the user's own in every other respect.
+    A checkout counts, though its frames are the user's own in every other respect. Nodes may have different
+    versions at one path, so those of `hosts` come first.
     """
     if frame is None:
         return None
     text = job.source(frame).text
-    for machine in job.evidence.machines:
+    for machine in sorted(job.evidence.machines, key=lambda machine: machine.host not in hosts):
         for package in machine.packages:
             if package.holds(frame):
                 lines = (line.text for line in package.lines if (line.file, line.line) == (frame.file, frame.line))

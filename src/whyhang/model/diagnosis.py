@@ -95,6 +95,8 @@ class Diagnosis(Record, frozen=True):
     stragglers: tuple[Straggler, ...] = ()
     has_ranks: bool = True
     """Whether anything shows that the job has ranks. If nothing does, reports speak of processes."""
+    spans_hosts: bool = False
+    """Whether the job is known to run on several hosts, so that a reader must be told which is a culprit's."""
 
     @property
     def gist(self) -> object:

@@ -52,7 +52,8 @@ def gather(evidence: Evidence, diagnosis: Diagnosis) -> Contents:
         headline += after_verdict(diagnosis)
 
     state_groups = _groups_to_draw(diagnosis.state_groups)
-    folding = StackFolding(evidence, culprits)
+    in_libraries = [finding.in_library.frame for finding in diagnosis.findings if finding.in_library]
+    folding = StackFolding(evidence, culprits, in_libraries)
     stacks = folding.stacks()
     errors = folding.errors()
     contents = Contents(

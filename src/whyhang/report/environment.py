@@ -31,7 +31,7 @@ def environment_rows(evidence: Evidence) -> Iterator[tuple[str, str]]:
     if gpus:
         yield "GPUs", _describe_gpus(gpus)
 
-    versions = _merged(process.versions for process in processes)
+    versions = _versions(evidence)
     for name in _PACKAGES_WITH_A_ROW:
         if name in versions:
             yield name, versions.pop(name)
@@ -45,6 +45,14 @@ def environment_rows(evidence: Evidence) -> Iterator[tuple[str, str]]:
     for name, value in settings.items():
         if not _OF_THE_LAUNCH.fullmatch(name):
             yield name, value
+
+
+def _versions(evidence: Evidence) -> dict[str, str]:
+    """Return the versions that the probes saw, and those of the other packages on the stacks."""
+    imported = _merged(process.versions for process in evidence.processes)
+    packages = [package for machine in evidence.machines for package in machine.packages]
+    others = [package for package in packages if package.path.rpartition("/")[2] not in imported]
+    return _merged({package.name: package.version} for package in others if package.version) | imported
 
 
 def _describe_ranks(processes: Sequence[Process]) -> str | None:

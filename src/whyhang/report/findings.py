@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-from whyhang.model import Cause, Diagnosis, Finding, Frame, LibraryPlace, Record
+from whyhang.model import Cause, Culprit, Diagnosis, Finding, Frame, LibraryPlace, Record
 from whyhang.model.quantities import duration
 from whyhang.model.ranks import name_ranks
 
 MAX_ITEMS = 20
 """The length of a list in a report."""
+_MAX_LOCATED = 4
+"""How many culprits are given with their hosts. The JSON has all."""
 
 _TITLES: dict[Cause, str] = {
     "gpu_fault": "GPU fault",
@@ -42,6 +44,8 @@ class ShownFinding(Record, frozen=True):
     summary: str
     ranks: str
     """Sentences that name the culprits and the ranks that wait."""
+    whereabouts: str
+    """The culprits' hosts, pids and GPUs, in a job of several hosts."""
     places: tuple[SourcePlace, ...]
     evidence: tuple[str, ...]
     next_steps: tuple[str, ...]
@@ -71,24 +75,46 @@ def capped(items: Sequence[str], most: int = MAX_ITEMS) -> tuple[str, ...]:
 
 def shown_findings(diagnosis: Diagnosis, most: int) -> tuple[ShownFinding, ...]:
     """Return the best findings, ready to be shown."""
-    return tuple(_show(finding, diagnosis.has_ranks) for finding in diagnosis.findings[:most])
+    return tuple(_show(finding, diagnosis) for finding in diagnosis.findings[:most])
 
 
-def _show(finding: Finding, has_ranks: bool) -> ShownFinding:
+def _show(finding: Finding, diagnosis: Diagnosis) -> ShownFinding:
     rank_sentences = []
     if finding.culprit_ranks:
         rank_sentences.append(f"Held up by {name_ranks(finding.culprit_ranks)}.")
     if finding.waiting_ranks:
         rank_sentences.append(f"Waiting: {name_ranks(finding.waiting_ranks)}.")
     return ShownFinding(
-        title=_title(finding.cause, has_ranks),
+        title=_title(finding.cause, diagnosis.has_ranks),
         confidence=finding.confidence,
         summary=finding.summary,
         ranks=" ".join(rank_sentences),
+        whereabouts=_whereabouts(finding.culprits) if diagnosis.spans_hosts else "",
         places=_places(finding),
         evidence=capped(finding.evidence),
         next_steps=capped(finding.next_steps),
     )
+
+
+def _whereabouts(culprits: Sequence[Culprit]) -> str:
+    """Return "Rank 9 is on node-2 (pid 4321, GPU 1).", for the first few culprits whose host is known."""
+    located = [culprit for culprit in culprits if culprit.host and (culprit.rank is not None or culprit.pid)]
+    clauses = [_locate(culprit) for culprit in located[:_MAX_LOCATED]]
+    if len(located) > _MAX_LOCATED:
+        clauses.append(f"the JSON report has {len(located) - _MAX_LOCATED:,} more")
+    text = "; ".join(clauses)
+    return f"{text[0].upper()}{text[1:]}." if text else ""
+
+
+def _locate(culprit: Culprit) -> str:
+    details = []
+    if culprit.rank is not None and culprit.pid:
+        details.append(f"pid {culprit.pid}")
+    if culprit.gpu is not None:
+        details.append(f"GPU {culprit.gpu}")
+    who = f"process {culprit.pid}" if culprit.rank is None else f"rank {culprit.rank}"
+    text = f"{who} is on {culprit.host}"
+    return f"{text} ({', '.join(details)})" if details else text
 
 
 def _title(cause: Cause, has_ranks: bool) -> str:

@@ -19,6 +19,10 @@ _MAX_LINES = 30
 _MAX_LIBRARY_LINES = 3
 _MAX_INNERMOST_LIBRARY_LINES = 6
 """A stack's innermost frames get more room, since they show what it waits in."""
+_MAX_WHOLE_LINES = 200
+"""A stack that is deeper than this is a runaway recursion."""
+_FRAMES_AT_A_PARTING = 3
+"""The first frame that differs, and two that it calls: the first of those often only dispatches a hook."""
 
 _FATES = {
     "caught": "caught",
@@ -40,8 +44,8 @@ class Line(Record, frozen=True):
     place: str
     function: str = ""
     source: str = ""
-    own: bool = False
-    """Whether it is in the user's code."""
+    stands_out: bool = False
+    """Whether it is in the user's code, or is where the cause lies or the ranks part."""
 
 
 class Fold(Record, frozen=True):
@@ -54,6 +58,8 @@ class Fold(Record, frozen=True):
     culprit: bool = False
     background: bool = False
     """Whether it has none of the user's code, and is not a rank's main thread."""
+    whole: tuple[Line, ...] = ()
+    """All the frames, if `lines` leaves some out."""
 
 
 class Folds(NamedTuple):
@@ -96,10 +102,14 @@ def describe_fate(error: Error) -> str:
 class StackFolding:
     """The distinct stacks and errors of a job, the culprits' first."""
 
-    def __init__(self, evidence: Evidence, culprits: Collection[int]) -> None:
+    def __init__(self, evidence: Evidence, culprits: Collection[int], causes: Collection[Frame] = ()) -> None:
+        """Take the frames of libraries in which the causes lie, which are never left out."""
         self._evidence = evidence
         self._culprits = frozenset(culprits)
-        self._source = {(snippet.file, snippet.line): snippet.text for snippet in evidence.snippets}
+        self._causes = frozenset(causes)
+        packages = [package for machine in evidence.machines for package in machine.packages]
+        snippets = [*(line for package in packages for line in package.lines), *evidence.snippets]
+        self._source = {(snippet.file, snippet.line): snippet.text for snippet in snippets}
 
     def stacks(self) -> Folds:
         owners = self._owners_of_stacks()
@@ -112,11 +122,16 @@ class StackFolding:
 
         ordered = sorted(owners, key=importance, reverse=True)
         folds = []
-        for key in first_and_commonest(ordered, _MAX_STACKS, foreground_size):
+        shown = first_and_commonest(ordered, _MAX_STACKS, foreground_size)
+        of_ranks = [key for key in shown if any(process.rank is not None for process in owners[key])]
+        for key in shown:
+            peers = [other.stack for other in of_ranks if key in of_ranks and other.role == key.role]
+            lines = self._lines(key.stack, _partings(key.stack, peers))
             fold = Fold(
                 who=_name_owners(owners[key]),
                 what=key.role,
-                lines=self._lines(key.stack),
+                lines=lines,
+                whole=self._whole(key.stack, lines),
                 culprit=key.is_culprit,
                 background=not key.is_foreground,
             )
@@ -142,8 +157,11 @@ class StackFolding:
             what = f"{error.type}, {describe_fate(error)}"
             if error.message:
                 what += f": {error.message}"
-            who = _name_owners(owners[key])
-            folds.append(Fold(who=who, what=what, lines=self._lines(key.stack), culprit=key in blamed))
+            lines = self._lines(key.stack)
+            whole = self._whole(key.stack, lines)
+            folds.append(
+                Fold(who=_name_owners(owners[key]), what=what, lines=lines, culprit=key in blamed, whole=whole)
+            )
         return Folds(folds, len(owners) - len(folds))
 
     def _owners_of_stacks(self) -> dict[_StackKey, list[Process]]:
@@ -165,24 +183,49 @@ class StackFolding:
                 owners[key].append(process)
         return owners
 
-    def _lines(self, stack: Stack) -> tuple[Line, ...]:
-        """Return the user's frames, and the two ends of each run of library frames."""
+    def _lines(self, stack: Stack, partings: Collection[Frame] = ()) -> tuple[Line, ...]:
+        """Return the frames that stand out, and the two ends of each run of library frames between them."""
+        pinned = {*partings, *self._causes}
         own_frames = set(user_frames(stack))
         lines: list[Line] = []
-        for is_own, frames in itertools.groupby(stack, lambda frame: frame in own_frames):
-            run = [self._line(frame, is_own) for frame in frames]
-            if not is_own:
+        for stands_out, frames in itertools.groupby(stack, lambda frame: frame in own_frames or frame in pinned):
+            run = [self._line(frame, stands_out=stands_out, with_source=stands_out) for frame in frames]
+            if not stands_out:
                 most = _MAX_LIBRARY_LINES if lines else _MAX_INNERMOST_LIBRARY_LINES
                 run = _shorten(run, most, "library frames")
             lines.extend(run)
-        return tuple(_shorten(lines, _MAX_LINES, "frames"))
 
-    def _line(self, frame: Frame, is_own: bool) -> Line:
+        shortened = _shorten(lines, _MAX_LINES, "frames")
+        needed = {self._line(frame, stands_out=True, with_source=True) for frame in pinned.intersection(stack)}
+        return tuple(shortened if needed <= set(shortened) else _shorten(lines, _MAX_WHOLE_LINES, "frames"))
+
+    def _whole(self, stack: Stack, lines: Sequence[Line]) -> tuple[Line, ...]:
+        """Return every frame of a stack, unless `lines` has them all."""
+        if len(lines) == len(stack):
+            return ()
+        own_frames = set(user_frames(stack))
+        whole = [self._line(frame, stands_out=frame in own_frames, with_source=True) for frame in stack]
+        return tuple(_shorten(whole, _MAX_WHOLE_LINES, "frames"))
+
+    def _line(self, frame: Frame, *, stands_out: bool, with_source: bool) -> Line:
         path = _INSTALLATION_FOLDER.sub("", frame.file)
         if directory := self._evidence.directory:
             path = path.removeprefix(directory.rstrip("/") + "/")
-        source = self._source.get((frame.file, frame.line), "").strip() if is_own else ""
-        return Line(place=f"{path}:{frame.line}", function=frame.function, source=source, own=is_own)
+        source = self._source.get((frame.file, frame.line), "").strip() if with_source else ""
+        return Line(place=f"{path}:{frame.line}", function=frame.function, source=source, stands_out=stands_out)
+
+
+def _partings(stack: Stack, others: Sequence[Stack]) -> set[Frame]:
+    """Return the frames at which a stack first differs from each of the others, seen from their outermost."""
+    inwards = stack[::-1]
+    frames: set[Frame] = set()
+    for other in others:
+        for depth, (frame, theirs) in enumerate(zip(inwards, other[::-1], strict=False)):
+            # Nodes may have one library at different paths.
+            if (frame.place, frame.function) != (theirs.place, theirs.function):
+                frames.update(inwards[depth : depth + _FRAMES_AT_A_PARTING])
+                break
+    return frames
 
 
 def _shorten(lines: list[Line], most: int, what: str) -> list[Line]:

@@ -40,6 +40,8 @@ def _finding_as_json(finding: Finding) -> dict[str, Any]:
         "cause": finding.cause,
         "confidence": finding.confidence,
         "culprit_ranks": finding.culprit_ranks,
+        "culprits": [msgspec.structs.asdict(culprit) for culprit in finding.culprits],
+        "exclude_hosts": finding.exclude_hosts,
         "waiting_ranks": finding.waiting_ranks,
         "went_wrong_at": _place(finding.went_wrong_at),
         "stuck_at": _place(finding.stuck_at),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from whyhang.model import DescribedGroup, Diagnosis, Evidence
 from whyhang.report.contents import Contents, gather
 from whyhang.report.findings import ShownFinding, SourcePlace
-from whyhang.report.folding import Fold
+from whyhang.report.folding import Fold, Line
 from whyhang.report.markdown_syntax import bullet_list, code, code_block, prose, table
 from whyhang.report.timeline import Cell, Timeline
 
@@ -57,6 +57,11 @@ def _blocks(contents: Contents) -> Iterator[str]:
         yield "### Stacks, innermost call first"
         yield from _stacks(contents.stacks)
         yield from _more(contents.more_stacks)
+    # These come last, since they are the first to go from a report that is too long.
+    shortened = [fold for fold in (*contents.stacks, *contents.errors) if fold.whole]
+    if shortened:
+        yield "### Whole stacks"
+        yield from map(_whole, sorted(shortened, key=lambda fold: fold.background))
 
 
 def _list_section(title: str, items: Sequence[str]) -> Iterator[str]:
@@ -73,9 +78,9 @@ def _more(count: int) -> Iterator[str]:
 def _finding(finding: ShownFinding, is_best: bool) -> Iterator[str]:
     title = f"{prose(finding.title)} ({finding.confidence})"
     yield f"### {title}" if is_best else f"### Also: {title}"
-    yield f"{prose(finding.summary)} {prose(finding.ranks)}".strip()
+    yield " ".join(prose(text) for text in (finding.summary, finding.ranks, finding.whereabouts) if text)
     for place in finding.places:
-        yield f"{place.title} {code(place.where)}"
+        yield f"{prose(place.title)} {code(place.where)}"
         if place.source:
             yield _source(place)
     if finding.evidence:
@@ -134,12 +139,24 @@ def _stacks(folds: Sequence[Fold]) -> Iterator[str]:
 
 
 def _fold(fold: Fold) -> str:
-    heading = f"**{prose(fold.who)}**: {prose(fold.what)}"
-    if not fold.lines:
-        return heading
+    heading = _heading(fold)
+    return f"{heading}{_BETWEEN_BLOCKS}{_frames(fold.lines)}" if fold.lines else heading
+
+
+def _whole(fold: Fold) -> str:
+    """Return a stack in a box that opens. The box's title is HTML, so it has none of the job's text."""
+    opening = f"<details><summary>{len(fold.whole):,} frames</summary>"
+    return _BETWEEN_BLOCKS.join([_heading(fold), opening, _frames(fold.whole), "</details>"])
+
+
+def _heading(fold: Fold) -> str:
+    return f"**{prose(fold.who)}**: {prose(fold.what)}"
+
+
+def _frames(frames: Sequence[Line]) -> str:
     lines = []
-    for line in fold.lines:
+    for line in frames:
         lines.append(f"{line.place} in {line.function}" if line.function else line.place)
         if line.source:
             lines.append(f"    {line.source}")
-    return f"{heading}\n\n{code_block(lines)}"
+    return code_block(lines)

@@ -64,6 +64,8 @@ def short_answer(diagnosis: Diagnosis) -> str:
     """Return a few plain lines on a diagnosis that has a finding."""
     (best,) = shown_findings(diagnosis, 1)
     lines = [_headline(diagnosis, best, watched=False), best.summary]
+    if best.whereabouts:
+        lines.append(best.whereabouts)
     for place in best.places:
         lines.append(f"{place.title} {place.where}.")
     if best.next_steps:
@@ -80,6 +82,8 @@ def _headline(diagnosis: Diagnosis, best: ShownFinding | None, watched: bool) ->
 
 def _add_best_finding(page: "_Page", finding: ShownFinding, is_slow: bool) -> None:
     page.add(finding.summary, bold=True)
+    if finding.whereabouts:
+        page.add(finding.whereabouts)
     for place in finding.places:
         # A job that is only slow has not gone wrong, and is not stuck.
         page.add_place(replace(place, title="At") if is_slow else place)
@@ -89,9 +93,15 @@ def _add_best_finding(page: "_Page", finding: ShownFinding, is_slow: bool) -> No
         page.add(line, "  - ")
     page.skip()
     label = _TRY
-    for step in finding.next_steps[:_MAX_STEPS]:
+    for step in _steps_to_show(finding):
         page.add(step, label)
         label = " " * len(_TRY)
+
+
+def _steps_to_show(finding: ShownFinding) -> list[str]:
+    """Return the first steps, and the one that names the hosts to avoid, which comes last."""
+    rest = finding.next_steps[_MAX_STEPS:]
+    return [*finding.next_steps[:_MAX_STEPS], *(step for step in rest if "--exclude=" in step)]
 
 
 def _notes(diagnosis: Diagnosis) -> list[str]:

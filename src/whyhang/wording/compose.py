@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from whyhang.knowledge.devices import NO_DRIVER
 from whyhang.knowledge.packages import library_place
 from whyhang.model import (
     Block,
@@ -65,17 +66,26 @@ def in_words(conclusion: Conclusion) -> Diagnosis:
         notes=tuple(notes),
         stragglers=tuple(describe_straggler(straggler) for straggler in conclusion.comparison.stragglers),
         has_ranks=has_ranks(evidence) or names_a_rank,
+        spans_hosts=_spans_hosts(evidence),
     )
+
+
+def _spans_hosts(evidence: Evidence) -> bool:
+    hosts = {process.host for process in evidence.processes} | {event.host for event in evidence.events}
+    return len(hosts - {None}) > 1 or (evidence.node_count or 1) > 1
 
 
 def _gaps(conclusion: Conclusion) -> tuple[Gap, ...]:
     """Return what could not be seen. For a job that ended well, only the search for a straggler matters."""
     evidence = conclusion.job.evidence
+    gaps = evidence.gaps
+    if not any(process.uses_gpu for process in evidence.processes):
+        gaps = tuple(gap for gap in gaps if gap != NO_DRIVER)
     if conclusion.verdict != "healthy":
-        return evidence.gaps
+        return gaps
 
-    ended_well = evidence.ending is not None and evidence.ending.status == 0
-    gaps = () if ended_well else evidence.gaps
+    if evidence.ending is not None and evidence.ending.status == 0:
+        gaps = ()
     if conclusion.comparison.lacks:
         gaps += (gap_for(conclusion.comparison.lacks, evidence.paces),)
     return gaps
@@ -92,13 +102,14 @@ def _finding(explanation: Explanation, conclusion: Conclusion) -> Finding:
         next_steps.extend(_next_steps(fact, conclusion))
 
     finding = explanation.finding
+    hosts = {culprit.host for culprit in finding.culprits}
     return replace(
         finding,
         summary=" ".join(sentences),
         evidence=_distinct_lines(evidence),
         next_steps=_distinct_lines(next_steps),
         source=_excerpt(conclusion.job, finding.went_wrong_at or finding.stuck_at, explanation.branch),
-        in_library=library_place(conclusion.job, explanation.in_library),
+        in_library=library_place(conclusion.job, explanation.in_library, hosts),
     )
 
 

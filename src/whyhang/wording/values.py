@@ -196,6 +196,10 @@ class NamesValue(Value):
         names = [self[index] for index in range(len(self._names))]
         return nouns.clip(separator.join(names), _NAMES_WIDTH)
 
+    def whole(self, separator: str) -> str:
+        """Return all the names as they are, for an option that is to be pasted."""
+        return separator.join(self._names)
+
 
 @dataclasses.dataclass
 class LineValue(Value):

@@ -16,7 +16,7 @@ COMM = EventType(
         LinePattern(
             Source.NCCL,
             r"comm (?P<comm>0x[0-9a-f]{1,16}) rank <member> nr[a-z]{3,5} <size>(?: cudaDev \d{1,3}"
-            r"(?: nvmlDev \d{1,3})?(?: busId (?P<bus>[0-9a-f]{1,12}))?"
+            r"(?: nvmlDev (?P<gpu>\d{1,3}))?(?: busId (?P<bus>[0-9a-f]{1,12}))?"
             r"(?:(?:[^-]|-\d){0,120}?commId (?P<id>0x[0-9a-f]{1,16}))?(?:[^-]|-\d){0,160}"
             r"- (?P<state>Init START|Init COMPLETE|Destroy COMPLETE|Abort COMPLETE))?",
             cues=("rank nranks", "Init COMPLETE"),

@@ -18,6 +18,8 @@ NOTEBOOK_PACKAGES = _packages_where(lambda library: library.is_notebook)
 HOUSEKEEPING_PACKAGES = LOGGING_PACKAGES | NOTEBOOK_PACKAGES | _packages_where(lambda library: library.is_debugger)
 """The packages whose threads serve only their own library."""
 NATIVE_CALLBACK_PACKAGES = _packages_where(lambda library: library.has_native_callbacks)
+RELAYING_PACKAGES = _packages_where(lambda library: library.only_relays)
+"""The packages in which a wait or an error is their caller's."""
 
 LAUNCHERS = tuple(library.launcher for library in LIBRARIES if library.launcher)
 HELPER_PROGRAMS = tuple(pattern for library in LIBRARIES for pattern in library.helper_programs)

@@ -102,6 +102,8 @@ class Library:
     """Whether it serves a debugger. Its threads are housekeeping."""
     has_native_callbacks: bool = False
     """Whether its native threads can call Python code at any time."""
+    only_relays: bool = False
+    """Whether it only carries out its caller's requests, so that a wait or an error inside it is the caller's."""
     launcher: Launcher | None = None
     helper_programs: tuple[str, ...] = ()
     """Regular expressions for the processes that it starts and that nothing of the job's waits for.

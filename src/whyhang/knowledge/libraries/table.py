@@ -57,6 +57,7 @@ LIBRARIES = (
     Library(
         name="torch",
         packages=("torch",),
+        only_relays=True,
         launcher=Launcher(
             scripts=("torchrun",),
             modules=("torch.distributed.run", "torch.distributed.launch"),
@@ -78,7 +79,7 @@ LIBRARIES = (
     ),
     Library(name="Horovod", packages=("horovod",), launcher=Launcher(files=("horovod/runner/",))),
     # `programs.py` tells Ray's daemons from its workers.
-    Library(name="Ray", packages=("ray",), has_native_callbacks=True, task_names=("ray::",)),
+    Library(name="Ray", packages=("ray",), only_relays=True, has_native_callbacks=True, task_names=("ray::",)),
     # Launchers and schedulers that are not written in Python.
     Library(
         name="Open MPI",
@@ -135,7 +136,7 @@ LIBRARIES = (
         is_logging=True,
         helper_programs=("wandb-core", r"wandb-service\b.*", "-m wandb service"),
     ),
-    Library(name="tqdm", packages=("tqdm",), is_logging=True),
+    Library(name="tqdm", packages=("tqdm",), only_relays=True, is_logging=True),
     Library(name="TensorBoard", packages=("tensorboard", "tensorboardX"), is_logging=True),
     Library(name="MLflow", packages=("mlflow",), is_logging=True, is_well_known=False),
     Library(name="ClearML", packages=("clearml",), is_logging=True, is_well_known=False),
@@ -144,29 +145,34 @@ LIBRARIES = (
     Library(
         name="Jupyter",
         packages=("ipykernel", "IPython", "jupyter_client", "traitlets", "tornado", "zmq"),
+        only_relays=True,
         is_notebook=True,
     ),
     Library(name="ipykernel's main module", packages=("ipykernel_launcher",)),
     Library(name="debugpy", packages=("debugpy",), is_debugger=True, is_well_known=False),
     # Servers and their clients.
-    Library(name="uvicorn", packages=("uvicorn",), request_handlers=(Function("_impl.py", "run_asgi"),)),
+    Library(
+        name="uvicorn", packages=("uvicorn",), only_relays=True, request_handlers=(Function("_impl.py", "run_asgi"),)
+    ),
     Library(
         name="aiohttp",
         packages=("aiohttp",),
+        only_relays=True,
         request_handlers=(Function("aiohttp/web_protocol.py", "_handle_request"),),
     ),
     Library(
         name="gRPC",
         packages=("grpc",),
+        only_relays=True,
         has_native_callbacks=True,
         request_handlers=(Function("grpc/_server.py", "_call_behavior"),),
     ),
-    Library(name="FastAPI", packages=("fastapi", "starlette")),
-    Library(name="HTTPX", packages=("httpx", "httpcore")),
-    Library(name="Requests", packages=("requests", "urllib3")),
-    Library(name="websockets", packages=("websockets",)),
-    Library(name="AnyIO", packages=("anyio",)),
-    Library(name="uvloop", packages=("uvloop",)),
+    Library(name="FastAPI", packages=("fastapi", "starlette"), only_relays=True),
+    Library(name="HTTPX", packages=("httpx", "httpcore"), only_relays=True),
+    Library(name="Requests", packages=("requests", "urllib3"), only_relays=True),
+    Library(name="websockets", packages=("websockets",), only_relays=True),
+    Library(name="AnyIO", packages=("anyio",), only_relays=True),
+    Library(name="uvloop", packages=("uvloop",), only_relays=True),
     # Libraries of which it is enough to know that they are not the user's code.
     Library(name="torchvision", packages=("torchvision",)),
     Library(name="TorchData", packages=("torchdata",)),
@@ -174,6 +180,6 @@ LIBRARIES = (
     Library(name="Hugging Face Datasets", packages=("datasets",)),
     Library(name="Apex", packages=("apex",)),
     Library(name="Triton", packages=("triton",)),
-    Library(name="NumPy", packages=("numpy",)),
-    Library(name="filelock", packages=("filelock",)),
+    Library(name="NumPy", packages=("numpy",), only_relays=True),
+    Library(name="filelock", packages=("filelock",), only_relays=True),
 )
