@@ -4,6 +4,7 @@ import logging
 from collections.abc import Hashable, Sequence
 
 from whyhang.analysis.faulty_hosts import hosts_to_exclude
+from whyhang.analysis.importing import unless_importing
 from whyhang.analysis.live.causes.candidates import Candidate
 from whyhang.analysis.postmortem.candidates import SignalCandidate
 from whyhang.analysis.whereabouts import library_frame, locate_culprits
@@ -26,7 +27,7 @@ def blame(job: Job, waits: Sequence[Candidate], signals: Sequence[SignalCandidat
     `waits` are the candidates of the wait graph, the weightiest first. A job that is over has none.
     `signals` are those of the failure signals, in order of precedence.
     """
-    waits = sorted(waits, key=lambda wait: (wait.is_aside, _doubt(wait)))
+    waits = sorted(map(unless_importing, waits), key=lambda wait: (wait.is_aside, _doubt(wait)))
     winning_signal = _signal_that_beats(waits[0], signals) if waits else _best_signal(signals)
     if winning_signal:
         best = winning_signal.candidate

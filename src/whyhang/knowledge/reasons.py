@@ -188,7 +188,7 @@ _REASONS = {
             next_steps=[
                 (
                     "Check that it is installed, in the right version, for the Python that starts the "
-                    "ranks, on every node."
+                    "{% if has_ranks %}ranks, on every node{% else %}job{% endif %}."
                 )
             ]
         ),
@@ -206,7 +206,7 @@ _REASONS = {
             next_steps=[
                 (
                     "Keep caches on a local disk (TRITON_CACHE_DIR, TORCH_EXTENSIONS_DIR, HF_DATASETS_CACHE), and let "
-                    "one rank write each file."
+                    "one process write each file."
                 ),
                 "If the file is only read, check the mount, and `dmesg -T` on that node.",
             ],

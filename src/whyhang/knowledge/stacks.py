@@ -30,6 +30,7 @@ _DDP_BROADCASTS = frozenset(
 )
 _PROGRAM_ENTRIES = ("<module>", "_run_module_as_main", "_bootstrap")
 """The outermost function of a main thread that runs a script, a module, or a target of multiprocessing."""
+_IMPORT_MACHINERY = re.compile(r"^<frozen (?:importlib|zipimport)|importlib/(?:__init__|_bootstrap\w*|util)\.py$")
 _CUT_AT_FRAMES = 100
 """The probe cuts a stack short at this depth, so only a shorter one shows where its thread began."""
 
@@ -90,8 +91,13 @@ def deciding_code(stack: Stack) -> Stack:
 
 def place_of(stack: Stack) -> Frame | None:
     """Return the frame to show for a stack: the user's innermost one, or else a library's."""
-    frames = own_code(stack) or own_stack(stack)
+    frames = own_code(stack) or [frame for frame in own_stack(stack) if not is_import_machinery(frame)]
     return frames[0] if frames else None
+
+
+def is_import_machinery(frame: Frame) -> bool:
+    """Whether a frame is of the code with which Python finds and loads any module."""
+    return package_of(frame.file) == "stdlib" and _IMPORT_MACHINERY.search(frame.file) is not None
 
 
 def stack_of(state: State) -> Stack:
@@ -113,8 +119,8 @@ def with_origin(stack: Stack, thread: Thread | None) -> Stack:
 @functools.lru_cache(maxsize=4096)
 def function_at(stack: Stack) -> str:
     """Return the user's innermost function that has a name, unlike a comprehension."""
-    for frame in own_code(stack) or own_stack(stack)[:1]:
-        if not name_of(frame).startswith("<"):
+    for frame in own_code(stack) or [place_of(stack)]:
+        if frame and not name_of(frame).startswith("<"):
             return name_of(frame)
     return "<module>"
 

@@ -10,6 +10,7 @@ import msgspec
 
 from whyhang.model import Evidence
 from whyhang.model.secrets import known_secrets, scrub
+from whyhang.model.text import whole_words
 from whyhang.report.text import printable
 
 Value = TypeVar("Value")
@@ -42,7 +43,7 @@ def make_cleaner(evidence: Evidence) -> Callable[[str], str]:
         if any_user:  # As in /scratch/alice/run.
             text = re.sub(rf"(?<=/)(?:{any_user})(?![\w.-])", "<user>", text)
         if len(text) > _MAX_CHARACTERS:
-            text = f"{text[:_MAX_CHARACTERS]}..."
+            text = whole_words(text, _MAX_CHARACTERS)
         return printable(text)
 
     return clean

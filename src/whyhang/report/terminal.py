@@ -159,8 +159,15 @@ class _Page:
         digits = max(len(str(number)) for number in numbers)
         for number, text in zip(numbers, dedented, strict=True):
             marker = ">" if number == place.line else " "
-            line = f"    {marker} {number:>{digits}} | {printable(text)}"
-            self.lines.append(line[: self._width])
+            label = f"    {marker} {number:>{digits}} | "
+            self.lines.extend(self._wrap_source(printable(text), label))
+
+    def _wrap_source(self, text: str, label: str) -> list[str]:
+        """Continue a long line of source under itself, since its end often holds the condition that matters."""
+        if not self._width or len(label + text) <= self._width:
+            return [label + text]
+        indent = "| ".rjust(len(label)) + "    "
+        return textwrap.wrap(text, self._width, initial_indent=label, subsequent_indent=indent, break_on_hyphens=False)
 
     def _wrap(self, text: str, label: str) -> list[str]:
         if not self._width:

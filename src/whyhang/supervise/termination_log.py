@@ -39,7 +39,13 @@ class TerminationLog:
                 separator = "\n" if theirs else ""
                 text = separator + short_answer(diagnosis)
             room = min(_MAX_OWN_BYTES, _MAX_BYTES - len(theirs))
-            self._ours = as_bytes(text, "ascii")[:room]
+            self._ours = _whole_lines(as_bytes(text, "ascii"), room)
             stream.seek(0)
             stream.write(theirs + self._ours)
             stream.truncate()
+
+
+def _whole_lines(text: bytes, room: int) -> bytes:
+    """Return the lines that fit, or as much of the first as does."""
+    lines, newline, _ = text[:room].rpartition(b"\n")
+    return lines + newline if lines else text[:room]

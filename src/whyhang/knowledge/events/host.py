@@ -41,7 +41,7 @@ MOUNT_SILENT = SignalType(
     quotes=(MOUNT,),
     words=Words(
         summary=(
-            'The file server {{ event.server }} stopped answering {{ hosts or "this host" }}, so a rank that uses it '
+            'The file server {{ event.server }} stopped answering {{ hosts or "this host" }}, so whatever uses it '
             "waits."
         ),
         next_steps=[

@@ -28,5 +28,8 @@ FILE_LOCK = WaitType(
     is_general=True,
     cause="blocked_io",
     awaited="{% if target %}the file lock on {{ target }}{% else %}a file lock{% endif %}",
-    remedy="Release the file lock before any collective or long wait, and see why its holder keeps it.",
+    remedy=(
+        "Release the file lock before any {% if has_ranks %}collective or {% endif %}long wait, and see why its holder "
+        "keeps it."
+    ),
 )

@@ -17,7 +17,7 @@ RUNNING = WaitType(
     is_general=True,
     flags=(WaitFlag.IN_NATIVE_CODE, WaitFlag.MAY_HIDE_A_GPU_WAIT),
     cause="busy_loop",
-    remedy="If this work should have ended by now, look at the loop's exit condition for this rank's data.",
+    remedy="If this work should have ended by now, look at the loop's exit condition, and at the data that it has.",
 )
 DEVICE = WaitType(
     name="device",

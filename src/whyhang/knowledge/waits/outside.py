@@ -4,7 +4,7 @@ from whyhang.knowledge.waits.remedies import EMPTY_THE_QUEUE, SET_THE_KEY
 from whyhang.model.waits import FramePattern, Kind, WaitFlag, WaitType
 
 _PROMPT = "Answer the prompt, or remove the `breakpoint()` or `input()`."
-_PIPED_PROMPT = _PROMPT + " To debug one rank of a job, use `torch.distributed.breakpoint()`."
+_PIPED_PROMPT = _PROMPT + "{% if has_ranks %} To debug one rank, use `torch.distributed.breakpoint()`.{% endif %}"
 
 CHILD = WaitType(
     name="child",

@@ -4,6 +4,16 @@ from whyhang.knowledge.next_steps import LOOK_AGAIN, NO_P2P, SAME_CALLS
 from whyhang.knowledge.words import Words
 
 WORDS = {
+    "importing": Words(
+        summary=(
+            '{% if ranks %}{{ ranks | with_verb("is", "are") | capfirst }}{% else %}{{ who | capfirst }} is{% endif %}'
+            ' still importing {{ names or "modules" }}{% if at %}, at {{ at }}{% endif %}.'
+        ),
+        next_steps=[
+            "Wait: imports take minutes from a network file system or a busy node. If every start is this slow, put "
+            "the environment on a local disk. PYTHONPROFILEIMPORTTIME=1 shows each module's time."
+        ],
+    ),
     # Pasted stacks in which nobody holds up the rest.
     "stacks_in_replicas": Words(
         summary=(
