@@ -121,7 +121,7 @@ def test_a_thread_of_any_logging_library_is_housekeeping(package):
     ],
 )
 def test_whose_advice_is_given_where_one_library_calls_another(inner, outer, advice):
-    assert advice in framework_call((installed(*inner), installed(*outer), USERS), "added").advice
+    assert advice in framework_call((installed(*inner), installed(*outer), USERS)).advice
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ HANGS = [
     Hang("missing_rank", "rendezvous", [2], "as many processes as the world size", quick=True),
     Hang("receive_ring", "group_cycle", [0, 1, 2], "Pair each send with a recv", proof=True, quick=True),
     Hang("crossed_groups", "group_cycle", [3], "in one order", proof=True),
-    Hang("skipped_in_group", "collective_mismatch", [3], "Every member of the group", proof=True),
+    Hang("skipped_in_group", "collective_mismatch", [3], "Every rank must make this call", proof=True),
     Hang("crossed_locks", "lock_deadlock", [1], "Take locks in one order", proof=True, quick=True),
     Hang("starved_pool", "lock_deadlock", [], "a pool of their own", proof=True),
     Hang("forked_lock", "dataloader", [1], "was forked while", proof=True, quick=True),

@@ -119,6 +119,21 @@ def is_a_while_loop(loop: Block) -> bool:
     return head_of(loop).is_while
 
 
+def counts_its_iterations(loop: Block) -> bool:
+    """Whether a loop is a `while` or runs over a range, rather than over some items."""
+    head = head_of(loop)
+    return head.is_while or head.counter is not None
+
+
+def has_a_fixed_length(loop: Block) -> bool:
+    """Whether a loop runs over a range that is made of nothing but numbers, settings and the size of the launch."""
+    head = head_of(loop)
+    names = [name for name in head.names if name not in (head.counter, "range")]
+    return head.counter is not None and all(
+        _SETTING.fullmatch(name) or _SET_BY_THE_LAUNCH.fullmatch(name) for name in names
+    )
+
+
 def has_no_end_in_sight(loop: Block, exits: Iterable[Block], flags_too: bool) -> bool:
     """Whether a loop runs until it is told to stop. `exits` are the branches that break out of it.
 

@@ -1,6 +1,5 @@
 """The variables that a template may use: each is a property of `FactContext`."""
 
-from whyhang.knowledge.frameworks import framework_call
 from whyhang.knowledge.packages import library_place
 from whyhang.model import Conclusion, Fact, Process
 from whyhang.wording import nouns, waits
@@ -119,6 +118,11 @@ class FactContext:
         return place.release if place else None
 
     @property
+    def onward(self) -> str:
+        """The line `at` with its text, and the calls by which the fact's stack goes on from there."""
+        return nouns.describe_way(self._job, self._fact.at, self._fact.stack) if self._fact.at else ""
+
+    @property
     def branch(self) -> BranchValue:
         return BranchValue(self._fact.block)
 
@@ -208,9 +212,8 @@ class FactContext:
 
     @property
     def framework(self) -> AdviceValue:
-        """What a framework does in the call on the fact's stack. The first of `names` is the kind of mismatch."""
-        row = framework_call(self._fact.stack, self._fact.names[0])
-        return AdviceValue(row.doing, row.advice) if row else AdviceValue()
+        """What a framework does in a call, and its advice: the two `names` of the fact."""
+        return AdviceValue(*self._fact.names)
 
     # How the job was seen. These choose between sentences, so that no step sends a user to what they have just done.
 

@@ -5,9 +5,18 @@ import re
 import signal
 from collections.abc import Sequence
 
-from whyhang.knowledge.packages import package_of
+from whyhang.knowledge.packages import library_place, package_of
 from whyhang.knowledge.programs import is_a_ray_worker
-from whyhang.knowledge.stacks import function_at, in_backward, library_part, name_of, own_code, own_frame, place_of
+from whyhang.knowledge.stacks import (
+    deciding_code,
+    function_at,
+    in_backward,
+    library_part,
+    name_of,
+    own_code,
+    own_frame,
+    place_of,
+)
 from whyhang.model import Call, Error, Evidence, Frame, GroupLog, Job, Process, Stack, State
 from whyhang.model.history import DEFAULT_GROUP, torch_name
 from whyhang.model.ranks import name_ranks
@@ -83,6 +92,18 @@ def describe_stack(job: Job, stack: Stack) -> str:
     if len(places) > 1:
         text += f", from {' < '.join(places[1:])}"
     return text
+
+
+def describe_way(job: Job, frame: Frame, stack: Stack) -> str:
+    """Describe one line of a stack, and the first calls that it leads to, each with its place."""
+    text = f"{frame.place} {name_of(frame)}"
+    place = library_place(job, frame)
+    if source_line := clip(place.text if place else job.source(frame).text, _SOURCE_LINE_WIDTH):
+        text += f" `{source_line}`"
+    called = deciding_code(stack[: stack.index(frame)]) if frame in stack else ()
+    telling = [inner for inner in reversed(called) if inner in own_code(stack) or not _PLUMBING.match(name_of(inner))]
+    places = [f"{inner.place} {name_of(inner)}" for inner in telling[:_LIBRARY_FRAMES_AT_EACH_END]]
+    return f"{text}, and on to {' > '.join(places)}" if places else text
 
 
 def _frames_to_show(stack: Stack) -> list[Frame]:

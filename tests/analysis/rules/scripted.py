@@ -12,12 +12,15 @@ import collections
 import dataclasses
 import sys
 import textwrap
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec.structs import replace
 from nccl.observing import ASLEEP, QUIET_S, SPINNING, STALL
 
+from whyhang.collect.library_source import library_lines
 from whyhang.collect.source import read_snippet
+from whyhang.knowledge.stacks import own_code
 from whyhang.model import Call, Evidence, Frame, GroupLog, History, Machine, Pending, Process, Stack, Thread
 from whyhang.model.evidence import Gpu
 from whyhang.model.history import DEFAULT_GROUP, pack_calls
@@ -40,6 +43,9 @@ _LIBRARIES = {
         def barrier(group=None): _host.collective("barrier", group, 1)
         def send(peer): _host.transfer("send", peer)
         def recv(peer): _host.transfer("recv", peer)
+    """,
+    "/env/site-packages/torch/autograd/__init__.py": """
+        def backward(): _host.collective("all_reduce", None, 64)
     """,
     _TORCH + "pipelining/schedules.py": """
         class schedule:
@@ -71,6 +77,8 @@ class Script:
     ranks: int
     backend: Literal["gloo", "nccl"] = "gloo"
     seen_by: Literal["run", "records_without_lines", "stacks"] = "run"
+    packages: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The source of more libraries, by the paths of their files. The script sees the names that they define."""
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -80,6 +88,7 @@ class _Step:
     kind: Literal["call", "sync", "join", "endless_kernel"]
     stack: Stack
     iterations: tuple = ()
+    batches: int | None = None
     call: Call | None = None
     group: str = DEFAULT_GROUP
     number: int = 0
@@ -104,11 +113,20 @@ class _Host:
         self._loops = [node for node in ast.walk(tree) if isinstance(node, ast.For)]
         self._counts = collections.Counter()
         self._origin = ()
+        self._files = (FILE, *_LIBRARIES, *script.packages)
+        self._batches = None
 
         names = {"rank": rank, "world_size": script.ranks, "_host": self, "loss": self}
         names |= {"new_group": self.new_group, "in_thread": self.in_thread, "endless_kernel": self.endless_kernel}
-        for code in (*_COMPILED, compile(tree, FILE, "exec")):
+        names["loader"] = self.loader
+        packages = [compile(textwrap.dedent(text), file, "exec") for file, text in script.packages.items()]
+        for code in (*_COMPILED, *packages, compile(tree, FILE, "exec")):
             exec(code, names)
+
+    def loader(self, length):
+        for batch in range(length):
+            self._batches = (self._batches or 0) + 1
+            yield batch
 
     def new_group(self, *members):
         name = str(len(self.groups))
@@ -142,7 +160,7 @@ class _Host:
     def _frames(self):
         frame = sys._getframe()
         while frame:
-            if frame.f_code.co_filename in (FILE, *_LIBRARIES):
+            if frame.f_code.co_filename in self._files:
                 yield frame
             frame = frame.f_back
 
@@ -157,7 +175,9 @@ class _Host:
                     yield Frame(FILE, loop.lineno, frame.f_code.co_name), counter
 
     def _add(self, kind, **fields):
-        step = _Step(kind=kind, stack=self._stack(), iterations=tuple(self._iterations()), **fields)
+        step = _Step(
+            kind=kind, stack=self._stack(), iterations=tuple(self._iterations()), batches=self._batches, **fields
+        )
         if self._origin:
             step.stack = step.stack[: -len(self._origin)] + _THREAD_START
             step.origin = self._origin
@@ -237,13 +257,20 @@ def evidence_of(script, folder):
     path.write_text(source)
     processes = tuple(_process(script, host) for host in hosts)
     lines = {frame.line for process in processes for stack in process.stacks for frame in stack if frame.file == FILE}
+    snippets = [read_snippet(str(path), FILE, line) for line in sorted(lines)]
+    in_packages = {frame for process in processes for stack in process.stacks for frame in own_code(stack)}
+    in_packages.update(frame for frame, _ in library_lines(processes))
+    for number, (file, text) in enumerate(script.packages.items()):
+        copy = folder / f"package_{number}.py"
+        copy.write_text(textwrap.dedent(text))
+        snippets += [read_snippet(str(copy), file, frame.line) for frame in in_packages if frame.file == file]
     return Evidence(
         source="attach" if script.seen_by == "stacks" else "run",
         processes=processes,
         machines=(Machine("node", gpus=tuple(_spinning_gpu(process) for process in processes if process.uses_gpu)),),
         taken_at=1e9,
         stall=STALL,
-        snippets=tuple(read_snippet(str(path), FILE, line) for line in sorted(lines)),
+        snippets=tuple(snippets),
     )
 
 
@@ -266,7 +293,13 @@ def _process(script, host):
     if script.seen_by == "stacks":
         return replace(process, threads=tuple(replace(thread, iterations=()) for thread in process.threads))
     rendezvous = Rendezvous("node:29500", joined=True)
-    return replace(process, probed=True, rendezvous=rendezvous, history=_history(script, host))
+    return replace(
+        process,
+        probed=True,
+        rendezvous=rendezvous,
+        batches=host.steps[host.done].batches,
+        history=_history(script, host),
+    )
 
 
 def _main_thread(host):

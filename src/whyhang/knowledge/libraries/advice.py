@@ -1,12 +1,26 @@
 """The advice of each library's row: what it does inside the user's call, and the fix in its own terms.
 
-The first piece that fits counts. From Lightning 2.6, Accelerate 1.16, Transformers 5.27, DeepSpeed 0.20.3 and
+The first piece that fits counts, of those whose premise was seen. One that changes results says so.
+From Lightning 2.6, Accelerate 1.16, Transformers 5.27, DeepSpeed 0.20.3 and
 torch 2.13.
 """
 
 from whyhang.knowledge.libraries.schema import Advice, Precedence
 
 LIGHTNING = (
+    # `ProgressBar.setup` disables the bar on the other ranks, and its hook runs before the module's.
+    Advice(
+        functions=("on_train_epoch_end",),
+        path="callbacks/progress/",
+        runs_on_rank_zero=True,
+        others_in=("on_train_epoch_end",),
+        precedence=Precedence.EARLY,
+        doing="Lightning's progress bar, which only rank 0 has, reduces the values logged with `sync_dist=True`",
+        advice=(
+            "Lightning: the other ranks reduce those values only after your `on_train_epoch_end`. Read "
+            "`self.trainer.callback_metrics` at the top of that hook, on every rank, or train without a progress bar."
+        ),
+    ),
     Advice(
         functions=("save_checkpoint",),
         precedence=Precedence.EARLY,
@@ -21,20 +35,24 @@ LIGHTNING = (
         functions=("log", "compute"),
         advice=(
             "Lightning: call `self.log(..., sync_dist=True)` on every rank, or on rank 0 with `rank_zero_only=True` "
-            "instead."
+            "instead, which logs that rank's value alone."
         ),
     ),
     Advice(
         functions=("all_gather",),
+        needs="rank_test",
         advice="Lightning: call `all_gather` on every rank, and test `is_global_zero` after it.",
     ),
     Advice(
-        mismatch="ran_out",
-        advice="Lightning: give every rank the same number of batches, or set `limit_train_batches`.",
+        needs="fewer_batches",
+        advice=(
+            "Lightning: `limit_train_batches` or `limit_val_batches` ends every rank's loop at one count, and leaves "
+            "the rest of the data out."
+        ),
     ),
     Advice(
         functions=("test", "validate", "predict"),
-        mismatch="added",
+        needs="called_alone",
         advice="Lightning: call it on every rank, or use `devices=1` for it.",
     ),
 )
@@ -44,7 +62,10 @@ TORCHMETRICS = (
     Advice(
         functions=("sync",),
         precedence=Precedence.EARLY,
-        advice="TorchMetrics: call `compute` on every rank, or pass `sync_on_compute=False`.",
+        advice=(
+            "TorchMetrics: call `compute` on every rank. With `sync_on_compute=False` one rank can call it alone, but "
+            "its result then covers only that rank's data."
+        ),
     ),
 )
 
@@ -52,6 +73,7 @@ TRANSFORMERS = (
     # Lightning's loops and Trainer call `generate`, but their advice would not mend it.
     Advice(
         functions=("generate",),
+        needs=None,
         precedence=Precedence.FIRST,
         doing="`generate` gathers weights for each token",
         advice=(
@@ -76,15 +98,18 @@ TRANSFORMERS = (
         advice="Trainer: set `control.should_log` on every process, or on none.",
     ),
     Advice(
-        mismatch="ran_out",
-        advice="Trainer: set `control.should_training_stop` on every process, or give `max_steps`.",
+        needs="fewer_batches",
+        advice=(
+            "Trainer: if a callback sets `control.should_training_stop`, set it on every process. If a process's data "
+            "ends sooner, give a `max_steps` that all can reach."
+        ),
     ),
 )
 
 ACCELERATE = (
     Advice(
         functions=("save_state",),
-        advice="Accelerate: call `save_state` on every process, not under `is_main_process`.",
+        advice="Accelerate: call `save_state` on every process; it knows which of them write.",
     ),
     Advice(
         functions=("main_process_first", "local_main_process_first"),
@@ -96,19 +121,24 @@ ACCELERATE = (
     ),
     Advice(
         functions=("gather", "gather_object", "reduce", "pad_across_processes"),
+        needs="rank_test",
         advice="Accelerate: gather on every process, and keep only the printing under `is_main_process`.",
     ),
     Advice(
         functions=("synchronize_rng_states",),
-        mismatch="added",
+        needs="called_alone",
         advice=(
             "Accelerate: a prepared loader must be read on every process. For one alone, use a loader that is not "
             "prepared."
         ),
     ),
     Advice(
-        mismatch="ran_out",
-        advice="Accelerate: use `join_uneven_inputs`, or `set_trigger` and `check_trigger` to stop.",
+        needs="fewer_batches",
+        advice="Accelerate: under DDP, `join_uneven_inputs` lets the processes train on unequal numbers of batches.",
+    ),
+    Advice(
+        needs="broke_out",
+        advice="Accelerate: `set_trigger` and `check_trigger` let all processes leave the loop together.",
     ),
 )
 
@@ -136,6 +166,7 @@ DEEPSPEED = (
     ),
     Advice(
         functions=("fetch_sub_module",),
+        needs=None,
         doing="ZeRO-3 gathers each module's weights from all ranks before it runs",
         advice=(
             "ZeRO-3: every rank must run the same modules equally often, in a decoding loop too. Feed a dummy input, "
@@ -147,7 +178,7 @@ DEEPSPEED = (
         doing="DeepSpeed reduces the gradients",
         advice=(
             "DeepSpeed: every rank must call `backward` and `step` equally often. To drop a batch on one rank, give "
-            "it a loss of zero."
+            "it a loss of zero, which still counts in the mean of the gradients."
         ),
     ),
 )
@@ -161,6 +192,7 @@ TORCH = (
     ),
     Advice(
         path="distributed/pipelining/",
+        needs=None,
         doing="the schedule passes each microbatch from stage to stage",
         advice=(
             "Pipelining: give every stage the same schedule and `n_microbatches`, and call `step` on all of them "
@@ -191,18 +223,19 @@ TORCH = (
     ),
     Advice(
         functions=("unshard", "_unshard"),
-        mismatch="added",
+        needs="rank_test",
         doing="FSDP gathers each module's weights from all ranks before it runs",
         advice="FSDP: a forward pass gathers the weights, so every rank must evaluate.",
     ),
     Advice(
         functions=("unshard", "_unshard"),
+        needs=None,
         doing="FSDP gathers each module's weights from all ranks before it runs",
         advice="FSDP: every rank must run every sharded module. Feed a dummy input, weighted by zero.",
     ),
     Advice(
         functions=("_sync_buffers", "_sync_params"),
-        mismatch="added",
+        needs="called_alone",
         advice="DDP's forward broadcasts buffers: on one rank alone, call `model.module`.",
     ),
 )

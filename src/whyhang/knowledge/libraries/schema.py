@@ -66,6 +66,17 @@ class Precedence(enum.IntEnum):
     USUAL = enum.auto()
 
 
+Premise = Literal["not_called", "called_alone", "rank_test", "fewer_batches", "broke_out"]
+"""What the ranks must be seen to have done for a piece of advice to apply, whichever of them is at fault.
+
+- `not_called`: some rank did not call the function there.
+- `called_alone`: as `not_called`, and the call is a new one for that rank, or lies under a test of the rank.
+- `rank_test`: as `not_called`, and a test of the rank led the others to the call.
+- `fewer_batches`: some rank has read fewer batches, and has left the loop.
+- `broke_out`: some rank has left the loop by a `break`.
+"""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Advice:
     """The fix, in a library's own terms, for a call of its that only some ranks make."""
@@ -75,8 +86,12 @@ class Advice:
     """The library's functions, of which one is on the stack of that call. With none, any will do."""
     path: str = ""
     """A part of the path of that function's file."""
-    mismatch: Literal["added", "ran_out"] | None = None
-    """The only kind of mismatch that the advice is for, if it is not for all."""
+    needs: Premise | None = "not_called"
+    """None is for a function that ranks must call equally often, and in which they may all be."""
+    others_in: tuple[str, ...] = ()
+    """Functions of which the other ranks must be in one, if the advice is only for that."""
+    runs_on_rank_zero: bool = False
+    """Whether the library runs these functions on rank 0 alone, though no line on their stack tests the rank."""
     doing: str = ""
     """What the library does inside the user's call, as a clause."""
     precedence: Precedence = Precedence.USUAL

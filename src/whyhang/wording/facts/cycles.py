@@ -17,7 +17,18 @@ WORDS = {
             "{% elif call %}{{ call.with_peer }}{% endif %}"
         )
     ),
-    "one_order": Words(next_steps=["Make all ranks enter these groups' collectives in one order."]),
+    "went_past": Words(summary="{{ ranks | capfirst }} went past that {{ call.op }} without making it."),
+    "one_order": Words(
+        next_steps=[
+            (
+                "Make all ranks enter these groups' collectives in one order. If their order is the same already, find "
+                "which of these calls a rank left out."
+            )
+        ]
+    ),
+    "match_transfers": Words(
+        next_steps=["Compare the order of these ranks' calls: each waits for one that its peer has not come to."]
+    ),
     "pair_transfers": Words(next_steps=[PAIR_TRANSFERS]),
     "one_queue": Words(
         evidence=(
@@ -33,14 +44,6 @@ WORDS = {
         ],
     ),
     "other_half": Words(next_steps=["Find why {{ ranks }} went on without its half of this {{ call.op }}."]),
-    "same_branch": Words(
-        next_steps=[
-            (
-                "Every member of the group must {% if branch %}get past {{ branch }} the same way."
-                "{% else %}make this call. Look for a condition that differs by rank.{% endif %}"
-            )
-        ]
-    ),
     "unequal_transfer": Words(
         summary='A send and its recv differ in size or type: {{ parts | join(", and ") }}.',
         next_steps=["Both sides must pass the same size and type. Pad to a fixed size, or send the shape first."],

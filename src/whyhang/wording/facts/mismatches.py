@@ -3,6 +3,9 @@
 from whyhang.knowledge.next_steps import GET_INSIDE, SAME_CALLS
 from whyhang.knowledge.words import Words
 
+_BRANCH_AT = "{{ branch }} at {{ at }}{% if library %} of {{ library }}{% endif %}"
+_SO_FAR = "{% if names %} so far{% endif %}"
+
 WORDS = {
     "size": Words(summary="{{ ranks | capfirst }} called {{ call }}, where {{ others }} called {{ other_call }}."),
     "differs": Words(
@@ -28,23 +31,18 @@ WORDS = {
     ),
     "ran_out": Words(
         summary=(
-            "{{ others | capfirst }} ran out of work and went on to {{ other_call.op | with_article }}, while "
-            '{{ ranks | with_verb("is", "are") }} still in the loop.'
+            "{{ others | capfirst }} left a loop and went on to {{ other_call.op | with_article }}, while "
+            '{{ ranks | with_verb("is", "are") }} still in it.'
         )
+    ),
+    "fewer_iterations": Words(
+        summary="{{ others | capfirst }} left a loop before {{ call.op | with_article }} that {{ ranks }} called."
     ),
     "more_iterations": Words(
         summary=(
             "{{ ranks | capfirst }} went round a loop more often than before, and called "
             "{{ call.op | with_article }} that {{ others }} did not."
         )
-    ),
-    "same_iterations": Words(
-        next_steps=[
-            (
-                "Every rank must go round this loop equally often. Agree on the count first, with an all_reduce of "
-                "its maximum."
-            )
-        ]
     ),
     "left_its_pattern": Words(
         summary=(
@@ -84,11 +82,93 @@ WORDS = {
             )
         ],
     ),
+    # Where the ranks part, and what they did there.
+    "parted": Words(
+        evidence=(
+            "Where the ranks part{% if library %}, in {{ library }}{% endif %}: {{ ranks }} went to {{ onward }}."
+        )
+    ),
+    "branch_at": Words(summary="{{ branch }} at {{ at }}"),
+    "inside_branches": Words(evidence='Only the call of {{ ranks }} is inside {{ parts | join(", and ") }}.'),
+    "iterations": Words(
+        summary=(
+            "The loop " + _BRANCH_AT + " had {{ number }} iteration{% if number != 1 %}s{% endif %} on {{ others }}, "
+            "and {{ total }}" + _SO_FAR + " on {{ ranks }}."
+        )
+    ),
+    "calls_in_loop": Words(
+        summary=(
+            "The loop " + _BRANCH_AT + " made this call {{ number }} time{% if number != 1 %}s{% endif %} on "
+            "{{ others }}, and {{ total }}" + _SO_FAR + " on {{ ranks }}."
+        )
+    ),
+    "batches": Words(
+        summary=(
+            "{{ others | capfirst }} has read {{ number }} batch{% if number != 1 %}es{% endif %} in all, and "
+            "{{ ranks }} has read {{ total }}."
+        )
+    ),
+    # Remedies. Each is for one premise, which `analysis/live/causes/remedies.py` has seen.
     "same_calls": Words(next_steps=[SAME_CALLS]),
+    "went_to": Words(summary="{{ ranks }} to {{ at }}"),
+    "compare_ways": Words(next_steps=['Find what sends {{ parts | join(", and ") }}. The evidence does not show it.']),
+    "why_left": Words(
+        next_steps=[
+            ("Find why the loop{% if at %} at {{ at }}{% endif %} has ended for {{ others }} and not for {{ ranks }}."),
+            "{% if not is_launched %}Under `whyhang run`, each rank's batches and iterations are counted.{% endif %}",
+        ]
+    ),
+    "same_type": Words(next_steps=["Every rank must pass the same type here. Find why they differ, or cast first."]),
     "same_size": Words(
         next_steps=[
-            "Every rank must pass the same size and type here. Pad to a common size, or exchange the sizes first."
+            (
+                "Every rank must pass the same size to {{ call.op | with_article }}, with the same thing at each "
+                "place. Find what makes this tensor's size differ by rank."
+            )
         ]
+    ),
+    "pad_and_trim": Words(
+        next_steps=[
+            (
+                "Every rank must pass the same size here. Exchange the sizes first, pad to the largest, and cut the "
+                "padding off the result."
+            )
+        ]
+    ),
+    "same_iterations": Words(
+        next_steps=[
+            (
+                "Every rank must go round this loop equally often. Have the ranks agree on its count, or on when it "
+                "ends, with an all_reduce."
+            )
+        ]
+    ),
+    "same_items": Words(
+        next_steps=[
+            (
+                "Every rank must go round this loop equally often: give it the same entries, in the same order, on "
+                "every rank. If a rank fills in one that it lacks, a mean over the ranks will count that value too."
+            )
+        ]
+    ),
+    "library_loop": Words(
+        next_steps=[
+            (
+                "Find what of yours decides what " + _BRANCH_AT + " runs over, and have it give the same entries on "
+                "every rank. If nothing of yours does, report this to that project."
+            )
+        ]
+    ),
+    "library_branch": Words(
+        next_steps=[
+            (
+                "The call is under " + _BRANCH_AT + ", which tests the rank. Keep collectives out of what that runs, "
+                "or report this to that project."
+            )
+        ]
+    ),
+    "other_branches": Words(
+        next_steps=['If the ranks agree on that, look at {{ parts | join(", and ") }}, on the way to the same call.']
     ),
     "leave_together": Words(
         next_steps=[
@@ -101,11 +181,12 @@ WORDS = {
     "same_batches": Words(
         next_steps=[
             (
-                "Give every rank the same number of batches (pad or drop the rest), agree on when to stop with an "
-                "all_reduce of a flag, or wrap the loop in DDP's `model.join()`."
+                "Give every rank the same number of batches, or agree on when to stop with an all_reduce of a flag. "
+                "Both change the data that is seen: padding repeats samples, and stopping early leaves some out."
             )
         ]
     ),
+    "ddp_join": Words(next_steps=["To train on every sample once, wrap the loop in DDP's `model.join()`."]),
     "later_break": Words(
         next_steps=[
             (
@@ -117,16 +198,16 @@ WORDS = {
     "handler_jumps": Words(
         next_steps=[
             (
-                "An error caught at line {{ branch.line }} jumps over this call. Let it end the job, or have all "
-                "ranks agree to skip the step with an all_reduce of a flag."
+                "An error that is caught at line {{ branch.line }} would jump over this call. If there was one, let it "
+                "end the job, or have all ranks agree to skip the step with an all_reduce of a flag."
             )
         ]
     ),
     "branch_jumps": Words(
         next_steps=[
             (
-                "Every rank must make this call, and {{ branch }} at line {{ branch.line }} jumps over it. Let all "
-                "ranks agree on that condition first."
+                "Every rank must make this call, and {{ branch }} at line {{ branch.line }} jumps over it. Have a rank "
+                "with nothing to add make the call all the same, or let all ranks agree on that condition first."
             )
         ]
     ),

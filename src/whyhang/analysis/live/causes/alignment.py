@@ -31,6 +31,8 @@ class Side:
     call: Call
     before: Sequence[Call] = ()
     """The calls that one of these ranks had made until then, oldest first."""
+    after: Sequence[Call] = ()
+    """The calls that it has made since."""
     surplus: int = 0
     """How many more calls than the other side it made there, as shown by its lagging that far behind afterwards."""
 
@@ -108,7 +110,9 @@ def _sides_at(shift: _Shift, variants: list[_Variant], shifted: _Variant) -> lis
     for variant in variants:
         call = variant.calls[shift.start]
         key = variant.tokens[shift.start] if shift.surplus else signature(call)
-        side = sides.setdefault(key, Side([], call, before=variant.calls[: shift.start]))
+        if key not in sides:
+            sides[key] = Side([], call, before=variant.calls[: shift.start], after=variant.calls[shift.start + 1 :])
+        side = sides[key]
         side.ranks += variant.ranks
         if variant is variants[0]:
             side.surplus = max(shift.surplus, 0)

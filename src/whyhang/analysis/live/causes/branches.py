@@ -1,6 +1,6 @@
 """What the source around two different calls says about why ranks took different ways."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from whyhang.knowledge.stacks import name_of, own_code
@@ -74,7 +74,9 @@ def guard_of(job: Job, stack: Stack, other: Stack) -> Guard | None:
     return guards[0] if guards else None
 
 
-def guards_of(job: Job, stack: Stack, other: Stack, *, by_settings: bool = False) -> list[Guard]:
+def guards_of(
+    job: Job, stack: Stack, other: Stack, *, by_settings: bool = False, ignores: Callable[[Guard], bool] | None = None
+) -> list[Guard]:
     """Return the branches that can let `stack` make its call and not `other`. One that tests the rank comes first.
 
     A test of the settings alone counts only with `by_settings`, and where no other branch can be the one.
@@ -83,6 +85,8 @@ def guards_of(job: Job, stack: Stack, other: Stack, *, by_settings: bool = False
     of_data = []
     of_settings = []
     for guard in _branches_between(job, stack, other):
+        if ignores and ignores(guard):
+            continue
         around = job.source(guard.frame).blocks
         if guard.about_rank:
             of_rank.append(guard)
@@ -186,7 +190,7 @@ def loop_left(job: Job, stack: Stack, other: Stack, *, previous: Stack | None = 
     """
     around_previous = {(frame.file, block) for frame in own_code(previous or ()) for block in loops_around(job, frame)}
     for frame, beside in own_part(stack, other):
-        if _is_an_expression(frame):
+        if is_an_expression(frame):
             continue  # The loops around its line belong to the frame that made it.
         for loop in reversed(loops_around(job, frame)):
             if loop in job.source(beside).blocks:
@@ -196,7 +200,7 @@ def loop_left(job: Job, stack: Stack, other: Stack, *, previous: Stack | None = 
     return None
 
 
-def _is_an_expression(frame: Frame) -> bool:
+def is_an_expression(frame: Frame) -> bool:
     """Whether a frame is a lambda's, a generator expression's or, before Python 3.12, a comprehension's."""
     name = name_of(frame)
     return name.startswith("<") and name != "<module>"

@@ -16,9 +16,10 @@ from whyhang.analysis.live.causes.candidates import (
     is_on_device,
     waiting,
 )
-from whyhang.analysis.live.causes.cycles import MAX_COMPARED, Cycle, Outlier, accuse, as_mismatch, queue_of
+from whyhang.analysis.live.causes.cycles import MAX_COMPARED, Cycle, Outlier, accuse, as_mismatch, parting_of, queue_of
 from whyhang.analysis.live.causes.habits import token
 from whyhang.analysis.live.causes.overtaking import is_ahead, outlier_of_overtaken
+from whyhang.analysis.live.causes.remedies import for_a_loop
 from whyhang.analysis.live.graph import Node, Operation
 from whyhang.analysis.live.states import JobView, ranks_of, signature
 from whyhang.knowledge.frameworks import framework_call
@@ -36,8 +37,9 @@ def missed_usual_call_on_gpu(cycle: Cycle) -> Candidate | None:
         alike = [other for other, theirs in cycle.missed_calls.items() if theirs == missed]
         suspects = ranks_of(alike)
         call = missed.expected
+        rest = [other for other in cycle.members if other not in alike]
         summary = Fact("left_its_pattern", suspects, call=call)
-        candidate = as_mismatch(cycle, summary, suspects=suspects, made_at=call.stack, lacking=alike[0], stuck=alike[0])
+        candidate = as_mismatch(cycle, summary, suspects=suspects, makers=rest, lacking=alike, stuck=alike[0])
         return candidate._replace(cause="group_cycle") if call.op in TRANSFERS else candidate
     return None
 
@@ -124,8 +126,8 @@ def _skipped_or_added(cycle: Cycle, operation: Operation, ahead: list[Node]) -> 
         cycle,
         Fact(kind, makers, lacking, call=call, group=operation.group),
         suspects=suspects,
-        made_at=stack_of(operation.waiters[0]),
-        lacking=ahead[0],
+        makers=operation.waiters,
+        lacking=ahead,
         stuck=first_of_ranks([*ahead, *operation.waiters], suspects, default=ahead[0]),
     )
 
@@ -153,12 +155,14 @@ def _if_past_the_loop(cycle: Cycle, past: Node) -> Candidate | None:
 
     suspects = ranks_of([past])
     summary = Fact("ran_out", ranks_of(rest), suspects, other_call=past.position.call)
-    remedy = Fact("leave_together", block=guards[0].block) if guards else Fact("same_batches")
+    loop = loops.pop()
+    call = rest[0].position.call if rest[0].position else past.position.call
+    parting = parting_of(cycle.job, call, rest, [past])
     return Candidate(
         cause="uneven_work",
-        facts=[summary, remedy, *waiting(cycle.root_cause.waiters)],
+        facts=[summary, *waiting(cycle.root_cause.waiters), *for_a_loop(parting, loop)],
         suspects=suspects,
-        went_wrong_at=loops.pop(),
+        went_wrong_at=loop,
         stuck_at=call_site(past),
     )
 
@@ -275,7 +279,7 @@ def framework_call_on_some_ranks(cycle: Cycle) -> Candidate | None:
     within = []
     outside = []
     for node in on_hosts:
-        if not framework_call(stack_of(node), ""):
+        if not framework_call(stack_of(node)):
             outside.append(node)
         elif _is_in_a_transfer(node):
             within.append(node)

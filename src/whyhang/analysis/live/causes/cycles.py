@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from whyhang.analysis.live.causes.branches import Guard, guard_of
+from whyhang.analysis.live.causes import remedies
 from whyhang.analysis.live.causes.candidates import (
     MAX_GROUPS,
     Candidate,
@@ -14,12 +14,15 @@ from whyhang.analysis.live.causes.candidates import (
     waiting,
 )
 from whyhang.analysis.live.causes.habits import MissedCall, missed_call_of, token
+from whyhang.analysis.live.causes.parting import Way
+from whyhang.analysis.live.causes.remedies import Parting
 from whyhang.analysis.live.causes.streams import in_transfer
 from whyhang.analysis.live.graph import Node, Operation, RootCause
 from whyhang.analysis.live.states import JobView, ranks_of
 from whyhang.knowledge.frameworks import framework_call
 from whyhang.knowledge.stacks import own_frame, place_of, stack_of
-from whyhang.model import Fact, Frame, Kind, Pending, Stack
+from whyhang.model import Call, Fact, Frame, Kind, Pending
+from whyhang.model.history import unpack_calls
 from whyhang.model.states import TRANSFERS
 
 MAX_COMPARED = 8
@@ -104,6 +107,8 @@ class Outlier(NamedTuple):
     """The operation that some ranks made and the others did not."""
     at: Frame | None = None
     """The line that went wrong, if the rule knows better than the branch around that operation."""
+    is_past: bool = False
+    """Whether the suspects are seen to be further on than that operation, so that they will not make it later."""
 
 
 def _operations_awaited_by(operation: Node) -> list[Node]:
@@ -122,17 +127,25 @@ def accuse(cycle: Cycle, outlier: Outlier) -> Candidate:
     if outlier.passed_over and outlier.at and not cycle.has_transfers:
         return _one_sided(cycle, outlier, suspect)
 
-    guard = _guard_of_passed_over(cycle, outlier, suspect)
+    parting = _parting_at_passed_over(cycle, outlier, suspect)
+    guard = parting.guard if parting else None
     went_wrong_at = None
     if outlier.passed_over:
-        went_wrong_at = outlier.at or (guard.frame if guard else call_site(outlier.passed_over.waiters[0]))
+        went_wrong_at = outlier.at or call_site(outlier.passed_over.waiters[0])
+    if guard and parting and parting.branch and not outlier.at:
+        went_wrong_at = guard.frame
 
-    facts = [_cycle_fact(cycle), *waiting(cycle.root_cause.waiters)]
-    in_framework = _stack_in_a_framework([suspect, *cycle.inside[:MAX_GROUPS]])
-    if guard or not in_framework:  # The user does not write a framework's transfers.
-        facts.append(_remedy(cycle, outlier, guard))
-    if in_framework:
-        facts.append(Fact("framework", stack=in_framework, names=[""]))
+    facts = [_cycle_fact(cycle)]
+    if parting and outlier.is_past:
+        facts.append(Fact("went_past", parting.others, call=parting.way.since[0]))
+    facts += waiting(cycle.root_cause.waiters)
+    is_left_out = parting is not None and (outlier.is_past or guard is not None or cycle.has_transfers)
+    if fact := _held_back_by_one_queue(cycle.inside[:MAX_COMPARED]):
+        facts.append(fact)
+    elif parting and is_left_out:
+        facts += remedies.for_a_call(parting, is_new=False)
+    else:
+        facts += _remedies(cycle, outlier, suspect)
 
     is_guessed = not cycle.root_cause.proven and any(_is_guessed(cycle.job, node) for node in cycle.core)
     return Candidate(
@@ -141,19 +154,53 @@ def accuse(cycle: Cycle, outlier: Outlier) -> Candidate:
         suspects=outlier.suspects,
         went_wrong_at=went_wrong_at,
         stuck_at=call_site(suspect),
+        in_library=remedies.place_in_a_library(parting) if parting and is_left_out else None,
+        branch=parting.branch if parting and not outlier.at else None,
         basis="inferred" if is_guessed else "observed",
     )
 
 
-def _guard_of_passed_over(cycle: Cycle, outlier: Outlier, suspect: Node) -> Guard | None:
-    """Return the branch that let some ranks make the collective that others passed over."""
+def parting_of(job: JobView, made: Call, makers: Sequence[Node], lacking: Sequence[Node]) -> Parting:
+    """Return the way to a call that the threads `makers` wait in, and that those in `lacking` did not make."""
+    maker = makers[0]
+    waits_in_it = maker.position is not None and token(maker.position.call) == token(made)
+    before = _calls_before(maker) if waits_in_it else []
+    seq = maker.position.pending.seq if maker.position and maker.position.pending else None
+    way = Way(
+        job,
+        stack_of(maker) if waits_in_it else made.stack,
+        stack_of(lacking[0]),
+        before=before,
+        since=(made,),
+        is_from_the_start=seq == len(before) + 1,
+    )
+    by_rank = [guard for guard in way.library_guards if guard.about_rank]
+    return Parting(way, ranks_of(makers), ranks_of(lacking), way.guards() or by_rank)
+
+
+def _calls_before(node: Node) -> list[Call]:
+    """Return the collectives that a thread's group had before the one that it waits in."""
+    history = history_of(node)
+    pending = node.position.pending if node.position else None
+    log = history.group(pending.group) if history and pending else None
+    if history is None or pending is None or log is None or pending.seq is None or log.issued is None:
+        return []
+    recent = unpack_calls(log.recent)
+    end = len(recent) - (log.issued - pending.seq) - 1
+    return [history.calls[index] for index in recent[: max(end, 0)]]
+
+
+def _parting_at_passed_over(cycle: Cycle, outlier: Outlier, suspect: Node) -> Parting | None:
+    """Return the way to the collective that some ranks made and others passed over."""
     operation = outlier.passed_over
     if operation is None or operation.op in TRANSFERS:
         return None
-    lacking = suspect
-    if outlier.at:
-        lacking = next((node for node in cycle.inside if node not in operation.waiters), suspect)
-    return guard_of(cycle.job, stack_of(operation.waiters[0]), stack_of(lacking))
+    lacking = [suspect]
+    if suspect in operation.waiters:
+        lacking = [node for node in cycle.inside if node not in operation.waiters] or lacking
+    else:
+        lacking += [node for node in cycle.inside if node.rank in outlier.suspects and node is not suspect]
+    return parting_of(cycle.job, operation.position.call, operation.waiters, lacking)
 
 
 def _cycle_fact(cycle: Cycle) -> Fact:
@@ -169,23 +216,27 @@ def _link(node: Node) -> Fact:
     return fact if operation.op in TRANSFERS else fact._replace(group=operation.group)
 
 
-def _stack_in_a_framework(nodes: Sequence[Node]) -> Stack | None:
-    """Return the first stack whose call is made by a framework that we have advice for."""
-    for node in nodes:
-        if framework_call(stack_of(node), ""):
-            return stack_of(node)
-    return None
+def _remedies(cycle: Cycle, outlier: Outlier, suspect: Node) -> list[Fact]:
+    """Return what to try where no collective is seen to have been left out."""
+    nodes = list(dict.fromkeys([suspect, *cycle.inside[:MAX_GROUPS]]))
+    in_framework = next((node for node in nodes if framework_call(stack_of(node))), None)
+    first = in_framework or suspect
+    other = next((node for node in nodes if stack_of(node) != stack_of(first)), None)
+    way = Way(cycle.job, stack_of(first), stack_of(other) if other else ())
+    parting = Parting(way, ranks_of([first]), ranks_of([other]) if other else ())
+    seen = remedies.where_they_part(parting)
 
-
-def _remedy(cycle: Cycle, outlier: Outlier, guard: Guard | None) -> Fact:
-    if fact := _held_back_by_one_queue(cycle.inside[:MAX_COMPARED]):
-        return fact
+    # The user does not write a framework's transfers, and does not choose the order of its groups.
+    is_alone = outlier.passed_over is not None and first in outlier.passed_over.waiters
+    if advice := remedies.framework_advice(parting, {"not_called"} if is_alone else set()):
+        return [*seen, *advice]
     passed_over = outlier.passed_over
     if passed_over and passed_over.op in TRANSFERS:
-        return Fact("other_half", outlier.suspects, call=passed_over.position.call)
-    if passed_over and (guard or cycle.has_transfers):
-        return Fact("same_branch", block=guard.block if guard else None)
-    return Fact("pair_transfers" if cycle.has_transfers else "one_order")
+        return [*seen, Fact("other_half", outlier.suspects, call=passed_over.position.call)]
+    if not cycle.has_transfers:
+        return [*seen, Fact("one_order")]
+    ops = {operation.op for operation in cycle.operations}
+    return [*seen, Fact("pair_transfers" if len(ops) == 1 else "match_transfers")]
 
 
 def _held_back_by_one_queue(inside: list[Node]) -> Fact | None:
@@ -233,29 +284,33 @@ def _one_sided(cycle: Cycle, outlier: Outlier, suspect: Node) -> Candidate:
         group=operation.group,
         call=operation.position.call,
     )
-    candidate = as_mismatch(
-        cycle, summary, suspects=outlier.suspects, made_at=stack_of(makers[0]), lacking=lacking[0], stuck=suspect
-    )
+    candidate = as_mismatch(cycle, summary, suspects=outlier.suspects, makers=makers, lacking=lacking, stuck=suspect)
     return candidate._replace(went_wrong_at=outlier.at, stuck_at=call_site(suspect))
 
 
 def as_mismatch(
-    cycle: Cycle, summary: Fact, *, suspects: Sequence[int], made_at: Stack, lacking: Node, stuck: Node
+    cycle: Cycle,
+    summary: Fact,
+    *,
+    suspects: Sequence[int],
+    makers: Sequence[Node],
+    lacking: Sequence[Node],
+    stuck: Node,
 ) -> Candidate:
-    """Describe a cycle as a mismatch: `lacking` did not make the call whose stack is `made_at`."""
-    guard = guard_of(cycle.job, made_at, stack_of(lacking))
-    branch = guard.block if guard else None
+    """Describe a cycle as a mismatch: `lacking` did not make the summary's call, and `makers` did."""
+    assert summary.call
+    parting = parting_of(cycle.job, summary.call, makers, lacking)
     facts = [
         summary,
         *waiting(cycle.root_cause.waiters),
-        Fact("same_branch", block=branch),
-        Fact("framework", stack=made_at, names=[summary.kind]),
+        *remedies.for_a_call(parting, is_new=summary.kind == "added"),
     ]
     return Candidate(
         cause="collective_mismatch",
         facts=facts,
         suspects=suspects,
-        went_wrong_at=guard.frame if guard else own_frame(made_at),
+        went_wrong_at=parting.guard.frame if parting.guard and parting.branch else own_frame(parting.way.stack),
         stuck_at=place_of(stuck.stack or stack_of(stuck)),
-        branch=branch,
+        in_library=remedies.place_in_a_library(parting),
+        branch=parting.branch,
     )

@@ -4,17 +4,19 @@ import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from whyhang.analysis.live.causes import remedies
 from whyhang.analysis.live.causes.alignment import Divergence, Side, first_divergence
-from whyhang.analysis.live.causes.branches import Guard, later_break
+from whyhang.analysis.live.causes.branches import Guard
 from whyhang.analysis.live.causes.candidates import MAX_GROUPS, Candidate, first_of_ranks, is_unplaced, waiting
-from whyhang.analysis.live.causes.sides import TwoSides, stack_of_side
+from whyhang.analysis.live.causes.parting import Way
+from whyhang.analysis.live.causes.remedies import Parting, is_the_users
+from whyhang.analysis.live.causes.sides import TwoSides, has_made_it_before
 from whyhang.analysis.live.graph import Node, Operation, RootCause
 from whyhang.analysis.live.states import JobView
-from whyhang.knowledge.frameworks import framework_call
-from whyhang.knowledge.stacks import in_backward, place_of, stack_of
+from whyhang.knowledge.stacks import own_frame, place_of, stack_of
 from whyhang.model import Basis, CollectiveId, Fact, Frame
 
-How = Literal["skipped", "added", "ran_out", "more_iterations", "size", "differs"]
+How = Literal["skipped", "added", "ran_out", "more_iterations", "fewer_iterations", "size", "differs"]
 """The ways in which two sides can differ. Each is also the kind of the fact that says so."""
 
 
@@ -61,7 +63,8 @@ class Mismatch:
     def two_sides(self) -> TwoSides:
         """The two largest sides of the divergence."""
         many, few = self.divergence.sides[:2]
-        return TwoSides(self.job, many=many, few=few, has_lines=not any(map(is_unplaced, self.waiters)))
+        has_lines = not any(map(is_unplaced, self.waiters))
+        return TwoSides(self.job, many=many, few=few, has_lines=has_lines, seq=self.divergence.seq)
 
 
 class Difference(NamedTuple):
@@ -98,11 +101,14 @@ def describe(mismatch: Mismatch, difference: Difference) -> Candidate:
         first_differing = CollectiveId(blocked.group or "", divergence.seq)
         wrongly_paired = (blocked.seq or 0) - divergence.seq
 
-    facts = [_summary(difference, wrongly_paired), *_remedies(mismatch.job, difference)]
+    parting = _parting(mismatch.two_sides, difference)
+    facts = [_summary(difference, wrongly_paired)]
     if blocked and wrongly_paired:
         facts += _calls_at(divergence, group=blocked.group or "")
-        facts.append(Fact("paired_wrongly", number=wrongly_paired))
     facts += waiting(mismatch.root_cause.waiters)
+    facts += _remedies(mismatch.two_sides, difference, parting)
+    if blocked and wrongly_paired:
+        facts.append(Fact("paired_wrongly", number=wrongly_paired))
     if divergence.wrapped:
         facts.append(Fact("history_wrapped"))
 
@@ -112,10 +118,11 @@ def describe(mismatch: Mismatch, difference: Difference) -> Candidate:
         cause="uneven_work" if difference.how == "ran_out" else "collective_mismatch",
         facts=facts,
         suspects=suspects,
-        went_wrong_at=difference.at,
+        went_wrong_at=_went_wrong_at(difference, parting),
+        in_library=None if difference.how == "ran_out" else remedies.place_in_a_library(parting),
         stuck_at=place_of(stuck.stack or stack_of(stuck)),
         basis=_basis(mismatch, difference),
-        branch=difference.guard.block if difference.guard else None,
+        branch=parting.branch,
         divergence=first_differing,
         rule=difference.rule,
     )
@@ -161,43 +168,43 @@ def _calls_at(divergence: Divergence, group: str) -> list[Fact]:
     ]
 
 
-def _remedies(job: JobView, difference: Difference) -> list[Fact]:
-    stack = stack_of_side(job, difference.extra)
-    framework = framework_call(stack, difference.how)
-    framework_chose_the_size = difference.how == "size" and framework is not None and bool(framework.doing)
-    facts = []
-    if not framework_chose_the_size:
-        facts.append(_remedy(difference))
-    guard = difference.guard
-    if difference.how == "ran_out" and not (guard and guard.block.breaks):
-        facts += later_break(job, stack, difference.at)
-    facts.append(Fact("framework", stack=stack, names=[difference.how]))
-    return facts
+def _parting(sides: TwoSides, difference: Difference) -> Parting:
+    """Return the way to the call that one side lacks. Of two different calls, that is the one which comes first."""
+    side = difference.extra
+    if not sides.has_lines:
+        return Parting(Way(sides.job, (), ()), side.ranks, difference.lacking.ranks)
+    guards = difference.possible_guards or ([difference.guard] if difference.guard else [])
+    others_way = sides.ways[difference.lacking]
+    if difference.how == "differs" and not guards and (others_way.was_passed_over or others_way.entered_loop):
+        side = difference.lacking
+        guards = sides.possible_guards[side]
+    return Parting(sides.ways[side], side.ranks, sides.other(side).ranks, guards)
 
 
-def _remedy(difference: Difference) -> Fact:
-    guard = difference.guard
-    if difference.how == "size":
-        return Fact("same_size")
-    if difference.how == "more_iterations":
-        return Fact("same_iterations")
-    if difference.how == "ran_out":
-        if guard and guard.block.breaks:
-            return Fact("leave_together", block=guard.block)
-        return Fact("same_batches")
-    if guard:
-        return _remedy_for_branch(guard, difference.possible_guards)
-    if difference.how == "skipped" and difference.culprit and in_backward(difference.extra.call.stack):
-        return Fact("every_backward")
-    return Fact("same_calls")
+def _went_wrong_at(difference: Difference, parting: Parting) -> Frame | None:
+    """Return the user's line that went wrong. Where the ranks part in a library, that is the line which calls it."""
+    if difference.how in ("size", "ran_out"):
+        return difference.at
+    stack = parting.way.stack
+    at = difference.at
+    if parting.loop_count:
+        at = parting.loop_count.loop.head
+    elif parting.guard and difference.guard is None:
+        at = parting.guard.frame
+    is_in_a_library = at is not None and at.file in {frame.file for frame in stack} and not is_the_users(at, stack)
+    return own_frame(stack) if is_in_a_library else at
 
 
-def _remedy_for_branch(guard: Guard, possible_guards: Sequence[Guard]) -> Fact:
-    if not guard.jumps:
-        return Fact("branch_encloses", block=guard.block)
-    jump_lines = sorted(other.block.line for other in possible_guards if other.jumps)
-    if len(jump_lines) > 1 and not guard.about_rank:
-        return Fact("some_branch_jumps", names=[str(line) for line in jump_lines])
-    if guard.block.kind in ("try", "except"):
-        return Fact("handler_jumps", block=guard.block)
-    return Fact("branch_jumps", block=guard.block)
+def _remedies(sides: TwoSides, difference: Difference, parting: Parting) -> list[Fact]:
+    how = difference.how
+    if how == "size":
+        advice = remedies.framework_advice(parting, set())
+        framework_chose_the_size = any(fact.names[0] for fact in advice)
+        if framework_chose_the_size:
+            return advice
+        return [remedies.for_sizes(difference.extra.call, difference.lacking.call), *advice]
+    if how in ("ran_out", "more_iterations", "fewer_iterations"):
+        return remedies.for_a_loop(parting, sides.left_loop.loop if sides.left_loop else None)
+    side = difference.extra if parting.ranks == difference.extra.ranks else difference.lacking
+    is_new = not has_made_it_before(side) if side.before else side is difference.culprit
+    return remedies.for_a_call(parting, is_new=is_new, is_left_out=how != "differs")

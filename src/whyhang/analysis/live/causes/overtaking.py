@@ -5,6 +5,7 @@ from whyhang.analysis.live.causes.branches import guard_of, head_of, in_same_fun
 from whyhang.analysis.live.causes.candidates import history_of
 from whyhang.analysis.live.causes.cycles import Outlier
 from whyhang.analysis.live.causes.habits import added_call
+from whyhang.analysis.live.causes.positions import are_in_two_arms
 from whyhang.analysis.live.graph import Node
 from whyhang.analysis.live.states import JobView, ranks_of
 from whyhang.knowledge.stacks import own_code, own_frame
@@ -29,7 +30,7 @@ def outlier_of_overtaken(job: JobView, node: Node) -> Outlier | None:
     if history_behind is None or history_ahead is None:
         return None
     if len(behind) > len(ahead):
-        return Outlier(ranks_of(ahead), operation)
+        return Outlier(ranks_of(ahead), operation, is_past=True)
 
     if added := added_call(history_behind, history_ahead):
         guard = guard_of(job, added.stack, ahead[0].stack)
@@ -37,7 +38,7 @@ def outlier_of_overtaken(job: JobView, node: Node) -> Outlier | None:
             return Outlier(ranks_of(ahead), operation, at=guard.head)
         return Outlier(ranks_of(behind), operation, at=own_frame(added.stack))
     used_to_make_it = site(operation.position.call) in map(site, history_ahead.calls)
-    return Outlier(ranks_of(ahead), operation) if used_to_make_it else None
+    return Outlier(ranks_of(ahead), operation, is_past=True) if used_to_make_it else None
 
 
 def is_ahead(job: JobView, one: Node, other: Node) -> bool | None:
@@ -59,7 +60,7 @@ def is_ahead(job: JobView, one: Node, other: Node) -> bool | None:
                 return my_iteration > their_iteration
         if mine == theirs:
             continue
-        if not job.source(theirs).text or _are_in_two_arms(job, mine, theirs):
+        if not job.source(theirs).text or are_in_two_arms(job, mine, theirs):
             return None
         return mine.line > theirs.line
     return None
@@ -67,11 +68,3 @@ def is_ahead(job: JobView, one: Node, other: Node) -> bool | None:
 
 def _iteration(node: Node, loop: Frame) -> int | None:
     return dict(node.thread.iterations).get(loop) if node.thread else None
-
-
-def _are_in_two_arms(job: JobView, one: Frame, other: Frame) -> bool:
-    """Whether two lines are in different arms of one `if`, so that neither comes after the other."""
-    for block in job.source(one).blocks:
-        if any(theirs.line == block.line and theirs.kind != block.kind for theirs in job.source(other).blocks):
-            return True
-    return False

@@ -40,7 +40,11 @@ def _side_that_changed_size(sides: TwoSides) -> Side | None:
 def one_iteration_too_many(sides: TwoSides) -> Difference | None:
     """Accuse the side that is still in a loop, after as many calls in it as the loop had each time before."""
     left = sides.left_loop
-    if left is None or left.loop is None or not is_one_iteration_too_many(sides.job, left.inside.before, left.loop):
+    if left is None or left.loop is None:
+        return None
+    count = sides.ways[left.inside].loop_count
+    had_its_usual_count = count is not None and count.fewer == count.usual
+    if not had_its_usual_count and not is_one_iteration_too_many(sides.job, left.inside.before, left.loop):
         return None
     return Difference("more_iterations", culprit=left.inside, extra=left.inside, lacking=left.past, at=left.loop)
 
@@ -56,11 +60,17 @@ def ran_out_of_work(sides: TwoSides) -> Difference | None:
     inside = left.inside
     past = left.past
     culprit = past if inside.before or len(past.ranks) <= len(inside.ranks) else inside
-    guard = (
-        break_before(sides.job, sides.stacks[inside], sides.stacks[past])
-        or sides.guard(inside)
-        or try_around(sides.job, sides.stacks[inside], left.loop)
+    way = sides.ways[inside]
+    guards = (
+        break_before(sides.job, sides.stacks[inside], sides.stacks[past]),
+        sides.guard(inside),
+        try_around(sides.job, sides.stacks[inside], left.loop),
     )
+    guard = next(
+        (guard for guard in guards if guard and (guard.block.kind == "try" or not way.was_taken_alike(guard))), None
+    )
+    if guard is None and way.has_left_an_inner_loop:
+        return Difference("fewer_iterations", culprit=culprit, extra=inside, lacking=past, at=left.loop)
     ran_out = Difference("ran_out", culprit=culprit, extra=inside, lacking=past, at=left.loop, guard=guard)
     if guard is None or left.had_fewer_batches:
         return ran_out
@@ -123,8 +133,7 @@ def unusual_call(sides: TwoSides) -> Difference | None:
 
 def call_under_rank_test(sides: TwoSides) -> Difference | None:
     """Accuse the side that a test of the rank led to a call which the other lacks."""
-    guard = sides.guard(sides.extra) if sides.extra else None
-    if guard is None or not guard.about_rank:
+    if sides.extra is None or not sides.is_led_by_its_rank(sides.extra):
         return None
     return _blame(sides, sides.extra)
 

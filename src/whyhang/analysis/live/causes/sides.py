@@ -6,11 +6,12 @@ import itertools
 from typing import NamedTuple
 
 from whyhang.analysis.live.causes.alignment import Side, site
-from whyhang.analysis.live.causes.branches import Guard, guards_of, loop_left, may_have_jumped, own_part
+from whyhang.analysis.live.causes.branches import Guard, loop_left, may_have_jumped, own_part
 from whyhang.analysis.live.causes.habits import HABIT
+from whyhang.analysis.live.causes.parting import Way
 from whyhang.analysis.live.states import JobView
 from whyhang.knowledge.python_frames import began_in_threading
-from whyhang.knowledge.stacks import in_trainer_log_save_eval, own_code, own_frame, with_origin
+from whyhang.knowledge.stacks import deciding_code, in_trainer_log_save_eval, own_code, own_frame, with_origin
 from whyhang.model import Frame, Stack, Thread
 
 
@@ -34,8 +35,10 @@ def stack_of_side(job: JobView, side: Side) -> Stack:
     stack = side.call.stack
     if process is None or process.trainer is None or own_frame(stack):
         return stack
-    if side.call.in_backward or not began_in_threading(stack):
+    if side.call.in_backward:
         return process.trainer.stack
+    if not began_in_threading(stack):
+        return stack if deciding_code(stack) else process.trainer.stack
     issuers = {pending.thread for pending in process.pending if pending.call.stack == stack}
     issuer = next((thread for thread in process.threads if thread.ident in issuers), None)
     return with_origin(stack, issuer)
@@ -57,13 +60,14 @@ def _habits(one: Side, other: Side) -> dict[Side, int]:
 class TwoSides:
     """Two sets of ranks that made different calls at one point. `many` has at least as many ranks as `few`."""
 
-    def __init__(self, job: JobView, *, many: Side, few: Side, has_lines: bool) -> None:
+    def __init__(self, job: JobView, *, many: Side, few: Side, has_lines: bool, seq: int | None = None) -> None:
         self.job = job
         self.many = many
         self.few = few
         self.both = (many, few)
         self.has_lines = has_lines
         """Whether the line of every call that a rank waits in is known."""
+        self._seq = seq
 
     def other(self, side: Side) -> Side:
         return self.few if side is self.many else self.many
@@ -80,6 +84,23 @@ class TwoSides:
     @functools.cached_property
     def stacks(self) -> dict[Side, Stack]:
         return {side: stack_of_side(self.job, side) for side in self.both}
+
+    @functools.cached_property
+    def ways(self) -> dict[Side, Way]:
+        """How each side came to its call, and the other did not."""
+        return {side: self._way_of(side) for side in self.both}
+
+    def _way_of(self, side: Side) -> Way:
+        other = self.other(side)
+        return Way(
+            self.job,
+            self.stacks[side],
+            self.stacks[other],
+            before=other.before,
+            since=(side.call, *side.after),
+            is_from_the_start=self._seq == len(other.before) + 1,
+            are_rivals=bool(side.call.stack and other.call.stack),
+        )
 
     @functools.cached_property
     def habits(self) -> dict[Side, int]:
@@ -103,6 +124,12 @@ class TwoSides:
         guards = self.possible_guards[side]
         return guards[0] if guards else None
 
+    def is_led_by_its_rank(self, side: Side) -> bool:
+        """Whether a test of the rank led a side to its call: one in the source, or one that a library is known for."""
+        guard = self.guard(side)
+        way = self.ways[side]
+        return bool(guard and guard.about_rank) or (side.ranks == [0] and way.rank_zero_frame is not None)
+
     def _find_guards(self, side: Side) -> list[Guard]:
         other = self.other(side)
         mine = self._trainer_in_its_call(side)
@@ -114,8 +141,9 @@ class TwoSides:
 
         their_stack = self.stacks[other]
         their_last = other.before[-1].stack if other.before else ()
-        guards = []
-        for guard in guards_of(self.job, self.stacks[side], their_stack, by_settings=by_settings):
+        way = self.ways[side]
+        guards = [guard for guard in way.library_guards if guard.about_rank]
+        for guard in way.guards(by_settings=by_settings):
             # A call inside a branch shows that the branch was taken. A jump has to be seen in the other side.
             if not guard.jumps or may_have_jumped(self.job, guard, stack=their_stack, last=their_last, threads=threads):
                 guards.append(guard)
@@ -142,13 +170,8 @@ class TwoSides:
         return side is self.unusual and only_other_is_guarded and has_made_it_before(side)
 
     def _extra_by_branch_or_habit(self) -> Side | None:
-        guarded = []
-        guarded_by_rank = []
-        for side in self.both:
-            if guard := self.guard(side):
-                guarded.append(side)
-                if guard.about_rank:
-                    guarded_by_rank.append(side)
+        guarded = [side for side in self.both if self.guard(side)]
+        guarded_by_rank = [side for side in self.both if self.is_led_by_its_rank(side)]
         if len(guarded_by_rank) == 1:
             return guarded_by_rank[0]
         if unusual := self.unusual:
@@ -161,9 +184,10 @@ class TwoSides:
 
     @functools.cached_property
     def left_loop(self) -> LeftLoop | None:
-        """The loop that one side has left, unless the histories show that a side only added or skipped some calls."""
-        if self.many.surplus or self.few.surplus:
-            return None
+        """The loop that one side has left, unless the histories show that a side only added or skipped other calls."""
+        for side in self.both:
+            if side.surplus:
+                return self._loop_left_by(self.other(side)) if self.ways[side].has_left_an_inner_loop else None
         return self._loop_left_by(self.few) or self._loop_left_by(self.many)
 
     def _loop_left_by(self, past: Side) -> LeftLoop | None:
@@ -172,6 +196,9 @@ class TwoSides:
         if inside.before and own_frame(inside.before[-1].stack):
             previous = inside.before[-1].stack
         loop = loop_left(self.job, self.stacks[inside], self.stacks[past], previous=previous)
+        way = self.ways[inside]
+        if loop is None and way.entered_loop and way.has_left_an_inner_loop:
+            loop = way.entered_loop.head  # It is a library's.
         had_fewer_batches = self._had_fewer_batches(past)
         if loop is None:
             in_one_call_of_the_users = not own_part(self.stacks[self.many], self.stacks[self.few])

@@ -1,0 +1,236 @@
+"""What to say of a call that only some ranks made. Each remedy is given only where its premise was seen."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from whyhang.analysis.live.causes.branches import Guard, in_same_function, later_break
+from whyhang.analysis.live.causes.parting import LoopCount, Way
+from whyhang.knowledge.frameworks import advice_for, is_made_by_ddp
+from whyhang.knowledge.libraries.schema import Premise
+from whyhang.knowledge.stacks import in_backward, own_code
+from whyhang.knowledge.syntax import counts_its_iterations, has_a_fixed_length
+from whyhang.model import Block, Call, Fact, Frame, Job, Stack
+
+_MAX_BRANCHES = 3
+"""How many branches one sentence lists."""
+_VISIBLE_FRAMES = 3
+"""The user's innermost frames, which the description of any call shows, so that a parting there needs no line."""
+_LAST_CALLS = 8
+"""How many of a loop's last calls are taken to show all that it calls."""
+_PADDABLE = ("all_gather", "gather")
+"""The operations whose results keep each rank's part apart, so that padding can be cut off again."""
+
+
+class Parting(NamedTuple):
+    """Ranks that made a call, and the others, which did not make it there."""
+
+    way: Way
+    ranks: Sequence[int]
+    others: Sequence[int]
+    guards: Sequence[Guard] = ()
+    """The branches that can have made the difference, the likeliest first."""
+
+    @property
+    def guard(self) -> Guard | None:
+        return self.guards[0] if self.guards else None
+
+    @property
+    def branch(self) -> Block | None:
+        """The user's branch that made the difference."""
+        guard = self.guard
+        return guard.block if guard and is_the_users(guard.frame, self.way.stack) else None
+
+    @property
+    def loop_count(self) -> LoopCount | None:
+        """The counts of the loop that made the difference, if no branch did."""
+        return None if self.guards else self.way.loop_count
+
+    @property
+    def is_by_rank(self) -> bool:
+        """Whether a test of the rank led to the call."""
+        return any(guard.about_rank for guard in self.guards) or self.way.rank_zero_frame is not None
+
+    def fact(self, kind: str, *, at: Frame | None = None, block: Block | None = None) -> Fact:
+        return Fact(kind, self.ranks, self.others, at=at, block=block)
+
+
+# What was seen.
+
+
+def place_in_a_library(parting: Parting) -> Frame | None:
+    """Return the line at which the ranks part, if that may be a library's. A checkout looks like the user's code."""
+    way = parting.way
+    if parting.guard:
+        return parting.guard.frame
+    if parting.loop_count:
+        return parting.loop_count.loop.head
+    return way.rank_zero_frame or way.start or (way.fork.mine if way.fork else None)
+
+
+def where_they_part(parting: Parting) -> list[Fact]:
+    """Return the frames at which the two sides part, unless the descriptions of their calls show those anyway."""
+    way = parting.way
+    fork = way.fork
+    facts = []
+    if fork and not (_is_visible(fork.mine, way.stack) and _is_visible(fork.theirs, way.other)):
+        facts.append(Fact("parted", parting.ranks, at=fork.mine, stack=way.stack))
+        facts.append(Fact("parted", parting.others, at=fork.theirs, stack=way.other))
+    if way.library_guards and not parting.guards and not parting.loop_count:
+        branches = [Fact("branch_at", at=guard.head, block=guard.block) for guard in way.library_guards]
+        facts.append(Fact("inside_branches", parting.ranks, parts=branches[:_MAX_BRANCHES]))
+    return facts
+
+
+def is_the_users(frame: Frame, stack: Stack) -> bool:
+    """Whether a line is in one of the user's functions on a stack."""
+    return any(in_same_function(frame, own) for own in own_code(stack))
+
+
+def _is_visible(frame: Frame, stack: Stack) -> bool:
+    frames = own_code(stack)[:_VISIBLE_FRAMES]
+    return frame in frames[:1] or (frame in frames and frame.function != "<module>")
+
+
+def _counted(parting: Parting, count: LoopCount) -> Fact:
+    fact = parting.fact(
+        "iterations" if count.are_iterations else "calls_in_loop", at=count.loop.head, block=count.loop.block
+    )
+    return fact._replace(number=count.fewer, total=count.more, names=() if count.is_finished else ["unfinished"])
+
+
+def unequal_batches(job: Job, ranks: Sequence[int], others: Sequence[int]) -> Fact | None:
+    """Return the counts of batches, if `others` have read fewer, and not because `ranks` have read more loaders."""
+    if not ranks or not others or ranks[0] not in job.ranks or others[0] not in job.ranks:
+        return None
+    more = job.ranks[ranks[0]]
+    fewer = job.ranks[others[0]]
+    if more.batches is None or fewer.batches is None or fewer.batches >= more.batches:
+        return None
+    if (more.passes or 0) > (fewer.passes or 0):
+        return None
+    return Fact("batches", ranks[:1], others[:1], number=fewer.batches, total=more.batches)
+
+
+# What to try.
+
+
+def for_sizes(call: Call, other_call: Call) -> Fact:
+    """Return the remedy for one call that was made with two sizes or types."""
+    if call.shape == other_call.shape:
+        return Fact("same_type")
+    return Fact("pad_and_trim" if call.op in _PADDABLE else "same_size", call=call)
+
+
+def for_a_call(parting: Parting, *, is_new: bool, is_left_out: bool = True) -> list[Fact]:
+    """Return what was seen of a call that the other ranks lack, and the remedies that follow from it.
+
+    `is_new` says that they have never made it. Without `is_left_out`, they may only have made another call first.
+    """
+    way = parting.way
+    count = parting.loop_count
+    premises: set[Premise] = set()
+    is_missing = way.was_passed_over or (is_left_out and not way.is_still_to_come)
+    if parting.guard or (is_missing and not count):
+        premises.add("not_called")
+        if parting.is_by_rank:
+            premises.add("rank_test")
+        if parting.is_by_rank or is_new:
+            premises.add("called_alone")
+
+    remedies = []
+    if parting.guard:
+        remedies = _for_branches(parting.guards, way.stack)
+    elif count:
+        remedies = [_counted(parting, count), _for_a_count(parting, count)]
+    elif is_left_out and in_backward(way.stack) and _only_ddp_communicates(way.since[:1]):
+        remedies = [Fact("every_backward")]
+    remedies += framework_advice(parting, premises)
+    return [*where_they_part(parting), *(remedies or [_compare(parting)])]
+
+
+def _for_branches(guards: Sequence[Guard], stack: Stack) -> list[Fact]:
+    guard, *rest = guards
+    if not is_the_users(guard.frame, stack):
+        return [Fact("library_branch", at=guard.head, block=guard.block)]
+    jump_lines = sorted(other.block.line for other in guards if other.jumps)
+    if guard.jumps and len(jump_lines) > 1 and not guard.about_rank:
+        return [Fact("some_branch_jumps", names=[str(line) for line in jump_lines])]
+
+    if not guard.jumps:
+        facts = [Fact("branch_encloses", block=guard.block)]
+    elif guard.block.kind in ("try", "except"):
+        facts = [Fact("handler_jumps", block=guard.block)]
+    else:
+        facts = [Fact("branch_jumps", block=guard.block)]
+    if rest and not guard.about_rank:
+        branches = [Fact("branch_at", at=other.head, block=other.block) for other in rest]
+        facts.append(Fact("other_branches", parts=branches[:_MAX_BRANCHES]))
+    return facts
+
+
+def _for_a_count(parting: Parting, count: LoopCount) -> Fact:
+    loop = count.loop
+    if not is_the_users(loop.head, parting.way.stack):
+        return parting.fact("library_loop", at=loop.head, block=loop.block)
+    return Fact("same_iterations" if counts_its_iterations(loop.block) else "same_items", block=loop.block)
+
+
+def _compare(parting: Parting) -> Fact:
+    """Return the step that is left where nothing shows why the ranks differ."""
+    fork = parting.way.fork
+    if fork is None:
+        return Fact("same_calls")
+    ways = [Fact("went_to", parting.ranks, at=fork.mine), Fact("went_to", parting.others, at=fork.theirs)]
+    return Fact("compare_ways", parts=ways)
+
+
+def for_a_loop(parting: Parting, loop: Frame | None) -> list[Fact]:
+    """Return what was seen of a loop that the other ranks have left, and the remedies that follow from it."""
+    way = parting.way
+    job = way.job
+    count = way.loop_count
+    batches = None if way.has_left_an_inner_loop else unequal_batches(job, parting.ranks, parting.others)
+    seen = where_they_part(parting)
+    if batches:
+        seen.append(batches)
+    elif count:
+        seen.append(_counted(parting, count))
+
+    guard = parting.guard
+    breaks = later_break(job, way.stack, loop)
+    # A rank that leaves before the call has drawn that iteration's batch, as the others have.
+    if guard and guard.block.breaks and not batches:
+        return [*seen, Fact("leave_together", block=guard.block), *framework_advice(parting, {"broke_out"})]
+    if breaks and count and has_a_fixed_length(count.loop.block):
+        return [*seen, Fact("leave_together", block=breaks[0].block), *framework_advice(parting, {"broke_out"})]
+    if guard and guard.block.breaks:
+        breaks = [Fact("later_break", block=guard.block)]
+
+    advice = framework_advice(parting, {"fewer_batches"} if batches else set())
+    if batches or (count and count.trains):
+        remedies = [Fact("same_batches")]
+        if loop and not advice and _only_ddp_communicates([*way.before[-_LAST_CALLS:], *way.since[:1]]):
+            remedies.append(Fact("ddp_join"))
+    elif count:
+        remedies = [_for_a_count(parting, count)]
+    else:
+        remedies = [parting.fact("why_left", at=loop)]
+    return [*seen, *remedies, *breaks, *advice]
+
+
+def _only_ddp_communicates(calls: Sequence[Call]) -> bool:
+    return bool(calls) and all(map(is_made_by_ddp, calls))
+
+
+def framework_advice(parting: Parting, premises: set[Premise]) -> list[Fact]:
+    """Return the advice of the framework that makes the call, if what the ranks did is what it is for."""
+    way = parting.way
+    guard = parting.guard
+    advice = advice_for(
+        way.stack,
+        premises,
+        not_shared=way.called_from(guard.frame if guard else way.start),
+        other=way.other,
+        is_guarded=guard is not None,
+    )
+    return [Fact("framework", names=[advice.doing, advice.advice])] if advice else []
