@@ -25,7 +25,12 @@ from whyhang.wording.values import EVENT_FIELDS, CallValue, EventValues
 
 SOURCE = ROOT / "src" / "whyhang"
 FATES = typing.get_args(typing.get_type_hints(Error)["fate"])
-COMPUTED_KINDS = {"worker_died", "worker_timeout", *(f"error_{fate}" for fate in FATES)}
+COMPUTED_KINDS = {
+    "worker_died",
+    "worker_timeout",
+    *(f"error_{fate}" for fate in FATES),
+    *(f"also_{fate}" for fate in (*FATES, "gave_up")),
+}
 """The kinds of fact whose names the analysis may put together from parts."""
 
 

@@ -4,7 +4,7 @@ Stacks have their innermost frame first: `stack[:1]` is where the thread is, and
 """
 
 from whyhang.knowledge.packages import package_of
-from whyhang.knowledge.stacks import has, name_of, own_code
+from whyhang.knowledge.stacks import has, name_of
 from whyhang.model import Frame, Stack, Thread
 
 MAIN_THREAD_NAME = "MainThread"
@@ -51,6 +51,11 @@ def in_multiprocessing_lock(stack: Stack) -> bool:
     return has(stack, "multiprocessing/synchronize.py")
 
 
+def in_process_connection(stack: Stack) -> bool:
+    """Whether the thread is inside a pipe or a queue of `multiprocessing`."""
+    return has(stack, "multiprocessing/connection.py") or has(stack, "multiprocessing/queues.py")
+
+
 def in_queue_get(stack: Stack) -> bool:
     """Whether the thread is inside `get` of a queue of `multiprocessing` or `asyncio`."""
     return has(stack, "queues.py", "get")
@@ -66,9 +71,13 @@ def is_in_sleep(stack: Stack) -> bool:
     return any(name_of(frame) == "sleep" for frame in stack[:1])
 
 
-def in_finaliser(stack: Stack) -> bool:
-    """Whether the thread is inside a `__del__` of the user's."""
-    return any(name_of(frame) == "__del__" for frame in own_code(stack))
+def finalizer_in(stack: Stack) -> Frame | None:
+    """Return the frame of the `__del__`, or of the function given to `weakref.finalize`, that the thread is inside."""
+    for index, frame in enumerate(stack):
+        is_called_by_finalize = has(stack[index + 1 : index + 2], "weakref.py", "__call__")
+        if name_of(frame) == "__del__" or is_called_by_finalize:
+            return frame
+    return None
 
 
 def joins_spawned_processes(stack: Stack) -> bool:

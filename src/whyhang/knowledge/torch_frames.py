@@ -124,3 +124,14 @@ def is_in_cuda_call(stack: Stack) -> bool:
 def in_import_of_torch(stack: Stack) -> bool:
     """Whether the thread is inside `import torch`."""
     return has(stack, "torch/__init__.py", "<module>")
+
+
+def in_recomputation(stack: Stack) -> bool:
+    """Whether activation checkpointing is running a forward pass again. From torch 1.3 to 2.13.
+
+    The reentrant kind does so in its own `backward`, which then goes on to the block's backward pass.
+    """
+    for index, frame in enumerate(stack):
+        if has((frame,), "utils/checkpoint.py", "recompute_fn", "backward"):
+            return index > 0 and not has(stack[:index], "autograd/__init__.py", "backward")
+    return False

@@ -132,6 +132,8 @@ def _evidence(fact: Fact, conclusion: Conclusion) -> list[str]:
 
 
 def _next_steps(fact: Fact, conclusion: Conclusion) -> list[str]:
+    if fact.kind == "next_steps_of":
+        return [step for part in fact.parts for step in _next_steps(part, conclusion)]
     context = FactContext(fact, conclusion)
     return [render(template, context) for template in WORDS[fact.kind].next_steps]
 

@@ -174,6 +174,8 @@ class ErrorValue(Value):
     @property
     def thread(self) -> str | None:
         """The name of the thread that raised it, unless that is the main thread."""
+        if self._error is not None and self._error.from_a_worker:
+            return "a worker of its process pool"
         if self._error is None or self._error.thread == "MainThread":
             return None
         return self._error.thread

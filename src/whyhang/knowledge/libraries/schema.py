@@ -120,6 +120,8 @@ class Library:
     only_relays: bool = False
     """Whether it only carries out its caller's requests, so that a wait or an error inside it is the caller's."""
     launcher: Launcher | None = None
+    defers_to_a_launcher_if: str = ""
+    """The environment variable that keeps it from starting the other ranks itself."""
     helper_programs: tuple[str, ...] = ()
     """Regular expressions for the processes that it starts and that nothing of the job's waits for.
 

@@ -24,6 +24,7 @@ LIBRARIES = (
         name="Lightning",
         packages=("lightning", "pytorch_lightning", "lightning_fabric"),
         background_threads=(BackgroundThread(runs=_LIGHTNING_OBSERVER, rests_in=_LIGHTNING_OBSERVER),),
+        defers_to_a_launcher_if="LOCAL_RANK",  # `LightningEnvironment.creates_processes_externally`.
         advice=advice.LIGHTNING,
     ),
     Library(name="TorchMetrics", packages=("torchmetrics",), advice=advice.TORCHMETRICS),

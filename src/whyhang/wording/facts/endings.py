@@ -20,6 +20,20 @@ _WHO = (
     "{% else %}A process{% endif %}"
 )
 _GIVE_A_TIME_OUT = "Fix that error, and give the wait a time-out so that the next one is raised."
+_PASS_IT_ON = "Fix that error, and have its handler tell whoever waits for the result, or raise it again."
+_ALSO = "Also, {% if ranks %}{{ ranks }}{% else %}{{ who }}{% endif %}{% if total %} and {{ total }} more{% endif %}"
+
+
+def _also(outcome: str) -> Words:
+    """Return the words for an error that the finding is not about. `outcome` says what became of it."""
+    return Words(
+        evidence=(
+            _ALSO + " had {{ error.as_noun }}{% if at %} at {{ at }}{% endif %}"
+            "{% if error.thread %}, in {{ error.thread }}{% endif %}"
+            "{% if number > 1 %}, {{ number }} times{% endif %}. " + outcome
+        )
+    )
+
 
 WORDS = {
     "lines": Words(),
@@ -107,15 +121,13 @@ WORDS = {
     # Errors that were caught or parked.
     "had_error": Words(summary=_WHO + " {{ error.as_predicate }},"),
     "error_caught": Words(summary="and caught the error and went on without the others.", next_steps=[SKIP_TOGETHER]),
-    "error_parked": Words(
-        summary="and the error was stored and never raised, so others wait for what it cut short.",
-        next_steps=[_GIVE_A_TIME_OUT],
-    ),
-    "error_ended_thread": Words(
-        summary="and the error ended a thread that others wait for.", next_steps=[_GIVE_A_TIME_OUT]
-    ),
+    "worker_had_error": Words(summary="A task in the process pool of {{ who }} {{ error.as_predicate }},"),
+    "error_handled": Words(summary="and caught the error.", next_steps=[_PASS_IT_ON]),
+    "error_gave_up": Words(summary="caught the error, and exited.", next_steps=[_PASS_IT_ON]),
+    "error_parked": Words(summary="and the error was stored and never raised.", next_steps=[_GIVE_A_TIME_OUT]),
+    "error_ended_thread": Words(summary="and the error ended its thread.", next_steps=[_GIVE_A_TIME_OUT]),
     "error_ended_task": Words(
-        summary="and the error ended an asyncio task that others wait for.",
+        summary="and the error ended an asyncio task.",
         next_steps=[
             "Fix that error. Await the task, or start it in an `asyncio.TaskGroup`, so that the next one is raised."
         ],
@@ -126,9 +138,7 @@ WORDS = {
             "Fix that error. Pass all the actors' references to one `ray.get` or `ray.wait`, which sees it at once."
         ],
     ),
-    "error_fatal": Words(
-        summary="and the error ended a child process that others wait for.", next_steps=[_GIVE_A_TIME_OUT]
-    ),
+    "error_fatal": Words(summary="and died of it.", next_steps=[_GIVE_A_TIME_OUT]),
     "error_dropped": Words(
         summary="in the thread that sends a multiprocessing queue's items, which dropped that item.",
         next_steps=["Fix that error. `put` returns before the item is pickled and sent, so it does not raise it."],
@@ -157,7 +167,25 @@ WORDS = {
         )
     ),
     "evidence_of": Words(),
+    "next_steps_of": Words(),
+    "summary_of": Words(summary='{{ parts | join(" ") }}'),
+    "specific_remedy": Words(next_steps=["{{ specific_remedy }}"]),
     "allocator": Words(
         evidence="The CUDA allocator of {{ ranks }} has run out of memory ({{ number }} times), and the job went on."
+    ),
+    # What is shown beside a finding, and what qualifies an incident that leads one.
+    "also_caught": _also("It was caught."),
+    "also_gave_up": _also("It was caught, and the process then exited."),
+    "also_parked": _also("It was stored, and has not been raised."),
+    "also_dropped": _also("A multiprocessing queue dropped the item that it was sending."),
+    "also_ended_thread": _also("That ended the thread."),
+    "also_ended_task": _also("That ended an asyncio task."),
+    "also_fatal": _also("Nothing caught it."),
+    "also_ended": Words(evidence=_ALSO + " {{ status }}."),
+    "more_incidents": Words(evidence="The saved evidence has {{ number }} more since the last progress."),
+    "may_be_unrelated": Words(summary="Nothing shows for certain that the two are connected."),
+    "holds_the_other_end": Words(
+        evidence="{{ who | capfirst }} itself has the other end of that connection open, so it sees no end of file.",
+        next_steps=["Close the child's end in the parent after `start()`, so that a child's death raises EOFError."],
     ),
 }

@@ -60,6 +60,16 @@ WORDS = {
         evidence="{% if others %}More than one process says that it is {{ others }}.{% endif %}",
         next_steps=["Start as many processes as the world size, each with a rank of its own, or lower the size."],
     ),
+    "never_launched": Words(
+        summary=(
+            "{{ ranks | capfirst }} never started: the world size is {{ total }}, and {{ number }} arrived. "
+            "{{ names[0] }} starts no ranks where {{ names[1] }} is set, and expects a launcher to."
+        ),
+        next_steps=["Unset {{ names[1] }} so that {{ names[0] }} starts the ranks, or start them all with a launcher."],
+    ),
+    "no_launcher": Words(
+        evidence="No launcher is seen to have started {{ who }}, but it has a launcher's variables: {{ names }}."
+    ),
     # As a log shows it.
     "stale_store": Words(
         summary=(

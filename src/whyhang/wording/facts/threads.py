@@ -88,7 +88,6 @@ WORDS = {
             "{% if stack %} at {{ stack }}{% endif %}{{ who.circumstances }}."
         )
     ),
-    "dead_child": Words(evidence="Its child, {{ who }}, {{ who.exit }}."),
     "remedy": Words(next_steps=["{{ remedy }}"]),
     "lingering_thread": Words(
         next_steps=["Tell that thread to stop when training ends, and join it; or start it with `daemon=True`."]
@@ -113,14 +112,6 @@ WORDS = {
     ),
     "own_async_lock": Words(
         next_steps=["This task already holds it, and asyncio's locks are not reentrant. Take it once."]
-    ),
-    "in_finaliser": Words(
-        next_steps=[
-            (
-                "This wait is inside `__del__`, which runs wherever the object happens to be freed. Close the object "
-                "explicitly, on every rank."
-            )
-        ]
     ),
     "shared_lock": Words(
         next_steps=["Processes share this lock. Take it in a `with`, and see whether one died while it held it."]
@@ -190,6 +181,32 @@ WORDS = {
                 "Then find what stopped it: a debugger, a profiler, Ctrl-Z, or a read from the terminal in the "
                 "background."
             ),
+        ],
+    ),
+    # What is odd about where a stuck call runs.
+    "in_finalizer": Words(
+        evidence=(
+            "The call of {{ who }} runs in a finalizer (`{{ at.function }}` at {{ at }}), which Python runs wherever "
+            "its object happens to be freed."
+        ),
+        next_steps=["Close that object explicitly, at a point that you choose, so that its finalizer need not wait."],
+    ),
+    "in_recomputation": Words(
+        evidence=(
+            "The call of {{ who }} runs in a forward pass that activation checkpointing repeats during backward, so "
+            "it is made a second time, and only on a rank whose backward pass needs that block."
+        )
+    ),
+    "in_a_fork": Words(
+        evidence="{{ who | capfirst }} runs in a forked child, which has its parent's locks and none of its threads."
+    ),
+    "alone_in_a_fork": Words(
+        summary="That is in a forked child, where no thread can end the wait: a fork copies none of the parent's.",
+        next_steps=[
+            (
+                "If the parent made what it waits on, start the child with `spawn` or `forkserver` (for a DataLoader, "
+                '`multiprocessing_context="spawn"`), or make that object anew in the child.'
+            )
         ],
     ),
 }

@@ -3,21 +3,19 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from whyhang.analysis.live.causes.abandoned import THREAD_IS_BLOCKED, Abandonment, abandonments, holds_the_other_end
 from whyhang.analysis.live.causes.actors import left_idle
-from whyhang.analysis.live.causes.candidates import Candidate, held_up, is_cut_off
+from whyhang.analysis.live.causes.candidates import Candidate, held_up
 from whyhang.analysis.live.graph import Node, RootCause
-from whyhang.analysis.live.states.endings import on_its_way_out
+from whyhang.analysis.live.states.endings import ended, on_its_way_out
+from whyhang.analysis.live.states.incidents import Incident, is_recent
 from whyhang.knowledge.errors import role_of
 from whyhang.knowledge.reasons import is_out_of_memory
 from whyhang.knowledge.stacks import own_code, own_frame, place_of, stack_of
-from whyhang.model import Block, Cause, Error, Fact, Frame, Job, Kind, Process, State, WaitFlag
+from whyhang.model import Block, Cause, Error, Fact, Frame, Job, Kind, Process, State
 
-_BEFORE_THE_STALL_S = 10.0
-"""How long before a stall an error can be and still have caused it. The job may first finish what it had at hand."""
 _RANKS_DISAGREE: tuple[Cause, ...] = ("collective_mismatch", "uneven_work", "group_cycle")
 """The causes that an error brings about by making a rank skip a call."""
-_THREAD_IS_BLOCKED: tuple[Cause, ...] = ("rank_stuck", "lock_deadlock", "dataloader", "blocked_io")
-"""The causes that an error brings about by ending whatever would have woken a thread."""
 
 
 class _Raised(NamedTuple):
@@ -54,14 +52,69 @@ def with_errors(job: Job, root_cause: RootCause, candidate: Candidate) -> Candid
         return _swallowed(job, root_cause, without_summary, found=parked, fate="error_in_reference")
 
     if candidate.cause in _RANKS_DISAGREE:
-        found = _skipped_by_error(job, root_cause, candidate)
-    elif candidate.cause in _THREAD_IS_BLOCKED:
-        found = _abandoned_by_error(job, root_cause)
-    else:
-        return candidate
-    if not found:
+        if skipped := _skipped_by_error(job, root_cause, candidate):
+            return _swallowed(job, root_cause, candidate, found=skipped, fate="error_caught")
         return _with_failed_allocations(job, candidate)
-    return _swallowed(job, root_cause, candidate, found=found, fate=f"error_{found[0].error.fate}")
+    if found := abandonments(job, root_cause, candidate):
+        return _abandoned(job, root_cause, candidate, found)
+    return _with_failed_allocations(job, candidate) if candidate.cause in THREAD_IS_BLOCKED else candidate
+
+
+def _abandoned(job: Job, root_cause: RootCause, candidate: Candidate, found: list[Abandonment]) -> Candidate:
+    """Return the candidate with the first incident in the lead, followed by the wait that could be for it."""
+    incident, waiter, is_a_guess = found[0]
+    alike = [one.incident for one in found if one.incident.key == incident.key]
+    if waiter.frame and candidate.cause != "rendezvous":
+        wait_summary = Fact("blocked", states=[waiter])
+    else:
+        wait_summary = Fact("summary_of", parts=candidate.facts[:1])
+    if incident.error is None:
+        led = _died(job, candidate, incident, wait_summary)
+    else:
+        raised = [_Raised(one.process, one.error) for one in alike if one.error]
+        led = _swallowed(job, root_cause, candidate, found=raised, fate=_fate_of(incident))
+        # The wait's own summary follows the error's, before the ranks that are held up.
+        count = next((index for index, fact in enumerate(led.facts) if fact.kind in ("held_up", "origin")), 0)
+        led = led._replace(facts=[*led.facts[:count], wait_summary, *led.facts[count:]])
+
+    facts = list(led.facts)
+    if incident.has_ended_its_process and holds_the_other_end(waiter):
+        facts.append(Fact("holds_the_other_end", states=[waiter]))
+    if is_a_guess:
+        facts += [Fact("may_be_unrelated"), Fact("next_steps_of", parts=candidate.facts)]
+    # Which worker of a pool had the error is not known, and a rank that has yet to join has no number.
+    is_unattributed = candidate.cause == "rendezvous" or (incident.error is not None and incident.error.from_a_worker)
+    return led._replace(
+        facts=facts,
+        suspects=candidate.suspects if is_unattributed else led.suspects,
+        proven=candidate.proven and is_recent(job, incident),
+        basis="inferred" if is_a_guess else led.basis,
+    )
+
+
+def _fate_of(incident: Incident) -> str:
+    """Return the kind of the fact that says what became of an error for which a thread may be waiting."""
+    error = incident.error
+    assert error
+    if error.fate != "caught":
+        return f"error_{error.fate}"
+    if incident.process.state == "exited":
+        return "error_gave_up"
+    return "error_caught" if incident.process.rank is not None and not error.reach else "error_handled"
+
+
+def _died(job: Job, candidate: Candidate, incident: Incident, wait_summary: Fact) -> Candidate:
+    """Return the candidate led by a helper process that ended badly, and left no error."""
+    helper = incident.state(job)
+    summary, *advice = ended(incident.process.status, ranks=()).facts
+
+    # What to try for a wait in general is beside the point, once it is known whom that is for.
+    details = [fact._replace(kind="specific_remedy") if fact.kind == "remedy" else fact for fact in candidate.facts[1:]]
+    return candidate._replace(
+        cause="dataloader" if candidate.cause == "dataloader" else "rank_died",
+        facts=[summary._replace(states=[helper]), *advice, wait_summary, *details],
+        rule="helper_died",
+    )
 
 
 def _being_handled(root_cause: RootCause) -> list[_Raised]:
@@ -96,18 +149,9 @@ def _parked_lately(job: Job, actors: list[Node]) -> list[_Raised]:
     found = []
     for process in (node.process for node in actors if node.process):
         for error in process.errors:
-            if error.fate == "parked" and _is_recent(job, error):
+            if error.fate == "parked" and is_recent(job, Incident(process, error)):
                 found.append(_Raised(process, error))
     return found
-
-
-def _is_recent(job: Job, error: Error) -> bool:
-    """Whether an error was raised during the stall or shortly before it. Any error counts where times are unknown."""
-    stall = job.evidence.stall
-    now = job.evidence.taken_at
-    if not stall or not now:
-        return True
-    return (error.time or 0) >= now - stall.quiet_for_s - _BEFORE_THE_STALL_S
 
 
 def _with_failed_allocations(job: Job, candidate: Candidate) -> Candidate:
@@ -125,7 +169,10 @@ def _swallowed(job: Job, root_cause: RootCause, candidate: Candidate, *, found: 
     owners = {job.rank_of(raised.process) for raised in found}
     ranks = sorted(rank for rank in owners if rank is not None)
 
-    if process.rank is None and not process.step:
+    if error.from_a_worker:
+        owner = State(Kind.PROCESS, process, rank=job.rank_of(process))
+        facts = [Fact("worker_had_error", states=[owner], error=error)]
+    elif process.rank is None and not process.step:
         helper = State(Kind.PROCESS, process, rank=job.rank_of(process))
         facts = [Fact("had_error", states=[helper], error=error)]
     else:
@@ -140,7 +187,7 @@ def _swallowed(job: Job, root_cause: RootCause, candidate: Candidate, *, found: 
         cause="swallowed_exception",
         facts=facts,
         suspects=ranks,
-        went_wrong_at=place_of(error.stack),
+        went_wrong_at=own_frame(error.stack) if error.fate == "dropped" else place_of(error.stack),
         involved=(*candidate.involved, *candidate.suspects),
         branch=None,
         rule="had_the_error",
@@ -219,56 +266,3 @@ def _can_pass_over(job: Job, error: Error, calls: set[Frame]) -> bool:
             if bypass.kind == "except" and handler.block.line < bypass.line <= handler.block.end + 1:
                 return True
     return False
-
-
-def _abandoned_by_error(job: Job, root_cause: RootCause) -> list[_Raised]:
-    """Return the errors that ended a thread, task or process which would have woken the root cause's threads."""
-    waiting_processes = []
-    cut_off = []
-    for node in root_cause.threads:
-        if node.process and node.has(WaitFlag.WOKEN_BY_OTHERS):
-            waiting_processes.append(node.process)
-        if is_cut_off(node):
-            cut_off.append(node)
-
-    found = []
-    for process in _possible_wakers(job, waiting_processes, cut_off):
-        if process.rank is not None and not any(process is waiting for waiting in waiting_processes):
-            continue
-        for error in process.errors:
-            if _may_have_abandoned(job, process, error, is_cut_off=bool(cut_off)):
-                found.append(_Raised(process, error))
-    return sorted(found, key=_most_telling_first)
-
-
-def _possible_wakers(job: Job, waiting_processes: list[Process], cut_off: list[Node]) -> list[Process]:
-    """Return the waiting processes, their children, and the dead helpers on a host where a socket has lost its peer."""
-    found = []
-    for process in waiting_processes:
-        found += [process, *job.children(process)]
-    hosts = {node.process.host for node in cut_off if node.process}
-    for process in job.processes:
-        if process.host in hosts and process.rank is None and process.state == "exited":
-            found.append(process)
-    return list({id(process): process for process in found}.values())
-
-
-def _may_have_abandoned(job: Job, process: Process, error: Error, *, is_cut_off: bool) -> bool:
-    """Whether an error can have left undone what another thread waits for."""
-    if error.fate == "fatal" and process.state != "exited":
-        return False
-    ended_something = error.fate in ("ended_thread", "ended_task", "fatal")
-    if ended_something and (process.probed or is_cut_off):
-        return True
-    if not _is_recent(job, error):
-        return False
-    if error.fate != "caught" or is_out_of_memory(error):
-        return True
-    thread_is_gone = error.ident not in {thread.ident for thread in process.threads}
-    return thread_is_gone and own_frame(error.stack) is not None
-
-
-def _most_telling_first(raised: _Raised) -> tuple[bool, float]:
-    out_of_memory_first = not is_out_of_memory(raised.error)
-    latest_first = -(raised.error.time or 0)
-    return out_of_memory_first, latest_first

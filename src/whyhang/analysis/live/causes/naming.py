@@ -12,6 +12,8 @@ from whyhang.analysis.live.causes.candidates import Candidate, blameless, others
 from whyhang.analysis.live.causes.errors import with_errors
 from whyhang.analysis.live.causes.groups import explain_operations
 from whyhang.analysis.live.causes.keys import all_wait_for_keys, explain_keys
+from whyhang.analysis.live.causes.oddities import with_oddities
+from whyhang.analysis.live.causes.rendezvous import with_launcher_variables
 from whyhang.analysis.live.causes.streams import explain_idle
 from whyhang.analysis.live.causes.threads import explain_threads
 from whyhang.analysis.live.graph import Graph, Node, RootCause
@@ -105,7 +107,10 @@ def name_waits(graph: Graph, works_within_s: float | None) -> list[Candidate]:
         if alike.is_working:
             candidate = unless_every_rank(job, candidate, alike.waiters)
         else:
-            candidate = with_errors(job, alike.as_the_first(), candidate)
+            root_cause = alike.as_the_first()
+            candidate = with_errors(job, root_cause, candidate)
+            candidate = with_launcher_variables(job, root_cause, candidate)
+            candidate = with_oddities(job, root_cause, candidate)
         is_lead = not alike.first.proven and _weakness(members).is_less_awaited_than(strongest)
         candidates.append(candidate._replace(is_lead=is_lead, is_aside=job_is_slow and not alike.is_working))
     return candidates

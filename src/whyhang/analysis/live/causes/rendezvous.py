@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from whyhang.analysis.live.causes.candidates import MAX_GROUPS, Candidate, first_of_ranks, waiting
-from whyhang.analysis.live.graph import Operation, RootCause
+from whyhang.analysis.live.graph import Node, Operation, RootCause
 from whyhang.analysis.live.states import JobView
-from whyhang.knowledge.stacks import place_of
+from whyhang.knowledge.launchers import PLACING_VARIABLES, is_launcher_command, is_set_by_a_launcher
+from whyhang.knowledge.libraries.schema import Library
+from whyhang.knowledge.libraries.table import LIBRARIES
+from whyhang.knowledge.stacks import operation_in, packages_in, place_of
 from whyhang.knowledge.syntax import synchronises_locally
-from whyhang.model import Fact
+from whyhang.model import Fact, Process
 from whyhang.model.ranks import format_ranks, parse_ranks
 from whyhang.model.states import RENDEZVOUS
 
@@ -120,6 +123,41 @@ def _groups_asked_for(meetings: list[Operation]) -> list[Fact]:
         if made := _groups_made(meeting):
             facts.append(Fact("asked_for", meeting.ranks, parse_ranks(made[-1]), number=len(made)))
     return facts
+
+
+def with_launcher_variables(job: JobView, root_cause: RootCause, candidate: Candidate) -> Candidate:
+    """Add the variables that a launcher would set, if a rank waits to join with them though no launcher started it."""
+    if candidate.cause != "rendezvous" or not job.evidence_source.live or not root_cause.waiters:
+        return candidate
+    waiter = root_cause.waiters[0]
+    process = waiter.process
+    if process is None or operation_in(waiter.stack) != "init_process_group" or _has_a_launcher(job, process):
+        return candidate
+    settings = [f"{name}={process.environment[name]}" for name in PLACING_VARIABLES if name in process.environment]
+    if not settings:
+        return candidate
+    facts = [*candidate.facts, Fact("no_launcher", states=[waiter], names=settings)]
+    if candidate.rule == "never_started" and len(job.ranks) == 1 and (library := _library_that_defers(waiter)):
+        facts[0] = facts[0]._replace(kind="never_launched", names=[library.name, library.defers_to_a_launcher_if])
+    return candidate._replace(facts=facts)
+
+
+def _has_a_launcher(job: JobView, process: Process) -> bool:
+    """Whether a launcher, a scheduler or a rank may have started a process, and so have set its variables."""
+    if is_set_by_a_launcher(process.environment):
+        return True
+    _, *ancestors = job.ancestry(process)
+    return any(one.rank is not None or is_launcher_command(one.command) for one in ancestors)
+
+
+def _library_that_defers(waiter: Node) -> Library | None:
+    """Return the library that a rank joins through, if one of its variables keeps that from starting the others."""
+    packages = packages_in(waiter.stack)
+    environment = waiter.process.environment if waiter.process else {}
+    for library in LIBRARIES:
+        if library.defers_to_a_launcher_if in environment and not packages.isdisjoint(library.packages):
+            return library
+    return None
 
 
 def settings_that_differ(job: JobView) -> SettingsConflict:

@@ -8,17 +8,15 @@ from whyhang.analysis.live.graph import Node
 from whyhang.analysis.live.states import JobView, ranks_of
 from whyhang.knowledge import waits
 from whyhang.knowledge.events.job import EXTENSIONS_ROOT
-from whyhang.knowledge.python_frames import in_finaliser, in_thread_pool
+from whyhang.knowledge.python_frames import in_thread_pool
 from whyhang.knowledge.stacks import function_at
 from whyhang.knowledge.torch_frames import in_data_parallel
-from whyhang.model import Cause, Fact, Kind, State, WaitFlag
+from whyhang.model import Cause, Fact, Kind, WaitFlag
 
 _MAX_FUNCTION_NAMES = 3
 """How many functions the summary of a deadlock names."""
 _THREADS_AT_EACH_END = 3
 """How many threads are described from the start of a long chain, and how many from its end."""
-_MAX_DEAD_CHILDREN = 2
-"""How many of a process's last children to have exited are mentioned."""
 
 
 class Chain(NamedTuple):
@@ -94,15 +92,6 @@ def each_thread(chain: Chain) -> list[Fact]:
     return facts[:_THREADS_AT_EACH_END] + facts[-_THREADS_AT_EACH_END:]
 
 
-def dead_children(job: JobView, node: Node) -> list[Fact]:
-    """Return a fact for each exited child, other than a rank, that could have ended the wait of `node`."""
-    if node.process is None or not (node.has(WaitFlag.MAY_NEED_A_CHILD) or is_cut_off(node)):
-        return []
-    dead = [child for child in job.children(node.process) if child.exit]
-    latest = dead[-_MAX_DEAD_CHILDREN:]
-    return [Fact("dead_child", states=[State(Kind.EXITED, child)]) for child in latest if child.rank is None]
-
-
 def remedies(job: JobView, chain: Chain, cause: Cause) -> list[Fact]:
     """Return the remedy of a circumstance that has its own, or else those of the waits."""
     if circumstance := _circumstance(chain, cause):
@@ -111,8 +100,6 @@ def remedies(job: JobView, chain: Chain, cause: Cause) -> list[Fact]:
     facts = [Fact("remedy", states=[deepest, *chain.threads], events=job.log.of(EXTENSIONS_ROOT)[:1])]
     if deepest.kind is Kind.SIGNAL and deepest.process and not deepest.process.probed:
         facts.append(Fact("unwatched_threads"))
-    if any(in_finaliser(node.stack) for node in chain.involved):
-        facts.append(Fact("in_finaliser"))
     if cause == "dataloader":
         facts.append(Fact("no_workers"))
     return facts

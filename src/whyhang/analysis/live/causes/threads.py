@@ -33,7 +33,6 @@ def explain_threads(graph: Graph, root_cause: RootCause, working: bool) -> Candi
     evidence = [
         *held_up(root_cause, suspects),
         *thread_facts.each_thread(chain),
-        *thread_facts.dead_children(job, chain.deepest),
         *waiting(root_cause.waiters),
         Fact("gpus", states=[chain.top, *root_cause.waiters]),
     ]
