@@ -36,4 +36,6 @@ SET_DEVICE = (
     "{% if has_ranks or from_logs %}If they are this job's ranks, call torch.cuda.set_device(local_rank) first, and "
     "load with map_location.{% endif %}"
 )
-PAIR_TRANSFERS = "Pair each send with a recv: let every other rank receive first, or use `batch_isend_irecv`."
+PAIR_TRANSFERS = (
+    "Pair each send with a recv: let every other rank make the two in reverse order, or use `batch_isend_irecv`."
+)

@@ -96,7 +96,7 @@ PROCESS_POOL = WaitType(
     kind=Kind.SIGNAL,
     frames=(_condition_wait_in("multiprocessing/pool.py"),),
     awaited="a process pool",
-    remedy="A Pool never notices a worker that died; ProcessPoolExecutor does, and raises.",
+    remedy="See whether a worker has died: a Pool never notices that, while ProcessPoolExecutor does, and raises.",
 )
 THREAD_BARRIER = WaitType(
     name="barrier",

@@ -46,7 +46,7 @@ WORDS = {
     "other_half": Words(next_steps=["Find why {{ ranks }} went on without its half of this {{ call.op }}."]),
     "unequal_transfer": Words(
         summary='A send and its recv differ in size or type: {{ parts | join(", and ") }}.',
-        next_steps=["Both sides must pass the same size and type. Pad to a fixed size, or send the shape first."],
+        next_steps=["Both sides must pass the same size and type. Where those vary, send them first."],
     ),
     "is_in": Words(summary="{{ ranks }} is in {{ call.with_peer }}"),
 }

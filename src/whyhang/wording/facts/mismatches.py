@@ -118,6 +118,9 @@ WORDS = {
             "{% if not is_launched %}Under `whyhang run`, each rank's batches and iterations are counted.{% endif %}",
         ]
     ),
+    "why_finished": Words(
+        next_steps=["Find why {{ ranks }} came to the end of the program while the others still had a call to make."]
+    ),
     "same_type": Words(next_steps=["Every rank must pass the same type here. Find why they differ, or cast first."]),
     "same_size": Words(
         next_steps=[

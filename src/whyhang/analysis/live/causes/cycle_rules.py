@@ -16,10 +16,11 @@ from whyhang.analysis.live.causes.candidates import (
     is_on_device,
     waiting,
 )
-from whyhang.analysis.live.causes.cycles import MAX_COMPARED, Cycle, Outlier, accuse, as_mismatch, parting_of, queue_of
+from whyhang.analysis.live.causes.cycles import MAX_COMPARED, Cycle, Outlier, accuse, as_mismatch, queue_of
 from whyhang.analysis.live.causes.habits import token
 from whyhang.analysis.live.causes.overtaking import is_ahead, outlier_of_overtaken
 from whyhang.analysis.live.causes.remedies import for_a_loop
+from whyhang.analysis.live.causes.waited_calls import parting_of
 from whyhang.analysis.live.graph import Node, Operation
 from whyhang.analysis.live.states import JobView, ranks_of, signature
 from whyhang.knowledge.frameworks import framework_call
@@ -157,7 +158,7 @@ def _if_past_the_loop(cycle: Cycle, past: Node) -> Candidate | None:
     summary = Fact("ran_out", ranks_of(rest), suspects, other_call=past.position.call)
     loop = loops.pop()
     call = rest[0].position.call if rest[0].position else past.position.call
-    parting = parting_of(cycle.job, call, rest, [past])
+    parting = parting_of(cycle.job, call, rest, lacking=suspects, other=stack_of(past))
     return Candidate(
         cause="uneven_work",
         facts=[summary, *waiting(cycle.root_cause.waiters), *for_a_loop(parting, loop)],

@@ -17,12 +17,12 @@ from whyhang.analysis.live.causes.habits import MissedCall, missed_call_of, toke
 from whyhang.analysis.live.causes.parting import Way
 from whyhang.analysis.live.causes.remedies import Parting
 from whyhang.analysis.live.causes.streams import in_transfer
+from whyhang.analysis.live.causes.waited_calls import parting_of
 from whyhang.analysis.live.graph import Node, Operation, RootCause
 from whyhang.analysis.live.states import JobView, ranks_of
 from whyhang.knowledge.frameworks import framework_call
 from whyhang.knowledge.stacks import own_frame, place_of, stack_of
-from whyhang.model import Call, Fact, Frame, Kind, Pending
-from whyhang.model.history import unpack_calls
+from whyhang.model import Fact, Frame, Kind, Pending
 from whyhang.model.states import TRANSFERS
 
 MAX_COMPARED = 8
@@ -160,36 +160,6 @@ def accuse(cycle: Cycle, outlier: Outlier) -> Candidate:
     )
 
 
-def parting_of(job: JobView, made: Call, makers: Sequence[Node], lacking: Sequence[Node]) -> Parting:
-    """Return the way to a call that the threads `makers` wait in, and that those in `lacking` did not make."""
-    maker = makers[0]
-    waits_in_it = maker.position is not None and token(maker.position.call) == token(made)
-    before = _calls_before(maker) if waits_in_it else []
-    seq = maker.position.pending.seq if maker.position and maker.position.pending else None
-    way = Way(
-        job,
-        stack_of(maker) if waits_in_it else made.stack,
-        stack_of(lacking[0]),
-        before=before,
-        since=(made,),
-        is_from_the_start=seq == len(before) + 1,
-    )
-    by_rank = [guard for guard in way.library_guards if guard.about_rank]
-    return Parting(way, ranks_of(makers), ranks_of(lacking), way.guards() or by_rank)
-
-
-def _calls_before(node: Node) -> list[Call]:
-    """Return the collectives that a thread's group had before the one that it waits in."""
-    history = history_of(node)
-    pending = node.position.pending if node.position else None
-    log = history.group(pending.group) if history and pending else None
-    if history is None or pending is None or log is None or pending.seq is None or log.issued is None:
-        return []
-    recent = unpack_calls(log.recent)
-    end = len(recent) - (log.issued - pending.seq) - 1
-    return [history.calls[index] for index in recent[: max(end, 0)]]
-
-
 def _parting_at_passed_over(cycle: Cycle, outlier: Outlier, suspect: Node) -> Parting | None:
     """Return the way to the collective that some ranks made and others passed over."""
     operation = outlier.passed_over
@@ -200,7 +170,9 @@ def _parting_at_passed_over(cycle: Cycle, outlier: Outlier, suspect: Node) -> Pa
         lacking = [node for node in cycle.inside if node not in operation.waiters] or lacking
     else:
         lacking += [node for node in cycle.inside if node.rank in outlier.suspects and node is not suspect]
-    return parting_of(cycle.job, operation.position.call, operation.waiters, lacking)
+    return parting_of(
+        cycle.job, operation.position.call, operation.waiters, lacking=ranks_of(lacking), other=stack_of(lacking[0])
+    )
 
 
 def _cycle_fact(cycle: Cycle) -> Fact:
@@ -299,7 +271,7 @@ def as_mismatch(
 ) -> Candidate:
     """Describe a cycle as a mismatch: `lacking` did not make the summary's call, and `makers` did."""
     assert summary.call
-    parting = parting_of(cycle.job, summary.call, makers, lacking)
+    parting = parting_of(cycle.job, summary.call, makers, lacking=ranks_of(lacking), other=stack_of(lacking[0]))
     facts = [
         summary,
         *waiting(cycle.root_cause.waiters),
