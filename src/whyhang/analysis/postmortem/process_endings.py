@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable, Hashable, Iterator
 
 from whyhang.analysis.event_log import FailureSignal, ranks_of
+from whyhang.analysis.live.states.batches import unequal_batches
 from whyhang.analysis.live.states.endings import (
     death_of,
     failure,
@@ -120,7 +121,12 @@ def _rank_finished_early(failures: _Failures) -> FailureSignal | None:
     if not failures.echoes or not finished:
         return None
     first = min(finished, key=lambda rank: _failed_at(ranks[rank]))
-    facts = [Fact(FINISHED_EARLY.name, [first]), Fact("end_together")]
+    facts = [Fact(FINISHED_EARLY.name, [first])]
+    furthest = max(ranks, key=lambda rank: ranks[rank].batches or 0)
+    if batches := unequal_batches(failures.job, [furthest], [first]):
+        facts += [batches, Fact("same_batches")]
+    else:
+        facts.append(Fact("why_finished", [first]))
     return FailureSignal(FINISHED_EARLY, facts, [first], basis="observed")
 
 

@@ -82,7 +82,6 @@ WORDS = {
         next_steps=["The error is printed above the launcher's summary, or on another node. " + ALL_LOGS, RERUN],
     ),
     "watchdog_abort": Words(summary="A rank that waited until its watchdog's timeout ends so, and is then a victim."),
-    "end_together": Words(next_steps=["Give every rank the same number of steps, and end with a barrier."]),
     "end_the_others": Words(next_steps=["Use a launcher that ends the other ranks when one fails, as torchrun does."]),
     "ended_later": Words(
         summary="{{ ranks | capfirst }} {{ who.exit }}, after something else had gone wrong.",
@@ -99,8 +98,7 @@ WORDS = {
         next_steps=[
             (
                 "Its last output says why, and `whyhang explain` on the job's log reads it. If that is "
-                "`op.preamble.length`, the ranks passed different sizes to one collective: pad to a common size, or "
-                "exchange the sizes first."
+                "`op.preamble.length`, the ranks passed different sizes to one collective, or were in different ones."
             )
         ]
     ),

@@ -90,7 +90,12 @@ WORDS = {
     ),
     "remedy": Words(next_steps=["{{ remedy }}"]),
     "lingering_thread": Words(
-        next_steps=["Tell that thread to stop when training ends, and join it; or start it with `daemon=True`."]
+        next_steps=[
+            (
+                "Tell that thread to stop when training ends, and join it. With `daemon=True` it would be cut off "
+                "instead, and lose any work that it has not finished."
+            )
+        ]
     ),
     "forked_openmp": Words(
         summary="A fork does not copy those threads, and its parent had already started them.",

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from whyhang.analysis.live.causes.branches import Guard, in_same_function, later_break
 from whyhang.analysis.live.causes.parting import LoopCount, Way
+from whyhang.analysis.live.states.batches import unequal_batches
 from whyhang.knowledge.frameworks import advice_for, is_made_by_ddp
 from whyhang.knowledge.libraries.schema import Premise
 from whyhang.knowledge.stacks import in_backward, own_code
 from whyhang.knowledge.syntax import counts_its_iterations, has_a_fixed_length
-from whyhang.model import Block, Call, Fact, Frame, Job, Stack
+from whyhang.model import Block, Call, Fact, Frame, Stack
 
 _MAX_BRANCHES = 3
 """How many branches one sentence lists."""
@@ -96,19 +97,6 @@ def _counted(parting: Parting, count: LoopCount) -> Fact:
         "iterations" if count.are_iterations else "calls_in_loop", at=count.loop.head, block=count.loop.block
     )
     return fact._replace(number=count.fewer, total=count.more, names=() if count.is_finished else ["unfinished"])
-
-
-def unequal_batches(job: Job, ranks: Sequence[int], others: Sequence[int]) -> Fact | None:
-    """Return the counts of batches, if `others` have read fewer, and not because `ranks` have read more loaders."""
-    if not ranks or not others or ranks[0] not in job.ranks or others[0] not in job.ranks:
-        return None
-    more = job.ranks[ranks[0]]
-    fewer = job.ranks[others[0]]
-    if more.batches is None or fewer.batches is None or fewer.batches >= more.batches:
-        return None
-    if (more.passes or 0) > (fewer.passes or 0):
-        return None
-    return Fact("batches", ranks[:1], others[:1], number=fewer.batches, total=more.batches)
 
 
 # What to try.

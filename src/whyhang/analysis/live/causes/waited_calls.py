@@ -10,6 +10,7 @@ from whyhang.analysis.live.causes.parting import Way
 from whyhang.analysis.live.causes.remedies import Parting
 from whyhang.analysis.live.graph import Node
 from whyhang.analysis.live.states import JobView, ranks_of
+from whyhang.analysis.live.states.batches import unequal_batches
 from whyhang.knowledge.stacks import stack_of
 from whyhang.model import Call, Fact, Frame, Stack
 from whyhang.model.history import unpack_calls
@@ -53,7 +54,7 @@ def for_an_early_end(job: JobView, finished: Sequence[int], waiters: Sequence[No
     parting = parting_of(job, makers[0].position.call, makers, lacking=finished, other=())
     loop = loop_left(job, parting.way.stack, ())
     guard = parting.guard
-    had_fewer_batches = remedies.unequal_batches(job, parting.ranks, finished) is not None
+    had_fewer_batches = unequal_batches(job, parting.ranks, finished) is not None
     if guard and not guard.block.breaks and (guard.about_rank or not had_fewer_batches):
         return remedies.for_a_call(parting, is_new=False), guard.frame if parting.branch else loop
     if loop or had_fewer_batches:
