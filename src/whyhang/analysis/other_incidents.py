@@ -3,10 +3,9 @@
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from whyhang.analysis.live.states.endings import is_victim
-from whyhang.analysis.live.states.incidents import Incident, came_since_progress, incidents_of, key_of
+from whyhang.analysis.live.states.incidents import Incident, describe, incidents_of, key_of
 from whyhang.knowledge.errors import may_follow_a_death
 from whyhang.knowledge.reasons import is_out_of_memory
-from whyhang.knowledge.stacks import place_of
 from whyhang.model import Error, Explanation, Fact, Job
 
 _MAX_SHOWN = 3
@@ -22,10 +21,10 @@ def with_other_incidents(job: Job, explanations: Sequence[Explanation]) -> list[
     alike: dict[Hashable, list[Incident]] = {}
     for incident in sorted(incidents_of(job), key=_gravest_first):
         is_told = incident.key in told or (incident.error is not None and _text_of(incident.error) in told)
-        if not is_told and came_since_progress(job, incident) and not _is_fallout(job, first, incident):
+        if not is_told and incident.came_since_progress and not _is_fallout(job, first, incident):
             alike.setdefault(incident.key, []).append(incident)
 
-    facts = [_describe(job, incidents) for incidents in list(alike.values())[:_MAX_SHOWN]]
+    facts = [describe(job, incidents) for incidents in list(alike.values())[:_MAX_SHOWN]]
     if len(alike) > _MAX_SHOWN:
         facts.append(Fact("more_incidents", number=len(alike) - _MAX_SHOWN))
     return [first._replace(facts=[*first.facts, *facts]), *others]
@@ -66,29 +65,13 @@ def _is_fallout(job: Job, explanation: Explanation, incident: Incident) -> bool:
     if process.rank is not None:
         return is_over or is_victim(process) or process.rank in explanation.finding.culprit_ranks
     # A parent knows only the status of a rank that left no word, so such a child may be a rank that has died.
-    some_rank_is_gone = any(rank.state == "exited" for rank in job.ranks.values())
-    return incident.error is None and (is_over or some_rank_is_gone) and job.rank_of(process) is None
+    if incident.error or job.rank_of(process) is not None:
+        return False
+    return is_over or explanation.finding.cause == "rank_died"
 
 
 def _gravest_first(incident: Incident) -> tuple[bool, bool, float]:
     error = incident.error
     lacked_memory = error is not None and is_out_of_memory(error)
     was_handled = error is not None and error.fate == "caught"
-    return not lacked_memory, was_handled, -(incident.time or 0)
-
-
-def _describe(job: Job, incidents: list[Incident]) -> Fact:
-    """Return one fact for the same incident in any number of processes."""
-    first = incidents[0]
-    processes = list({id(incident.process): incident.process for incident in incidents}.values())
-    ranks = [process.rank for process in processes if process.rank is not None]
-    if len(ranks) == len(processes):
-        fact = Fact("also_ended", ranks)
-    else:
-        fact = Fact("also_ended", states=[first.state(job)], total=len(processes) - 1)
-
-    error = first.error
-    if error is None:
-        return fact._replace(number=first.process.status)
-    fate = "gave_up" if error.fate == "caught" and first.has_ended_its_process else error.fate
-    return fact._replace(kind=f"also_{fate}", error=error, at=place_of(error.stack), number=error.count)
+    return not lacked_memory, was_handled, incident.before_stall_s or 0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from whyhang.analysis.live.causes.candidates import Candidate, is_cut_off
 from whyhang.analysis.live.graph import Node, RootCause
-from whyhang.analysis.live.states.incidents import Incident, incidents_of, is_recent
+from whyhang.analysis.live.states.incidents import Incident, incidents_of
 from whyhang.knowledge import waits
 from whyhang.knowledge.errors import may_follow_a_death
 from whyhang.knowledge.launchers import is_launcher_command
@@ -33,6 +33,11 @@ class Abandonment(NamedTuple):
     is_a_guess: bool = False
     """Whether the wait could as well be for anything else, or for something that still lives."""
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether the job went on long after the incident, and nothing but the kind of wait connects the two."""
+        return not self.incident.is_recent and not _is_seen_to_depend_on(self.waiter, self.incident)
+
 
 def abandonments(job: Job, root_cause: RootCause, candidate: Candidate) -> list[Abandonment]:
     """Return each incident that the root cause could be waiting for, the most telling first."""
@@ -41,17 +46,17 @@ def abandonments(job: Job, root_cause: RootCause, candidate: Candidate) -> list[
         return []
     found = []
     for incident in incidents_of(job):
-        if not _may_have_left_work_undone(job, incident):
+        if not _may_have_left_work_undone(incident):
             continue
         if lacks_a_rank:
             if _may_be_the_missing_rank(job, incident):
                 found.append(Abandonment(incident, root_cause.waiters[0]))
         elif abandonment := _first_waiter(job, root_cause, incident):
             found.append(abandonment)
-    return sorted(found, key=lambda abandonment: _most_telling_first(job, abandonment))
+    return sorted(found, key=_most_telling_first)
 
 
-def _may_have_left_work_undone(job: Job, incident: Incident) -> bool:
+def _may_have_left_work_undone(incident: Incident) -> bool:
     """Whether an incident ended some work of the job's. A thread or a process that is gone stays gone, at any age."""
     process = incident.process
     error = incident.error
@@ -61,10 +66,12 @@ def _may_have_left_work_undone(job: Job, incident: Incident) -> bool:
         return True
     if error.fate == "fatal":
         return process.state == "exited"
-    if not is_recent(job, incident):
+    if not incident.is_recent:
         return incident.has_ended_its_process
-    if error.fate != "caught" or is_out_of_memory(error):
+    if error.fate != "caught":
         return True
+    if is_out_of_memory(error):
+        return incident.came_since_progress
     thread_is_gone = error.ident not in {thread.ident for thread in process.threads}
     return thread_is_gone and own_frame(error.stack) is not None
 
@@ -132,6 +139,15 @@ def _could_have_notified(error: Error, node: Node) -> bool:
     return condition in error.reach.conditions or may_be_sent_later
 
 
+def _is_seen_to_depend_on(node: Node, incident: Incident) -> bool:
+    """Whether an incident ended code that had the very queue or event, or the last process that could answer."""
+    if incident.process is not node.process:
+        another_could_answer = any(lead.process is not node.process for lead in node.leads)
+        return is_cut_off(node) or (_uses_a_shared_channel(node) and not another_could_answer)
+    reach = incident.error.reach if incident.error else None
+    return reach is not None and node.thread is not None and node.thread.condition in reach.conditions
+
+
 def _could_wait_for_another_process(job: Job, node: Node, incident: Incident) -> bool:
     process = incident.process
     assert node.process
@@ -171,16 +187,17 @@ def _uses_a_shared_channel(node: Node) -> bool:
     return call is not None and call.kind == "futex" and not call.private and node.kind in (Kind.LOCK, Kind.SIGNAL)
 
 
-def _most_telling_first(job: Job, abandonment: Abandonment) -> tuple[float, ...]:
+def _most_telling_first(abandonment: Abandonment) -> tuple[float, ...]:
     """Return a sort key. Of the incidents around the stall the first comes first, since others may follow from it."""
     incident = abandonment.incident
     error = incident.error
-    is_old = not is_recent(job, incident)
+    is_old = not incident.is_recent
     may_be_an_effect = error is not None and may_follow_a_death(error)
     lacked_memory = error is not None and is_out_of_memory(error)
     was_caught = error is not None and error.fate == "caught"
-    time = incident.time or float("inf")
-    return abandonment.is_a_guess, is_old, may_be_an_effect, not lacked_memory, was_caught, -time if is_old else time
+    age_s = incident.before_stall_s or 0
+    doubts = (abandonment.is_stale, abandonment.is_a_guess, is_old, may_be_an_effect, not lacked_memory, was_caught)
+    return *doubts, age_s if is_old else -age_s
 
 
 def holds_the_other_end(node: Node) -> bool:

@@ -8,7 +8,7 @@ from whyhang.analysis.live.causes.actors import left_idle
 from whyhang.analysis.live.causes.candidates import Candidate, held_up
 from whyhang.analysis.live.graph import Node, RootCause
 from whyhang.analysis.live.states.endings import ended, on_its_way_out
-from whyhang.analysis.live.states.incidents import Incident, is_recent
+from whyhang.analysis.live.states.incidents import Incident, describe, incidents_of
 from whyhang.knowledge.errors import role_of
 from whyhang.knowledge.reasons import is_out_of_memory
 from whyhang.knowledge.stacks import own_code, own_frame, place_of, stack_of
@@ -55,8 +55,11 @@ def with_errors(job: Job, root_cause: RootCause, candidate: Candidate) -> Candid
         if skipped := _skipped_by_error(job, root_cause, candidate):
             return _swallowed(job, root_cause, candidate, found=skipped, fate="error_caught")
         return _with_failed_allocations(job, candidate)
-    if found := abandonments(job, root_cause, candidate):
+    found = abandonments(job, root_cause, candidate)
+    if found and not found[0].is_stale:
         return _abandoned(job, root_cause, candidate, found)
+    if found:
+        candidate = candidate._replace(facts=[*candidate.facts, describe(job, [found[0].incident])])
     return _with_failed_allocations(job, candidate) if candidate.cause in THREAD_IS_BLOCKED else candidate
 
 
@@ -87,7 +90,7 @@ def _abandoned(job: Job, root_cause: RootCause, candidate: Candidate, found: lis
     return led._replace(
         facts=facts,
         suspects=candidate.suspects if is_unattributed else led.suspects,
-        proven=candidate.proven and is_recent(job, incident),
+        proven=candidate.proven and incident.is_recent,
         basis="inferred" if is_a_guess else led.basis,
     )
 
@@ -98,9 +101,7 @@ def _fate_of(incident: Incident) -> str:
     assert error
     if error.fate != "caught":
         return f"error_{error.fate}"
-    if incident.process.state == "exited":
-        return "error_gave_up"
-    return "error_caught" if incident.process.rank is not None and not error.reach else "error_handled"
+    return "error_gave_up" if incident.process.state == "exited" else "error_handled"
 
 
 def _died(job: Job, candidate: Candidate, incident: Incident, wait_summary: Fact) -> Candidate:
@@ -146,11 +147,12 @@ def _handler_is_at_fault(job: Job, candidate: Candidate, raised: _Raised, *, cou
 
 def _parked_lately(job: Job, actors: list[Node]) -> list[_Raised]:
     """Return the errors that these actors have stored, since the stall began, in results that nobody has fetched."""
+    idle = {id(node.process) for node in actors}
     found = []
-    for process in (node.process for node in actors if node.process):
-        for error in process.errors:
-            if error.fate == "parked" and is_recent(job, Incident(process, error)):
-                found.append(_Raised(process, error))
+    for incident in incidents_of(job):
+        error = incident.error
+        if id(incident.process) in idle and error and error.fate == "parked" and incident.is_recent:
+            found.append(_Raised(incident.process, error))
     return found
 
 

@@ -6,12 +6,13 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from whyhang.analysis.live.states.endings import failure, first_seen, is_victim
-from whyhang.knowledge.errors import lost_its_parent, role_of
+from whyhang.knowledge.errors import is_echo, lost_its_parent
 from whyhang.knowledge.reasons import is_out_of_memory
 from whyhang.knowledge.stacks import place_of
-from whyhang.model import Error, Job, Kind, Process, State
+from whyhang.model import Error, Fact, Job, Kind, Process, State
+from whyhang.model.process import FailedChild
 
-BEFORE_THE_STALL_S = 10.0
+_STILL_A_CAUSE_S = 10.0
 """How long before a stall an error can be and still have caused it. The job may first finish what it had at hand."""
 _NOTICING_S = 2.0
 """How long after a job's last progress its stall may be said to begin: counters are written and read in ticks."""
@@ -26,12 +27,27 @@ class Incident(NamedTuple):
     error: Error | None = None
     was_read: bool = False
     """Whether the process's parent ran it as a subprocess and has read its status, and so is not waiting for it."""
+    before_stall_s: float | None = None
+    """How long before the job's last progress it came. Negative if it came after, and None if that is not known."""
 
     @property
-    def time(self) -> float | None:
-        if self.error:
-            return self.error.time
-        return self.process.exit.time if self.process.exit else None
+    def is_recent(self) -> bool:
+        """Whether it came during the stall or shortly before it. Any counts where times are unknown."""
+        return (self.before_stall_s or 0) <= _STILL_A_CAUSE_S
+
+    @property
+    def came_since_progress(self) -> bool:
+        """Whether no progress shows that the job has got over it.
+
+        An error that was handled is over at the next step. After any other, the job may use up what it had at hand.
+        """
+        error = self.error
+        was_handled = error is not None and error.fate == "caught" and not self.has_ended_its_process
+        if not was_handled and not self.was_read:
+            return self.is_recent
+        if error and (error.step or 0) < (self.process.step or 0):
+            return False
+        return (self.before_stall_s or 0) <= _NOTICING_S
 
     @property
     def has_ended_its_process(self) -> bool:
@@ -59,11 +75,9 @@ def key_of(error: Error) -> Hashable:
 
 def incidents_of(job: Job) -> list[Incident]:
     """Return the job's incidents of any age, without those that echo another or that it has often got over."""
-    found = [incident for process in job.processes for incident in _incidents_in(job, process)]
     stall_began = _stall_began(job)
-    earlier = collections.Counter(
-        (job.rank_of(incident.process), incident.key) for incident in found if not is_recent(job, incident)
-    )
+    found = [incident for process in job.processes for incident in _incidents_in(job, process, stall_began)]
+    earlier = collections.Counter((job.rank_of(old.process), old.key) for old in found if not old.is_recent)
     kept = []
     for incident in found:
         was_in_other_processes = earlier[job.rank_of(incident.process), incident.key] >= _OFTEN
@@ -72,29 +86,36 @@ def incidents_of(job: Job) -> list[Incident]:
     return kept
 
 
-def _incidents_in(job: Job, process: Process) -> Iterator[Incident]:
+def _incidents_in(job: Job, process: Process, stall_began: float | None) -> Iterator[Incident]:
+    def before_stall(time: float | None) -> float | None:
+        return None if time is None or stall_began is None else stall_began - time
+
     parent = job.find(process.host, process.parent)
-    siblings = parent.failed_children if parent else ()
-    was_read = any(child.pid == process.pid and child.program for child in siblings)
+    reaped = next((child for child in parent.failed_children if child.pid == process.pid), None) if parent else None
+    was_read = reaped is not None and reaped.program is not None
     for error in process.errors:
-        if role_of(error) == "own" and not (process.rank is None and lost_its_parent(error)):
-            yield Incident(process, error, was_read)
-    if _ended_badly(process):
-        yield Incident(process, was_read=was_read)
+        if not is_echo(error) and not (process.rank is None and lost_its_parent(error)):
+            yield Incident(process, error, was_read, before_stall(error.time))
+    if process.exit and _ended_badly(process):
+        ended_at = process.exit.time or (reaped.exit.time if reaped else None)
+        yield Incident(process, None, was_read, before_stall(ended_at))
 
     for child in process.failed_children:
-        if job.find(process.host, child.pid) is None:
-            unlisted = Process(
-                host=process.host,
-                pid=child.pid,
-                parent=process.pid,
-                command=(child.program,) if child.program else (),
-                python=not child.program,
-                state="exited",
-                exit=child.exit,
-            )
-            if _ended_badly(unlisted):
-                yield Incident(unlisted, was_read=bool(child.program))
+        unlisted = _as_a_process(child, parent=process)
+        if job.find(process.host, child.pid) is None and _ended_badly(unlisted):
+            yield Incident(unlisted, None, child.program is not None, before_stall(child.exit.time))
+
+
+def _as_a_process(child: FailedChild, parent: Process) -> Process:
+    return Process(
+        host=parent.host,
+        pid=child.pid,
+        parent=parent.pid,
+        command=(child.program,) if child.program else (),
+        python=child.program is None,
+        state="exited",
+        exit=child.exit,
+    )
 
 
 def _ended_badly(process: Process) -> bool:
@@ -131,25 +152,18 @@ def _stall_began(job: Job) -> float | None:
     return min(exit_times, default=evidence.taken_at)
 
 
-def is_recent(job: Job, incident: Incident) -> bool:
-    """Whether an incident came during the stall or shortly before it. Any counts where times are unknown."""
-    return _came_within(job, incident, BEFORE_THE_STALL_S)
+def describe(job: Job, incidents: list[Incident]) -> Fact:
+    """Return the fact that shows one incident, in any number of processes, beside a finding."""
+    first = incidents[0]
+    processes = list({id(incident.process): incident.process for incident in incidents}.values())
+    ranks = [process.rank for process in processes if process.rank is not None]
+    if len(ranks) == len(processes):
+        fact = Fact("also_ended", ranks)
+    else:
+        fact = Fact("also_ended", states=[first.state(job)], total=len(processes) - 1)
 
-
-def came_since_progress(job: Job, incident: Incident) -> bool:
-    """Whether no progress shows that the job has got over an incident.
-
-    An error that was handled is over at the next step. After any other, the job may still use up what it had at hand.
-    """
-    error = incident.error
-    was_handled = error is not None and error.fate == "caught" and not incident.has_ended_its_process
-    if not was_handled and not incident.was_read:
-        return is_recent(job, incident)
-    if error and (error.step or 0) < (incident.process.step or 0):
-        return False
-    return _came_within(job, incident, _NOTICING_S)
-
-
-def _came_within(job: Job, incident: Incident, margin_s: float) -> bool:
-    stall_began = _stall_began(job)
-    return stall_began is None or incident.time is None or incident.time >= stall_began - margin_s
+    error = first.error
+    if error is None:
+        return fact._replace(number=first.process.status)
+    fate = "gave_up" if error.fate == "caught" and first.has_ended_its_process else error.fate
+    return fact._replace(kind=f"also_{fate}", error=error, at=place_of(error.stack), number=error.count)
