@@ -1,4 +1,5 @@
 from logs import (
+    context_cases,
     ending_cases,
     label_cases,
     nccl2_cases,
@@ -17,6 +18,7 @@ _MODULES = (
     other_cases,
     reason_cases,
     label_cases,
+    context_cases,
     ending_cases,
 )
 _TABLES = [module.CASES for module in _MODULES]

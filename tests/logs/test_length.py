@@ -43,6 +43,20 @@ def test_21000_caught_errors_do_not_change_the_culprit(tmp_path, places):
     assert [gap.what.startswith("some lines up to") for gap in diagnosis.gaps] == [True] * (places > 1)
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize(("places", "errors_a_step"), [(1, 1), (1, 50), (21_000, 1)])
+def test_21000_errors_that_the_job_got_over_are_no_cause(tmp_path, places, errors_a_step):
+    lines = []
+    for number in range(21_000):
+        if number % errors_a_step == 0:
+            lines.append(steps(number + 1, number + 1))
+        frames = [("/proj/data.py", 1 + number % places, "load")]
+        lines.append(rank_traceback(0, frames, f"OSError: cannot read sample {number}"))
+    diagnosis = explain(tmp_path, "".join(lines) + each(timeout, (1, 2)) + timeout(3, op="BROADCAST"))
+    assert answer(diagnosis) == ("hung", "collective_mismatch", (3,))
+    assert any("so it is not taken for a cause" in note for note in diagnosis.notes)
+
+
 @pytest.mark.parametrize("ending", [TIME_OUTS, rank_traceback(2, [MAIN], "KeyError: 3")], ids=["hang", "death"])
 def test_the_ending_outlasts_any_noise_around_it(tmp_path, monkeypatch, ending):
     monkeypatch.setattr(keeping, "MAX_OF_A_KIND", 20)

@@ -17,11 +17,11 @@ from whyhang.analysis.live.states.worlds import each_world
 from whyhang.analysis.postmortem.candidates import name_failure_signals
 from whyhang.analysis.postmortem.gathering import signals_in_events
 from whyhang.analysis.postmortem.gpu_faults import foreign_faults
-from whyhang.analysis.postmortem.last_lines import done_after_an_error, ended_well
+from whyhang.analysis.postmortem.last_lines import done_after_an_error, ended_well, step_of_training
 from whyhang.analysis.postmortem.precedence import PostMortem, rank_signals_of_a_running_job
 from whyhang.analysis.stragglers import compare
 from whyhang.analysis.verdict import Judgement, judge_worlds
-from whyhang.knowledge.events.job import PROGRESS, RECOVERED
+from whyhang.knowledge.events.job import RECOVERED
 from whyhang.model import Conclusion, Evidence, Explanation, Fact, Kind, Process, State, StateGroup, WaitFlag
 
 _MAX_RECOVERY_NOTES = 3
@@ -81,11 +81,7 @@ def _step_reached(job: JobView) -> int | None:
     steps = [process.step - process.steps_ahead for process in job.processes if process.step]
     if steps:
         return min(steps)
-    for event in reversed(job.log.of(PROGRESS)):
-        step = event.number("step")
-        if step is not None:
-            return step
-    return None
+    return step_of_training(job.log)
 
 
 def _notes_on_a_healthy_job(job: JobView) -> list[Fact]:

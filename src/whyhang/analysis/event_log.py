@@ -221,9 +221,10 @@ class Log:
 
     @cached_property
     def lone_silent(self) -> tuple[int, ...]:
-        """The one rank that does not say it waited, where all the others, and at least two, do."""
+        """The one rank that does not say it waited, where all the others do: at least two, or a stated world's."""
         silent = self.silent(self.waiting)
-        if len(silent) != 1 or len(self.waiting) < 2 or self.of(FOLDED):
+        enough_speak = len(self.waiting) > 1 or (self.size_is_stated and bool(self.waiting))
+        if len(silent) != 1 or not enough_speak or self.of(FOLDED):
             return ()
         rank = silent.pop()
         return () if self.may_wait_too(rank) else (rank,)

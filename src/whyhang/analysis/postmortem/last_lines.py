@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 
-from whyhang.analysis.event_log import FailureSignal, Log, ranks_of, signal_from
+from whyhang.analysis.event_log import FailureSignal, Log, line_of, ranks_of, signal_from
 from whyhang.knowledge.events.errors import ALLOCATION_FAILED, ERROR
 from whyhang.knowledge.events.job import (
     DONE,
@@ -16,6 +16,7 @@ from whyhang.knowledge.events.job import (
     ENDS_INITIALISED,
     ENDS_MET,
     ENDS_OUT_OF_MEMORY,
+    ENDS_SHORT,
     ENDS_STARTING,
     ENDS_TORN_DOWN,
     ENDS_TRAINING,
@@ -24,6 +25,7 @@ from whyhang.knowledge.events.job import (
     EXTENSIONS_ROOT,
     FINISHED,
     PROGRESS,
+    UNFINISHED,
 )
 from whyhang.knowledge.events.launchers import HUNG_UP, INTERRUPTED, SIGNALLED, TERMINATED
 from whyhang.knowledge.events.nccl import COMM, LINK, NCCL_WARNING, VERSION
@@ -55,7 +57,7 @@ _LOSS_LINES_AFTER_THE_END = 2
 def ended_well(log: Log) -> Event | None:
     """Return the line which shows that the job finished. A full progress bar does not: jobs hang after an epoch."""
     progress = log.of(PROGRESS)
-    ends = log.of(FINISHED)
+    ends = _good_ends(log)
     communicators = log.of(COMM)
     if all(event.values.get("state") == "destroycomplete" for event in communicators):
         ends += communicators
@@ -63,9 +65,23 @@ def ended_well(log: Log) -> Event | None:
     ends = log.not_before(ends, losses[:-_LOSS_LINES_AFTER_THE_END])
     if ends:
         return ends[-1]
-    if progress and _reached_the_last_step(progress):
+    if progress and _reached_the_last_step(progress) and not log.of(UNFINISHED):
         return progress[-1]
     return None
+
+
+def _good_ends(log: Log) -> list[Event]:
+    """Return the lines which say that the job has finished, unless it had not reached the total that it states."""
+    return [event for event in log.of(FINISHED) if "premature" not in event.values]
+
+
+def step_of_training(log: Log) -> int | None:
+    """Return the last step that a log names, other than one of evaluation. A batch counts if its line has no step."""
+    steps = [event for event in log.of(PROGRESS) if "step" in event.values and "aside" not in event.values]
+    on_the_last_line = [event for event in steps if line_of(event) == line_of(steps[-1])]
+    of_the_optimizer = [event for event in on_the_last_line if "batch" not in event.values]
+    steps = of_the_optimizer or on_the_last_line
+    return steps[-1].number("step") if steps else None
 
 
 def done_after_an_error(log: Log) -> Event | None:
@@ -120,7 +136,7 @@ def ended_from_outside(log: Log) -> Iterator[FailureSignal]:
 
 def _finished_but_never_exited(log: Log) -> FailureSignal | None:
     """Return the signal of a job that said it had finished, and that had to be ended later in the same file."""
-    finished = log.of(FINISHED)
+    finished = _good_ends(log)
     if not finished or not ended_well(log):
         return None
     last = finished[-1]
@@ -198,6 +214,7 @@ def how_far(log: Log) -> Iterator[FailureSignal]:
         ENDS_OUT_OF_MEMORY: [event for event in failed_allocations if "times" in event.values],
         ENDS_BUILDING: log.near_the_end(EXTENSIONS_ROOT),
         ENDS_EXITING: log.near_the_end(EXITING, _TRACEBACK_LINES)[-1:],
+        ENDS_SHORT: _premature_end(log),
         ENDS_TRAINING: log.of(PROGRESS)[-1:],
         ENDS_IN_INIT: starting,
         ENDS_WARNED: log.of(NCCL_WARNING),
@@ -212,6 +229,13 @@ def how_far(log: Log) -> Iterator[FailureSignal]:
             # The absent rank is named and not accused: its lines may only be missing from the log.
             yield FailureSignal(stage, [Fact(stage.name, ranks_of(events), absent, events=events)])
     yield signal_from(ENDS_BLANK, log.of(RAS_OK) or log.of(END)[-1:])
+
+
+def _premature_end(log: Log) -> list[Event]:
+    """Return the count at which training stopped short, and then the later line which says that it has finished."""
+    unfinished = log.of(UNFINISHED)
+    claims = log.not_before(log.of(FINISHED), unfinished)
+    return [unfinished[-1], claims[-1]] if unfinished and claims else []
 
 
 def _only_rank_not_starting(starting: list[Event]) -> tuple[int, ...]:

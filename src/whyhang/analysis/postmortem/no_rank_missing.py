@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from whyhang.analysis.event_log import Log
 from whyhang.analysis.live.causes.candidates import Candidate
+from whyhang.analysis.live.states import ROOTED
 from whyhang.analysis.live.states.logged_ranks import COALESCED
 from whyhang.knowledge.events.torch import COUNTERS
 from whyhang.model import Cause, Fact, Pending
@@ -71,8 +72,42 @@ def explain_when_all_timed_out(log: Log, pending: Sequence[Pending], one_group: 
         if candidate := rule(log, pending):
             return candidate._replace(rule=rule.__name__.removeprefix("_"))
     all_began = set(_ranks_whose_kernel(log, started=True)) == log.waiting
+    if not all_began and all(one.seq == 1 for one in pending):
+        # Torch makes a group's communicator at its first call, and enqueues that only once every member has come.
+        return Candidate("transport", [Fact("nothing_ever_completed", total=_stated_size(log))], rule="first_call")
     fact = Fact("all_gpus_began" if all_began else "all_timed_out", total=_stated_size(log))
     return Candidate(_if_all_are_seen(log, "transport"), [fact], rule="only_the_links_are_left")
+
+
+def finished_on_some_ranks(log: Log, pending: Sequence[Pending]) -> Candidate | None:
+    """Suspect the links where some ranks time out one collective later than the rest, and all have issued more.
+
+    A rank that finished a collective had every member's part of it, so nobody stayed away. A root needs nobody's.
+    """
+    numbers = {one.seq for one in pending if one.seq}
+    if len(numbers) != 2 or max(numbers) - min(numbers) != 1 or not all(one.seq for one in pending):
+        return None
+    calls = {(one.seq, one.call.op, one.call.shape) for one in pending}
+    if len(calls) != len(numbers):
+        return None
+
+    behind = []
+    ahead = []
+    for process in log.evidence.processes:
+        issued = {group.name: group.issued or 0 for group in process.history.groups} if process.history else {}
+        for one in process.pending:
+            if process.rank is None or issued.get(one.group, 0) <= max(numbers):
+                return None
+            if one.seq == max(numbers):
+                ahead.append(process.rank)
+            else:
+                behind.append(process.rank)
+
+    all_are_seen = log.size_is_stated and not log.silent(log.waiting)
+    if not all_are_seen and any(one.seq == min(numbers) and one.call.op in ROOTED for one in pending):
+        return None
+    lines = [event for event in log.of(COUNTERS) if event.rank == ahead[0]][:1]
+    return Candidate("transport", [Fact("one_collective_apart", ahead, behind, number=min(numbers), events=lines)])
 
 
 def _ranks_whose_kernel(log: Log, started: bool) -> list[int]:

@@ -12,6 +12,9 @@ from whyhang.knowledge.events.errors import (
     CAUGHT,
     CAUGHT_LAST,
     CUDA_ERROR,
+    CUT_OFF,
+    DIED_BESIDE,
+    DIED_UNTOLD,
     ERROR,
     LAST_WORDS,
     LOADER_DIED,
@@ -21,8 +24,9 @@ from whyhang.knowledge.events.errors import (
 from whyhang.knowledge.events.launchers import EXIT, SIGNALLED, STOPPED
 from whyhang.knowledge.events.schedulers import CANCELLED, PREEMPTED
 from whyhang.knowledge.events.torch import DUMP_SIGNAL, PEER_GONE
+from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.reasons import NO_KNOWN_REASON, reason_of
-from whyhang.knowledge.stacks import own_frame
+from whyhang.knowledge.stacks import is_launcher, operation_in, own_frame
 from whyhang.model import Error, Event, Fact
 
 _REASONS_IN_LAST_WORDS = ("bad_index", "loader_shm", "forked_cuda", "amd_bug")
@@ -49,8 +53,54 @@ def own_failures(log: Log) -> Iterator[FailureSignal]:
         error_type = other_lines[0].values.get("type")
         events = [event for event in other_lines if event.values.get("type") == error_type]
     else:
+        yield from _cut_off_before_a_time_out(log, clean_up)
         return
-    yield _LoggedError(log, events, tracebacks).as_signal(last_words)
+    if _only_helpers_died(log, tracebacks):
+        yield _died_beside(tracebacks)
+    else:
+        yield _LoggedError(log, events, tracebacks).as_signal(last_words)
+
+
+def _cut_off_before_a_time_out(log: Log, clean_up: list[Event]) -> Iterator[FailureSignal]:
+    """Yield the signal of a traceback without a last line, which begins at the top of a program that did not wait."""
+    time_outs = log.time_outs
+    events = log.not_after(log.of(CUT_OFF), clean_up)
+    followed = set(map(id, events)) - set(map(id, log.not_before(events, time_outs)))
+    for event in events:
+        waited = event.rank in log.waiting or operation_in(event.stack)
+        if id(event) not in followed or "uncaught" not in event.values or waited or is_launcher(event.stack):
+            continue
+        if event.rank is None and not log.silent(log.waiting) and log.size_is_stated:
+            continue  # Every rank waited, so this is some other program's.
+        ranks = ranks_of([event]) or log.lone_silent
+        facts = [Fact(DIED_UNTOLD.name, ranks, sorted(log.waiting), stack=event.stack, events=[event, time_outs[0]])]
+        yield FailureSignal(DIED_UNTOLD, facts, ranks, at=own_frame(event.stack))
+        return
+
+
+def _only_helpers_died(log: Log, tracebacks: list[Event]) -> bool:
+    """Whether children, threads and tasks have all the log's errors, and no other line shows a wait or an end."""
+    if not tracebacks or log.time_outs or log.of(STOPPED, PEER_GONE) or log.of_types_that(lambda row: row.fatal):
+        return False
+    return len(tracebacks) == len(log.of(ERROR)) and all(map(_is_a_helpers, tracebacks))
+
+
+def _is_a_helpers(error: Event) -> bool:
+    if "thread" in error.values or "asyncio" in error.values:
+        return True
+    # A child that has a rank, or that uses a GPU, is one of the job's workers.
+    return "child" in error.values and error.rank is None and not _runs_torch(error)
+
+
+def _runs_torch(error: Event) -> bool:
+    return reason_of(error_of(error)) != NO_KNOWN_REASON or any(package_of(one.file) == "torch" for one in error.stack)
+
+
+def _died_beside(tracebacks: list[Event]) -> FailureSignal:
+    first = tracebacks[0]
+    ranks = ranks_of([first])
+    summary = Fact(DIED_BESIDE.name, ranks, error=error_of(first), stack=first.stack, events=[first])
+    return FailureSignal(DIED_BESIDE, [summary], ranks, at=own_frame(first.stack))
 
 
 def _own_tracebacks(log: Log, clean_up: list[Event]) -> list[Event]:
@@ -110,6 +160,9 @@ class _LoggedError:
         has_no_traceback_or_exit = not self._tracebacks and not log.of(EXIT)
         if self._seems_caught() and (log.time_outs or has_no_traceback_or_exit):
             found = self._as_caught(more_facts=list(found.facts[1:]))
+        elif not self._ranks and log.time_outs and found.at and log.lone_silent:
+            who = Fact("by_elimination", log.lone_silent, sorted(log.waiting))
+            found = found._replace(facts=[*found.facts, who], points_at=log.lone_silent, rule=who.kind)
 
         facts = list(found.facts)
         if len(self._ranks) > 1 and len(self._ranks) >= (log.size or 0):

@@ -1,6 +1,5 @@
 """Time-outs, which name only their victims. A silent rank is a suspect when everyone else is accounted for."""
 
-import re
 from collections.abc import Callable
 
 from whyhang.analysis.event_log import FailureSignal, Log, ranks_of
@@ -8,13 +7,22 @@ from whyhang.analysis.live.causes.candidates import Candidate
 from whyhang.analysis.live.states import ROOTED, JobView
 from whyhang.analysis.live.states.logged_ranks import COALESCED
 from whyhang.analysis.postmortem.echoes import lines_of_ranks_that_timed_out
-from whyhang.analysis.postmortem.no_rank_missing import explain_when_all_timed_out
+from whyhang.analysis.postmortem.no_rank_missing import explain_when_all_timed_out, finished_on_some_ranks
+from whyhang.analysis.postmortem.progress_bars import bars_as_long_as_the_wait, long_work_beside, outlasts
 from whyhang.knowledge import faults, torch_frames
 from whyhang.knowledge.events.engines import FOLDED
-from whyhang.knowledge.events.job import BAR, FINISHED, PROGRESS
-from whyhang.knowledge.events.launchers import EXIT
-from whyhang.knowledge.events.torch import COUNTERS, DUMP_SIGNAL, GIL_HELD, GLOO_TIMEOUT, TIMED_OUT, TIMEOUT
-from whyhang.knowledge.stacks import own_frame
+from whyhang.knowledge.events.job import FINISHED, INTERRUPT_CAUGHT, PROGRESS
+from whyhang.knowledge.events.launchers import EXIT, SIGNALLED
+from whyhang.knowledge.events.torch import (
+    COUNTERS,
+    DUMP_SIGNAL,
+    GIL_HELD,
+    GLOO_TIMEOUT,
+    TIMED_OUT,
+    TIMEOUT,
+    group_size_of,
+)
+from whyhang.knowledge.stacks import operation_in, own_frame
 from whyhang.model import Event, Fact, Frame, Stack
 from whyhang.model.states import TRANSFERS
 
@@ -22,8 +30,6 @@ _STATUSES_OF_A_WAITER = (1, faults.ABORTED)
 """A rank that times out ends with an exception, or is aborted by the watchdog."""
 _UNNAMED_GROUPS = frozenset({"", "default_pg", "undefined"})
 """The descriptions that torch gives the default group, and a group that has none."""
-_BAR_TOLERANCE = 0.2
-"""A progress bar ran for as long as a wait lasted if their times differ by less than this share."""
 _MAX_WAITS_SHOWN = 4
 
 
@@ -50,6 +56,7 @@ class _TimeOut:
         ended = ranks_of(event for event in log.of(EXIT) if event.number("status") in _STATUSES_OF_A_WAITER)
         self.waiters = log.waiting | (set(ended) - set(ranks_of(log.of(DUMP_SIGNAL))))
         self.silent = log.silent(self.waiters)
+        self.long_work = long_work_beside(log, self.events)
 
 
 def _most_telling_lines(log: Log) -> list[Event]:
@@ -90,6 +97,12 @@ def _in_two_backends(time_out: _TimeOut) -> Candidate | None:
     return Candidate("collective_mismatch", [fact], in_nccl if is_one_against_many else ())
 
 
+def _all_issued_more(time_out: _TimeOut) -> Candidate | None:
+    if not time_out.in_one_group:
+        return None
+    return finished_on_some_ranks(time_out.log, time_out.pending)
+
+
 def _in_different_calls(time_out: _TimeOut) -> Candidate | None:
     if time_out.in_one_call:
         return None
@@ -110,6 +123,25 @@ def _silent_rank_waits_too(time_out: _TimeOut) -> Candidate | None:
     return Candidate("unknown", [Fact("waits_too", [rank], ranks_of(lines), events=lines[:1])])
 
 
+def _interrupted_first(time_out: _TimeOut) -> Candidate | None:
+    """Suspect the ranks that an interrupt took out of their own code, after which the others timed out."""
+    log = time_out.log
+    interrupts = [event for event in _before_the_time_out(time_out, log.errors("interrupt")) if event.stack]
+    left = [event for event in interrupts if event.rank not in log.waiting and not operation_in(event.stack)]
+    if not left:
+        return None
+    suspects = ranks_of(left) or log.lone_silent
+    fact = Fact("interrupted_first", suspects, stack=left[0].stack, events=left[:1])
+    return Candidate("rank_died", [fact], suspects, went_wrong_at=own_frame(left[0].stack))
+
+
+def _before_the_time_out(time_out: _TimeOut, events: list[Event]) -> list[Event]:
+    """Return the events that precede the time-outs in a file which has both."""
+    files = {event.quote.file for event in time_out.events if event.quote}
+    earlier = time_out.log.not_after(events, time_out.events)
+    return [event for event in earlier if event.quote and event.quote.file in files]
+
+
 def _one_rank_is_silent(time_out: _TimeOut) -> Candidate | None:
     """Suspect the only rank that reports no time-out."""
     if not time_out.in_one_group or not _all_but_one_are_accounted_for(time_out):
@@ -117,12 +149,35 @@ def _one_rank_is_silent(time_out: _TimeOut) -> Candidate | None:
     events = time_out.events
     suspects = list(time_out.silent)
     finished = time_out.log.of(FINISHED)
-    lines = [*_bars_as_long_as_the_wait(time_out), *finished][:1]
+    lines = [*bars_as_long_as_the_wait(time_out.log, events), *finished][:1]
     # Ranks that wait in a barrier, which has one element, have no work left over.
     has_work_left = bool(events) and events[0].values.get("numel") != "1"
     if has_work_left and suspects[0] in ranks_of(finished):
         return Candidate("uneven_work", [Fact("said_finished", suspects, events=lines)], suspects)
     return Candidate("rank_stuck", [Fact("alone_silent", suspects, events=lines)], suspects)
+
+
+def _one_member_is_silent(time_out: _TimeOut) -> Candidate | None:
+    """Suspect the only member of a subgroup that reports no time-out, where the others' ranks are evenly spaced."""
+    events = time_out.events
+    sizes = {group_size_of(event.values) for event in events}
+    if not time_out.in_one_group or len(sizes) != 1 or _count_unlabelled(events):
+        return None
+    size = sizes.pop()
+    seen = {(event.number("member") or 0, event.rank or 0) for event in events}
+    rank_by_member = dict(seen)
+    if size is None or len(seen) != len(rank_by_member) or not 2 <= len(seen) == size - 1:
+        return None
+
+    first, second = sorted(rank_by_member)[:2]
+    stride = (rank_by_member[second] - rank_by_member[first]) // (second - first)
+    group = {(member, rank_by_member[first] + (member - first) * stride) for member in range(size)}
+    if not seen < group:
+        return None
+    ((_, rank),) = group - seen
+    if rank < 0 or rank in time_out.waiters or time_out.log.may_wait_too(rank):
+        return None
+    return Candidate("rank_stuck", [Fact("member_silent", [rank], total=size)], [rank])
 
 
 def _no_rank_is_silent(time_out: _TimeOut) -> Candidate | None:
@@ -133,16 +188,31 @@ def _no_rank_is_silent(time_out: _TimeOut) -> Candidate | None:
     return explain_when_all_timed_out(log, time_out.pending, time_out.in_one_group)
 
 
+def _work_goes_on(time_out: _TimeOut) -> Candidate | None:
+    work = time_out.long_work
+    if work is None or not work.is_seen_at_work:
+        return None
+    suspects = ranks_of([work.bar])
+    return Candidate("rank_stuck", [Fact("busy_meanwhile", suspects)], suspects)
+
+
 _RULES: tuple[Callable[[_TimeOut], Candidate | None], ...] = (
     # Ray prints one line for many ranks, and then no rank's silence means anything.
     _lines_were_folded,
+    # Different numbers are no mismatch where the counters show that every rank went the same way.
+    _all_issued_more,
     # These three show that a rank which seems silent may be waiting somewhere else, so they must clear it first.
     _in_two_backends,
     _in_different_calls,
     _silent_rank_waits_too,
-    # These two exclude each other.
+    # This says why a rank is silent.
+    _interrupted_first,
+    # The whole job is tried before a subgroup. These two and the next exclude each other.
     _one_rank_is_silent,
+    _one_member_is_silent,
     _no_rank_is_silent,
+    # Several ranks are silent, so a bar is the only lead.
+    _work_goes_on,
 )
 """The explanations of a time-out. The first that fits gives the cause, the suspects and one fact."""
 
@@ -156,8 +226,26 @@ def explain_time_out(job: JobView, signal: FailureSignal) -> Candidate:
     facts = [_summary(time_out, reason=found.facts[0])]
     if _watchdog_names_no_call(time_out):
         facts.append(Fact("dumps_name_calls"))
-    facts += [found.facts[0], *signal.facts, *_circumstances(time_out, at)]
+    facts += [*_what_went_before(time_out, found), found.facts[0], *signal.facts, *_circumstances(time_out, at)]
     return found._replace(facts=facts, stuck_at=None if found.suspects else at, basis="inferred")
+
+
+def _what_went_before(time_out: _TimeOut, found: Candidate) -> list[Fact]:
+    """Return the facts of an interrupt and of a progress bar before the time-out, where those may explain it."""
+    log = time_out.log
+    facts = []
+    interrupts = [*log.interrupts, *log.of(SIGNALLED, INTERRUPT_CAUGHT)]
+    if found.cause != "rank_died" and (earlier := _before_the_time_out(time_out, interrupts)):
+        facts.append(Fact("interrupted_before", ranks_of(earlier), events=earlier[:1]))
+    work = time_out.long_work
+    if work and found.cause in ("rank_stuck", "unknown") and (time_out.silent or not log.size_is_stated):
+        if work.is_seen_at_work:
+            facts.append(Fact("bar_advanced", events=[work.bar]))
+        elif outlasts(work.bar, time_out.events[0]):
+            facts.append(Fact("bar_outlasts", events=[work.bar]))
+        else:
+            facts.append(Fact("bar_broken_off", events=[work.bar]))
+    return facts
 
 
 def _first_that_fits(time_out: _TimeOut) -> Candidate:
@@ -190,24 +278,6 @@ def _all_but_one_are_accounted_for(time_out: _TimeOut) -> bool:
     # A dump signal's counters are those of the default group, so they say nothing where another group timed out.
     seen_behind = set(ranks_of(log.of(DUMP_SIGNAL))) - log.waiting
     return bool(log.blocked_at) and time_out.silent <= seen_behind
-
-
-def _bars_as_long_as_the_wait(time_out: _TimeOut) -> list[Event]:
-    """Return the progress bars that have run for as long as the others waited: they probably waited for those."""
-    if not time_out.events:
-        return []
-    limit_s = (time_out.events[0].number("timeout_ms") or 0) / 1000
-    shortest_s = (1 - _BAR_TOLERANCE) * limit_s
-    longest_s = (1 + _BAR_TOLERANCE) * limit_s
-    return [bar for bar in reversed(time_out.log.of(BAR)) if shortest_s < _elapsed_s(bar) < longest_s]
-
-
-def _elapsed_s(bar: Event) -> int:
-    """Return the time that a progress bar shows as `MM:SS` or `HH:MM:SS`."""
-    seconds = 0
-    for part in re.findall(r"\d{1,3}", bar.values.get("elapsed", ""))[-3:]:
-        seconds = seconds * 60 + int(part)
-    return seconds
 
 
 def _summary(time_out: _TimeOut, reason: Fact) -> Fact:

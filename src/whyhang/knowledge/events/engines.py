@@ -107,6 +107,31 @@ WORKER_LOST = FailureEventType(
     ),
 )
 
+# The driver of a job that was submitted to Ray ended with an error, or was stopped. The words are Ray 2.61's.
+RAY_JOB_ENDED = FailureEventType(
+    name="ray_job_ended",
+    patterns=(
+        LinePattern(
+            Source.ENGINE,
+            r"Job '[^'\n]{1,100}' (?:failed|(?P<stopped>was stopped))",
+            cues=("raysubmit", "Status message", "was stopped"),
+        ),
+    ),
+    fatal=True,
+    cause="unknown",
+    shows="end",
+    counts="always",
+    tier=Tier.UNEXPLAINED_FAILURE,
+    firm=False,
+    words=Words(
+        summary=(
+            "Ray says that the job {% if event.stopped %}was stopped, as `ray job stop` does"
+            "{% else %}failed{% endif %}, and the log does not say why."
+        ),
+        next_steps=["Read `ray job status ID`, and the workers' logs under /tmp/ray/session_latest/logs on each node."],
+    ),
+)
+
 # Ray Train says which process is which rank.
 RAY_MEMBER = EventType(
     name="ray_member",

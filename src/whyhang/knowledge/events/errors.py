@@ -2,7 +2,7 @@
 
 from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, SignalType, Source, Tier
 from whyhang.knowledge.events.fragments import CUDA_REPORTS_LATE, NCCL2_TAG, WATCHDOG_ENDED, WATCHDOG_TAG
-from whyhang.knowledge.next_steps import ALL_LOGS, NO_WORKERS, RERUN, SKIP_TOGETHER
+from whyhang.knowledge.next_steps import ALL_LOGS, LOOK_AGAIN, NO_WORKERS, RERUN, SKIP_TOGETHER
 from whyhang.knowledge.words import Words
 
 LOADER_DIED_MESSAGE = r"DataLoader worker \(pid(?:\(s\))? \d{1,9}[^)]{0,200}\) (?:is killed|exited unexpectedly)"
@@ -49,7 +49,19 @@ ERROR = EventType(
             cues=("async error",),
         ),
     ),
-    added_fields=("type", "whole", "because", "uncaught", "thread", "ignored", "host", "index", "rank"),
+    added_fields=(
+        "type",
+        "whole",
+        "because",
+        "uncaught",
+        "child",
+        "thread",
+        "asyncio",
+        "ignored",
+        "host",
+        "index",
+        "rank",
+    ),
     of_a_process=True,
     member_is_writer=True,
     survivable=True,
@@ -62,7 +74,7 @@ ERROR = EventType(
 # A traceback that ends before its last line. `last` marks one with which its file ends.
 CUT_OFF = FailureEventType(
     name="cut_off",
-    added_fields=("last", "uncaught", "chained", "thread", "host", "index", "rank"),
+    added_fields=("last", "uncaught", "chained", "thread", "asyncio", "host", "index", "rank"),
     survivable=True,
     noise_at_exit=True,
     cause="rank_died",
@@ -255,6 +267,27 @@ DIED = SignalType(
     words=Words(next_steps=["Fix that error; what the other ranks and the launcher print follows from it."]),
 )
 
+# A traceback breaks off before its last line, and then the other ranks time out.
+DIED_UNTOLD = SignalType(
+    name="died_untold",
+    cause="rank_died",
+    shows="end",
+    tier=Tier.OWN_ERROR,
+    position=60,
+    firm=False,
+    words=Words(
+        summary=(
+            '{{ ranks | capfirst or "A process" }} raised an error before {{ others or "the others" }} timed out, '
+            "probably waiting for it. Its traceback breaks off before the line that gives the reason."
+        ),
+        evidence="It was raised at or below {{ stack }}.",
+        next_steps=[
+            "Look for the rest of that traceback after the timeout's lines, or in that rank's own log.",
+            RERUN,
+        ],
+    ),
+)
+
 # A rank caught an error, and the others timed out.
 CAUGHT = SignalType(
     name="caught",
@@ -270,6 +303,26 @@ CAUGHT = SignalType(
         ),
         next_steps=[SKIP_TOGETHER],
     ),
+)
+
+# A child process, a thread or an asyncio task died of an error, and nothing shows what became of the job.
+DIED_BESIDE = SignalType(
+    name="died_beside",
+    cause="swallowed_exception",
+    shows="nothing",
+    tier=Tier.CAUGHT_ERROR,
+    position=30,
+    firm=False,
+    words=Words(
+        summary=(
+            "{% if event.asyncio %}An asyncio task{% elif event.thread %}Thread {{ event.thread }}"
+            "{% else %}A child process{% endif %}{% if ranks %} of {{ ranks }}{% endif %} died of {{ error }}. That "
+            "does not end the job, and no progress follows: whatever needs its result may be waiting for ever."
+        ),
+        evidence="{% if stack %}It was raised at {{ stack }}.{% endif %}",
+        next_steps=["Fix that error, and have what waits for the result raise it, or time out.", *LOOK_AGAIN],
+    ),
+    quotes=(ERROR,),
 )
 
 # A rank caught an error, and no progress follows.

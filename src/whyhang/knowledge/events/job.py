@@ -5,35 +5,46 @@ from whyhang.knowledge.next_steps import ALL_LOGS, LOOK_AGAIN, NO_P2P, RERUN, TA
 from whyhang.knowledge.words import Words
 
 _LINKS = [TAKE_STACKS, NO_P2P, RERUN]
+_CLOCK = r"\d{1,3}(?::\d\d){1,2}"
 
-# A line of training. A `BAR` that speaks of training becomes one too.
+# A line of training. A `BAR` that speaks of training becomes one too. `aside` marks a count of evaluation or warm-up.
 PROGRESS = EventType(
     name="progress",
     patterns=(
         LinePattern(Source.PROGRESS, r"""(?:loss|Loss)['"]? [:=]? (?P<loss>\d{1,9}\.\d{1,20})""", cues=()),
         LinePattern(
             Source.PROGRESS,
-            r"(?<![\w-])(?:[Ss]tep|global_step|[Ii]ter(?:ation)?|[Bb]atch)[:=\s]\s{0,9}[\[(]?<step>(?:/\s{0,9}<steps>)?"
-            r"(?![\d.]\d)",
+            r"(?<![\w/-])(?:[Ss]tep|global_step|[Ii]ter(?:ation)?|(?P<batch>[Bb]atch))[:=\s]\s{0,9}[\[(]?<step>"
+            r"(?:\x20{0,9}(?:/|of\x20)\s{0,9}<steps>)?(?!\.?\d)",
             cues=(),
         ),
         LinePattern(
             Source.PROGRESS, r"(?<![\w-])[Ee]poch[:=\s]?\s{0,9}[\[(]?(?P<epoch>\d{1,6})(?:/<epochs>)?", cues=()
         ),
     ),
-    added_fields=("done", "total", "elapsed"),
+    added_fields=("done", "total", "elapsed", "left", "name", "aside"),
     outlasts_restart=True,
     routine=True,
 )
 
-# A progress bar of tqdm.
+# A progress bar of tqdm. `name` is its description, and `left` the time that it expects to need yet.
 BAR = EventType(
     name="bar",
-    patterns=(LinePattern(Source.PROGRESS, r"\| <done>/<total> \[(?P<elapsed>\d{1,3}(?::\d\d){1,2})<", cues=()),),
+    patterns=(
+        LinePattern(Source.PROGRESS, rf"\| <done>/<total> \[(?P<elapsed>{_CLOCK})<(?P<left>{_CLOCK})?", cues=()),
+    ),
+    added_fields=("name",),
     routine=True,
 )
 
-# The job, or its launcher, says that it has ended well.
+# The last count of a file's training falls short of the total that it states. `readers/logs/totals.py` finds it.
+UNFINISHED = EventType(
+    name="unfinished",
+    added_fields=("unit", "count", "total"),
+)
+
+# The job, or its launcher, says that it has ended well. It is `certain` if a launcher or a trainer says so, or if the
+# job says why it stops early. Otherwise it is `premature` where training is `UNFINISHED`.
 FINISHED = EventType(
     name="finished",
     patterns=(
@@ -42,6 +53,8 @@ FINISHED = EventType(
             r"Process <pid> exits successfully|worker group successfully finished",
             cues=("exits successfully", "successfully finished"),
         ),
+        # `ray job submit` and `ray job logs --follow`, as of Ray 2.61.
+        LinePattern(Source.LAUNCHER, r"Job '[^'\n]{1,100}' succeeded", cues=("succeeded",)),
         LinePattern(
             Source.PROGRESS,
             r"(?i:(?:training|fine-?tuning|train|job|run)\s(?:has\s|is\s|was\s)?(?:successfully\s)?"
@@ -49,12 +62,14 @@ FINISHED = EventType(
             r"|(?:finished|done|completed|end\sof)\s(?:with\s)?training\b(?!\s(?:for\s|of\s)?(?:epoch|step))"
             r"|(?:total\s)?training\stime:?\s\d|all\sdone\b|\bepochs\scompleted\sin"
             r"|sav(?:ed|ing)\s(?:the\s)?final\s(?:model|checkpoint)|final\s(?:model|checkpoint)\s(?:is\s)?saved"
-            r"|done\straining|exited\swith\s(?:exit\s)?code\s0\b)"
-            r"|train_runtime|`Trainer\.fit` stopped|after training is done|Avg bus bandwidth|busbw: \d"
+            r"|done\straining)"
+            r"|(?P<certain>train_runtime|`Trainer\.fit` stopped|after training is done"
+            r"|(?i:exited\swith\s(?:exit\s)?code\s0\b))|Avg bus bandwidth|busbw: \d"
             r"|(?m:^(?:Done|Finished)[.!]{0,3}$)",
             cues=(),
         ),
     ),
+    added_fields=("premature",),
     shows_start_up_is_over=True,
     routine=True,
 )
@@ -74,7 +89,7 @@ DONE = EventType(
     in_any_text=True,
 )
 
-# What a program prints as it exits. It is given to no rank.
+# What a program prints as it exits.
 EXITING = EventType(
     name="exiting",
     patterns=(
@@ -85,8 +100,13 @@ EXITING = EventType(
             cues=("in atexit", "NOT been destroyed", "before program exit", "shutting down client"),
         ),
     ),
-    about_others=True,
-    noted_if_cancelled=True,
+)
+
+# A trainer caught Ctrl-C, and prints no traceback. The words are Lightning 2.6's.
+INTERRUPT_CAUGHT = EventType(
+    name="interrupt_caught",
+    patterns=(LinePattern(Source.JOB, r"Detected KeyboardInterrupt", cues=("KeyboardInterrupt",)),),
+    survivable=True,
 )
 
 # Torch begins to build an extension.
@@ -114,10 +134,16 @@ END = EventType(
     in_any_text=True,
 )
 
-# The last wait or error in a file that later progress has cancelled.
+# The last wait or error in a file that later progress has cancelled, or one that the job got over so many `times`.
 RECOVERED = EventType(
     name="recovered",
-    words=Words(summary="The job went on after {{ line }}"),
+    added_fields=("times",),
+    words=Words(
+        summary=(
+            "{% if event.times %}The job got over this error {{ event.times }} times, so it is not taken for a cause:"
+            "{% else %}The job went on after{% endif %} {{ line }}"
+        )
+    ),
 )
 
 # The log holds a report that whyhang printed.
@@ -157,6 +183,24 @@ ENDS_BUILDING = SignalType(
             "has left its lock."
         ),
         next_steps=["If no compiler is running, delete the `lock` files under {{ event.folder }}.", TAKE_STACKS],
+    ),
+)
+
+# The log says that something has finished, but training has not reached its stated total.
+ENDS_SHORT = SignalType(
+    name="ends_short",
+    cause="unknown",
+    shows="nothing",
+    tier=Tier.LOG_END,
+    position=25,
+    firm=False,
+    quotes=(UNFINISHED,),
+    words=Words(
+        summary=(
+            "Training stops at {{ event.unit }} {{ event.count }} of {{ event.total }}, with no error, so the line "
+            "which says that something has finished does not show that the job has. A silent hang would look the same."
+        ),
+        next_steps=["Check whether the job still runs, and if not, its exit status.", *LOOK_AGAIN],
     ),
 )
 

@@ -7,6 +7,8 @@ from whyhang.knowledge.words import Words
 
 _SIGNAL = r"(?P<signal>SIG[A-Z]{2,6}?(?=[^A-Z]|$))"
 _GAP = r"[\s\S]{0,120}?"
+_ONE_NODE = r"--(?:standalone|nnodes[=\s]1)(?![\w:])"
+_OPTIONS = r"[^\n]{0,200}?"
 
 
 # A process has ended. It always gets a `status`, and whichever of `rank`, `local`, `pid` and `tasks` its launcher
@@ -150,6 +152,33 @@ WORLD = EventType(
             Source.LAUNCHER,
             r"world_size(?<!group_world_size)(?<![a-su-z]_world_size)(?:=|: |\s)<world>\b(?!\.\d)",
             cues=("world_size",),
+        ),
+        # The job's own words, Megatron's and vLLM's. The size of a node or of a kind of parallelism is not the job's.
+        LinePattern(
+            Source.LAUNCHER,
+            r"(?:WORLD_SIZE|[Ww]orld\s[Ss]ize)(?<!_WORLD_SIZE)(?<!(?i:local|group).{11})(?<!(?i:parallel).{11})"
+            r"(?<!(?i:[dtpec]p).{11})'?\x20?[=:]?\x20{0,40}'?<world>\b(?!\.\d)",
+            cues=("world_size",),
+        ),
+        LinePattern(
+            Source.LAUNCHER, r"Num processes: <world>\s{1,9}Process index", cues=("Num processes",)
+        ),  # Accelerate's.
+        LinePattern(Source.LAUNCHER, r"training on <world> devices \(GPUs", cues=("GPUs/TPUs",)),  # Fairseq's.
+        # A command line that says there is one node.
+        LinePattern(
+            Source.LAUNCHER,
+            rf"{_ONE_NODE}{_OPTIONS}--nproc[-_]per[-_]node[=\s]<world>\b",
+            cues=("nproc_per_node",),
+        ),
+        LinePattern(
+            Source.LAUNCHER,
+            rf"--nproc[-_]per[-_]node[=\s]<world>\b{_OPTIONS}{_ONE_NODE}",
+            cues=("nproc_per_node",),
+        ),
+        LinePattern(
+            Source.LAUNCHER,
+            rf"accelerate launch{_OPTIONS}--num[-_]processes[=\s]<world>\b",
+            cues=("accelerate launch",),
         ),
     ),
     outlasts_restart=True,

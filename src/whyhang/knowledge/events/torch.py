@@ -5,6 +5,8 @@ and that rank, but no operation, number or size. Their forms are those of torch 
 `ProcessGroupNCCL.cpp` and `ProcessGroupNCCLUtils.cpp`).
 """
 
+from collections.abc import Mapping
+
 from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, SignalType, Source, Tier
 from whyhang.knowledge.events.fragments import NCCL2_TAG, NCCL_PEER, NCCL_WARNING_CUES, WATCHDOG_ENDED, WATCHDOG_TAG
 from whyhang.knowledge.next_steps import ALL_LOGS, RERUN, TAKE_STACKS
@@ -19,7 +21,7 @@ _COUNTS = (
 )
 _WORK = (
     r"Work(?:NCCL)?\((?:SeqNum=<seq>, )?OpType=(?P<op>\w{1,40})"
-    r"(?:, TensorShape=\[{0,2}(?P<shape>[\d,\s]{0,80})\]{0,2})?(?:, NumelIn=<numel>, NumelOut=\d{1,20})?"
+    r"(?:, TensorShape=\[{0,2}(?P<shape>[\d,\s]{0,80})\]{0,2})?(?:, NumelIn=<numel>, NumelOut=<numel_out>)?"
     r"(?:, Timeout\(ms\)=<timeout_ms>)?"
 )
 
@@ -55,6 +57,18 @@ TIMEOUT = EventType(
     ends_a_rank=True,
 )
 
+
+def group_size_of(time_out: Mapping[str, str]) -> int | None:
+    """Return the size of the group in which an all_gather or a reduce_scatter timed out: the ratio of its tensors."""
+    operation = time_out.get("op", "").replace("_", "")
+    if not operation.startswith(("ALLGATHER", "REDUCESCATTER")) or "numel_out" not in time_out:
+        return None
+    part, whole = sorted((int(time_out["numel"]), int(time_out["numel_out"])))
+    if not 0 < part < whole or whole % part:
+        return None
+    return whole // part
+
+
 # How many collectives of a group a rank had enqueued and completed when one of them failed.
 COUNTERS = EventType(
     name="counters",
@@ -78,7 +92,7 @@ COUNTERS = EventType(
 GROUP = EventType(
     name="group",
     patterns=(LinePattern(Source.WATCHDOG, WATCHDOG_TAG + WATCHDOG_ENDED, cues=("watchdog",)),),
-    added_fields=("op", "seq", "shape", "numel", "timeout_ms"),
+    added_fields=("op", "seq", "shape", "numel", "numel_out", "timeout_ms"),
     of_a_process=True,
     member_is_writer=True,
     names_group=True,

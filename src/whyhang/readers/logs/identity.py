@@ -8,7 +8,7 @@ from whyhang.knowledge.events.comparisons import FINGERPRINT
 from whyhang.knowledge.events.job import THREAD
 from whyhang.knowledge.events.launchers import NODE_RANKS, SPAWNED
 from whyhang.knowledge.events.nccl import COMM
-from whyhang.knowledge.events.torch import TIMEOUT
+from whyhang.knowledge.events.torch import TIMEOUT, group_size_of
 from whyhang.model.history import DEFAULT_GROUP
 from whyhang.model.ranks import MAX_RANKS
 from whyhang.readers.logs.labels import LineOrigin
@@ -199,7 +199,27 @@ def _world_size(matches: list[LogMatch]) -> int | None:
     """Return the largest size that any line states of the job or of a communicator."""
     stated = [match.number("world") for match in matches]
     stated += [match.number("size") for match in matches if match.kind.size_is_of_a_communicator]
-    return max((size for size in stated if size and _valid_rank(size)), default=None)
+    largest = max((size for size in stated if size and _valid_rank(size)), default=None)
+    return largest or _size_by_the_tensors(matches)
+
+
+def _size_by_the_tensors(matches: list[LogMatch]) -> int | None:
+    """Return the size of the group that timed out in a gather or a scatter, if it has every rank that the log names.
+
+    One rank's lines are often pasted alone, and must not make the other of two seem silent.
+    """
+    time_outs = [match for match in matches if match.kind is TIMEOUT and "op" in match.values]
+    sizes = {group_size_of(match.values) for match in time_outs} - {None}
+    members = {match.values.get("member") for match in time_outs} - {None}
+    if len(sizes) != 1 or len(members) < 2 or not _members_are_ranks(matches):
+        return None
+    size = sizes.pop()
+    ranks = [match.origin.rank or match.number("rank") or 0 for match in matches]
+    ranks += [match.number("member") or 0 for match in time_outs]
+    ended_pids = {match.values.get("pid") for match in matches if match.kind.shows_worker_ended} - {None}
+    if size is None or size <= max(ranks) or size < len(ended_pids):
+        return None
+    return _valid_rank(size)
 
 
 def _aliases(match: LogMatch) -> Iterator[_Alias]:

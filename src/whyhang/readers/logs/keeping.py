@@ -1,6 +1,6 @@
 """Which matches are kept, so that memory is bounded and a long log has the answer of a short one."""
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,6 +19,8 @@ _FIRST_KEPT = 1000
 """So many of the earliest matches are never pushed out, since the first failure may explain the others."""
 _MAX_ROUTINE_IN_A_FILE = 200
 """Only the latest progress matters."""
+_MAX_EARLIER_ORDERS = 256
+"""Enough repetitions of an error to reach back past the last few steps of a job that has it all the time."""
 
 
 class _Category(NamedTuple):
@@ -69,6 +71,9 @@ class KeptMatches:
         if earlier and match.kind.count_repeats:
             earlier_times = earlier.number("times") or 1
             match.values["times"] = str(earlier_times + 1)
+            if match.may_be_caught:
+                match.earlier_orders = earlier.earlier_orders or deque(maxlen=_MAX_EARLIER_ORDERS)
+                match.earlier_orders.append(earlier.order)
 
         if len(kept.first) < _FIRST_KEPT and not match.kind.routine:
             kept.first[statement] = match
@@ -101,15 +106,11 @@ class KeptMatches:
 def _category_of(match: LogMatch) -> _Category:
     if match.kind.routine:
         return _Category(match.kind, file=match.quote.file)
-    return _Category(match.kind, is_lesser="repeat" in match.values or _may_be_caught(match))
+    return _Category(match.kind, is_lesser="repeat" in match.values or match.may_be_caught)
 
 
 def _statement_of(match: LogMatch) -> object:
     """Return what tells a match from a repetition. Caught errors of one type and place are one, whatever they say."""
-    if match.kind is ERROR and match.stack and _may_be_caught(match):
+    if match.kind is ERROR and match.stack and match.may_be_caught:
         return match.origin, match.stack, match.values["type"]
     return match.origin, match.stack, *match.values.items()
-
-
-def _may_be_caught(match: LogMatch) -> bool:
-    return match.role == "own" and "uncaught" not in match.values

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterator
 
+from whyhang.knowledge.events.job import FINISHED
 from whyhang.knowledge.events.launchers import EXIT
 from whyhang.readers.logs.parser import LogMatch, LogParser, Passage
 
@@ -20,12 +21,14 @@ _STATUS_OF_AN_ERROR = 1
 
 
 class LauncherParser(LogParser):
-    """Gives every exit a status, however its launcher words that."""
+    """Gives every exit a status, however its launcher words that. A launcher's word on a good end is certain."""
 
     def read(self, passage: Passage) -> Iterator[LogMatch]:
         for match in passage.find(self.rules):
             if match.kind is EXIT and "status" not in match.values:
                 match.values["status"] = str(_status(match.values))
+            elif match.kind is FINISHED:
+                match.values["certain"] = "yes"
             yield match
 
 

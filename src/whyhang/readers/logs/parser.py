@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -40,6 +41,13 @@ class LogMatch:
     stack: Stack = ()
     role: Role | None = None
     """The role of an error, for putting its process together. The analysis works it out for itself."""
+    earlier_orders: deque[int] | None = None
+    """For an error that may have been caught, the orders of the latest matches that it repeats."""
+
+    @property
+    def may_be_caught(self) -> bool:
+        """Whether this is an error of a process's own, and is not seen to have ended it."""
+        return self.role == "own" and "uncaught" not in self.values
 
     def number(self, name: str) -> int | None:
         """Return a field that is a whole number, if the match has it."""
@@ -122,6 +130,15 @@ class Passage:
         end = match.order - self.first_order
         line_start = self.starts[self._line_at(end - 1)]
         return self.text[max(line_start, end - max_characters) : end]
+
+    def around(self, match: LogMatch, characters: int) -> str:
+        """Return the text within so many characters of the end of a match, whoever wrote it."""
+        end = match.order - self.first_order
+        return self.text[max(0, end - characters) : end + characters]
+
+    def text_between(self, earlier: LogMatch, later: LogMatch) -> str:
+        """Return what this passage has of the text between the ends of two matches, whoever wrote it."""
+        return self.text[max(0, earlier.order - self.first_order) : later.order - self.first_order]
 
     def rest_of_message(self, match: LogMatch, max_characters: int) -> str:
         """Return what follows a match in its message, which may go on in the next lines."""

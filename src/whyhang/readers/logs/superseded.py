@@ -10,6 +10,8 @@ from collections.abc import Iterator
 
 from whyhang.knowledge.events import EventType, errors, job, launchers, schedulers
 from whyhang.readers.logs.parser import LogMatch
+from whyhang.readers.logs.routine_errors import routine_errors
+from whyhang.readers.logs.totals import is_a_good_end, mark_unfinished_training
 
 logger = logging.getLogger(__name__)
 
@@ -35,14 +37,15 @@ def drop_superseded(matches: list[LogMatch]) -> list[LogMatch]:
     files: dict[str, list[LogMatch]] = defaultdict(list)
     for match in matches:
         files[match.quote.file].append(match)
+    kept: list[LogMatch] = []
     for file in files.values():
         _mark_the_jobs_end(file)
+        kept += mark_unfinished_training(file)
         _mark_a_last_traceback(file)
 
     kinds = {match.kind for match in matches}
     job_trains = job.PROGRESS in kinds
-    job_ends_well = job.FINISHED in kinds and not any(kind.fatal for kind in kinds)
-    kept: list[LogMatch] = []
+    job_ends_well = any(map(is_a_good_end, matches)) and not any(kind.fatal for kind in kinds)
     for file in files.values():
         kept += _still_holding(file, job_trains=job_trains, job_ends_well=job_ends_well)
     return sorted(kept, key=lambda match: match.order)
@@ -64,9 +67,13 @@ def _still_holding(file: list[LogMatch], job_trains: bool, job_ends_well: bool) 
     dropped = {id(match) for match in (*cancelled, *noise)}
     if dropped:
         logger.debug("Later lines cancel %d matches in %s", len(dropped), file[0].quote.file)
+    routine = [error for error in routine_errors(file) if id(error.match) not in dropped]
+    dropped.update(id(error.match) for error in routine)
     kept = [match for match in file if id(match) not in dropped]
     noted = [match for match in cancelled if _is_noted_if_cancelled(match.kind)]
-    if noted:
+    if routine:
+        kept.append(routine[-1].match.in_its_place(job.RECOVERED, {"times": str(routine[-1].recoveries)}))
+    elif noted:
         last = max(noted, key=lambda match: match.order)
         kept.append(last.in_its_place(job.RECOVERED, {}))
     return kept
@@ -157,7 +164,7 @@ class _Future:
 
             if match.kind.shows_start_up_is_over or match.values.get("state") == "initcomplete":
                 self._has_started = True
-            if match.kind is job.FINISHED:
+            if is_a_good_end(match):
                 self._has_finished = True
 
     @property
@@ -195,7 +202,7 @@ class _Future:
 def _noise_after_the_end(file: list[LogMatch]) -> list[LogMatch]:
     """Return what a job prints after its end, unless its own program failed there, as in saving the model."""
     milestones = [match for match in file if match.kind in (job.FINISHED, job.PROGRESS)]
-    finished_orders = [match.order for match in milestones if match.kind is job.FINISHED]
+    finished_orders = [match.order for match in milestones if is_a_good_end(match)]
     if not finished_orders:
         return []
     loss_orders = [match.order for match in milestones if "loss" in match.values]

@@ -9,7 +9,7 @@ from whyhang.knowledge.events import EventType, LinePattern, Source
 from whyhang.knowledge.events.errors import CUT_OFF, ERROR
 from whyhang.knowledge.libraries import LOGGING_PACKAGES
 from whyhang.knowledge.packages import package_of
-from whyhang.knowledge.stacks import is_launcher
+from whyhang.knowledge.stacks import has, is_launcher
 from whyhang.model import Error, Frame, Stack
 from whyhang.readers.logs.labels import LineOrigin
 from whyhang.readers.logs.parser import LogMatch, LogParser, Passage
@@ -25,6 +25,10 @@ _TYPE_CHARACTERS = 140
 """How far before the end of an error's type its start is sought: room for the longest that `_TYPE` matches."""
 _MAX_MESSAGE_CHARACTERS = 2000
 _MAX_FIRST_LINE_CHARACTERS = 300
+_LINES_BEFORE_A_PASTE = 5
+_CHARACTERS_BEFORE_A_PASTE = 400
+"""Room for a code fence, a command, or the rest of a frame that the paste has cut."""
+_TIME_OUT = re.compile(r"ollective operation timeout|Operation timed out after")
 
 _TYPE = re.compile(r"(?<![\w.])(?:(?P<keyword>except|raise|class)\s\(?)?(?P<name>[\w.]{1,120}):?$", re.ASCII)
 """The name with which a text ends. After a keyword it is part of a line of source."""
@@ -57,6 +61,7 @@ _CONTEXT = _part(
     r"(?P<chained>During handling of the above|was the direct cause of the|Original\s(?=Traceb))",
     r"(?P<ignored>Exception ignored|--- Logging error)",
     r"Exception in thread (?P<thread>[\w-]{1,80})",
+    r"(?P<asyncio>Task|Future) exception was never retrieved",
     r"ray::[\w.<>]{1,120}\(\) \(pid=<pid>, ip=(?P<host>[\w.:]{1,64})",
     r"Process <index> terminated with the following error",
     r"rank : <rank> \(local_rank: \d{1,3}\)[^=]{0,400}?traceback : (?=Traceback)",
@@ -81,6 +86,7 @@ class _Writer:
     """How many tracebacks have begun and not ended. Above one, several ranks are writing at once."""
     context: dict[str, str] = field(default_factory=dict)
     """What was said of the next traceback before it began."""
+    first_frame: LogMatch | None = None
     latest_frame: LogMatch | None = None
     held_error: LogMatch | None = None
     """The last error, held back in case the next traceback is chained to it."""
@@ -94,6 +100,8 @@ class _Writer:
             self.unfinished += 1
 
     def add_frame(self, match: LogMatch) -> None:
+        if not self.frames:
+            self.first_frame = match
         self.frames = [*self.frames[-MAX_FRAMES:], frame_of(match)]
         self.latest_frame = match
 
@@ -147,6 +155,8 @@ class TracebackParser(LogParser):
             elif match.kind is _START:
                 writer.start()
             elif match.kind is _FRAME:
+                if writer.latest_frame is None and not writer.unfinished and _opens_its_file(passage, match):
+                    writer.start()
                 writer.add_frame(match)
             else:
                 yield from _read_last_line(passage, match, writer)
@@ -174,6 +184,12 @@ class TracebackParser(LogParser):
         return origin
 
 
+def _opens_its_file(passage: Passage, frame: LogMatch) -> bool:
+    """Whether a paste begins with this frame, and so has lost the header. Elsewhere, such frames are a warning's."""
+    is_early_in_its_passage = frame.order - passage.first_order <= _CHARACTERS_BEFORE_A_PASTE
+    return is_early_in_its_passage and frame.quote.line <= _LINES_BEFORE_A_PASTE
+
+
 def _read_last_line(passage: Passage, match: LogMatch, writer: _Writer) -> Iterator[LogMatch]:
     """Make an error of a traceback's last line and hold it back. Yield the one held before, unless they are chained."""
     error_type = _error_type(passage.line_up_to(match, _TYPE_CHARACTERS), match, writer)
@@ -181,13 +197,14 @@ def _read_last_line(passage: Passage, match: LogMatch, writer: _Writer) -> Itera
         return
     text = passage.rest_of_message(match, _MAX_MESSAGE_CHARACTERS)
     message = " ".join(text.split())
-    first_line = " ".join(text.partition("\n")[0].split())[:_MAX_FIRST_LINE_CHARACTERS]
+    first_line = _shortened(" ".join(text.partition("\n")[0].split()))
     if error_type.endswith("KeyboardInterrupt"):
         error_type = "KeyboardInterrupt"
         first_line = ""
 
     error = Error(type=error_type, message=message, fate="fatal", stack=writer.stack())
     role = role_in_a_log(error)
+    begun = writer.first_frame if writer.unfinished == 1 else None
     values = writer.end()
     is_chained = values.pop("chained", None) is not None
     if _is_harmless(error, role, values):
@@ -206,12 +223,28 @@ def _read_last_line(passage: Passage, match: LogMatch, writer: _Writer) -> Itera
 
     if _reaches_the_top(error.stack):
         values["uncaught"] = "yes"
+    if has(error.stack[-1:], "multiprocessing/process.py", "_bootstrap"):
+        values["child"] = "yes"
     member = writer_of(message)
     if member:
         values["member"] = member
     values.update(type=error_type, message=first_line, whole=message)
     writer.held_error = match.in_its_place(ERROR, values, error.stack)
     writer.held_error.role = role
+    if role == "own" and begun and _TIME_OUT.search(passage.text_between(begun, match)):
+        # The rest of it stayed in a buffer until the job was taken down. The error came when its traceback began.
+        writer.held_error.order = begun.order
+
+
+def _shortened(message: str) -> str:
+    """Return as many of a long message's sentences as fit, or else of its words."""
+    if len(message) <= _MAX_FIRST_LINE_CHARACTERS:
+        return message
+    head = message[:_MAX_FIRST_LINE_CHARACTERS]
+    sentences = head.rpartition(". ")[0]
+    if len(sentences) > len(head) // 2:
+        return f"{sentences}."
+    return f"{head.rpartition(' ')[0] or head}..."
 
 
 def _error_type(line: str, match: LogMatch, writer: _Writer) -> str | None:

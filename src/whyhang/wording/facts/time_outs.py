@@ -16,6 +16,10 @@ from whyhang.knowledge.words import Words
 _OWN_WORK = ["If {{ ranks }} has long work of its own, do it before the job or raise the timeout.", *LOOK_AGAIN]
 _TEST_LINKS = [NO_P2P, "Rerun with NCCL_DEBUG=INFO, and look for Xid lines in `dmesg -T`.", TAKE_STACKS]
 _EVERY_RANK = "{% if total is not none %}Every rank{% else %}If those are all the ranks, then every one{% endif %}"
+_CHECK_ACS = "If NCCL_P2P_DISABLE=1 helps, look at the IOMMU and at PCI ACS (`lspci -vvv | grep ACSCtl`)."
+_BAR = '{% if event.name %}the bar "{{ event.name }}"{% else %}a progress bar{% endif %}'
+_BAR_COUNT = "{{ event.done }} of {{ event.total }} after {{ event.elapsed }}"
+_MAKE_TIME = "Do that work before the job, or raise the timeout: `init_process_group(timeout=...)`, or the framework's."
 
 WORDS = {
     "timed_out_apart": Words(summary=WAITED_IN + " different collectives ({{ names }})."),
@@ -36,6 +40,13 @@ WORDS = {
     ),
     "alone_silent": Words(
         summary="{{ ranks | capfirst }} alone reports no timeout, so it probably never arrived.", next_steps=_OWN_WORK
+    ),
+    "member_silent": Words(
+        summary=(
+            "The sizes show a group of {{ total }}, of which one reports no timeout. By the others' numbers that is "
+            "{{ ranks }}, which probably never arrived."
+        ),
+        next_steps=[*_OWN_WORK, ALL_LOGS],
     ),
     "waits_too": Words(
         summary=(
@@ -65,6 +76,39 @@ WORDS = {
         ),
         next_steps=[*LOOK_AGAIN, ALL_LOGS],
     ),
+    "by_elimination": Words(
+        summary=(
+            "The error has no rank's label, but {{ others }} timed out and {{ ranks }} alone did not, so it was "
+            "probably that one."
+        )
+    ),
+    # What went before the time-out.
+    "interrupted_first": Words(
+        summary=(
+            'Before that, {{ ranks or "a process" }} got a KeyboardInterrupt (Ctrl-C or SIGINT) outside any '
+            "collective, and so probably never arrived."
+        ),
+        evidence="It was interrupted at {{ stack }}.",
+        next_steps=[
+            "If the job was interrupted because it already hung, look at that line: the others were waiting for it.",
+            "Otherwise the timeout only follows from the interrupt. To end a job, signal its launcher, not one rank.",
+        ],
+    ),
+    "interrupted_before": Words(
+        summary='Before that, {{ ranks or "the job" }} had been interrupted, and the timeout may only follow from it.'
+    ),
+    "bar_advanced": Words(summary=f"Meanwhile {_BAR} advanced to {_BAR_COUNT}: that work is slow, not hung."),
+    "bar_outlasts": Words(
+        summary=(
+            f"Just before, {_BAR} was at {_BAR_COUNT}, with {{{{ event.left }}}} to go: longer in all than the "
+            "timeout. The wait may be for that work."
+        ),
+        next_steps=[f"If that bar was still moving, nothing hung. {_MAKE_TIME}"],
+    ),
+    "bar_broken_off": Words(summary=f"Just before, {_BAR} was at {_BAR_COUNT}."),
+    "busy_meanwhile": Words(
+        summary='The wait was probably for {{ ranks or "the rank that does it" }}.', next_steps=[_MAKE_TIME, RERUN]
+    ),
     "gil_kept": Words(evidence='In {{ ranks or "a rank" }}, a thread kept the GIL: {{ line }}'),
     "sizes_differ": Words(evidence="The ranks give {{ number }} different sizes for it."),
     "wait_place": Words(evidence="{% if at %}The wait is at {{ at }}, in {{ at.function }}.{% endif %}"),
@@ -77,6 +121,23 @@ WORDS = {
             "it: the log does not tell these apart."
         ),
         next_steps=[TRACK_STARTS, *_TEST_LINKS],
+    ),
+    "nothing_ever_completed": Words(
+        summary=(
+            _EVERY_RANK + " issued it. It is the group's first, so nothing has ever passed between these GPUs: "
+            "probably the path between them does not work."
+        ),
+        next_steps=[NO_P2P, _CHECK_ACS, "Rerun with NCCL_DEBUG=INFO, which names the path that NCCL chose."],
+    ),
+    "one_collective_apart": Words(
+        summary=(
+            "That is no mismatch: all have issued both and more, and {{ ranks }} finished collective {{ number }}, "
+            "which {{ others }} never did. Everyone arrived, so suspect the links or a GPU."
+        ),
+        next_steps=[
+            "Look for Xid lines and link errors in `dmesg -T` on each node, and test the links with `whyhang doctor`.",
+            "Rerun with NCCL_DEBUG=INFO. If it stops at the same step again, suspect the job's own kernels instead.",
+        ],
     ),
     "all_gpus_began": Words(
         summary=_EVERY_RANK + " began it on its GPU, and nothing moved, which points at the links.",
