@@ -14,6 +14,7 @@ from whyhang.analysis.live.graph import Graph, Node
 from whyhang.analysis.live.states import JobView
 from whyhang.analysis.live.states.gpu_waits import may_be_spinning
 from whyhang.analysis.live.states.worlds import each_world
+from whyhang.analysis.other_incidents import with_other_incidents
 from whyhang.analysis.postmortem.candidates import name_failure_signals
 from whyhang.analysis.postmortem.gathering import signals_in_events
 from whyhang.analysis.postmortem.gpu_faults import foreign_faults
@@ -47,7 +48,7 @@ def conclude(evidence: Evidence) -> Conclusion:
     else:
         explanations, state_groups = _explain_live(graph, judgement)
     conclusion = conclusion._replace(
-        explanations=explanations,
+        explanations=with_other_incidents(job, explanations),
         state_groups=state_groups,
         notes=_notes_beside_findings(job, world_count),
     )
