@@ -159,6 +159,7 @@ def _shortened(process: Process, level: _Level) -> Process:
     return replace(
         process,
         history=_recent(process.history, level) if process.history else None,
+        journal=_recent(process.journal, level) if process.journal else None,
         errors=tuple(errors),
         command=command,
         tasks=process.tasks[: level.tasks],

@@ -15,7 +15,8 @@ def library_lines(processes: Sequence[Process]) -> list[tuple[Frame, float | Non
 
     The calls that are waited in come first, and then the latest ones.
     """
-    waiting = [process for process in processes if process.rank is not None and any(_open_calls(process))]
+    ranks = [process for process in processes if process.rank is not None]
+    waiting = [process for process in ranks if any(_open_calls(process))]
     ages: dict[Stack, float | None] = {}
     for stacks_of in (_open_calls, _latest_calls):
         for process in waiting:
@@ -37,10 +38,12 @@ def _open_calls(process: Process) -> Iterator[Stack]:
         yield trainer.stack
     for pending in process.pending:
         yield pending.call.stack
+    if process.journal and process.journal.order:  # The call that it may have died in.
+        yield process.journal.calls[unpack_calls(process.journal.order)[-1]].stack
 
 
 def _latest_calls(process: Process) -> Iterator[Stack]:
-    history = process.history
+    history = process.history or process.journal
     if history is None:
         return
     for index in dict.fromkeys(reversed(unpack_calls(history.order))):

@@ -11,6 +11,7 @@ import msgspec
 
 import whyhang.probe
 from whyhang.collect import procfs
+from whyhang.collect.journal_memory import JournalMemory
 from whyhang.model import Error, Frame, Stack
 from whyhang.model.debugging import suppressed
 from whyhang.model.history import NCCL_BACKENDS
@@ -229,6 +230,7 @@ class ProbeFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.journals = JournalMemory()
         self._counting_threads: dict[int, int] = {}
         """The tid of the thread that shows a count in its name, by the pid of each probe that cannot write."""
 
@@ -356,7 +358,8 @@ class ProbeFolder:
                 (self.path / name).unlink(missing_ok=True)
 
     def forget(self, pid: int) -> None:
-        """Remove the files of a process."""
+        """Remove the files and the journal of a process."""
+        self.journals.forget(pid)
         for kind in ("status", "answers", "facts", "snapshot", "stacks", "gloo", *NCCL_BACKENDS):
             with suppressed(OSError):
                 (self.path / f"{pid}.{kind}").unlink(missing_ok=True)

@@ -17,6 +17,7 @@ from whyhang.collect.exited import exited_processes, is_worth_listing, without_t
 from whyhang.collect.gaps import AMD_GAP, blocked_processes, changed_source, find_gaps
 from whyhang.collect.gpu import GpuReport, read_gpus
 from whyhang.collect.gpu_work import GpuWork, uses_device
+from whyhang.collect.journals import with_journals
 from whyhang.collect.library_source import library_lines
 from whyhang.collect.native_stacks import NativeStacks
 from whyhang.collect.observe import Observation, observe
@@ -103,6 +104,8 @@ class Sampler:
         label_ranks(seen)
         self.unprobed = any(one.lacks_the_probe for one in seen)
         processes = self._list_processes(seen, exited)
+        if self._probes:
+            processes = with_journals(processes, self._probes, facts)
 
         gaps = [blocked_processes(list(self._blocked))] if self._blocked else []
         unwritten = self._probes.unwritten_counts() if self._probes else {}

@@ -276,6 +276,11 @@ class Process(Record, frozen=True):
     """How many of its steps the host made after it had queued the oldest operation that its GPU has not finished."""
     failed_children: tuple[FailedChild, ...] = ()
     """Its last children that failed. They may be among the job's processes too."""
+    journal: History | None = None
+    """Its last calls on gloo, each written down before it was made. It is read only once a rank has ended.
+
+    Its numbers can be compared only with other journals'. Which of the calls finished is not known.
+    """
 
     @property
     def main_thread(self) -> Thread | None:
@@ -300,7 +305,8 @@ class Process(Record, frozen=True):
 
     @property
     def stacks(self) -> set[Stack]:
-        calls = (*(self.history.calls if self.history else ()), *(pending.call for pending in self.pending))
+        calls = [call for history in (self.history, self.journal) if history for call in history.calls]
+        calls += [pending.call for pending in self.pending]
         errors = (stack for e in self.errors for stack in (e.stack, (e.caught_at,) if e.caught_at else ()))
         threads = (stack for thread in (*self.threads, *self.tasks) for stack in (thread.stack, thread.origin))
         return {*threads, *errors, *(call.stack for call in calls)}

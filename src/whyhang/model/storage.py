@@ -85,8 +85,9 @@ def decode(data: bytes, name: str) -> Evidence:
             _filled(process, [stacks.items[place] for place in threads], tables[calls], tables[pending])
             for process, (threads, calls, pending) in zip(saved.evidence.processes, saved.places, strict=True)
         )
-        for history in filter(None, (process.history for process in processes)):
-            _check(history)
+        for process in processes:
+            for history in filter(None, (process.history, process.journal)):
+                _check(history)
         if any(not 0 <= number <= MAX_RANKS for p in processes for number in (p.rank or 0, p.world_size or 0)):
             raise ValueError("a rank is out of range")
     except (msgspec.MsgspecError, ValueError, IndexError, RecursionError) as error:

@@ -26,8 +26,10 @@ def probe_folder() -> Iterator[ProbeFolder]:
         return
     try:
         folder.prepare()
+        folder.journals.open(folder.path)
         yield folder
     finally:
+        folder.journals.close()
         shutil.rmtree(folder.path, ignore_errors=True)
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from whyhang.analysis.event_log import FailureSignal, Log
 from whyhang.analysis.live.causes.aborts import explain_abort
 from whyhang.analysis.live.causes.candidates import Candidate, others_than, waiting
+from whyhang.analysis.live.causes.clashes import explain_clash
+from whyhang.analysis.live.causes.departures import explain_departure
 from whyhang.analysis.live.causes.errors import with_errors
 from whyhang.analysis.live.causes.naming import (
     MAX_CANDIDATES,
@@ -29,6 +31,7 @@ from whyhang.analysis.postmortem.unclear import explain_stacks
 from whyhang.knowledge.events import SignalType
 from whyhang.knowledge.events.comparisons import BLOCKED, STACKS_WAIT, STACKS_WORK
 from whyhang.knowledge.events.engines import FOLDED
+from whyhang.knowledge.events.launchers import FINISHED_EARLY
 from whyhang.knowledge.events.torch import ABORTED, LOST_PEER, TIMED_OUT, TIMEOUT
 from whyhang.model import Fact, Quote
 
@@ -75,13 +78,25 @@ def _explain(job: JobView, signal: FailureSignal, waiters: list[Node]) -> Candid
     if signal.type is TIMED_OUT:
         return explain_time_out(job, signal)
     if signal.type is LOST_PEER:
-        return explain_lost_peer(job, signal)
+        return _unless_right_to_leave(job, explain_lost_peer(job, signal))
     if signal.type in (STACKS_WAIT, STACKS_WORK):
         return explain_stacks(job, signal)
     candidate = _as_declared(signal, waiters)
     if signal.type is ABORTED and job.world_size > 1:
         return explain_abort(job, signal, candidate)
+    if signal.type is FINISHED_EARLY:
+        return _unless_right_to_leave(job, candidate)
+    if candidate.cause == "collective_mismatch" and not candidate.suspects:
+        summary = signal.facts[0]
+        return explain_clash(job, summary.ranks, ending=[Fact("also", parts=[summary])]) or candidate
     return candidate
+
+
+def _unless_right_to_leave(job: JobView, candidate: Candidate) -> Candidate:
+    """Keep a candidate that suspects a rank of having left, unless the ranks' last calls tell another story."""
+    if not candidate.suspects or not job.evidence_source.live:
+        return candidate
+    return explain_departure(job, candidate.suspects[0]) or candidate
 
 
 def _as_declared(signal: FailureSignal, waiters: list[Node]) -> Candidate:

@@ -1,7 +1,7 @@
 """A rank that was aborted may only be the one that noticed another's mistake.
 
-Gloo aborts the rank that receives more than it expects, and NCCL's watchdog one that waits. An aborted rank leaves no
-history, so the last calls of its peers have to tell.
+Gloo aborts the rank that receives more than it expects, and NCCL's watchdog one that waits. On gloo, the journals show
+what each rank called. Without them, the last calls of the aborted rank's peers have to tell.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from whyhang.analysis.event_log import FailureSignal, ranks_of
 from whyhang.analysis.live.causes.alignment import site
 from whyhang.analysis.live.causes.candidates import Candidate
+from whyhang.analysis.live.causes.clashes import explain_clash
 from whyhang.analysis.live.causes.habits import HABIT, has_strayed
 from whyhang.analysis.live.states import JobView, signature
 from whyhang.analysis.live.states.endings import failure
@@ -20,6 +21,8 @@ from whyhang.model import Call, CollectiveId, Fact, Process
 from whyhang.model.history import unpack_calls
 
 _MAX_CALLS_SHOWN = 2
+_SIZED_BY_EACH_RANK = frozenset({"all_to_all", "gather", "scatter"})
+"""The operations whose sizes we do not compare, so that calls which seem to agree may yet have aborted a rank."""
 
 
 class _LastCall(NamedTuple):
@@ -55,14 +58,17 @@ class _LastCall(NamedTuple):
 def explain_abort(job: JobView, abort: FailureSignal, crash: Candidate) -> Candidate:
     """Decide whether to keep `crash`, the candidate that suspects the aborted rank.
 
-    The rules that clear the peers come first: only a peer that is out of step can have caused the abort.
+    A clash that is on record decides. Of the other rules, those that clear the peers come first: only a peer that is
+    out of step can have caused the abort.
     """
     process = abort.states[0].process if abort.states else None
     if process and process.finished:
         return crash._replace(rule="aborted_after_finishing")
 
-    last_calls = _last_calls(job)
     aborted = ranks_of(abort.states)
+    if clash := explain_clash(job, aborted, ending=[Fact("aborted_for_it", aborted)]):
+        return clash
+    last_calls = _last_calls(job)
     return (
         _peers_kept_in_step(job, last_calls, crash)
         or _one_peer_broke_its_habit(job, last_calls, aborted)
@@ -72,7 +78,7 @@ def explain_abort(job: JobView, abort: FailureSignal, crash: Candidate) -> Candi
 
 def _peers_kept_in_step(job: JobView, last_calls: list[_LastCall], crash: Candidate) -> Candidate | None:
     """Suspect the aborted rank if every other rank is seen to have made the right call."""
-    if len(last_calls) != job.world_size - 1:
+    if len(last_calls) != job.world_size - 1 or any(last.call.op in _SIZED_BY_EACH_RANK for last in last_calls):
         return None
     distinct = {(last.collective, site(last.call), signature(last.call)) for last in last_calls}
     all_agree = len(last_calls) > 1 and len(distinct) == 1

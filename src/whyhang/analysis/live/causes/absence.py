@@ -5,6 +5,7 @@ import collections
 from whyhang.analysis.live.causes.aborts import explain_abort
 from whyhang.analysis.live.causes.branches import guard_of, later_break, loop_left
 from whyhang.analysis.live.causes.candidates import Candidate, call_site, held_up, others_than, waiting
+from whyhang.analysis.live.causes.departures import explain_departure
 from whyhang.analysis.live.causes.rendezvous import settings_that_differ
 from whyhang.analysis.live.graph import Graph, RootCause
 from whyhang.analysis.live.states import JobView, ranks_of
@@ -47,7 +48,8 @@ def _exited(job: JobView, root_cause: RootCause, absent: Candidate) -> Candidate
         facts = [Fact("ended_later", absent.suspects, states=[node]), *waiting(root_cause.waiters)]
         return Candidate("unknown", facts, stuck_at=absent.stuck_at, basis="inferred")
     if process.finished and not process.status and not process.fatal_error:
-        return finished_early(job, root_cause, absent)
+        departure = None if process.rank is None else explain_departure(job, process.rank)
+        return departure or finished_early(job, root_cause, absent)
 
     death = death_of(process, absent.suspects)
     summary, *details = death.facts

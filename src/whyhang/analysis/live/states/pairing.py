@@ -19,7 +19,7 @@ def signature(call: Call) -> Hashable:
     """Return a key that is equal for calls that can pair."""
     if call.op not in _EQUAL_SIZES or call.shape is None:
         return call.op
-    size = _bytes_of(call) if call.op in _COPIES else None
+    size = bytes_of(call) if call.op in _COPIES else None
     if size is not None:
         return call.op, size
     return call.op, math.prod(call.shape), call.dtype
@@ -47,8 +47,8 @@ def may_yet_pair(one: RankRecord, other: RankRecord, seq: int) -> bool:
     theirs = other.call(seq)
     if ours is None or theirs is None:
         return False
-    size = _bytes_of(ours)
-    if ours.op == theirs.op and size is not None and size == _bytes_of(theirs):
+    size = bytes_of(ours)
+    if ours.op == theirs.op and size is not None and size == bytes_of(theirs):
         return True
     finished = min(one.completed, other.completed, seq - 1)
     for earlier in range(finished, 0, -1):
@@ -61,7 +61,7 @@ def may_yet_pair(one: RankRecord, other: RankRecord, seq: int) -> bool:
     return False
 
 
-def _bytes_of(call: Call) -> int | None:
+def bytes_of(call: Call) -> int | None:
     """Return the size of a call's input. The name of a type says how many bits it has."""
     if call.shape is None or call.dtype is None:
         return None
