@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from whyhang.collect import procfs
 from whyhang.collect.activity import Meter
 from whyhang.collect.deadline import Task, seconds_until, within
-from whyhang.collect.exited import exited_processes, is_worth_listing, without_the_replaced
+from whyhang.collect.exited import exited_processes, is_worth_listing, with_failed_zombies, without_the_replaced
 from whyhang.collect.gaps import AMD_GAP, blocked_processes, changed_source, find_gaps
 from whyhang.collect.gpu import GpuReport, read_gpus
 from whyhang.collect.gpu_work import GpuWork, uses_device
@@ -203,7 +203,7 @@ class Sampler:
                 one.process = with_probe(one.process, self._probes, facts=facts[pid], snapshot=snapshots.get(pid))
 
     def _list_processes(self, seen: Sequence[Observation], exited: Sequence[Process]) -> list[Process]:
-        present = [one.process for one in seen]
+        present = with_failed_zombies([one.process for one in seen])
         processes = [process for process in present if is_worth_listing(process)]
         processes += without_the_replaced(exited, present)
         if self._source == "attach" or self.unprobed:  # No probe has left word of a rank that is gone.
