@@ -53,7 +53,7 @@ def test_a_wait_that_a_library_asked_for_is_shown_in_every_format(read):
     evidence = stalled((WAIT, BAR, *SHARED, PROGRAM))
     diagnosis = diagnose(evidence)
     for text in (read(evidence, diagnosis).text, click.unstyle(render_terminal(diagnosis))):
-        assert "In deep-fitter 2.6, at bar.py:70, in show_metrics" in text and "metrics = self.reduce()" in text
+        assert "In deep-fitter 2.6, at fitter/bar.py:70, in show_metrics" in text and "metrics = self.reduce()" in text
     report = json.loads(render_json(diagnosis))
     assert report["findings"][0]["in_library"]["version"] == "2.6"
     assert report["findings"][0]["culprits"] == [{"rank": None, "host": "a", "pid": 100, "gpu": None}]
@@ -73,7 +73,7 @@ def test_only_a_job_on_a_gpu_misses_the_driver(uses_gpu):
 @pytest.mark.parametrize("callers", [(), (PROGRAM,)])
 def test_an_import_has_no_culprit_and_no_line_of_importlib(callers):
     importing = (IMPORTLIB, TOP_OF_TORCH, IMPORTLIB, *callers)
-    diagnosis = diagnose(stalled(importing, (WAIT, PROGRAM), activity=COMPUTING))
+    diagnosis = diagnose(stalled(importing, (WAIT, STEP), activity=COMPUTING))
     finding = diagnosis.findings[0]
     assert finding.summary.startswith("Rank 0 is still importing torch")
     assert (finding.culprit_ranks, finding.culprits) == ((), ())

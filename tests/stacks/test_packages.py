@@ -103,6 +103,6 @@ def test_a_wait_inside_a_package_is_shown_there(box, command):
     file = str(box.folder / SITE / "shards/__init__.py")
     place = {"file": file, "line": 4, "function": "fetch", "text": "threading.Event().wait()"}
     assert look.finding["in_library"] == {"name": "shard-client", "version": "2.1", **place}, look.stderr
-    assert "In shard-client 2.1, at __init__.py:4, in fetch" in look.stdout + look.stderr
+    assert "In shard-client 2.1, at shards/__init__.py:4, in fetch" in look.stdout + look.stderr
     assert [culprit["rank"] for culprit in look.finding["culprits"] if culprit["pid"]] == [None]
     assert "NVIDIA driver" not in str(look.report["gaps"])

@@ -134,7 +134,7 @@ def _places(finding: Finding) -> tuple[SourcePlace, ...]:
     if finding.stuck_at and finding.stuck_at != finding.went_wrong_at:
         places.append(_place("Stuck at", finding.stuck_at, source, library))
     if library and library.frame not in (finding.went_wrong_at, finding.stuck_at):
-        places.append(_place(f"In {library.release}, at", library.frame, _line_of(library), None))
+        places.append(_place_in(library))
     return tuple(places)
 
 
@@ -144,6 +144,14 @@ def _place(title: str, frame: Frame, source: _Lines, library: LibraryPlace | Non
         where += f" ({library.release})"
         source = source or _line_of(library)
     return SourcePlace(title=title, where=where, line=frame.line, source=source)
+
+
+def _place_in(library: LibraryPlace) -> SourcePlace:
+    """Give the file's path within its package, since a name such as `utils.py` comes in many of its folders."""
+    frame = library.frame
+    _, is_installed, path = frame.file.rpartition("-packages/")
+    where = f"{path if is_installed else frame.basename}:{frame.line}, in {frame.function}"
+    return SourcePlace(title=f"In {library.release}, at", where=where, line=frame.line, source=_line_of(library))
 
 
 def _line_of(library: LibraryPlace) -> _Lines:
