@@ -132,6 +132,19 @@ def test_a_branch_whose_condition_is_the_last_shared_call_is_named(finding_of):
     assert "`if broadcast() or is_odd:`" in advice_of(finding)
 
 
+def test_calls_that_paired_from_two_places_do_not_show_how_far_a_rank_has_come(finding_of):
+    source = """
+        for step in range(8):
+            has_boxes = rank > 0
+            if has_boxes:
+                all_reduce()
+                barrier()
+            all_reduce()
+            all_reduce()
+    """
+    assert "`if has_boxes:`" in advice_of(finding_of(source, ranks=3))
+
+
 def test_a_test_of_the_rank_in_a_library_names_the_culprit(finding_of):
     library = """
         def train():
@@ -244,6 +257,16 @@ def test_only_a_break_can_end_a_loop_of_fixed_length_early(finding_of):
     assert finding.next_steps == (
         "Ranks must leave the loop together: agree on `if has_converged:` at line 5 with an all_reduce of a flag.",
     )
+
+
+def test_a_loop_of_fixed_length_is_not_said_to_need_one(finding_of):
+    finding = finding_of("""
+        for layer in range(2):
+            for shard in range(2 - rank):
+                all_reduce()
+        barrier()
+    """)
+    assert "equally often" not in advice_of(finding)
 
 
 @pytest.mark.parametrize(("call", "pads"), [("all_gather", True), ("all_reduce", False)])

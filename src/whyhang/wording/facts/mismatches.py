@@ -146,6 +146,14 @@ WORDS = {
             )
         ]
     ),
+    "fixed_length": Words(
+        next_steps=[
+            (
+                "Unless a setting differs by rank, that loop is as long on all of them. Find what ends it early, or "
+                "what inside it leaves this call out or repeats it."
+            )
+        ]
+    ),
     "same_items": Words(
         next_steps=[
             (

@@ -66,7 +66,7 @@ class Way:
         before: Sequence[Call] = (),
         since: Sequence[Call] = (),
         is_from_the_start: bool = False,
-        are_rivals: bool = False,
+        origin: Stack = (),
     ) -> None:
         self.job = job
         self.stack = stack
@@ -77,8 +77,8 @@ class Way:
         """The call at `stack`, and those that its ranks have made after it."""
         self.is_from_the_start = is_from_the_start
         """Whether `before` has all the calls that there were."""
-        self._are_rivals = are_rivals
-        """Whether both stacks are of calls that directly follow `before`. Otherwise any time may lie between them."""
+        self._origin = origin
+        """A call that all ranks made from one place, if both stacks are known to be of calls soon after it."""
         self._path = path_of(stack)
         self._last = before[-1].stack if before else ()
 
@@ -89,12 +89,12 @@ class Way:
     @functools.cached_property
     def was_passed_over(self) -> bool:
         """Whether the other ranks came by this call on their way from their last one to their next."""
-        return self._are_rivals and comes_first(self.job, self.stack, self.other, start=self._last)
+        return comes_first(self.job, self.stack, self.other, start=self._origin)
 
     @functools.cached_property
     def is_still_to_come(self) -> bool:
         """Whether the other ranks have not got as far as this call, and so have not left it out."""
-        return self._are_rivals and comes_first(self.job, self.other, self.stack, start=self._last)
+        return comes_first(self.job, self.other, self.stack, start=self._origin)
 
     @functools.cached_property
     def _loops_left(self) -> list[Loop]:
@@ -195,7 +195,7 @@ class Way:
     def loop_count(self) -> LoopCount | None:
         """The counts of a loop that the other ranks have left sooner, or that alone lies between them and the call."""
         loop = self.entered_loop or self._empty_loop()
-        if loop is None or not self.since or not self.since[0].stack:
+        if loop is None or not self.since or not loop.holds(self.since[0].stack):
             return None
         runs = self._runs_of(loop, self.before)
         current = runs.pop() if self.entered_loop else []
@@ -204,6 +204,8 @@ class Way:
         later = self._runs_of(loop, self.since)[0]
         counts = [self._count(run) for run in runs[-HABIT:]]
         fewer = self._count(current)
+        if current and not fewer:
+            return None  # They went round the loop without this call, so it does not count their iterations.
         return LoopCount(
             loop=loop,
             fewer=fewer,

@@ -160,6 +160,8 @@ def _for_a_count(parting: Parting, count: LoopCount) -> Fact:
     loop = count.loop
     if not is_the_users(loop.head, parting.way.stack):
         return parting.fact("library_loop", at=loop.head, block=loop.block)
+    if has_a_fixed_length(loop.block):
+        return Fact("fixed_length")
     return Fact("same_iterations" if counts_its_iterations(loop.block) else "same_items", block=loop.block)
 
 

@@ -14,6 +14,9 @@ from whyhang.knowledge.python_frames import began_in_threading
 from whyhang.knowledge.stacks import deciding_code, in_trainer_log_save_eval, own_code, own_frame, with_origin
 from whyhang.model import Frame, Stack, Thread
 
+_MAX_WRONGLY_PAIRED = 4
+"""How many calls back a shared one is looked for. Further back, a side may have gone round a loop since."""
+
 
 class LeftLoop(NamedTuple):
     """A loop that one side is still in and the other has left."""
@@ -55,6 +58,15 @@ def _habits(one: Side, other: Side) -> dict[Side, int]:
     pairs = itertools.pairwise(before)
     followers = collections.Counter(current for previous, current in pairs if previous == before[-1])
     return {side: followers[site(side.call)] for side in (one, other)}
+
+
+def _last_shared_stack(one: Side, other: Side) -> Stack:
+    """Return the stack of the last call that both sides made from one place. A few after it may have paired wrongly."""
+    pairs = zip(reversed(one.before), reversed(other.before), strict=False)
+    for mine, theirs in itertools.islice(pairs, _MAX_WRONGLY_PAIRED):
+        if mine.stack == theirs.stack:
+            return mine.stack
+    return ()
 
 
 class TwoSides:
@@ -99,7 +111,7 @@ class TwoSides:
             before=other.before,
             since=(side.call, *side.after),
             is_from_the_start=self._seq == len(other.before) + 1,
-            are_rivals=bool(side.call.stack and other.call.stack),
+            origin=_last_shared_stack(side, other) if side.call.stack and other.call.stack else (),
         )
 
     @functools.cached_property

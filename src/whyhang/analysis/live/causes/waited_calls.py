@@ -12,7 +12,7 @@ from whyhang.analysis.live.graph import Node
 from whyhang.analysis.live.states import JobView, ranks_of
 from whyhang.analysis.live.states.batches import unequal_batches
 from whyhang.knowledge.stacks import stack_of
-from whyhang.model import Call, Fact, Frame, Stack
+from whyhang.model import Call, Fact, Frame, History, Pending, Stack
 from whyhang.model.history import unpack_calls
 
 
@@ -20,26 +20,31 @@ def parting_of(job: JobView, made: Call, makers: Sequence[Node], *, lacking: Seq
     """Return the way to a call that the threads `makers` wait in, and that the ranks at `other` did not make."""
     maker = makers[0]
     waits_in_it = maker.position is not None and token(maker.position.call) == token(made)
-    before = _calls_before(maker) if waits_in_it else []
-    seq = maker.position.pending.seq if maker.position and maker.position.pending else None
+    pending = maker.position.pending if maker.position and waits_in_it else None
+    before = _shared_calls(job, maker, pending, lacking) if pending else []
     way = Way(
         job,
         stack_of(maker) if waits_in_it else made.stack,
         other,
         before=before,
         since=(made,),
-        is_from_the_start=seq == len(before) + 1,
+        is_from_the_start=pending is not None and pending.seq == len(before) + 1,
     )
     by_rank = [guard for guard in way.library_guards if guard.about_rank]
     return Parting(way, ranks_of(makers), lacking, way.guards() or by_rank)
 
 
-def _calls_before(node: Node) -> list[Call]:
-    """Return the collectives that a thread's group had before the one that it waits in."""
-    history = history_of(node)
-    pending = node.position.pending if node.position else None
-    log = history.group(pending.group) if history and pending else None
-    if history is None or pending is None or log is None or pending.seq is None or log.issued is None:
+def _shared_calls(job: JobView, maker: Node, pending: Pending, lacking: Sequence[int]) -> list[Call]:
+    """Return the group's collectives before a pending one, unless the last of them paired wrongly."""
+    calls = _calls_before(history_of(maker), pending)
+    other = job.ranks.get(lacking[0]) if lacking else None
+    theirs = _calls_before(other.history if other else None, pending)
+    return [] if calls and theirs and calls[-1].stack != theirs[-1].stack else calls
+
+
+def _calls_before(history: History | None, pending: Pending) -> list[Call]:
+    log = history.group(pending.group) if history else None
+    if history is None or log is None or pending.seq is None or log.issued is None:
         return []
     recent = unpack_calls(log.recent)
     end = len(recent) - (log.issued - pending.seq) - 1
