@@ -80,6 +80,12 @@ def test_an_import_has_no_culprit_and_no_line_of_importlib(callers):
     assert "importlib" not in repr(diagnosis)
 
 
+def test_the_step_is_not_that_of_a_rank_which_could_not_write_its_last_ones():
+    evidence = stalled((WAIT, PROGRAM), (WAIT, STEP), step=104)
+    suspended = replace(evidence.processes[1], state="stopped", step=77)
+    assert diagnose(replace(evidence, processes=(evidence.processes[0], suspended))).step == 104
+
+
 def test_the_users_own_work_at_the_top_of_a_module_is_no_import():
     diagnosis = diagnose(stalled((Frame("/proj/data.py", 7, "<module>"), IMPORTLIB, PROGRAM), activity=COMPUTING))
     assert "working at data.py:7" in diagnosis.findings[0].summary
@@ -95,6 +101,10 @@ def test_the_users_own_work_at_the_top_of_a_module_is_no_import():
         ),
         ("No full stop, e.g. In a message that is longer than the room", None),
         ("The last completed work is 21.This is most likely caused by it", "The last completed work is 21."),
+        (
+            "Bad. The detail that matters comes in the second sentence. Not here.",
+            "Bad. The detail that matters comes in the second sentence.",
+        ),
         ("data " * 200, "data " * 7 + "..."),
     ],
 )

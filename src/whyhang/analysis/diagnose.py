@@ -23,6 +23,7 @@ from whyhang.analysis.postmortem.precedence import PostMortem, rank_signals_of_a
 from whyhang.analysis.stragglers import compare
 from whyhang.analysis.verdict import Judgement, judge_worlds
 from whyhang.knowledge.events.job import RECOVERED
+from whyhang.knowledge.faults import WORKER_CRASHES
 from whyhang.model import Conclusion, Evidence, Explanation, Fact, Kind, Process, State, StateGroup, WaitFlag
 
 _MAX_RECOVERY_NOTES = 3
@@ -79,10 +80,23 @@ def _explain_post_mortem(graph: Graph, post_mortem: PostMortem) -> tuple[list[Ex
 
 def _step_reached(job: JobView) -> int | None:
     """Return the step of the process that is furthest behind, or else the last one that the log names."""
-    steps = [process.step - process.steps_ahead for process in job.processes if process.step]
-    if steps:
-        return min(steps)
-    return step_of_training(job.log)
+    current = []
+    stale = []
+    for process in job.processes:
+        if process.step and _may_have_unwritten_steps(job, process):
+            stale.append(process.step - process.steps_ahead)
+        elif process.step:
+            current.append(process.step - process.steps_ahead)
+    if current:
+        return min(current)
+    return max(stale) if stale else step_of_training(job.log)
+
+
+def _may_have_unwritten_steps(job: JobView, process: Process) -> bool:
+    """Whether a probe was stopped between two of the ticks on which it writes, so that its count may be too low."""
+    if process.state == "stopped" or process.host in job.silent_hosts or process.status in WORKER_CRASHES:
+        return True
+    return any(thread.holds_gil and thread.syscall for thread in process.threads)
 
 
 def _notes_on_a_healthy_job(job: JobView) -> list[Fact]:

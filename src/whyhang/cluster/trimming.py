@@ -11,6 +11,7 @@ from whyhang.analysis.live.states import JobView
 from whyhang.knowledge.stacks import own_code
 from whyhang.model import Activity, Evidence, Gap, History, Machine, Process, Stack, Thread
 from whyhang.model.history import pack_calls, unpack_calls
+from whyhang.model.text import whole_words
 
 
 class _Level(NamedTuple):
@@ -66,7 +67,7 @@ def smaller_versions(evidence: Evidence) -> Iterator[Evidence]:
     for process in evidence.processes:
         if process.rank is not None or id(process) in involved or process.errors or process.exit:
             needed.append(_without_noise(process))
-    machines = tuple(replace(machine, checks=()) for machine in evidence.machines)
+    machines = tuple(map(_without_details, evidence.machines))
     events = evidence.events[-_MAX_EVENTS:]
     base = replace(evidence, machines=machines, peers=None, recoveries=(), paces=(), events=events)
     yield _with_processes(base, needed)
@@ -83,6 +84,11 @@ def smaller_versions(evidence: Evidence) -> Iterator[Evidence]:
         yield _with_processes(base, kept)
         kept = kept[: int(len(kept) * _SHARE_OF_RANKS_KEPT)]
     yield Evidence(evidence.source, taken_at=evidence.taken_at, gaps=(_SHORTENED,), node=evidence.node)
+
+
+def _without_details(machine: Machine) -> Machine:
+    """Drop the checks, and the packages' lines. Their versions stay."""
+    return replace(machine, checks=(), packages=tuple(replace(package, lines=()) for package in machine.packages))
 
 
 def _most_needed_first(processes: list[Process], worker: Process | None) -> list[Process]:
@@ -152,7 +158,7 @@ def _shortened(process: Process, level: _Level) -> Process:
     errors = []
     for error in fatal_and_latest_last[-level.errors :]:
         stack = _shallow(error.stack, level.frames)
-        errors.append(replace(error, message=error.message[:_MAX_MESSAGE_CHARS], stack=stack))
+        errors.append(replace(error, message=whole_words(error.message, _MAX_MESSAGE_CHARS), stack=stack))
     command: tuple[str, ...] = ()
     if process.rank is None:
         command = tuple(word[-_MAX_ARGUMENT_CHARS:] for word in process.command)

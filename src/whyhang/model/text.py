@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-_END_OF_A_SENTENCE = re.compile(r"(?<!\be\.g)(?<!\bi\.e)(?<!\bvs)(?<!\.)[.!?](?= [A-Z]|(?<=[\d)]\.)[A-Z][a-z]+ )")
+_END_OF_A_SENTENCE = re.compile(r"[.!?](?<!e\.g\.)(?<!i\.e\.)(?<! vs\.)(?<!\.\.)(?= [A-Z]|(?<=[\d)]\.)[A-Z][a-z]+ )")
 """A full stop before a capital. Torch leaves out the space after some numbers: "last completed work: 21.This is"."""
-_LONGEST_SENTENCE = 500
+LONGEST_SENTENCE = 500
 """A text with no full stop in this many characters is taken to be data, and is cut between two words."""
 
 
@@ -27,12 +27,12 @@ def as_bytes(text: str, encoding: str = "utf-8") -> bytes:
 
 
 def whole_sentences(text: str, width: int) -> str:
-    """Return on one line the sentences that fit into `width` characters, or the first one if that is longer."""
+    """Return on one line the sentences that fit into `width` characters, and one more if those fill under a third."""
     text = " ".join(text.split())
     if len(text) <= width:
         return text
-    most = max(width, _LONGEST_SENTENCE)
-    ends = [match.end() for match in _END_OF_A_SENTENCE.finditer(text[: 2 * most]) if match.end() <= most]
+    most = max(width, LONGEST_SENTENCE)
+    ends = [match.end() for match in _END_OF_A_SENTENCE.finditer(text[: 2 * most]) if width // 3 < match.end() <= most]
     if ends:
         return text[: max((end for end in ends if end <= width), default=ends[0])]
     return text if len(text) <= most else whole_words(text, width)

@@ -2,6 +2,7 @@
 
 from whyhang.knowledge.packages import library_place
 from whyhang.model import Conclusion, Fact, Process
+from whyhang.model.quantities import some
 from whyhang.wording import nouns, waits
 from whyhang.wording.catalogue import WORDS
 from whyhang.wording.gpus import describe_gpus
@@ -20,7 +21,7 @@ from whyhang.wording.values import (
 
 # Bounds that keep a sentence about a large job readable.
 _MAX_PIDS = 8
-_HOSTS_WIDTH = 60
+_MAX_HOSTS = 4
 
 
 class FactContext:
@@ -77,7 +78,7 @@ class FactContext:
         if self._fact.events:
             hosts.add(self._fact.events[0].host)
         known = sorted(host for host in hosts if host)
-        return nouns.clip(", ".join(known), _HOSTS_WIDTH)
+        return some(known, _MAX_HOSTS)
 
     # What they did, and where.
 

@@ -20,14 +20,16 @@ from whyhang.knowledge.stacks import (
 from whyhang.model import Call, Error, Evidence, Frame, GroupLog, Job, Process, Stack, State
 from whyhang.model.history import DEFAULT_GROUP, torch_name
 from whyhang.model.ranks import name_ranks
+from whyhang.model.text import whole_sentences, whole_words
 
 # How much of a stack is shown: this many of the user's frames, and this many at either end of a library's.
 _MAX_OWN_FRAMES = 5
 _LIBRARY_FRAMES_AT_EACH_END = 3
 
 # The widths, in characters, to which a job's own text is cut so that a sentence stays readable.
-_SOURCE_LINE_WIDTH = 80
-_NAME_WIDTH = 40
+_SHORT_SOURCE_LINE_WIDTH = 80
+_SOURCE_LINE_WIDTH = 180
+_NAME_WIDTH = 60
 _PROGRAM_WIDTH = 30
 _RAY_TITLE_WIDTH = 60
 _ERROR_WIDTH = 240
@@ -36,6 +38,8 @@ _PLUMBING = re.compile(r"_|<|wrap|decorate|inner|call_|run$|func$|new_f|forward$
 """The names of library functions that only pass a call on, and tell a user nothing."""
 _AROUND_STDLIB_MODULE = re.compile(r".*/python\d\.\d+t?/|/.*|\.py$")
 _ENFORCE_PREFIX = re.compile(r"^\[enforce fail at [^\]]*\][^.]*\.\s*")
+_COMMENT = re.compile(r" # [^'\"]*$")
+"""A comment at the end of a line. With a quote after it, the sign may be inside a string."""
 _SIGNAL_OF_STATUS = {-number.value: number.name for number in signal.Signals}
 
 
@@ -64,12 +68,12 @@ def with_article(noun: str) -> str:
     return f"{article} {noun}"
 
 
-def clip(text: str, width: int = 100) -> str:
-    """Return the text on one line of at most `width` characters."""
-    text = " ".join(text.split())
-    if len(text) <= width:
-        return text
-    return text[: width - len("...")] + "..."
+def quote_source(line: str) -> str:
+    """Return a line of source to stand in a sentence. A long one goes without its comment."""
+    line = " ".join(line.split())
+    if len(line) > _SHORT_SOURCE_LINE_WIDTH:
+        line = _COMMENT.sub("", line)
+    return whole_words(line, _SOURCE_LINE_WIDTH)
 
 
 def describe_stack(job: Job, stack: Stack) -> str:
@@ -80,7 +84,7 @@ def describe_stack(job: Job, stack: Stack) -> str:
         return library_calls or "no Python code that we can see"
 
     places = [f"{frame.place} {name_of(frame)}" for frame in frames]
-    source_line = clip(job.source(frames[0]).text, _SOURCE_LINE_WIDTH)
+    source_line = quote_source(job.source(frames[0]).text)
     _, has_an_owner, called = library_calls.partition(": ")
     line_shows_the_call = has_an_owner and f"{called}(" in source_line
 
@@ -98,7 +102,7 @@ def describe_way(job: Job, frame: Frame, stack: Stack) -> str:
     """Describe one line of a stack, and the first calls that it leads to, each with its place."""
     text = f"{frame.place} {name_of(frame)}"
     place = library_place(job, frame)
-    if source_line := clip(place.text if place else job.source(frame).text, _SOURCE_LINE_WIDTH):
+    if source_line := quote_source(place.text if place else job.source(frame).text):
         text += f" `{source_line}`"
     called = deciding_code(stack[: stack.index(frame)]) if frame in stack else ()
     telling = [inner for inner in reversed(called) if inner in own_code(stack) or not _PLUMBING.match(name_of(inner))]
@@ -185,7 +189,7 @@ def name_group(job: Job, group: str) -> str:
         return f"the default group{on_backend}"
     if log and log.description:
         name = log.description
-    return f"group {clip(name, _NAME_WIDTH)} ({name_ranks(members)}){on_backend}"
+    return f"group {whole_words(name, _NAME_WIDTH)} ({name_ranks(members)}){on_backend}"
 
 
 def _log_of_first_member(job: Job, group: str, members: Sequence[int]) -> GroupLog | None:
@@ -205,7 +209,7 @@ def name_state(state: State) -> str:
     if not identity:
         return owner
 
-    name = clip(str(identity), _NAME_WIDTH)
+    name = whole_words(str(identity), _NAME_WIDTH)
     if state.is_a_task:
         return f"task {name} of {owner}"
     if name.startswith("Thread"):
@@ -232,10 +236,10 @@ def _name_program(process: Process) -> str:
     if not process.command:
         return ""
     if is_a_ray_worker(process):
-        return clip(process.command[0], _RAY_TITLE_WIDTH)
+        return whole_words(process.command[0], _RAY_TITLE_WIDTH)
     if process.python:
         return ""
-    return clip(process.command[0].rpartition("/")[2], _PROGRAM_WIDTH)
+    return whole_words(process.command[0].rpartition("/")[2], _PROGRAM_WIDTH)
 
 
 def has_ranks(evidence: Evidence) -> bool:
@@ -283,13 +287,18 @@ def describe_place(state: State) -> str:
 
 
 def describe_error(error: Error) -> str:
-    return f"{error.type}: {clip(error.message, _ERROR_WIDTH)}".strip(": .")
+    return f"{error.type}: {_message(error.message, _ERROR_WIDTH)}".strip(": ")
 
 
 def name_error(error: Error, width: int = _ERROR_WIDTH) -> str:
     """Return "ValueError (bad batch)", without the place in torch's C++ that some messages begin with."""
-    message = _ENFORCE_PREFIX.sub("", error.message).rstrip(".")
-    return f"{error.type} ({clip(message, width)})"
+    return f"{error.type} ({_message(_ENFORCE_PREFIX.sub('', error.message), width)})"
+
+
+def _message(text: str, width: int) -> str:
+    """Return the first sentences of a message, to stand inside one of ours. A message that was cut says so."""
+    text = whole_sentences(text, width)
+    return f"{text.rstrip('. ')} [...]" if text.endswith("...") else text.rstrip(".")
 
 
 def describe_status(status: float | None) -> str:

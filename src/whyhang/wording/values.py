@@ -10,12 +10,15 @@ from whyhang.knowledge.events.catalog import EVENT_TYPES
 from whyhang.knowledge.reasons import is_out_of_memory
 from whyhang.knowledge.stacks import name_of
 from whyhang.model import Block, Call, Error, Event, Frame, Quote, State
+from whyhang.model.text import whole_words
 from whyhang.wording import nouns, waits
 
 # The widths, in characters, to which a job's own text is cut so that a sentence stays readable.
-_BRANCH_WIDTH = 70
-_NAMES_WIDTH = 120
+_NAME_WIDTH = 200
 _SHORT_ERROR_WIDTH = 90
+
+_MAX_NAMES = 8
+"""How many names a sentence lists. It counts the rest."""
 
 EVENT_FIELDS = frozenset(name for event_type in EVENT_TYPES.values() for name in event_type.fields)
 """The names of the values that any kind of event can have."""
@@ -141,7 +144,7 @@ class BranchValue(Value):
     _block: Block | None
 
     def __str__(self) -> str:
-        return f"`{nouns.clip(self._block.text, _BRANCH_WIDTH)}`" if self._block else ""
+        return f"`{nouns.quote_source(self._block.text)}`" if self._block else ""
 
     @property
     def line(self) -> int | None:
@@ -195,8 +198,9 @@ class NamesValue(Value):
 
     def joined(self, separator: str) -> str:
         """Return the names with something other than a comma between them."""
-        names = [self[index] for index in range(len(self._names))]
-        return nouns.clip(separator.join(names), _NAMES_WIDTH)
+        names = [whole_words(self[index], _NAME_WIDTH) for index in range(len(self._names))]
+        text = separator.join(names[:_MAX_NAMES])
+        return f"{text} and {len(names) - _MAX_NAMES:,} more" if len(names) > _MAX_NAMES else text
 
     def whole(self, separator: str) -> str:
         """Return all the names as they are, for an option that is to be pasted."""

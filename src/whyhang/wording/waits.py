@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from whyhang.knowledge.native_frames import innermost_call
 from whyhang.model import Kind, Process, State, Thread
-from whyhang.wording.nouns import clip, describe_call
+from whyhang.model.text import whole_words
+from whyhang.wording.nouns import describe_call
 from whyhang.wording.templates import render
 
 _MAX_LOCKS_NAMED = 3
@@ -98,7 +99,7 @@ def native_call(state: State) -> str | None:
     if call is None:
         return None
     function, library = call
-    return f"`{clip(function, _MAX_FUNCTION_CHARS)}` in {library}"
+    return f"`{whole_words(function, _MAX_FUNCTION_CHARS)}` in {library}"
 
 
 def circumstances(state: State) -> str:

@@ -264,7 +264,11 @@ DIED = SignalType(
     shows="end",
     tier=Tier.OWN_ERROR,
     position=50,
-    words=Words(next_steps=["Fix that error; what the other ranks and the launcher print follows from it."]),
+    words=Words(
+        next_steps=[
+            "Fix that error{% if has_ranks %}; what the other ranks and the launcher print follows from it{% endif %}."
+        ]
+    ),
 )
 
 # A traceback breaks off before its last line, and then the other ranks time out.

@@ -13,6 +13,7 @@ from whyhang.knowledge.errors import Role
 from whyhang.knowledge.events import EventType, Source
 from whyhang.knowledge.events.catalog import EVENT_TYPES
 from whyhang.model import Evidence, Quote, Stack
+from whyhang.model.text import LONGEST_SENTENCE, whole_sentences
 from whyhang.readers.logs.labels import LIKELY_START, LineOrigin
 from whyhang.readers.logs.lines import Line
 
@@ -117,10 +118,8 @@ class Passage:
         if start - self.starts[index] < _MAX_QUOTE_CHARACTERS // 2:
             start = self.starts[index]
         labels = line.labels[-_MAX_LABEL_CHARACTERS:]
-        said = self.text[start : min(stop, start + _MAX_QUOTE_CHARACTERS)]
-        text = " ".join(f"{labels} {said}".split())
-        if stop > start + _MAX_QUOTE_CHARACTERS:
-            text += "..."
+        said = whole_sentences(self.text[start : min(stop, start + 2 * LONGEST_SENTENCE)], _MAX_QUOTE_CHARACTERS)
+        text = " ".join([*labels.split(), said]).strip()
 
         quote = Quote(line.origin.file, line.number, text)
         return LogMatch(kind=kind, values=values, origin=line.origin, quote=quote, order=self.first_order + span.end)

@@ -11,6 +11,7 @@ from whyhang.knowledge.libraries import LOGGING_PACKAGES
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import has, is_launcher
 from whyhang.model import Error, Frame, Stack
+from whyhang.model.text import whole_sentences
 from whyhang.readers.logs.labels import LineOrigin
 from whyhang.readers.logs.parser import LogMatch, LogParser, Passage
 
@@ -197,7 +198,7 @@ def _read_last_line(passage: Passage, match: LogMatch, writer: _Writer) -> Itera
         return
     text = passage.rest_of_message(match, _MAX_MESSAGE_CHARACTERS)
     message = " ".join(text.split())
-    first_line = _shortened(" ".join(text.partition("\n")[0].split()))
+    first_line = whole_sentences(" ".join(text.partition("\n")[0].split()), _MAX_FIRST_LINE_CHARACTERS)
     if error_type.endswith("KeyboardInterrupt"):
         error_type = "KeyboardInterrupt"
         first_line = ""
@@ -234,17 +235,6 @@ def _read_last_line(passage: Passage, match: LogMatch, writer: _Writer) -> Itera
     if role == "own" and begun and _TIME_OUT.search(passage.text_between(begun, match)):
         # The rest of it stayed in a buffer until the job was taken down. The error came when its traceback began.
         writer.held_error.order = begun.order
-
-
-def _shortened(message: str) -> str:
-    """Return as many of a long message's sentences as fit, or else of its words."""
-    if len(message) <= _MAX_FIRST_LINE_CHARACTERS:
-        return message
-    head = message[:_MAX_FIRST_LINE_CHARACTERS]
-    sentences = head.rpartition(". ")[0]
-    if len(sentences) > len(head) // 2:
-        return f"{sentences}."
-    return f"{head.rpartition(' ')[0] or head}..."
 
 
 def _error_type(line: str, match: LogMatch, writer: _Writer) -> str | None:

@@ -43,7 +43,10 @@ WORDS = {
     ),
     "several_faults": Words(
         summary="Neither follows from the other.",
-        next_steps=["Fix each of these errors; what any other rank and the launcher print follows from them."],
+        next_steps=[
+            "Fix each of these errors"
+            "{% if has_ranks %}; what any other rank and the launcher print follows from them{% endif %}."
+        ],
     ),
     "worker_died": Words(summary="A DataLoader worker{% if ranks %} of {{ ranks }}{% endif %} died."),
     "worker_timeout": Words(summary="A DataLoader worker{% if ranks %} of {{ ranks }}{% endif %} timed out."),
