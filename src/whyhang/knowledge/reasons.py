@@ -188,7 +188,7 @@ _REASONS = {
             next_steps=[
                 (
                     "Check that it is installed, in the right version, for the Python that starts the "
-                    "{% if has_ranks %}ranks, on every node{% else %}job{% endif %}."
+                    "job{% if has_ranks or from_logs %}, on every node{% endif %}."
                 )
             ]
         ),
