@@ -3,6 +3,7 @@
 from logs.writers import (
     DONE,
     IN_ALL_REDUCE,
+    IN_BARRIER,
     MAIN,
     OUT_OF_MEMORY,
     SITE,
@@ -124,6 +125,9 @@ _ELIMINATION = {
         )
         for name, line in _SIZES_OF_A_PART.items()
     },
+    "a size below the ranks is not the world's": Case(
+        "world size: 2\n" + each(timeout, range(4)), "hung", "unknown", (), "If those are all the ranks"
+    ),
     "a gather's tensors give the size": Case(each(gather_timeout, (0, 1, 2), 4), "hung", "rank_stuck", (3,), "alone"),
     "a gather's tensors show that all are there": Case(
         each(gather_timeout, (0, 1), 2), "hung", "transport", (), "Every rank issued it"
@@ -240,6 +244,13 @@ _BARS = {
     "a bar needs longer than the time-out": Case(
         bar("Compiling kernels", 400, "05:00") + timeout(3), "hung", "unknown", (), "If that bar was still moving"
     ),
+    "a bar runs while another rank waits at the store": Case(
+        bar("Filter", 470, "30:11") + traceback(IN_BARRIER, "RuntimeError: Socket Timeout"),
+        "hung",
+        "rendezvous",
+        (),
+        'the bar "Filter" was at 470 of 1000 after 30:11',
+    ),
     "a short bar broke off": Case(
         bar("Scoring", 400, "00:20", "00:30") + timeout(3), "hung", "unknown", (), '"Scoring"', ("raise the timeout",)
     ),
@@ -281,6 +292,10 @@ _ENDINGS = {
         "Epoch 1/9\n" + counted((48, 49, 50), 50), "unknown", "unknown", (), "silent hang"
     ),
     "finished, one line before the total": Case(counted(range(0, 900, 100), 900) + DONE, "healthy"),
+    "finished, with only the first step of each epoch shown": Case(
+        "".join(f"Epoch {epoch}/3 step 0/500 loss 0.{epoch}\n" for epoch in (1, 2, 3)) + DONE, "healthy"
+    ),
+    "another program's job failed": Case("Job 'upload' failed, retrying\n" + steps(1, 4) + DONE, "healthy"),
     "finished early, and says why": Case(counted((1, 2, 3), 40, "Epoch") + "Early stopping\n" + DONE, "healthy"),
     "finished early, by the launcher's word": Case(
         counted((1, 2, 3), 40) + "[INFO] [launch.py:347:main] Process 51 exits successfully.\n", "healthy"

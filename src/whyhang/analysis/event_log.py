@@ -212,7 +212,9 @@ class Log:
     @cached_property
     def size_is_stated(self) -> bool:
         """Whether `size` is the whole job's: a rank states it, or the launcher lists the workers that it stops."""
-        return any(process.world_size for process in self.evidence.processes) or bool(self.of(STOPPED))
+        stated = max((process.world_size or 0 for process in self.evidence.processes), default=0)
+        # A size below a rank that speaks is that of some part of the job.
+        return stated >= (self.size or 1) or bool(self.of(STOPPED))
 
     def silent(self, waiting: set[int]) -> set[int]:
         """Return the job's ranks that are not among `waiting`."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from whyhang.analysis.event_log import FailureSignal, Log, error_of, ranks_of, signal_from
+from whyhang.analysis.postmortem.progress_bars import fact_of, long_work_beside
 from whyhang.knowledge.events import FailureEventType
 from whyhang.knowledge.events.engines import FOLDED
 from whyhang.knowledge.events.rendezvous import (
@@ -74,9 +75,12 @@ def _key_never_set(log: Log) -> FailureSignal | None:
     events = [event for event in log.of(KEY_TIMEOUT) if not _STORE_IS_GONE.search(event.values.get("how", ""))]
     if not events or log.time_outs:
         return None
+    facts = []
     if for_nccls_id := [event for event in events if "root" in event.values]:
-        return signal_from(KEY_TIMEOUT, events, more_facts=[Fact("unique_id", events=for_nccls_id[:1])])
-    return signal_from(KEY_TIMEOUT, events)
+        facts.append(Fact("unique_id", events=for_nccls_id[:1]))
+    if work := long_work_beside(log, events):
+        facts.append(fact_of(work, events[0]))
+    return signal_from(KEY_TIMEOUT, events, more_facts=facts)
 
 
 def _agents_did_not_meet(log: Log) -> FailureSignal | None:

@@ -8,7 +8,7 @@ from whyhang.analysis.live.states import ROOTED, JobView
 from whyhang.analysis.live.states.logged_ranks import COALESCED
 from whyhang.analysis.postmortem.echoes import lines_of_ranks_that_timed_out
 from whyhang.analysis.postmortem.no_rank_missing import explain_when_all_timed_out, finished_on_some_ranks
-from whyhang.analysis.postmortem.progress_bars import bars_as_long_as_the_wait, long_work_beside, outlasts
+from whyhang.analysis.postmortem.progress_bars import bars_as_long_as_the_wait, fact_of, long_work_beside
 from whyhang.knowledge import faults, torch_frames
 from whyhang.knowledge.events.engines import FOLDED
 from whyhang.knowledge.events.job import FINISHED, INTERRUPT_CAUGHT, PROGRESS
@@ -154,7 +154,8 @@ def _one_rank_is_silent(time_out: _TimeOut) -> Candidate | None:
     has_work_left = bool(events) and events[0].values.get("numel") != "1"
     if has_work_left and suspects[0] in ranks_of(finished):
         return Candidate("uneven_work", [Fact("said_finished", suspects, events=lines)], suspects)
-    return Candidate("rank_stuck", [Fact("alone_silent", suspects, events=lines)], suspects)
+    world_size = time_out.log.size if time_out.log.size_is_stated else None
+    return Candidate("rank_stuck", [Fact("alone_silent", suspects, total=world_size, events=lines)], suspects)
 
 
 def _one_member_is_silent(time_out: _TimeOut) -> Candidate | None:
@@ -192,7 +193,7 @@ def _work_goes_on(time_out: _TimeOut) -> Candidate | None:
     work = time_out.long_work
     if work is None or not work.is_seen_at_work:
         return None
-    suspects = ranks_of([work.bar])
+    suspects = [rank for rank in ranks_of([work.bar]) if rank in time_out.silent]
     return Candidate("rank_stuck", [Fact("busy_meanwhile", suspects)], suspects)
 
 
@@ -239,12 +240,7 @@ def _what_went_before(time_out: _TimeOut, found: Candidate) -> list[Fact]:
         facts.append(Fact("interrupted_before", ranks_of(earlier), events=earlier[:1]))
     work = time_out.long_work
     if work and found.cause in ("rank_stuck", "unknown") and (time_out.silent or not log.size_is_stated):
-        if work.is_seen_at_work:
-            facts.append(Fact("bar_advanced", events=[work.bar]))
-        elif outlasts(work.bar, time_out.events[0]):
-            facts.append(Fact("bar_outlasts", events=[work.bar]))
-        else:
-            facts.append(Fact("bar_broken_off", events=[work.bar]))
+        facts.append(fact_of(work, time_out.events[0]))
     return facts
 
 

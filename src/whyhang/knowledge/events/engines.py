@@ -1,7 +1,7 @@
 """What Ray, vLLM and SGLang say about their workers."""
 
 from whyhang.knowledge.events import EventType, FailureEventType, LinePattern, Source, Tier
-from whyhang.knowledge.events.fragments import CHECK_HOST_MEMORY
+from whyhang.knowledge.events.fragments import CHECK_HOST_MEMORY, END_OF_A_STATEMENT, RAY_JOB
 from whyhang.knowledge.next_steps import LOOK_AGAIN, TAKE_STACKS
 from whyhang.knowledge.words import Words
 
@@ -113,7 +113,7 @@ RAY_JOB_ENDED = FailureEventType(
     patterns=(
         LinePattern(
             Source.ENGINE,
-            r"Job '[^'\n]{1,100}' (?:failed|(?P<stopped>was stopped))",
+            rf"{RAY_JOB}(?:failed|(?P<stopped>was stopped)){END_OF_A_STATEMENT}",
             cues=("raysubmit", "Status message", "was stopped"),
         ),
     ),

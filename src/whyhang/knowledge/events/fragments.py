@@ -15,6 +15,9 @@ WATCHDOG_TAG = (
 WATCHDOG_ENDED = "(?:Process group|NCCL) watchdog thread terminated"
 NCCL2_TAG = r"\[TC\] \[rank=<member>\] \[name=(?P<guid>[^\]]{0,100})\] "
 """The rank within a group, and the group, that begin a line of `nccl2`."""
+RAY_JOB = r"Job '[^'\n]{1,100}' "
+END_OF_A_STATEMENT = r"(?!\x20{0,3}[a-z:,(])"
+"""Rules out another program's sentence that only begins with the same words."""
 
 CHECK_HOST_MEMORY = [
     (

@@ -1,6 +1,7 @@
 """The job's own progress and stacks, and how far a log gets that shows nothing wrong."""
 
 from whyhang.knowledge.events import EventType, LinePattern, SignalType, Source, Tier
+from whyhang.knowledge.events.fragments import END_OF_A_STATEMENT, RAY_JOB
 from whyhang.knowledge.next_steps import ALL_LOGS, LOOK_AGAIN, NO_P2P, RERUN, TAKE_STACKS
 from whyhang.knowledge.words import Words
 
@@ -53,8 +54,8 @@ FINISHED = EventType(
             r"Process <pid> exits successfully|worker group successfully finished",
             cues=("exits successfully", "successfully finished"),
         ),
-        # `ray job submit` and `ray job logs --follow`, as of Ray 2.61.
-        LinePattern(Source.LAUNCHER, r"Job '[^'\n]{1,100}' succeeded", cues=("succeeded",)),
+        # `ray job submit`, as of Ray 2.61. Its words are too common for a cue.
+        LinePattern(Source.PROGRESS, rf"{RAY_JOB}(?P<certain>succeeded){END_OF_A_STATEMENT}", cues=()),
         LinePattern(
             Source.PROGRESS,
             r"(?i:(?:training|fine-?tuning|train|job|run)\s(?:has\s|is\s|was\s)?(?:successfully\s)?"

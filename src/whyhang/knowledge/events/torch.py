@@ -61,9 +61,10 @@ TIMEOUT = EventType(
 def group_size_of(time_out: Mapping[str, str]) -> int | None:
     """Return the size of the group in which an all_gather or a reduce_scatter timed out: the ratio of its tensors."""
     operation = time_out.get("op", "").replace("_", "")
-    if not operation.startswith(("ALLGATHER", "REDUCESCATTER")) or "numel_out" not in time_out:
+    sizes = [time_out.get("numel", ""), time_out.get("numel_out", "")]
+    if not operation.startswith(("ALLGATHER", "REDUCESCATTER")) or not all(map(str.isdecimal, sizes)):
         return None
-    part, whole = sorted((int(time_out["numel"]), int(time_out["numel_out"])))
+    part, whole = sorted(map(int, sizes))
     if not 0 < part < whole or whole % part:
         return None
     return whole // part

@@ -16,11 +16,14 @@ class _Count(NamedTuple):
     unit: str
     field: str
     total_field: str
+    lines_of_leeway: int = 1
+    """So many more lines may have been due. Jobs print every so many steps, and may count from 0."""
 
 
 _EPOCHS = _Count("epoch", "epoch", "epochs")
 _STEPS = _Count("step", "step", "steps")
-_BAR = _Count("step", "done", "total")
+_BAR = _Count("step", "done", "total", lines_of_leeway=2)
+"""A bar is drawn by the clock, so its strides vary."""
 
 
 def mark_unfinished_training(file: list[LogMatch]) -> list[LogMatch]:
@@ -42,7 +45,7 @@ def is_a_good_end(match: LogMatch) -> bool:
 
 
 def _shortfall(training: list[LogMatch], count: _Count) -> LogMatch | None:
-    """Return an `UNFINISHED` if one more line of this count was due. Jobs print every so many, and may count from 0."""
+    """Return an `UNFINISHED` if the last line of this count is not about the last that was due."""
     lines = [match for match in training if count.total_field in match.values]
     if not lines:
         return None
@@ -50,7 +53,9 @@ def _shortfall(training: list[LogMatch], count: _Count) -> LogMatch | None:
     total = int(last.values[count.total_field])
     counts = [int(match.values[count.field]) for match in lines if match.number(count.total_field) == total]
     strides = [later - earlier for earlier, later in itertools.pairwise(counts) if later > earlier]
+    if not strides and count is not _EPOCHS and any("epoch" in match.values for match in training):
+        return None  # It prints one step of each epoch.
     stride = max(strides, default=max(counts[-1], 1))
-    if counts[-1] + stride >= total:
+    if counts[-1] + count.lines_of_leeway * stride >= total:
         return None
     return last.in_its_place(UNFINISHED, {"unit": count.unit, "count": str(counts[-1]), "total": str(total)})

@@ -39,7 +39,12 @@ WORDS = {
         ],
     ),
     "alone_silent": Words(
-        summary="{{ ranks | capfirst }} alone reports no timeout, so it probably never arrived.", next_steps=_OWN_WORK
+        summary="{{ ranks | capfirst }} alone reports no timeout, so it probably never arrived.",
+        evidence=(
+            "{% if from_logs and total is none %}The log does not give the job's size. If it is an excerpt, the lines "
+            "of {{ ranks }} may only be missing.{% endif %}"
+        ),
+        next_steps=_OWN_WORK,
     ),
     "member_silent": Words(
         summary=(
@@ -63,7 +68,11 @@ WORDS = {
         next_steps=[SAME_CALLS, RERUN],
     ),
     "said_finished": Words(
-        summary="{{ ranks | capfirst }} says that it had finished: it ran out of work first.", next_steps=_OWN_WORK
+        summary="{{ ranks | capfirst }} says that it had finished: it ran out of work first.",
+        next_steps=[
+            "Find out why {{ ranks }} ended sooner: print each rank's count of steps and its reason to stop.",
+            RERUN,
+        ],
     ),
     "victims_only": Words(
         summary=(
