@@ -2,8 +2,10 @@
 
 import pytest
 from analysis.rules.scripted import Script, evidence_of
+from msgspec.structs import replace
 
 from whyhang.diagnosing import diagnose
+from whyhang.model import Exit
 
 INSTALLED = "/env/site-packages/coach/trainer.py"
 CHECKOUT = "/src/coach/coach/trainer.py"
@@ -287,3 +289,26 @@ def test_with_no_premise_the_finding_says_what_differs_and_stops(finding_of):
     assert len(finding.next_steps) == 1
     assert "train.py:3" in advice_of(finding)
     assert "train.py:6" in advice_of(finding)
+
+
+def test_stacks_alone_show_where_ranks_in_one_operation_part(finding_of):
+    library = """
+        def train():
+            if rank == 0:
+                all_gather(size=4)
+            all_gather()
+    """
+    finding = finding_of("train()", packages={INSTALLED: library}, seen_by="stacks")
+    assert finding.culprit_ranks == ()
+    assert "in coach: rank 0 went to trainer.py:4 train `all_gather(size=4)`" in text_of(finding)
+    assert "in coach: rank 1 went to trainer.py:5 train `all_gather()`" in text_of(finding)
+
+
+@pytest.mark.parametrize(("batches", "advises_batches"), [(5, True), (6, False)])
+def test_a_rank_that_has_finished_is_given_more_batches_only_if_it_had_fewer(tmp_path, batches, advises_batches):
+    evidence = evidence_of(Script(source=UNEVEN.format(items="loader", call="all_reduce"), ranks=2), tmp_path)
+    waiter, other = evidence.processes
+    gone = replace(other, state="exited", exit=Exit(0), finished=True, threads=(), history=None, batches=batches)
+    finding = diagnose(replace(evidence, processes=(waiter, gone))).findings[0]
+    assert (finding.cause, finding.culprit_ranks, finding.went_wrong_at.line) == ("uneven_work", (1,), 2)
+    assert ("same number of batches" in advice_of(finding)) is advises_batches

@@ -252,13 +252,4 @@ WORDS = {
     ),
     "steps": Words(evidence='Optimizer steps: {{ parts | join(", ") }}.'),
     "made": Words(summary="{{ ranks }} made {{ number }}"),
-    "stop_together": Words(
-        next_steps=[
-            (
-                "{% if branch %}Every rank must get past {{ branch }} at line {{ branch.line }} the same way"
-                "{% else %}Give every rank the same number of batches, or agree on when to stop with an all_reduce "
-                "of a flag{% endif %}."
-            )
-        ]
-    ),
 }

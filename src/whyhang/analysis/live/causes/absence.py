@@ -3,15 +3,14 @@
 import collections
 
 from whyhang.analysis.live.causes.aborts import explain_abort
-from whyhang.analysis.live.causes.branches import guard_of, later_break, loop_left
 from whyhang.analysis.live.causes.candidates import Candidate, call_site, held_up, others_than, waiting
 from whyhang.analysis.live.causes.departures import explain_departure
 from whyhang.analysis.live.causes.rendezvous import settings_that_differ
+from whyhang.analysis.live.causes.waited_calls import for_an_early_end
 from whyhang.analysis.live.graph import Graph, RootCause
 from whyhang.analysis.live.states import JobView, ranks_of
 from whyhang.analysis.live.states.endings import death_of, failure, is_victim, node_lost
 from whyhang.knowledge.faults import ABORTED
-from whyhang.knowledge.stacks import stack_of
 from whyhang.model import Fact, Kind, Process
 
 
@@ -97,17 +96,13 @@ def are_dying_victims(root_cause: RootCause) -> bool:
 
 def finished_early(job: JobView, root_cause: RootCause, candidate: Candidate) -> Candidate:
     """Return the candidate as uneven work: its suspects reached the program's end, and the others wait for them."""
-    stack = stack_of(root_cause.waiters[0]) if root_cause.waiters else ()
-    guard = guard_of(job, stack, ())
-    loop = loop_left(job, stack, ())
+    remedies, went_wrong_at = for_an_early_end(job, candidate.suspects, root_cause.waiters)
     facts = [
         Fact("finished_early", candidate.suspects),
         *_steps_made(job, root_cause, candidate),
         *candidate.facts,
-        Fact("stop_together", block=guard.block if guard else None),
-        *later_break(job, stack, loop),
+        *remedies,
     ]
-    went_wrong_at = guard.frame if guard else loop
     return candidate._replace(cause="uneven_work", facts=facts, went_wrong_at=went_wrong_at, rule="finished_early")
 
 

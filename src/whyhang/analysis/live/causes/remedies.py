@@ -76,8 +76,9 @@ def where_they_part(parting: Parting) -> list[Fact]:
     if fork and not (_is_visible(fork.mine, way.stack) and _is_visible(fork.theirs, way.other)):
         facts.append(Fact("parted", parting.ranks, at=fork.mine, stack=way.stack))
         facts.append(Fact("parted", parting.others, at=fork.theirs, stack=way.other))
-    if way.library_guards and not parting.guards and not parting.loop_count:
-        branches = [Fact("branch_at", at=guard.head, block=guard.block) for guard in way.library_guards]
+    guards = [guard for guard in way.library_guards if way.rank_zero_frame in (None, guard.frame)]
+    if guards and not parting.guards and not parting.loop_count:
+        branches = [Fact("branch_at", at=guard.head, block=guard.block) for guard in guards]
         facts.append(Fact("inside_branches", parting.ranks, parts=branches[:_MAX_BRANCHES]))
     return facts
 
