@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from whyhang.collect import procfs
 from whyhang.collect.syscalls import read_syscall
+from whyhang.knowledge.server_frames import is_rpc_transport
 from whyhang.model import Thread
 
 # Parts of the names that libraries give their threads.
@@ -14,6 +15,8 @@ _COMMUNICATORS = ("gloo", "nccl", "NCCL", _STORE)
 _KNOWN_PREFIXES = ("pt_gloo", "gloo_", _STORE, "pt_nccl", "pt_autograd", "jemalloc")
 _GLOO_POLLER = "gloo_tcp_loop"
 _ZEROMQ_IO = "ZMQbg/IO"
+_BUSY_POLLERS = ("TP_SHM_reactor", "TP_IBV_reactor")
+"""TensorPipe's transports for shared memory and InfiniBand each take a whole core while idle (torch 2.13)."""
 
 _MAX_UNKNOWN = 2
 """How many idle threads of unknown libraries are listed. One is enough to show that the process can be woken."""
@@ -29,15 +32,14 @@ def without_the_idle(threads: Sequence[Thread], has_groups: bool) -> list[Thread
     # Gloo's threads have no names in torch 1.x, or in conda-forge's builds of 2.5 to 2.10. Its poller has none in 2.14.
     gloo_is_unnamed = has_groups and not any(thread.name == _GLOO_POLLER for thread in threads)
     unknown = [thread for thread in threads if _may_call_back(thread, gloo_is_unnamed)][:_MAX_UNKNOWN]
-    return [
-        thread for thread in threads if not thread.native or thread.main or _has_worked(thread) or thread in unknown
-    ]
+    kept = unknown + list(filter(is_rpc_transport, threads))[:1]  # It shows that the process is a worker of RPC.
+    return [thread for thread in threads if not thread.native or thread.main or _has_worked(thread) or thread in kept]
 
 
 def _may_call_back(thread: Thread, gloo_is_unnamed: bool) -> bool:
     """Whether this is a native thread that the clock or the outside can wake, and that is not torch's own."""
     name = thread.name or ""
-    if not thread.native or name.startswith(_KNOWN_PREFIXES):
+    if not thread.native or name.startswith((*_KNOWN_PREFIXES, *_BUSY_POLLERS)):
         return False
     call = thread.syscall
     if call is not None and call.kind == "futex" and not call.timed:
@@ -49,7 +51,7 @@ def _may_call_back(thread: Thread, gloo_is_unnamed: bool) -> bool:
 
 def _has_worked(thread: Thread) -> bool:
     # A store's server answers its launcher's keep-alives for ever. What it moves for a rank shows on that rank.
-    if thread.activity is None or (thread.name or "").startswith(_STORE):
+    if thread.activity is None or (thread.name or "").startswith((_STORE, *_BUSY_POLLERS)):
         return False
     return thread.activity.computed_ago_s is not None or thread.activity.moved_data_ago_s is not None
 

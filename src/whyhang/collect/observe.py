@@ -18,6 +18,7 @@ from whyhang.collect.source import Sources
 from whyhang.collect.stacks import Dump, dump_stacks, find_tid
 from whyhang.collect.syscalls import read_syscall
 from whyhang.collect.work import is_main_or_trainer
+from whyhang.knowledge.server_frames import is_rpc_transport
 from whyhang.knowledge.stacks import in_loader_worker, runs_ray_train
 from whyhang.model import Exit, OpenFile, Process, Thread
 
@@ -74,7 +75,7 @@ def observe(
 
     stackless = _threads_without_stacks(pid, tasks=tasks, dump=dump, is_python=loaded.python)
     if uses_gpu:  # The process waits by spinning, so what its native threads do shows nothing.
-        stackless = [thread for thread in stackless if thread.main]
+        stackless = [thread for thread in stackless if thread.main or is_rpc_transport(thread)]
     threads = _with_syscalls(pid, [*dump.threads, *stackless], tasks=tasks, files=files)
 
     now = time.monotonic()

@@ -30,6 +30,7 @@ class Kind(enum.Enum):
     PIPE = "pipe"
     POLL = "poll"
     PROMPT = "prompt"
+    RPC = "rpc"
     RUNNING = "running"
     SHUTDOWN = "shutdown"
     SIGNAL = "signal"
@@ -74,6 +75,8 @@ class WaitFlag(enum.Enum):
     """A child process that has died may be the one that should have ended the wait."""
     SERVED_ELSEWHERE = enum.auto()
     """The thread depends on a server, an actor or a driver, so its rank is not to blame for what holds that up."""
+    LISTENS = enum.auto()
+    """The thread or task only keeps a server running, so no handler of that server waits for it."""
     DEADLOCK_IF_CERTAIN = enum.auto()
     """Even one such wait is a deadlock, if everything that could end it is known."""
     WEAK_ROOT_CAUSE = enum.auto()

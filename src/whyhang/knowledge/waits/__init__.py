@@ -8,6 +8,7 @@ Python frames are those of CPython 3.6 to 3.14, and of torch 1.3 to 2.14.
 """
 
 # ruff: noqa: F403
+from whyhang.knowledge.waits.calls import *
 from whyhang.knowledge.waits.locks import *
 from whyhang.knowledge.waits.native import *
 from whyhang.knowledge.waits.outside import *
@@ -17,6 +18,7 @@ from whyhang.knowledge.waits.recognition import type_of_native_wait as type_of_n
 from whyhang.knowledge.waits.recognition import type_of_task_wait as type_of_task_wait
 from whyhang.knowledge.waits.recognition import wait_in_library as wait_in_library
 from whyhang.knowledge.waits.recognition import wait_on_files as wait_on_files
+from whyhang.knowledge.waits.table import IDLE_MAIN_WAITS as IDLE_MAIN_WAITS
 from whyhang.knowledge.waits.table import WAIT_TYPES as WAIT_TYPES
 from whyhang.knowledge.waits.table import cause_of as cause_of
 from whyhang.knowledge.waits.table import make_wait as make_wait

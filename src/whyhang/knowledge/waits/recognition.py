@@ -5,8 +5,8 @@ import functools
 from whyhang.knowledge.native_frames import NativeStack, matches
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import has
-from whyhang.knowledge.torch_frames import in_rpc_sync, is_in_torch_future
-from whyhang.knowledge.waits import native, outside, threads
+from whyhang.knowledge.torch_frames import is_in_torch_future
+from whyhang.knowledge.waits import calls, native, outside, threads
 from whyhang.knowledge.waits.table import WAIT_TYPES, make_wait
 from whyhang.model import Stack, Syscall, Thread
 from whyhang.model.waits import FramePattern, Kind, Wait, WaitType
@@ -48,6 +48,8 @@ def _is_endless(row: WaitType, call: Syscall | None) -> bool:
 @functools.lru_cache(maxsize=4096)
 def type_of_task_wait(inside: Stack) -> WaitType | None:
     """Return the row that a task's frames show. `inside` is the part of its stack below the user's code."""
+    if any(_fits(inside, pattern) for pattern in calls.SERVER_END.task_frames):
+        return calls.SERVER_END  # Its packages have clients too.
     packages = {package_of(frame.file) for frame in inside}
     for row in WAIT_TYPES:
         if not packages.isdisjoint(row.task_packages):
@@ -78,12 +80,9 @@ def refine_native_wait(wait: Wait, thread: Thread) -> Wait:
     """Return the wait of a thread in native code, with the variety that its native or Python frames show."""
     row = type_of_native_wait(thread.native_stack)
     if row is None:
-        if wait.kind is Kind.NATIVE and in_rpc_sync(thread.stack):
-            row = native.RPC
-        elif is_in_torch_future(thread.stack):
-            row = native.TORCH_FUTURE
-        else:
+        if not is_in_torch_future(thread.stack):
             return wait
+        row = native.TORCH_FUTURE
     if row.kind is not Kind.NATIVE:  # The frames show another kind of wait altogether.
         return make_wait(row)
     return Wait(general=wait.general, type=row, target=wait.target, endless=wait.endless)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from whyhang.analysis.live.graph import actors, native, processes, servers, tasks, threads
+from whyhang.analysis.live.graph import actors, native, processes, rpc, servers, tasks, threads
 from whyhang.analysis.live.graph.nodes import Node
 from whyhang.analysis.live.graph.proofs import has_unawaited_operations, may_run_hidden_code
 from whyhang.analysis.live.graph.surroundings import Surroundings
@@ -38,6 +38,7 @@ RULES: dict[Kind, EdgeRule] = {
     Kind.PIPE: processes.link_pipe,
     Kind.POLL: link_to_anything,
     Kind.PROMPT: link_to_anything,
+    Kind.RPC: rpc.link_rpc,
     Kind.RUNNING: _link_to_nothing,
     Kind.SHUTDOWN: threads.link_shutdown,
     Kind.SIGNAL: threads.link_signal,

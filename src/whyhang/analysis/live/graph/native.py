@@ -6,7 +6,7 @@ from whyhang.analysis.live.graph.unexplained import link_to_anything
 from whyhang.knowledge import waits
 from whyhang.knowledge.native_frames import loads_a_library
 from whyhang.knowledge.stacks import in_backward, own_code
-from whyhang.knowledge.torch_frames import is_autograd_thread, serves_an_rpc
+from whyhang.knowledge.torch_frames import is_autograd_thread
 
 
 def link_native(around: Surroundings, node: Node) -> bool:
@@ -20,8 +20,6 @@ def link_native(around: Surroundings, node: Node) -> bool:
         node.leads = [other for other in around.siblings(node) if _holds_the_loader_lock(other)]
     elif node.wait.type is waits.TORCH_FUTURE:
         node.leads = around.likely_wakers(node)
-    elif node.wait.type is waits.RPC:
-        _link_to_callees(around, node)
     elif node.wait.type is waits.PEERS:
         _link_to_peers(around, node)
     return False
@@ -30,17 +28,6 @@ def link_native(around: Surroundings, node: Node) -> bool:
 def _holds_the_loader_lock(node: Node) -> bool:
     is_loading = node.thread is not None and loads_a_library(node.thread.native_stack)
     return is_loading and node.wait.type is not waits.LOADER_LOCK
-
-
-def _link_to_callees(around: Surroundings, node: Node) -> None:
-    """Link an RPC to every other process. Torch runs the function on a native thread of the callee."""
-    callees = [process for process in around.job.processes if process is not node.process and process.state == "alive"]
-    node.targets.extend(around.process_nodes(callees))
-    node.leads = []
-    for callee in callees:
-        for thread in around.threads(callee):
-            if thread.frame and not thread.routine and serves_an_rpc(thread.stack):
-                node.leads.append(thread)
 
 
 def _link_to_peers(around: Surroundings, node: Node) -> None:

@@ -36,6 +36,8 @@ class Node(State):
     """An operation's targets, each widened to its process where another thread could issue what is missing."""
     interrupters: Sequence["Node"] = ()
     """Whatever else could end the wait, by a release, a kill or a signal."""
+    servers: Sequence["Node"] = ()
+    """The processes of the job that it is a client of, whether or not they are seen to handle its request."""
     certain: bool = False
     """Whether the wait was observed, cannot time out into more work, and has all its edges in `may_be_ended_by`."""
     operation: "Operation | None" = None
@@ -80,6 +82,11 @@ class Node(State):
         if self.kind is Kind.EVENT_LOOP:
             return True
         return self.has(WaitFlag.RELAYS) and all(lead.kind is Kind.COLLECTIVE for lead in self.leads)
+
+    @property
+    def is_a_client(self) -> bool:
+        """Whether it waits for a server inside the job, and so is not itself at fault."""
+        return bool(self.servers) or self.kind is Kind.RPC
 
     @property
     def is_main_thread(self) -> bool:

@@ -6,8 +6,9 @@ from whyhang.analysis.live.graph.unexplained import link_to_anything
 from whyhang.knowledge import waits
 from whyhang.knowledge.programs import is_a_helper
 from whyhang.knowledge.python_frames import is_zeromq_thread
+from whyhang.knowledge.server_frames import is_a_handler, serves_grpc, serves_http
 from whyhang.knowledge.stacks import handles_a_request
-from whyhang.model import Kind, Process
+from whyhang.model import Kind, Process, WaitFlag
 
 
 def link_socket(around: Surroundings, node: Node) -> bool:
@@ -16,14 +17,38 @@ def link_socket(around: Surroundings, node: Node) -> bool:
     The edges are never complete: a connection can break, and which handler has it is not seen.
     """
     link_to_anything(around, node)
-    if node.wait.type is waits.ACCEPT or (node.thread and is_zeromq_thread(node.thread)):
+    if node.has(WaitFlag.LISTENS) or node.wait.type is waits.ACCEPT or (node.thread and is_zeromq_thread(node.thread)):
         return False
-    servers = [process for process in around.other_ends(node, _sockets(around, node)) if not is_a_helper(process)]
-    node.targets.extend(around.process_nodes(servers))
-    node.leads = [handler for server in servers for handler in _handlers(around, node, server)]
+    peers = [process for process in _other_ends(around, node) if not is_a_helper(process)]
+    node.targets.extend(around.process_nodes(peers))
+    node.leads = [handler for peer in peers for handler in _handlers(around, node, peer)]
     if not node.leads:
-        node.leads = around.process_nodes(server for server in servers if _works_for_the_rank(around, node, server))
+        node.leads = around.process_nodes(peer for peer in peers if _works_for_the_rank(around, node, peer))
+    if not node.leads:
+        node.leads = around.process_nodes(peer for peer in peers if peer.state == "stopped")
+    node.servers = around.process_nodes(peer for peer in peers if _is_a_server(around, node, peer))
     return False
+
+
+def _other_ends(around: Surroundings, node: Node) -> list[Process]:
+    """Return the processes that a node may be waiting for.
+
+    gRPC's own threads have its connections, so any of the process's may be the one, if a gRPC server can be there.
+    """
+    assert node.process
+    if node.wait.type is not waits.GRPC_CALL:
+        return around.other_ends(node, _sockets(around, node))
+    connected = around.other_ends(node, [file.name for file in node.process.files])
+    return [process for process in connected if _may_serve_grpc(around, process)]
+
+
+def _may_serve_grpc(around: Surroundings, process: Process) -> bool:
+    """Whether a process has gRPC's server on a stack, or may hide one: in unseen tasks, or as a native program."""
+    if not process.python or process.state == "stopped":
+        return True
+    if any(serves_grpc(part.stack) for part in (*process.threads, *process.tasks)):
+        return True
+    return any(thread.kind is Kind.EVENT_LOOP and not serves_http(thread.stack) for thread in around.threads(process))
 
 
 def _sockets(around: Surroundings, node: Node) -> tuple[str, ...]:
@@ -43,18 +68,32 @@ def _handlers(around: Surroundings, client: Node, server: Process) -> list[Node]
     """
     parts = [*around.threads(server), *around.tasks(server)]
     called = [part for part in parts if part is not client and part.frame and handles_a_request(part.stack)]
+    called = [part for part in called if not _listens(part)]
     if called or server is client.process or server.rank is not None:
         return called
     busy = [part for part in around.in_own_code(server) if part.kind is not Kind.SOCKET and not _listens(part)]
+    if any(map(_listens, parts)):
+        busy = [part for part in busy if not around.only_keeps_alive(part)]
     return [part for part in busy if part.kind is not Kind.POLL] or busy
+
+
+def _is_a_server(around: Surroundings, client: Node, peer: Process) -> bool:
+    """Whether the process at the other end is seen to listen or to handle requests, or is a program that is no Python."""
+    if peer is client.process:
+        return False
+    parts = (*around.threads(peer), *around.tasks(peer))
+    return not peer.python or any(_listens(part) or is_a_handler(part.stack) for part in parts)
 
 
 def _works_for_the_rank(around: Surroundings, client: Node, server: Process) -> bool:
     """Whether a server is another process of the client's rank, and does more in the user's code than listen."""
     if server is client.process or around.job.rank_of(server) != client.rank:
         return False
-    return any(thread.frame and not _listens(thread) for thread in around.threads(server))
+    threads = around.threads(server)
+    if any(map(_listens, threads)):
+        threads = [thread for thread in threads if not around.only_keeps_alive(thread)]
+    return any(thread.frame and not _listens(thread) for thread in threads)
 
 
 def _listens(node: Node) -> bool:
-    return node.wait.type is waits.ACCEPT or node.kind is Kind.EVENT_LOOP
+    return node.has(WaitFlag.LISTENS) or node.wait.type is waits.ACCEPT or node.kind is Kind.EVENT_LOOP

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from whyhang.analysis.live.graph.nodes import Node
 from whyhang.analysis.live.graph.proofs import may_serve
 from whyhang.analysis.live.states import JobView
+from whyhang.knowledge import waits
 from whyhang.knowledge.programs import is_a_fork_server, is_a_helper, is_a_ray_daemon, is_a_ray_worker, is_a_raylet
 from whyhang.knowledge.python_frames import in_process_pool, in_thread_pool
+from whyhang.knowledge.server_frames import is_a_handler, uses_rpc
 from whyhang.knowledge.stacks import library_part
-from whyhang.knowledge.torch_frames import in_ray_init
-from whyhang.model import Kind, OpenFile, Process
+from whyhang.knowledge.torch_frames import in_ray_init, serves_an_rpc
+from whyhang.model import Kind, OpenFile, Process, WaitFlag
 
 
 class Surroundings:
@@ -102,11 +104,34 @@ class Surroundings:
         The workers of a pool come first. One that merely polls is left out, since it is most often a monitor.
         """
         nearby = [other for other in self.in_own_code(node.process) if other is not node and may_serve(other, node)]
+        nearby = [other for other in nearby if not self.is_beside(other, node)]
         if self.has_process_pool(node):
             for child in self.children(node):
                 nearby.extend(self.in_own_code(child))
         workers = [other for other in nearby if other.process is not node.process or in_thread_pool(other.stack)]
         return workers or [other for other in nearby if other.kind is not Kind.POLL]
+
+    def is_beside(self, other: Node, node: Node) -> bool:
+        """Whether `other` is a part of the server that `node` works in, and has no reason to end its wait.
+
+        That is the server's idle loop, the main thread that only keeps it alive, or a handler that waits alike.
+        """
+        if other.has(WaitFlag.LISTENS):
+            return True
+        if not is_a_handler(node.stack):
+            # A pool's thread may be a handler of a server that is not known by its frames.
+            return other.kind is Kind.EVENT_LOOP and node.kind is Kind.LOCK and in_thread_pool(node.stack)
+        if other.kind is Kind.EVENT_LOOP or (other.frame == node.frame and other.wait.subject == node.wait.subject):
+            return True
+        return self.only_keeps_alive(other)
+
+    def only_keeps_alive(self, node: Node) -> bool:
+        """Whether a part of a server is its main thread or main task, and waits as one does that has nothing to do."""
+        if not node.is_in_its_wait or node.wait.type not in waits.IDLE_MAIN_WAITS:
+            return False
+        if node.thread is None or not node.is_a_task:
+            return node.is_main_thread
+        return any(node in self.future_owners(loop) for loop in self.by_ident(node, [node.thread.loop]))
 
     def other_ends(self, node: Node, names: Iterable[str]) -> list[Process]:
         """Return the processes at the other ends of the named sockets of a node's process."""
@@ -130,6 +155,18 @@ class Surroundings:
             for file in process.files:
                 index.setdefault((process.host, file.name), []).append((process, file))
         return index
+
+    @functools.cached_property
+    def rpc_workers(self) -> list[Node]:
+        """The processes that take part in torch's RPC. Of one that has ended, only its rank says so."""
+        ended = [process for process in self.job.ranks.values() if process.state == "exited"]
+        return self.process_nodes((*filter(uses_rpc, self.job.processes), *ended))
+
+    @functools.cached_property
+    def rpc_handlers(self) -> list[Node]:
+        """The threads that run a function of the user's for an RPC."""
+        threads = (thread for worker in self.rpc_workers for thread in self.threads(worker.process))
+        return [thread for thread in threads if thread.frame and serves_an_rpc(thread.stack)]
 
     @functools.cached_property
     def ray_workers(self) -> list[Process]:

@@ -43,7 +43,7 @@ def link_await(around: Surroundings, node: Node) -> bool:
         sharers = around.by_ident(node, node.thread.sharers)
         node.watched = sharers or around.tasks(node.process)
         useful = [other for other in sharers if other.kind not in (Kind.POLL, Kind.EVENT_LOOP)]
-        leads = _not_behind(around, node, useful)
+        leads = _not_behind(around, node, [other for other in useful if not around.is_beside(other, node)])
     if not leads and node.wait.type is waits.ASYNC_FUTURE and has_loaded_ray(node.process):
         leads = busy_workers(around, node)
     if not leads and not node.thread.sharers:

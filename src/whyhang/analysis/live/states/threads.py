@@ -7,14 +7,17 @@ from whyhang.analysis.live.states.tasks import is_in_a_loop, tasks_of, wait_of_l
 from whyhang.knowledge import syntax, waits
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.python_frames import is_idle_pool_thread, is_in_sleep
+from whyhang.knowledge.server_frames import in_rpc_call, uses_rpc, waits_for_a_future, waits_for_an_rpc
 from whyhang.knowledge.stacks import library_part, operation_in, own_frame, own_stack
-from whyhang.knowledge.torch_frames import is_in_elastic_store
+from whyhang.knowledge.torch_frames import is_in_elastic_store, is_in_torch_future, serves_an_rpc
 from whyhang.knowledge.waits import make_wait
 from whyhang.model import Job, Kind, Process, Stack, Syscall, Thread, Wait, WaitFlag, WaitType
 from whyhang.model.states import BACKWARD
 
 _GIL_REQUESTS_PER_S = 20
 """A thread that wakes more often than this may be asking for the GIL, which it does every 5 ms on an idle machine."""
+_MAY_BE_AN_RPC = (waits.NATIVE, waits.TORCH_FUTURE, waits.UNKNOWN)
+"""The waits of a thread in native code of which nothing more exact is known."""
 
 
 def idle_for(thread: Thread, *, spinning: bool = False) -> float | None:
@@ -37,8 +40,30 @@ def wait_of(job: Job, process: Process, thread: Thread) -> Wait:
         if wait.kind is not Kind.RUNNING or may_spin:
             return make_wait(waits.PEERS, target=operation)
     if wait.has(WaitFlag.IN_NATIVE_CODE):
-        return waits.refine_native_wait(wait, thread)
-    return wait
+        wait = waits.refine_native_wait(wait, thread)
+    row = _type_of_rpc_wait(job, process, thread) if wait.type in _MAY_BE_AN_RPC else None
+    return make_wait(row) if row else wait
+
+
+def _type_of_rpc_wait(job: Job, process: Process, thread: Thread) -> WaitType | None:
+    """Return the row of a thread that is blocked in native code, if that is for torch's RPC."""
+    stack = own_stack(thread.stack)
+    if in_rpc_call(stack):
+        return waits.RPC_CALL
+    if not uses_rpc(process):
+        return None
+    line = _innermost_line(job, stack)
+    if waits_for_an_rpc(line):
+        return waits.RPC_CALL
+    if not is_in_torch_future(stack) and not waits_for_a_future(line):
+        return None
+    # The future may be a collective's. Only the probe shows that none is open.
+    may_be_a_collective = bool(process.pending) if process.probed else not _any_rpc_is_running(job)
+    return None if may_be_a_collective else waits.RPC_FUTURE
+
+
+def _any_rpc_is_running(job: Job) -> bool:
+    return any(serves_an_rpc(thread.stack) for process in job.processes for thread in process.threads)
 
 
 def _wait_without_native_frames(job: Job, process: Process, thread: Thread) -> Wait:
