@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from whyhang.knowledge import waits
 from whyhang.knowledge.stacks import own_frame
 from whyhang.model import Frame, Kind, Position, State, WaitFlag
 
@@ -86,7 +87,7 @@ class Node(State):
     @property
     def is_a_client(self) -> bool:
         """Whether it waits for a server inside the job, and so is not itself at fault."""
-        return bool(self.servers) or self.kind is Kind.RPC
+        return bool(self.servers) or (self.kind is Kind.RPC and self.wait.type is not waits.RPC_WORKERS)
 
     @property
     def is_main_thread(self) -> bool:

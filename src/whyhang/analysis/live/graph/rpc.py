@@ -39,9 +39,8 @@ def _not_arrived(around: Surroundings, workers: list[Node]) -> list[Node]:
     """Return the workers that are not in one of RPC's own barriers."""
     absent = []
     for worker in workers:
-        if not any(
-            thread.kind is Kind.RPC and thread.has(WaitFlag.LISTENS) for thread in around.threads(worker.process)
-        ):
+        threads = around.threads(worker.process)
+        if not any(thread.kind is Kind.RPC and thread.has(WaitFlag.LISTENS) for thread in threads):
             absent.append(worker)
     return absent
 

@@ -78,7 +78,7 @@ def _handlers(around: Surroundings, client: Node, server: Process) -> list[Node]
 
 
 def _is_a_server(around: Surroundings, client: Node, peer: Process) -> bool:
-    """Whether the process at the other end is seen to listen or to handle requests, or is a program that is no Python."""
+    """Whether the process at the other end is seen to listen or to handle requests, or runs no Python."""
     if peer is client.process:
         return False
     parts = (*around.threads(peer), *around.tasks(peer))
