@@ -54,11 +54,6 @@ PEERS = WaitType(
         "{% if not is_launched %} `whyhang run` compares their calls.{% endif %}"
     ),
 )
-RPC = WaitType(
-    name="rpc",
-    kind=Kind.NATIVE,
-    awaited="the answer to an RPC",
-)
 TORCH_FUTURE = WaitType(
     name="torch_future",
     kind=Kind.NATIVE,

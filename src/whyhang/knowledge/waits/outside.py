@@ -85,7 +85,7 @@ SOCKET = WaitType(
     frames=(FramePattern("socket.py", depth=2), FramePattern("ssl.py", depth=2)),
     frames_are_a_fallback=True,
     task_frames=(FramePattern("asyncio/streams.py"), FramePattern("asyncio/selector_events.py")),
-    task_packages=("aiohttp", "httpcore", "websockets", "zmq", "grpc"),
+    task_packages=("aiohttp", "httpcore", "websockets", "zmq"),
     flags=(WaitFlag.SHOWN_BY_A_STACK, WaitFlag.SERVED_ELSEWHERE),
     cause="blocked_io",
     sampled_as="io",
@@ -96,6 +96,7 @@ ACCEPT = WaitType(
     name="accept",
     kind=Kind.SOCKET,
     task_frames=(FramePattern("asyncio/base_events.py", ("serve_forever",)),),
+    flags=(WaitFlag.LISTENS,),
     awaited="a connection to its socket",
 )
 CONNECT = WaitType(

@@ -17,7 +17,7 @@ def link_socket(around: Surroundings, node: Node) -> bool:
     The edges are never complete: a connection can break, and which handler has it is not seen.
     """
     link_to_anything(around, node)
-    if node.has(WaitFlag.LISTENS) or node.wait.type is waits.ACCEPT or (node.thread and is_zeromq_thread(node.thread)):
+    if node.has(WaitFlag.LISTENS) or (node.thread and is_zeromq_thread(node.thread)):
         return False
     peers = [process for process in _other_ends(around, node) if not is_a_helper(process)]
     node.targets.extend(around.process_nodes(peers))
@@ -96,4 +96,4 @@ def _works_for_the_rank(around: Surroundings, client: Node, server: Process) -> 
 
 
 def _listens(node: Node) -> bool:
-    return node.has(WaitFlag.LISTENS) or node.wait.type is waits.ACCEPT or node.kind is Kind.EVENT_LOOP
+    return node.has(WaitFlag.LISTENS) or node.kind is Kind.EVENT_LOOP
