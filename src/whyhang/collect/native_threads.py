@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from whyhang.collect import procfs
 from whyhang.collect.syscalls import read_syscall
-from whyhang.knowledge.server_frames import is_rpc_transport
+from whyhang.knowledge.server_frames import RPC_TRANSPORT, is_rpc_transport
 from whyhang.model import Thread
 
 # Parts of the names that libraries give their threads.
 _STORE = "pt_tcpstore"
-_COMMUNICATORS = ("gloo", "nccl", "NCCL", _STORE)
+_COMMUNICATORS = ("gloo", "nccl", "NCCL", _STORE, RPC_TRANSPORT)
 _KNOWN_PREFIXES = ("pt_gloo", "gloo_", _STORE, "pt_nccl", "pt_autograd", "jemalloc")
 _GLOO_POLLER = "gloo_tcp_loop"
 _ZEROMQ_IO = "ZMQbg/IO"
@@ -23,7 +23,7 @@ _MAX_UNKNOWN = 2
 
 
 def is_a_communicator(name: str) -> bool:
-    """Whether a thread of this name is gloo's, NCCL's or a store's."""
+    """Whether a thread of this name is gloo's, NCCL's, RPC's or a store's."""
     return any(part in name for part in _COMMUNICATORS)
 
 

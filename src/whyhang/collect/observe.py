@@ -40,7 +40,7 @@ class Observation:
     dump: Dump = dataclasses.field(default_factory=Dump)
     has_torch: bool = False
     communicates: bool = False
-    """Whether it has a native thread of gloo, of NCCL or of a store."""
+    """Whether it has a native thread of gloo, of NCCL, of torch's RPC or of a store."""
     gpu_vendor: str | None = None
 
     @property

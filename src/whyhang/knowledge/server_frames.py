@@ -10,6 +10,8 @@ from whyhang.knowledge.stacks import handles_a_request, has, name_of, own_code
 from whyhang.knowledge.torch_frames import in_rpc, serves_an_rpc
 from whyhang.model import Process, Stack, Thread
 
+RPC_TRANSPORT = "TP_UV_loop"
+"""The name of the thread that serves TensorPipe's TCP connections."""
 _BLOCKING_RPC_METHODS = frozenset({"to_here", "local_value", "backward"})
 """Those of an RRef and of distributed autograd. They are native, and so leave no frame."""
 _STARTS_AN_RPC = frozenset({"rpc_async", "remote"})
@@ -21,8 +23,8 @@ def is_a_handler(stack: Stack) -> bool:
 
 
 def is_rpc_transport(thread: Thread) -> bool:
-    """Whether a thread is the one that serves TensorPipe's TCP connections, which every worker of RPC has."""
-    return thread.name == "TP_UV_loop"
+    """Whether a thread is the native one that every worker of torch's RPC has."""
+    return thread.name == RPC_TRANSPORT
 
 
 def uses_rpc(process: Process) -> bool:

@@ -81,11 +81,6 @@ def in_rpc(stack: Stack) -> bool:
     return any("torch/distributed/rpc/" in frame.file for frame in stack)
 
 
-def in_rpc_sync(stack: Stack) -> bool:
-    """Whether the thread is inside `rpc_sync`."""
-    return has(stack, "distributed/rpc/api.py", "rpc_sync")
-
-
 def serves_an_rpc(stack: Stack) -> bool:
     """Whether a native thread of torch's is running a function that another process asked for."""
     return has(stack[-1:], "rpc/internal.py")

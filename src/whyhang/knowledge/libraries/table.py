@@ -5,7 +5,8 @@ The order of the rows matters twice:
 - Advice is tried in it, so an outer framework comes before the one that it uses.
 - Rank variables are tried in it. `mpirun` inside an allocation passes on Slurm's variables, so Slurm comes after MPI.
 
-Frames are those of CPython 3.6 to 3.14, torch 1.3 to 2.14, Lightning 2.6, uvicorn 0.30, aiohttp 3.10 and grpcio 1.66.
+Frames are those of CPython 3.6 to 3.14, torch 1.3 to 2.14, Lightning 2.6, uvicorn 0.58, aiohttp 3.14, AnyIO 4 and
+grpcio 1.86.
 """
 
 from whyhang.knowledge.libraries import advice
@@ -166,13 +167,22 @@ LIBRARIES = (
         packages=("grpc",),
         only_relays=True,
         has_native_callbacks=True,
-        request_handlers=(Function("grpc/_server.py", "_call_behavior"),),
+        request_handlers=(
+            Function("grpc/_server.py", "_call_behavior"),
+            Function("grpc/_server.py", "_take_response_from_response_iterator"),
+        ),
     ),
     Library(name="FastAPI", packages=("fastapi", "starlette"), only_relays=True),
     Library(name="HTTPX", packages=("httpx", "httpcore"), only_relays=True),
     Library(name="Requests", packages=("requests", "urllib3"), only_relays=True),
     Library(name="websockets", packages=("websockets",), only_relays=True),
-    Library(name="AnyIO", packages=("anyio",), only_relays=True),
+    Library(
+        name="AnyIO",
+        packages=("anyio",),
+        only_relays=True,
+        # FastAPI runs a handler that is not `async` on a thread of AnyIO's.
+        request_handlers=(Function("anyio/_backends/_asyncio.py", "run"),),
+    ),
     Library(name="uvloop", packages=("uvloop",), only_relays=True),
     # Libraries of which it is enough to know that they are not the user's code.
     Library(name="torchvision", packages=("torchvision",)),

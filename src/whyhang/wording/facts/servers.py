@@ -31,8 +31,8 @@ WORDS = {
     ),
     "lock_left_held": Words(
         next_steps=[
-            "No running call is seen to hold this lock, so an earlier one may have returned or raised without releasing "
-            "it. Take it in a `with` everywhere."
+            "No running call is seen to hold this lock, so an earlier one may have returned or raised without "
+            "releasing it. Take it in a `with` everywhere."
         ]
     ),
 }

@@ -14,6 +14,7 @@ from whyhang.analysis.live.causes.groups import explain_operations
 from whyhang.analysis.live.causes.keys import all_wait_for_keys, explain_keys
 from whyhang.analysis.live.causes.oddities import with_oddities
 from whyhang.analysis.live.causes.rendezvous import with_launcher_variables
+from whyhang.analysis.live.causes.servers import explain_servers, is_served
 from whyhang.analysis.live.causes.streams import explain_idle
 from whyhang.analysis.live.causes.threads import explain_threads
 from whyhang.analysis.live.graph import Graph, Node, RootCause
@@ -223,6 +224,8 @@ def _actor_left_idle(graph: Graph, alike: AlikeRootCauses) -> Candidate | None:
 def _threads(graph: Graph, alike: AlikeRootCauses) -> Candidate | None:
     if alike.first.operations and not alike.first.threads:
         return None
+    if is_served(alike.first):
+        return explain_servers(graph, alike.as_the_first(), alike.members, alike.is_working)
     candidate = explain_threads(graph, alike.as_the_first(), alike.is_working)
     nodes = (node for member in alike.members for node in (*member.nodes, *member.path[:1]))
     return _with_the_other_members(candidate, alike, ranks_of(nodes))

@@ -129,6 +129,8 @@ def _circumstance(chain: Chain, cause: Cause) -> str | None:
         return "own_lock"
     if deepest.is_a_task and waits_for_itself:
         return "own_async_lock"
+    if _serves_and_wants_an_unheld_lock(chain):
+        return "lock_left_held"
     if wants_a_lock and is_forked and len(chain.threads) == 1 and not deepest.leads:
         return "forked_lock"
     if in_data_parallel(deepest.stack):
@@ -138,3 +140,11 @@ def _circumstance(chain: Chain, cause: Cause) -> str | None:
     if deepest.kind is Kind.DEVICE and history and not history.completion_known:
         return "no_completion"
     return None
+
+
+def _serves_and_wants_an_unheld_lock(chain: Chain) -> bool:
+    """Whether a server's handler wants a lock, and nothing that still runs in the user's code could be its holder."""
+    deepest = chain.deepest
+    if deepest.wait.type not in (waits.LOCK, waits.ASYNC_LOCK) or deepest.leads:
+        return False
+    return any(node.is_a_client for node in chain.involved)
