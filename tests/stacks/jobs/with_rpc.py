@@ -65,9 +65,8 @@ def ask(way, step):
 
 
 def work(rank, store):
-    options = rpc.TensorPipeRpcBackendOptions(
-        init_method=f"file://{store}", rpc_timeout=3600, num_worker_threads=12, _transports=["uv"]
-    )
+    transports = None if "SHARED_MEMORY" in os.environ else ["uv"]  # By default each worker spins on a core.
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{store}", rpc_timeout=3600, _transports=transports)
     rpc.init_rpc(f"worker{rank}", rank=rank, world_size=len(WAYS) + 2, rpc_backend_options=options)
     if 0 < rank <= len(WAYS):
         for step in range(3):

@@ -119,10 +119,8 @@ def serve_grpc(kind, announce):
         await server.wait_for_termination()
 
     def handlers(unary):
-        methods = {
-            "One": grpc.unary_unary_rpc_method_handler(unary),
-            "Many": grpc.unary_stream_rpc_method_handler(many),
-        }
+        methods = {"One": grpc.unary_unary_rpc_method_handler(unary)}
+        methods["Many"] = grpc.unary_stream_rpc_method_handler(many)
         return [grpc.method_handlers_generic_handler("Reward", methods)]
 
     turn = asyncio.Lock()
