@@ -20,6 +20,8 @@ _HUGGING_FACE_DATASETS = re.compile(
 )
 """The modules of Hugging Face's `datasets`, 2.x to 4.x. Many projects have a `datasets` folder of their own."""
 _TORCH_CHECKOUT = re.compile(r"/torch/(?:distributed|nn|autograd|utils|optim|cuda|_\w+)[/.]")
+_GRPC_CYTHON = "grpc/_cython/"
+"""The coroutines of `grpc.aio` have frames, with the paths from which grpcio 1.86 was built."""
 
 
 @functools.lru_cache(maxsize=8192)
@@ -33,6 +35,8 @@ def package_of(file: str) -> str | None:
         return "stdlib"
     if _TORCH_CHECKOUT.search(file):
         return "torch"
+    if _GRPC_CYTHON in file:
+        return "grpc"
     return _package_of_launcher_script(file) or _package_of_shortened_path(file)
 
 

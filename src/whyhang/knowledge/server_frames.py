@@ -12,6 +12,7 @@ from whyhang.model import Process, Stack, Thread
 
 RPC_TRANSPORT = "TP_UV_loop"
 """The name of the thread that serves TensorPipe's TCP connections."""
+_GRPC_THREADS = ("grpc_global_tim", "event_engine", "(_poll_wrapper)")
 _BLOCKING_RPC_METHODS = frozenset({"to_here", "local_value", "backward"})
 """Those of an RRef and of distributed autograd. They are native, and so leave no frame."""
 _STARTS_AN_RPC = frozenset({"rpc_async", "remote"})
@@ -54,9 +55,9 @@ def names_the_handler(line: str, handler: Stack) -> bool:
 
 def serves_grpc(stack: Stack) -> bool:
     """Whether any frame is in gRPC's server, the plain one or that for asyncio."""
-    return has(stack, "grpc/_server.py") or has(stack, "grpc/aio/_server.py")
+    return has(stack, "grpc/_server.py") or has(stack, "aio/server.pyx.pxi")
 
 
-def serves_http(stack: Stack) -> bool:
-    """Whether the event loop of a thread was started by uvicorn 0.58 or by aiohttp 3.14."""
-    return has(stack, "uvicorn/server.py", "run") or has(stack, "aiohttp/web.py", "run_app")
+def has_grpc_threads(process: Process) -> bool:
+    """Whether a process has the threads of gRPC's core, or the one that polls for `grpc.aio`."""
+    return any(name in (thread.name or "") for thread in process.threads for name in _GRPC_THREADS)

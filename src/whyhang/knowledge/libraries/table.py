@@ -170,6 +170,7 @@ LIBRARIES = (
         request_handlers=(
             Function("grpc/_server.py", "_call_behavior"),
             Function("grpc/_server.py", "_take_response_from_response_iterator"),
+            Function("aio/server.pyx.pxi", "_handle_rpc"),
         ),
     ),
     Library(name="FastAPI", packages=("fastapi", "starlette"), only_relays=True),

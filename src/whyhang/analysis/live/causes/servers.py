@@ -29,7 +29,7 @@ def explain_servers(graph: Graph, root_cause: RootCause, alike: Sequence[RootCau
     if last.is_a_client and not last.leads and not working:
         facts += _without_a_handler(last)
         candidate = candidate._replace(basis="inferred")
-        if last.servers:  # The remedy of the wait itself is to see whether the other end is alive.
+        if last.kind is Kind.SOCKET:  # The remedy of the wait itself is to see whether the other end is alive.
             details = [fact for fact in details if fact.kind != "remedy"]
     return candidate._replace(
         facts=[*facts, *held_up(root_cause, suspects), *details, *_each_place(others)],
@@ -46,8 +46,10 @@ def _at_fault(root_cause: RootCause) -> tuple[int, ...]:
         return ranks_of(blocked)
     if handlers := [lead for node in threads for lead in node.leads]:
         return ranks_of(handlers)
-    # A server that is seen to be idle may as well have been asked wrongly, so only its own rank can be named.
     client = threads[0]
+    if client.kind is Kind.EVENT_LOOP:  # Nothing shows that its tasks wait for a server at all.
+        return ()
+    # A server that is seen to be idle may as well have been asked wrongly, so it counts only if it is the client's own.
     return ranks_of(server for server in client.servers if not _is_seen_idle(server) or server.rank == client.rank)
 
 
@@ -68,7 +70,7 @@ def _without_a_handler(client: Node) -> list[Fact]:
     for server in client.servers[:_MAX_SERVERS]:
         if _hides_its_tasks(server):
             facts.append(Fact("server_tasks_unseen", states=[server]))
-        else:
+        elif client.kind is Kind.SOCKET:
             facts.append(Fact("server_idle" if _is_seen_idle(server) else "server_unread", states=[server]))
     return facts
 

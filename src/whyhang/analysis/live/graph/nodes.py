@@ -81,7 +81,7 @@ class Node(State):
         if not self.leads:
             return False
         if self.kind is Kind.EVENT_LOOP:
-            return True
+            return not self.servers
         return self.has(WaitFlag.RELAYS) and all(lead.kind is Kind.COLLECTIVE for lead in self.leads)
 
     @property

@@ -6,7 +6,7 @@ from whyhang.analysis.live.graph.unexplained import link_to_anything
 from whyhang.knowledge import waits
 from whyhang.knowledge.programs import is_a_helper
 from whyhang.knowledge.python_frames import is_zeromq_thread
-from whyhang.knowledge.server_frames import is_a_handler, serves_grpc, serves_http
+from whyhang.knowledge.server_frames import has_grpc_threads, is_a_handler, serves_grpc
 from whyhang.knowledge.stacks import handles_a_request
 from whyhang.model import Kind, Process, WaitFlag
 
@@ -30,14 +30,32 @@ def link_socket(around: Surroundings, node: Node) -> bool:
     return False
 
 
-def _other_ends(around: Surroundings, node: Node) -> list[Process]:
-    """Return the processes that a node may be waiting for.
+def link_to_servers(around: Surroundings, loop: Node) -> None:
+    """Link an event loop whose tasks are not seen to the servers that it is connected to, and to their handlers."""
+    assert loop.process
+    peers = _other_ends(around, loop)
+    if has_grpc_threads(loop.process):
+        peers += _grpc_servers(around, loop)
+    servers = [peer for peer in peers if peer.python and not is_a_helper(peer) and _is_a_server(around, loop, peer)]
+    loop.servers = around.process_nodes(peer for peer in servers if peer is not loop.process)
+    loop.targets.extend(loop.servers)
+    threads = (thread for server in loop.servers for thread in around.threads(server.process))
+    loop.leads = [thread for thread in threads if is_a_handler(thread.stack) and not _listens(thread)]
 
-    gRPC's own threads have its connections, so any of the process's may be the one, if a gRPC server can be there.
+
+def _other_ends(around: Surroundings, node: Node) -> list[Process]:
+    """Return the processes that a node may be waiting for."""
+    if node.wait.type is waits.GRPC_CALL:
+        return _grpc_servers(around, node)
+    return around.other_ends(node, _sockets(around, node))
+
+
+def _grpc_servers(around: Surroundings, node: Node) -> list[Process]:
+    """Return the processes that may serve gRPC, of all that a node's process is connected to.
+
+    gRPC's own threads have its connections, so the caller's system call does not show which is the one.
     """
     assert node.process
-    if node.wait.type is not waits.GRPC_CALL:
-        return around.other_ends(node, _sockets(around, node))
     connected = around.other_ends(node, [file.name for file in node.process.files])
     return [process for process in connected if _may_serve_grpc(around, process)]
 
@@ -48,7 +66,8 @@ def _may_serve_grpc(around: Surroundings, process: Process) -> bool:
         return True
     if any(serves_grpc(part.stack) for part in (*process.threads, *process.tasks)):
         return True
-    return any(thread.kind is Kind.EVENT_LOOP and not serves_http(thread.stack) for thread in around.threads(process))
+    has_a_loop = any(thread.kind is Kind.EVENT_LOOP for thread in around.threads(process))
+    return has_a_loop and has_grpc_threads(process) and not process.tasks and process.rank is None
 
 
 def _sockets(around: Surroundings, node: Node) -> tuple[str, ...]:
@@ -79,10 +98,14 @@ def _handlers(around: Surroundings, client: Node, server: Process) -> list[Node]
 
 def _is_a_server(around: Surroundings, client: Node, peer: Process) -> bool:
     """Whether the process at the other end is seen to listen or to handle requests, or runs no Python."""
+    parts = [part for part in (*around.threads(peer), *around.tasks(peer)) if part is not client]
+    if any(is_a_handler(part.stack) for part in parts):
+        return True
     if peer is client.process:
         return False
-    parts = (*around.threads(peer), *around.tasks(peer))
-    return not peer.python or any(_listens(part) or is_a_handler(part.stack) for part in parts)
+    if peer.rank is not None:  # Its event loop may be a logger's.
+        return any(part.has(WaitFlag.LISTENS) for part in parts)
+    return not peer.python or any(map(_listens, parts))
 
 
 def _works_for_the_rank(around: Surroundings, client: Node, server: Process) -> bool:

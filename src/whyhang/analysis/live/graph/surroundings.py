@@ -123,6 +123,8 @@ class Surroundings:
             return other.kind is Kind.EVENT_LOOP and node.kind is Kind.LOCK and in_thread_pool(node.stack)
         if other.kind is Kind.EVENT_LOOP or (other.frame == node.frame and other.wait.subject == node.wait.subject):
             return True
+        if node.kind is Kind.LOCK and other.kind in (Kind.COLLECTIVE, Kind.SOCKET, Kind.RPC):
+            return True  # If the thread that trains there held the lock, that would be seen.
         return self.only_keeps_alive(other)
 
     def only_keeps_alive(self, node: Node) -> bool:

@@ -6,6 +6,7 @@ Each rule is an `EdgeRule` of `links.py`.
 from whyhang.analysis.live.graph.actors import busy_workers
 from whyhang.analysis.live.graph.nodes import Node
 from whyhang.analysis.live.graph.root_causes import reachable
+from whyhang.analysis.live.graph.servers import link_to_servers
 from whyhang.analysis.live.graph.surroundings import Surroundings
 from whyhang.analysis.live.graph.unexplained import link_to_anything
 from whyhang.knowledge import waits
@@ -26,6 +27,8 @@ def link_event_loop(around: Surroundings, node: Node) -> bool:
     node.targets.extend(around.process_nodes(peer for peer in peers if peer is not node.process))
     main_tasks = around.future_owners(node)
     node.leads = _doing_the_users_work(main_tasks) or _doing_the_users_work(tasks) or main_tasks
+    if not tasks:
+        link_to_servers(around, node)
     # A native thread may be meant to complete a bare future, and those of a GPU's process are not sampled.
     is_understood = all(task.kind is Kind.AWAITS and task.wait.type is not waits.ASYNC_FUTURE for task in tasks)
     return bool(tasks) and is_understood and not node.process.uses_gpu
