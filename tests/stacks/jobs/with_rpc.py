@@ -60,6 +60,10 @@ def ask(way, step):
         return rpc.rpc_sync(f"worker{len(WAYS) + 1}", relay, (step,))
     if way == "batched":
         return rpc.rpc_sync("worker0", push_in_a_batch, (step,))  # <- batched
+    if way == "naps":
+        for _ in range(8):
+            rpc.rpc_sync("worker0", time.sleep, (0.5,))
+        return None
     assert way == "forgotten"
     return rpc.rpc_async("worker0", push, (step,))
 
@@ -70,6 +74,7 @@ def work(rank, store):
     rpc.init_rpc(f"worker{rank}", rank=rank, world_size=len(WAYS) + 2, rpc_backend_options=options)
     if 0 < rank <= len(WAYS):
         for step in range(3):
+            print("asking", flush=True)
             ask(WAYS[rank - 1], step)
     rpc.shutdown()
 

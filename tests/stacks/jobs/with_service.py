@@ -82,7 +82,7 @@ def serve_fastapi(kind, announce):
 
     listener = socket.create_server(("127.0.0.1", 0))
     announce(listener.getsockname()[1])
-    uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])  # <- loop
+    uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])
 
 
 def serve_aiohttp(kind, announce):
@@ -97,7 +97,7 @@ def serve_aiohttp(kind, announce):
     app.router.add_get("/aiohttp/{step}", handle)
     listener = socket.create_server(("127.0.0.1", 0))
     announce(listener.getsockname()[1])
-    web.run_app(app, sock=listener, print=None, handle_signals=False)  # <- loop
+    web.run_app(app, sock=listener, print=None, handle_signals=False)
 
 
 def serve_grpc(kind, announce):
@@ -125,7 +125,7 @@ def serve_grpc(kind, announce):
 
     turn = asyncio.Lock()
     if kind == "grpc_aio":
-        asyncio.run(serve_asynchronously())  # <- loop
+        asyncio.run(serve_asynchronously())
     server = grpc.server(ThreadPoolExecutor(2), handlers(one))
     announce(server.add_insecure_port("127.0.0.1:0"))
     server.start()
@@ -184,6 +184,7 @@ def train(rank):
         if rank > 0:
             kind = KINDS[rank - 1]
             ask = ask_by_grpc if kind.startswith("grpc") else ask_by_http
+            print("asking", flush=True)
             ask(kind, int(os.readlink(f"{FOLDER}/{kind}")), step)
         dist.all_reduce(torch.ones(1))
     for server in servers:
