@@ -1,5 +1,7 @@
 """Failures added to recorded hangs: which are shown, and which may take the blame."""
 
+import typing
+
 import pytest
 from corpus.saved import evidence_of
 from msgspec.structs import replace
@@ -9,6 +11,7 @@ from whyhang.knowledge.python_frames import finalizer_in
 from whyhang.knowledge.torch_frames import in_recomputation
 from whyhang.model import Error, Exit, Frame, Process
 from whyhang.model.process import FailedChild, Reach
+from whyhang.report.markdown import render_markdown
 
 UPLOAD = (Frame("/job/metrics.py", 7, "upload"),)
 CONDITION = 1000
@@ -77,6 +80,13 @@ def test_a_bystander_is_shown_and_changes_nothing_else(name, rank):
     evidence = hang(name)
     assert_only_shown(evidence, changed(evidence, rank, errors=(error_in(evidence),)))
     assert_only_shown(evidence, with_dead_child(evidence, rank))
+
+
+@pytest.mark.parametrize("fate", typing.get_args(typing.get_type_hints(Error)["fate"]))
+def test_an_error_of_any_fate_can_be_reported(fate):
+    evidence = hang("dead_producer")
+    evidence = changed(evidence, None, errors=(error_in(evidence, fate),))
+    assert "PermissionError" in render_markdown(evidence, diagnose(evidence))
 
 
 def test_a_child_cannot_set_an_event_of_its_parents_threads():

@@ -13,8 +13,9 @@ AWAITED = {
     "unread_pool_result": ("swallowed_exception", [], "KeyError ('reward')", "Fix that error"),
     "failed_actor": ("swallowed_exception", [1], "KeyError ('banded')", "Fix that error"),
     "unpicklable_batch": ("swallowed_exception", [], "cannot pickle 'generator'", "before the item is pickled"),
+    "unpicklable_result": ("swallowed_exception", [], "cannot pickle 'generator'", "before the item is pickled"),
     "helper_gave_up": ("swallowed_exception", [], "ran out of memory", "have its handler tell"),
-    "killed_pool_worker": ("rank_died", [], "SIGKILL", "A Pool never notices"),
+    "killed_pool_worker": ("rank_died", [], "SIGKILL", "a Pool never notices"),
     "dead_thread_beside_a_bystander": ("swallowed_exception", [], "shard 3 is truncated", "Fix that error"),
 }
 """Each job's cause, culprits, words of its summary, and words of its next steps."""

@@ -38,7 +38,8 @@ def exited_processes(
 
     exited = {}
     for pid, own in facts.items():
-        if pid not in present and (own.rank is not None or own.has_failed or _gave_up(own, reaped.get(pid))):
+        matters = own.rank is not None or own.has_failed or _left_work_undone(own, reaped.get(pid))
+        if matters and pid not in present:
             process = _exited_process(pid, own, reaped=reaped.get(pid), known=exits.get(pid, Exit()))
             exited[pid] = with_probe(process, probes, facts=own, snapshot=None)
 
@@ -48,10 +49,14 @@ def exited_processes(
     return sorted(exited.values(), key=_exit_time)
 
 
-def _gave_up(facts: Facts, reaped: _Reaped | None) -> bool:
-    """Whether a process that is gone may have left because of an error that it caught."""
+def _left_work_undone(facts: Facts, reaped: _Reaped | None) -> bool:
+    """Whether a process that is gone has lost an item or a thread, or may have left because of an error it caught."""
     has_a_status = reaped is not None and reaped.status > 0
-    return any(error.fate == "caught" and (has_a_status or is_out_of_memory(error)) for error in facts.errors)
+    for error in facts.errors:
+        gave_up = error.fate == "caught" and (has_a_status or is_out_of_memory(error))
+        if gave_up or error.fate in ("dropped", "ended_thread"):
+            return True
+    return False
 
 
 def _exited_process(pid: int, facts: Facts, *, reaped: _Reaped | None, known: Exit) -> Process:

@@ -84,7 +84,8 @@ class Progress:
             return
         workers = [pid for pid, facts in gone.items() if facts is None or facts.rank is None]
         failed_workers = [pid for pid in workers if _has_failed(gone[pid])]
-        unneeded = set(workers) - set(failed_workers[-_MAX_FAILURES_KEPT:])
+        troubled_workers = [pid for pid in workers if _had_an_error(gone[pid])]
+        unneeded = set(workers) - {*failed_workers[-_MAX_FAILURES_KEPT:], *troubled_workers[-_MAX_FAILURES_KEPT:]}
         for pid in unneeded | self._of_earlier_launches(gone):
             self._probes.forget(pid)
             for table in (self.statuses, self._unwritten, self._first_seen_at, self._ended_at):
@@ -111,6 +112,10 @@ class Progress:
 
 def exists(pid: int) -> bool:
     return os.path.exists(f"/proc/{pid}")
+
+
+def _had_an_error(facts: Facts | None) -> bool:
+    return facts is not None and bool(facts.errors)
 
 
 def _has_failed(facts: Facts | None) -> bool:

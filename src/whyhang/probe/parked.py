@@ -5,6 +5,7 @@ The private names here are those of CPython 3.6 to 3.14.
 
 import concurrent.futures
 import multiprocessing.pool
+import multiprocessing.queues
 import sys
 import threading
 import time
@@ -15,9 +16,6 @@ from .errors import OFTEN, record_errors
 from .patching import Function, harmless, replace
 from .reach import note_reach
 from .state import STATE
-
-_FATE_BY_HANDLER = {"multiprocessing/process.py": "fatal", "multiprocessing/queues.py": "dropped"}
-"""The files whose handlers print an error and do not pass it on: a child's entry point, and a queue's feeder."""
 
 
 @harmless
@@ -42,10 +40,23 @@ def _note_read(error: BaseException) -> None:
 
 @harmless
 def _note_printed() -> None:
+    """A child of `multiprocessing` prints the error that it dies of, whichever `run` method it has."""
     _, error, entry = sys.exc_info()
-    for file, fate in _FATE_BY_HANDLER.items():
-        if entry is not None and entry.tb_frame.f_code.co_filename.endswith(file):
-            record_errors(error, fate)
+    if entry is not None and entry.tb_frame.f_code.co_filename.endswith("multiprocessing/process.py"):
+        record_errors(error, "fatal")
+
+
+def _dropping_an_item(original: Function) -> Function:
+    """A queue's feeder thread asks this when it cannot send an item. If its process is exiting, it prints nothing."""
+
+    def is_exiting() -> Any:
+        exits = original()
+        error = sys.exc_info()[1]
+        if not (exits and isinstance(error, OSError)):  # The pipe may be closed by then.
+            record_errors(error, "dropped")
+        return exits
+
+    return is_exiting
 
 
 def _wrapping_a_workers_error(original: Function) -> Function:
@@ -115,5 +126,6 @@ def watch_parked_errors(torch: Any) -> None:
         replace(kind, "_set", _storing_in_a_pools_result)
     for kind, method in ((pool.ApplyResult, "get"), (pool.IMapIterator, "next"), (pool.IMapIterator, "__next__")):
         replace(kind, method, _reading)
+    replace(multiprocessing.queues, "is_exiting", _dropping_an_item)
     replace(traceback, "print_exception", _printing)
     replace(threading, "excepthook" if hasattr(threading, "excepthook") else "_format_exc", _ending_a_thread)

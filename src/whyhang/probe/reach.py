@@ -4,12 +4,14 @@ Each of those waits on a `threading.Condition`. A thread that could reach none t
 The search runs none of the job's code, and keeps only ids.
 """
 
+import collections
 import gc
 import queue
 import sys
 import threading
+import weakref
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
-from typing import Any, Dict, Iterator, List, Optional, Set
+from typing import Any, Deque, Dict, Iterator, List, Optional, Set
 
 from .errors import OFTEN, is_users
 from .frame_locals import variables_of
@@ -19,6 +21,8 @@ from .state import STATE, Json, has_a_gil
 _MAX_OBJECTS = 5000
 """A search of this many objects takes a few milliseconds. One that does not end by then tells nothing."""
 _MAX_CONDITIONS = 64
+_MAX_WATCHED = 4096
+_watched: "Deque[weakref.ref[Any]]" = collections.deque(maxlen=_MAX_WATCHED)
 
 
 @harmless
@@ -43,7 +47,7 @@ def _search(error: BaseException, earlier: Json) -> Optional[Json]:
         entry = entry.tb_next
 
     seen: Dict[int, Any] = {}
-    conditions = set(earlier["conditions"])
+    conditions = earlier["conditions"]
     has_a_queue = earlier["has_a_queue"]
     while waiting:
         value = waiting.pop()
@@ -53,14 +57,22 @@ def _search(error: BaseException, earlier: Json) -> Optional[Json]:
         kind = type(value)
         has_a_queue = has_a_queue or issubclass(kind, queue.Queue) or kind.__name__ in ("SimpleQueue", "deque")
         if issubclass(kind, threading.Condition):
-            conditions.add(id(value))
+            _list_while_alive(value, conditions)
         elif kind in (list, tuple, set, dict) and len(value) > _MAX_OBJECTS:
             return None  # It may be a whole data set, which is not to be copied.
         else:
             waiting.extend(_held_by(value))
         if len(seen) + len(waiting) > _MAX_OBJECTS or len(conditions) > _MAX_CONDITIONS:
             return None
-    return {"conditions": list(conditions), "has_a_queue": has_a_queue}
+    return {"conditions": conditions, "has_a_queue": has_a_queue}
+
+
+def _list_while_alive(condition: Any, ids: List[int]) -> None:
+    """Add a condition's id to a list until it is freed. A dead thread's own are, and their ids are soon used again."""
+    number = id(condition)
+    if number not in ids:
+        ids.append(number)
+        _watched.append(weakref.ref(condition, lambda _: ids.remove(number)))
 
 
 def _held_by_frame(frame: FrameType) -> List[Any]:

@@ -30,6 +30,7 @@ _FATES = {
     "fatal": "fatal",
     "ended_thread": "ended a thread",
     "ended_task": "ended a task",
+    "dropped": "made a queue drop an item",
 }
 _INSTALLATION_FOLDER = re.compile(r".*/(?:site-packages|dist-packages|lib(?:64)?/python\d\.\d+t?)/")
 _THREAD_NUMBERING = re.compile(r"^(?:Thread|Dummy)-\d+|[-_ ]?\d+|[()]")

@@ -85,6 +85,16 @@ def unpicklable_batch():
         train(1)
 
 
+def report(results):
+    results.put(collate([1]))
+
+
+def unpicklable_result():
+    results = FORK.Queue()
+    run_to_its_end(FORK.Process(target=report, args=(results,)))
+    results.get()
+
+
 class Encoder(torch.nn.Module):
     def forward(self):
         return work() if HEALTHY else torch.empty(1 << 60, dtype=torch.uint8)
