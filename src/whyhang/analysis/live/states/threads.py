@@ -39,6 +39,8 @@ def wait_of(job: Job, process: Process, thread: Thread) -> Wait:
         may_spin = process.uses_gpu and operation != BACKWARD
         if wait.kind is not Kind.RUNNING or may_spin:
             return make_wait(waits.PEERS, target=operation)
+    if operation == "init_process_group" and wait.kind is not Kind.RUNNING and _is_a_ranks_helper(job, process):
+        return make_wait(waits.JOINING)
     if wait.has(WaitFlag.IN_NATIVE_CODE):
         wait = waits.refine_native_wait(wait, thread)
     row = _type_of_rpc_wait(job, process, thread) if wait.type in _MAY_BE_AN_RPC else None
@@ -64,6 +66,10 @@ def _type_of_rpc_wait(job: Job, process: Process, thread: Thread) -> WaitType | 
 
 def _any_rpc_is_running(job: Job) -> bool:
     return any(serves_an_rpc(thread.stack) for process in job.processes for thread in process.threads)
+
+
+def _is_a_ranks_helper(job: Job, process: Process) -> bool:
+    return process.rank is None and job.rank_of(process) is not None
 
 
 def _wait_without_native_frames(job: Job, process: Process, thread: Thread) -> Wait:
