@@ -71,8 +71,6 @@ class WaitFlag(enum.Enum):
     """A healthy thread is often caught here, so one stack in a log is no evidence that it is stuck."""
     WOKEN_BY_OTHERS = enum.auto()
     """Another thread, task or child ends the wait, so an error that ended that one can explain the hang."""
-    MAY_NEED_A_CHILD = enum.auto()
-    """A child process that has died may be the one that should have ended the wait."""
     SERVED_ELSEWHERE = enum.auto()
     """The thread depends on a server, an actor or a driver, so its rank is not to blame for what holds that up."""
     LISTENS = enum.auto()

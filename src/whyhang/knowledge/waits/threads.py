@@ -9,7 +9,7 @@ LOADER = WaitType(
     is_general=True,
     frames=(FramePattern("data/dataloader.py", ("_try_get_data", "_get_data", "_try_get_batch", "_get_batch")),),
     endless=True,  # The loader's 5 s time-out only checks on its workers.
-    flags=(WaitFlag.SHOWN_BY_A_STACK, WaitFlag.WOKEN_BY_OTHERS, WaitFlag.MAY_NEED_A_CHILD),
+    flags=(WaitFlag.SHOWN_BY_A_STACK, WaitFlag.WOKEN_BY_OTHERS),
     cause="dataloader",
     sampled_as="loader",
     awaited="a batch from its loader workers",
@@ -115,7 +115,7 @@ SIGNAL = WaitType(
     kind=Kind.SIGNAL,
     is_general=True,
     frames=(FramePattern("threading.py", ("wait",), depth=1),),
-    flags=(WaitFlag.WOKEN_BY_OTHERS, WaitFlag.MAY_NEED_A_CHILD, WaitFlag.DEADLOCK_IF_CERTAIN, WaitFlag.VAGUE_IF_TIMED),
+    flags=(WaitFlag.WOKEN_BY_OTHERS, WaitFlag.DEADLOCK_IF_CERTAIN, WaitFlag.VAGUE_IF_TIMED),
     sampled_as="thread",
     awaited="an event or condition",
     remedy="Find the code that should put, set or release this, and why it no longer runs.",
