@@ -27,7 +27,7 @@ GRPC_CALL = WaitType(
     task_packages=("grpc",),
     endless=False,
     # Its server is not found behind a proxy, and then any work in the job may be for this call.
-    flags=(WaitFlag.VAGUE, WaitFlag.MAY_NEED_A_CHILD),
+    flags=(WaitFlag.VAGUE,),
     awaited="the answer to a gRPC call",
     remedy="See whether the server is alive, and give the call a deadline (`timeout=`).",
 )

@@ -54,6 +54,12 @@ PEERS = WaitType(
         "{% if not is_launched %} `whyhang run` compares their calls.{% endif %}"
     ),
 )
+JOINING = WaitType(
+    name="joining",
+    kind=Kind.NATIVE,
+    awaited="the other members of a group of its own, in init_process_group",
+    remedy="Every member of that group must get there. See whether each rank that it counts has started its helper.",
+)
 TORCH_FUTURE = WaitType(
     name="torch_future",
     kind=Kind.NATIVE,

@@ -91,7 +91,7 @@ def _may_be_the_missing_rank(job: Job, incident: Incident) -> bool:
 def _first_waiter(job: Job, root_cause: RootCause, incident: Incident) -> Abandonment | None:
     for node in sorted(root_cause.threads, key=lambda node: node.frame is None):
         if _could_wait_for(job, node, incident):
-            return Abandonment(incident, node, is_a_guess=node.kind is Kind.POLL)
+            return Abandonment(incident, node, is_a_guess=node.kind is Kind.POLL or _calls_an_unseen_server(node))
     # Every child holds a queue's pipe, so the graph may have led on to a child that only looks on.
     if all(node.kind is Kind.POLL for node in root_cause.threads):
         for node in root_cause.path:
@@ -109,7 +109,9 @@ def _could_wait_for(job: Job, node: Node, incident: Incident) -> bool:
     assert error
     if error.fate == "dropped":
         return _uses_a_shared_channel(node) or node.kind is Kind.POLL
-    return _uses_a_shared_channel(node) or _could_have_notified(error, node)
+    if _uses_a_shared_channel(node):
+        return True
+    return node.kind is not Kind.SOCKET and _could_have_notified(error, node)
 
 
 def _is_open_ended(node: Node) -> bool:
@@ -118,7 +120,7 @@ def _is_open_ended(node: Node) -> bool:
     if thread is None or node.wait.type is waits.CHILD_OUTPUT:
         return False
     if node.kind is Kind.SOCKET:
-        return is_cut_off(node) or _uses_a_shared_channel(node)
+        return is_cut_off(node) or _calls_an_unseen_server(node) or _uses_a_shared_channel(node)
     if node.kind is Kind.POLL:
         return node.wait.type in _POLLS_FOR_ANYTHING
     if node.kind is Kind.LOCK:
@@ -127,6 +129,11 @@ def _is_open_ended(node: Node) -> bool:
     if any(lead.thread and lead.thread.ident in named for lead in node.leads):
         return False
     return node.has(WaitFlag.WOKEN_BY_OTHERS)
+
+
+def _calls_an_unseen_server(node: Node) -> bool:
+    """Whether a thread is in a gRPC call that reaches no server of the job's. That may have died, or be elsewhere."""
+    return node.wait.type is waits.GRPC_CALL and not node.servers and not node.leads
 
 
 def _could_have_notified(error: Error, node: Node) -> bool:
@@ -158,6 +165,8 @@ def _could_wait_for_another_process(job: Job, node: Node, incident: Incident) ->
     if incident.was_read or job.rank_of(process) not in (None, node.rank):
         return False
     is_a_descendant = any(ancestor is node.process for ancestor in job.ancestry(process))
+    if _calls_an_unseen_server(node):
+        return is_a_descendant and process.state == "exited"
     if node.kind is Kind.LOADER:
         return is_a_descendant
     if _uses_a_shared_channel(node):
