@@ -105,7 +105,11 @@ def describe_way(job: Job, frame: Frame, stack: Stack) -> str:
     if source_line := quote_source(place.text if place else job.source(frame).text):
         text += f" `{source_line}`"
     called = deciding_code(stack[: stack.index(frame)]) if frame in stack else ()
-    telling = [inner for inner in reversed(called) if inner in own_code(stack) or not _PLUMBING.match(name_of(inner))]
+    telling = []
+    for inner in reversed(called):
+        # Where the ranks part, a library's private functions matter too.
+        if inner in own_code(stack) or not _PLUMBING.match(name_of(inner).lstrip("_")):
+            telling.append(inner)
     places = [f"{inner.place} {name_of(inner)}" for inner in telling[:_LIBRARY_FRAMES_AT_EACH_END]]
     return f"{text}, and on to {' > '.join(places)}" if places else text
 

@@ -165,8 +165,8 @@ WORDS = {
     "library_loop": Words(
         next_steps=[
             (
-                "Find what of yours decides what " + _BRANCH_AT + " runs over, and have it give the same entries on "
-                "every rank. If nothing of yours does, report this to that project."
+                "That loop must run over the same entries on every rank. Find which of your callbacks, settings or "
+                "data fills it in {{ library or 'the library' }}. If none does, report this to that project."
             )
         ]
     ),
