@@ -2,10 +2,11 @@
 
 import pytest
 from analysis.rules.scripted import Script, evidence_of
+from corpus import saved
 from msgspec.structs import replace
 
 from whyhang.diagnosing import diagnose
-from whyhang.model import Exit
+from whyhang.model import Exit, Frame
 
 INSTALLED = "/env/site-packages/coach/trainer.py"
 CHECKOUT = "/src/coach/coach/trainer.py"
@@ -312,3 +313,35 @@ def test_a_rank_that_has_finished_is_given_more_batches_only_if_it_had_fewer(tmp
     finding = diagnose(replace(evidence, processes=(waiter, gone))).findings[0]
     assert (finding.cause, finding.culprit_ranks, finding.went_wrong_at.line) == ("uneven_work", (1,), 2)
     assert ("same number of batches" in advice_of(finding)) is advises_batches
+
+
+def test_a_rank_that_is_stuck_in_a_library_is_shown_where_it_left_the_others(tmp_path):
+    library = """
+        def train():
+            broadcast()
+            if rank == 0:
+                barrier()
+            all_reduce()
+    """
+    evidence = evidence_of(Script(source="train()", ranks=3, packages={INSTALLED: library}, seen_by="stacks"), tmp_path)
+    first, *rest = evidence.processes
+    in_a_queue = (
+        Frame("/usr/lib/python3.12/threading.py", 355, "wait"),
+        Frame("/usr/lib/python3.12/queue.py", 171, "get"),
+    )
+    stuck = replace(first, threads=(replace(first.trainer, stack=in_a_queue + first.trainer.stack[1:]),))
+    finding = diagnose(replace(evidence, processes=(stuck, *rest))).findings[0]
+    assert finding.culprit_ranks == (0,)
+    assert "in coach: rank 0 went to trainer.py:5" in text_of(finding)
+    assert "in coach: ranks 1,2 went to trainer.py:6" in text_of(finding)
+
+
+def test_an_order_of_locks_is_not_advised_where_no_holder_is_seen():
+    evidence = saved.evidence_of("cases/twins/the_hang_is_named-crossed_locks")
+    processes = tuple(
+        replace(process, threads=tuple(replace(thread, holds=()) for thread in process.threads if thread.main))
+        for process in evidence.processes
+    )
+    advice = advice_of(diagnose(replace(evidence, processes=processes)).findings[0])
+    assert "No thread is seen to hold this lock" in advice
+    assert "one order" not in advice

@@ -277,7 +277,7 @@ LOST_PEER = SignalType(
         ),
         next_steps=[
             "Read the end of the other ranks' logs, and `dmesg -T` on their hosts for a kill for memory.",
-            "If the peer simply finished first, give the ranks equally many batches and end with a barrier.",
+            "If the peer simply finished first, find why it had fewer calls to make.",
             ALL_LOGS,
         ],
     ),

@@ -132,6 +132,14 @@ WORDS = {
     "own_lock": Words(
         next_steps=["This thread already holds that lock. Use an RLock, or let a signal handler only set a flag."]
     ),
+    "holder_unseen": Words(
+        next_steps=[
+            (
+                "No thread is seen to hold this lock. Find what last took it, and whether that ended or raised "
+                "before releasing it. A `with` always releases."
+            )
+        ]
+    ),
     "forked_lock": Words(
         next_steps=[
             (

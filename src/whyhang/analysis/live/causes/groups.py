@@ -1,7 +1,6 @@
 """Tells which kind of trouble a root cause made of operations is."""
 
 from whyhang.analysis.live.causes.candidates import Candidate
-from whyhang.analysis.live.causes.library_forks import with_the_fork
 from whyhang.analysis.live.causes.rendezvous import explain_rendezvous
 from whyhang.analysis.live.causes.rules import explain_cycle, explain_mismatch
 from whyhang.analysis.live.causes.streams import explain_arrived
@@ -12,10 +11,6 @@ from whyhang.model.states import RENDEZVOUS, TRANSFERS
 
 def explain_operations(job: JobView, root_cause: RootCause) -> Candidate:
     """Return the candidate for a rendezvous, a mismatch, an operation that lacks nobody, or a cycle."""
-    return with_the_fork(job, _explain_by_kind(job, root_cause), root_cause.waiters)
-
-
-def _explain_by_kind(job: JobView, root_cause: RootCause) -> Candidate:
     operations = [node.operation for node in root_cause.operations if node.operation]
     if any(operation.op in RENDEZVOUS for operation in operations):
         return explain_rendezvous(job, root_cause, operations)

@@ -12,6 +12,7 @@ from whyhang.analysis.live.causes.candidates import Candidate, blameless, others
 from whyhang.analysis.live.causes.errors import with_errors
 from whyhang.analysis.live.causes.groups import explain_operations
 from whyhang.analysis.live.causes.keys import all_wait_for_keys, explain_keys
+from whyhang.analysis.live.causes.library_forks import with_the_fork
 from whyhang.analysis.live.causes.oddities import with_oddities
 from whyhang.analysis.live.causes.rendezvous import with_launcher_variables
 from whyhang.analysis.live.causes.servers import explain_servers, is_served
@@ -268,6 +269,7 @@ def explain_root_causes(graph: Graph, alike: AlikeRootCauses) -> Candidate:
         candidate = explainer(graph, alike)
         if candidate is not None:
             rule = candidate.rule or explainer.__name__.removeprefix("_")
+            candidate = with_the_fork(graph.job, candidate, alike.waiters)
             return with_waiters(candidate._replace(proven=alike.are_proven, rule=rule), alike.waiters)
     raise AssertionError("the last explainer fits any root cause")
 

@@ -133,6 +133,8 @@ def _circumstance(chain: Chain, cause: Cause) -> str | None:
         return "lock_left_held"
     if wants_a_lock and is_forked and len(chain.threads) == 1 and not deepest.leads:
         return "forked_lock"
+    if deepest.wait.type in (waits.LOCK, waits.PYTHON_LOCK) and len(chain.threads) == 1 and not deepest.leads:
+        return "holder_unseen"
     if in_data_parallel(deepest.stack):
         return "several_gpus"
     if all(in_thread_pool(node.stack) and node.wait.type is waits.FUTURE for node in chain.threads):
