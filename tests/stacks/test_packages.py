@@ -19,6 +19,7 @@ def installed(folder, name, version, *files):
     return {f"{metadata}/METADATA": f"Name: {name}\nVersion: {version}\n", f"{metadata}/RECORD": record}
 
 
+BESIDE_TRL = {"fork/trl/__init__.py": "", **installed(SITE, "trl", "1.12.0", "trl/__init__.py")}
 LAYOUTS = {
     "another name": (
         f"{SITE}/PIL/image.py",
@@ -62,6 +63,8 @@ LAYOUTS = {
         {"project/vendor/trl/__init__.py": '__version__ = "0.9"\n'},
         ("trl", "0.9"),
     ),
+    "a copy of an installed one": ("fork/trl/grpo.py", {**BESIDE_TRL, f"{SITE}/trl/grpo.py": CODE}, ("trl", "1.12.0")),
+    "a changed copy": ("fork/trl/grpo.py", {**BESIDE_TRL, f"{SITE}/trl/grpo.py": "pass"}, ("trl", None)),
     "one with no version": ("fork/trl/grpo.py", {"fork/trl/__init__.py": ""}, ("trl", None)),
     "the project's own": ("project/src/mine/data.py", {"project/src/mine/__init__.py": '__version__ = "0.1"\n'}, None),
     "the project's helpers": ("project/tools/mine/data.py", {"project/tools/mine/__init__.py": ""}, None),
@@ -73,8 +76,10 @@ def packages_in(folder, file, files, age_s=None):
     for name, text in {file: CODE, **files}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    stack = (Frame(str(folder / file), 4, "fetch"), Frame(str(folder / "project/train.py"), 9, "<module>"))
-    return find_packages([Process(threads=(Thread(stack),), age_s=age_s)], str(folder / "runs"), secrets=())
+    caller = Frame(str(folder / SITE / "caller.py"), 1, "call")
+    stack = (Frame(str(folder / file), 4, "fetch"), caller, Frame(str(folder / "project/train.py"), 9, "<module>"))
+    packages = find_packages([Process(threads=(Thread(stack),), age_s=age_s)], str(folder / "runs"), secrets=())
+    return [package for package in packages if not package.holds(caller)]
 
 
 @pytest.mark.parametrize(("file", "files", "release"), LAYOUTS.values(), ids=LAYOUTS)

@@ -12,7 +12,7 @@ from whyhang.knowledge.faults import bus_of
 from whyhang.knowledge.libraries import RELAYING_PACKAGES
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import operation_in, own_stack
-from whyhang.model import Cause, Culprit, Event, Frame, Job, Kind, Process, Stack
+from whyhang.model import Cause, Culprit, Event, Frame, Job, Kind, Process, Stack, WaitFlag
 
 Value = TypeVar("Value")
 
@@ -94,7 +94,9 @@ def _process_at_fault(job: Job, candidate: Candidate) -> Process | None:
     if candidate.cause not in _OF_ONE_PROCESS or any(fact.kind == "may_be_awaited" for fact in candidate.facts):
         return None
     if summary.states:
-        return summary.states[-1].process
+        deepest = summary.states[-1]
+        is_only_a_client = bool(job.ranks) and deepest.has(WaitFlag.SERVED_ELSEWHERE)
+        return None if is_only_a_client else deepest.process
     owners = [process for process in job.processes if summary.error in process.errors]
     return owners[0] if len(owners) == 1 else None
 

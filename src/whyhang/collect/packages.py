@@ -1,11 +1,12 @@
 """The third-party packages that a live job's stacks pass through, with their versions and the text of those lines."""
 
+import filecmp
 import functools
 import os
 import tokenize
 from collections.abc import Collection, Sequence
 
-from whyhang.collect.distributions import Location, distribution_at, locate
+from whyhang.collect.distributions import Distribution, Location, distribution_at, locate
 from whyhang.collect.scrubbing import scrub_snippet
 from whyhang.collect.source import MAX_BYTES, has_changed
 from whyhang.knowledge.libraries import WELL_KNOWN_PACKAGES
@@ -35,8 +36,13 @@ def find_packages(processes: Sequence[Process], directory: str, secrets: tuple[s
 
     packages = []
     for location, frames in sorted(frames_in.items()):
-        if package_of(frames[0].file) or _is_a_checkout(location, scripts, directory):
-            packages.append(_package(location, frames, age_s=age_s, secrets=secrets))
+        if package_of(frames[0].file):
+            release = distribution_at(location)
+        elif _is_a_checkout(location, scripts, directory):
+            release = _release_of_checkout(location, frames, roots={other.root for other in frames_in})
+        else:
+            continue
+        packages.append(_package(location.path, release, frames, age_s=age_s, secrets=secrets))
     return tuple(packages)
 
 
@@ -50,19 +56,33 @@ def _is_a_checkout(location: Location, scripts: Collection[str], directory: str)
     return not any(_is_within(location.path, folder) for folder in own_folders)
 
 
+def _release_of_checkout(location: Location, frames: Sequence[Frame], roots: Collection[str]) -> Distribution:
+    """Return what a checkout says of itself, or else the installed release of which it is a copy, in these frames."""
+    own = distribution_at(location)
+    if own.version:
+        return own
+    files = {frame.file.removeprefix(location.root) for frame in frames}
+    for root in sorted(set(roots) - {location.root}):
+        with suppressed(OSError):
+            if all(filecmp.cmp(location.root + file, root + file, shallow=False) for file in files):
+                return distribution_at(Location(root, root + location.path.removeprefix(location.root)))
+    return own
+
+
 def _is_within(path: str, folder: str) -> bool:
     return bool(folder) and f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
-def _package(location: Location, frames: Sequence[Frame], *, age_s: float | None, secrets: tuple[str, ...]) -> Package:
-    name, version = distribution_at(location)
+def _package(
+    path: str, release: Distribution, frames: Sequence[Frame], *, age_s: float | None, secrets: tuple[str, ...]
+) -> Package:
     if any(has_changed(file, age_s) for file in {frame.file for frame in frames}):
-        return Package(location.path, name)  # What is on disk now may not be what the job runs.
+        return Package(path, release.name)  # What is on disk now may not be what the job runs.
     lines = []
     for file, line in sorted({(frame.file, frame.line) for frame in frames})[:_MAX_LINES]:
         if text := _read_line(file, line):
             lines.append(scrub_snippet(Snippet(file, line, text), secrets))
-    return Package(path=location.path, name=name, version=version, lines=tuple(lines))
+    return Package(path=path, name=release.name, version=release.version, lines=tuple(lines))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -14,7 +14,7 @@ from whyhang.collect import procfs
 from whyhang.collect.activity import Meter
 from whyhang.collect.deadline import Task, seconds_until, within
 from whyhang.collect.exited import exited_processes, is_worth_listing, with_failed_zombies, without_the_replaced
-from whyhang.collect.gaps import AMD_GAP, blocked_processes, changed_source, find_gaps
+from whyhang.collect.gaps import blocked_processes, changed_source, find_gaps
 from whyhang.collect.gpu import GpuReport, read_gpus
 from whyhang.collect.gpu_work import GpuWork, uses_device
 from whyhang.collect.journals import with_journals
@@ -116,6 +116,8 @@ class Sampler:
         self.holds_back = not self.hung and any(snapshot.captured_collectives for snapshot in snapshots.values())
 
         evidence = self._assemble(processes, facts=facts, gpu_task=gpus, gaps=gaps)
+        if not any(one.gpu_vendor == "NVIDIA" for one in seen):
+            evidence = replace(evidence, gaps=tuple(gap for gap in evidence.gaps if gap != NO_DRIVER))
         resumptions = {pid: own.resumptions for pid, own in snapshots.items() if own.resumptions is not None}
         evidence = self._gpu_work.add_to(evidence, resumptions)
         return self._native.add_to(evidence)
@@ -229,8 +231,6 @@ class Sampler:
         source_gaps: list[Gap] = []
         with suppressed(TimeoutError):
             snippets, source_gaps = within(_SOURCE_DEADLINE_S, lambda: self._read_snippets(scrubbed))
-        if AMD_GAP in gaps:  # That there is no NVIDIA driver goes without saying.
-            gpu_gaps = tuple(gap for gap in gpu_gaps if gap != NO_DRIVER)
         machine = Machine(
             host=host,
             facts={"kernel": platform.release(), **driver_facts},
