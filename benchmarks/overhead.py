@@ -1,4 +1,4 @@
-"""What whyhang costs a healthy job. Usage: overhead.py [step|tasks|start|supervisor|flat]... [--python P] [--seconds N]
+"""What whyhang costs a healthy job. Usage: overhead.py [PART]... [--python P] [--pairs N] [--seconds N]
 
 Every figure is CPU time, or a difference between neighbouring measurements, so that a busy machine matters little.
 The exit status is 1 if a limit is missed.
@@ -21,6 +21,7 @@ import psutil
 WHYHANG = [str(Path(sys.executable).with_name("whyhang")), "run", "--"]
 
 MAX_STEP_COST = 0.005
+MAX_COLLECTIVE_COST_S = 20e-6
 MAX_EVENT_LOOP_COST = 0.02
 MAX_START_COST_S = 0.010
 MAX_SUPERVISOR_SHARE = 0.01
@@ -198,6 +199,33 @@ def main(rank, depth=30):
 launch(main, 1)
 """
 
+COLLECTIVES = """
+def main(rank, depth=30):
+    if depth:
+        return main(rank, depth - 1)
+    value = torch.ones(1)
+    dist.all_reduce(value)
+    hooks = find_hooks()
+
+    def timed(on):
+        switch(hooks, on)
+        dist.all_reduce(value)
+        began = time.thread_time()
+        for _ in range(20):
+            dist.all_reduce(value)
+        return (time.thread_time() - began) / 20
+
+    added = []
+    order = random.Random(0)
+    for _ in range(int(sys.argv[1])):
+        first = order.random() < 0.5
+        pair = {on: timed(on) for on in (first, not first)}
+        added.append(pair[True] - pair[False])
+    print(*median_with_interval(added))
+
+launch(main, 1)
+"""
+
 INSTALLING = """
 import sys, time
 boot = sys.modules["whyhang_boot"]
@@ -329,6 +357,15 @@ def step(options):
     return max(cost, wide.low) < MAX_STEP_COST
 
 
+def collective(options):
+    """Measure what a collective on gloo pays if Python calls it, 40 frames deep. That includes the journal."""
+    with watched(options.python, SWITCHING + COLLECTIVES, str(options.pairs)) as (supervisor, folder):
+        assert supervisor.wait() == 0, "the job has failed"
+        low, median, high = last_numbers((folder / "output").read_text())
+    print(f"a collective: {median * 1e6:+.1f} us (95%: {low * 1e6:+.1f} to {high * 1e6:+.1f})")
+    return median < MAX_COLLECTIVE_COST_S
+
+
 def tasks(options):
     """Measure what an event loop pays.
 
@@ -424,7 +461,7 @@ def flat(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (step, tasks, start, supervisor, flat)}
+    parts = {part.__name__: part for part in (step, collective, tasks, start, supervisor, flat)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     parser.add_argument("--python", default=sys.executable, help="the job's interpreter, which has torch")

@@ -44,11 +44,12 @@ JOB = """
             dist.monitored_barrier(timeout=datetime.timedelta(seconds=0.5))
         dist.all_reduce(torch.ones({"more": 600, "less": 6}.get(own, 60)))  # <-
 """
-# Every rank is left to fail by itself, so that each one that can leaves its history.
+# Every rank is left to fail by itself, so that each one that can leaves its history. There are no journals, as on NCCL.
 PATIENT_LAUNCHER = """
     import os, subprocess, sys
     import torch
 
+    os.unlink(os.environ["WHYHANG_PROBE_DIR"] + "/journals")
     numbers = range(int(os.environ["WORLD_SIZE"]))
     ranks = [subprocess.Popen([sys.executable, *sys.argv[1:]], env=dict(os.environ, RANK=str(n))) for n in numbers]
     sys.exit(any([rank.wait() for rank in ranks]))
@@ -159,10 +160,9 @@ def test_ranks_that_are_slow_to_die_of_a_time_out_are_not_blamed(box):
 
 
 def test_under_torchrun_the_rank_that_noticed_is_not_blamed(box):
-    """Whether the others leave a history before torchrun ends them is a race."""
     run = box.run(*torchrun(3, box.write("job.py", JOB), "more"), options=[])
     assert (run.status, run.report["verdict"]) == (1, "failed"), run.stderr
-    assert run.finding["culprit_ranks"] in ([], [1]), run.stderr
+    assert run.finding["culprit_ranks"] == [1], run.stderr
 
 
 @pytest.mark.parametrize(("next_came_at", "is_kept"), [(9, True), (11, False)], ids=["its peer", "a later launch"])

@@ -1,10 +1,11 @@
 """DDP communicates from C++, out of sight, so the probe's own history has each of its steps as one all_reduce."""
 
 import weakref
-from typing import Any, Dict, Optional
+from typing import Any, Dict, Optional, Tuple
 
+from .journal import JOURNAL
 from .patching import Function, harmless, replace
-from .recorder import NO_ENTRY, RECORDER, Entry, Unseen, record_collectives, record_returns
+from .recorder import NO_ENTRY, RECORDER, Entry, Log, Unseen, describe, record_collectives, record_returns
 from .state import STATE
 
 _BROADCASTS = (
@@ -16,15 +17,19 @@ _BROADCASTS = (
 
 
 class _Model:
-    def __init__(self, group: Any, gradients: Unseen) -> None:
+    def __init__(self, group: Any, gradients: Unseen, log: Log) -> None:
         self.group = weakref.ref(group)
         self.gradients = gradients
+        self.log = log
+        self.reduction = ("all_reduce", *describe("all_reduce", gradients))
         self.rebuilt = False
 
 
 _models: Dict[int, _Model] = {}
 """The DDP models, by the `id` of their reducers."""
 _armed: Optional[_Model] = None
+_reducing: Tuple[Optional[_Model], int] = (None, 0)
+"""The model whose reduction was last recorded, and how many backward passes had been made before that one."""
 
 
 @harmless
@@ -32,11 +37,13 @@ def _record_models(model: Any) -> None:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     reducer = getattr(model, "reducer", None)
     _models.pop(id(reducer), None)
-    logs = RECORDER.groups.get(model.process_group, {}).values()
-    if weights and reducer is not None and not all(log.recorded for log in logs):
-        total = sum(weight.numel() for weight in weights)
-        _models[id(reducer)] = _Model(model.process_group, Unseen(weights[0].device, (total,), weights[0].dtype))
-        _watch_reducers(type(reducer))
+    if not weights or reducer is None:
+        return
+    gradients = Unseen(weights[0].device, (sum(weight.numel() for weight in weights),), weights[0].dtype)
+    log = RECORDER.log_of(model.process_group, gradients)
+    if log is not None and (log.is_journaled or not log.recorded):
+        _models[id(reducer)] = _Model(model.process_group, gradients, log)
+        _watch_reducers(type(reducer), log.recorded)
 
 
 @harmless
@@ -50,23 +57,44 @@ def _record(model: _Model, op: str, counts: bool) -> Optional[Entry]:
     if group is None:
         return None
     data = model.gradients if op == "all_reduce" else Unseen(model.gradients.device)
-    return record_collectives(group, op, data, None, counts)
+    return record_collectives(group, op, data, (), counts)
 
 
 def reduction_in_backward() -> Optional[Entry]:
     """Return an entry for the reduction of the backward pass that is about to begin."""
-    global _armed
+    global _armed, _reducing
     if _armed is None:
         return None
     model = _armed
     _armed = None
+    _reducing = (model, STATE.backwards)
+    if model.log.recorded:
+        _journal_reductions(model)
+        return None
     entry = _record(model, "all_reduce", True)
     if entry is not None:
         entry.presumed = True
     return entry
 
 
-def _watch_reducers(kind: type) -> None:
+@harmless
+def _journal_reductions(model: _Model) -> None:
+    """The short way, for each step of a job whose history a Flight Recorder keeps."""
+    if model.log.is_journaled:
+        JOURNAL.add(model.log.name, (*model.reduction, RECORDER.stack(5)))
+
+
+@harmless
+def note_failed_backward(error: Exception) -> None:
+    """A pass that fails has not made its reduction, unless the error is from that. Gloo's errors name its files."""
+    global _reducing
+    model, backwards = _reducing
+    _reducing = (None, 0)
+    if model is not None and backwards == STATE.backwards and "/gloo/" not in str(error):
+        JOURNAL.withdraw(model.log.name)
+
+
+def _watch_reducers(kind: type, is_recorded: bool) -> None:
     """Hook the reducers. That waits until a model needs it, since they are called in every step."""
 
     def preparing(original: Function) -> Function:
@@ -94,7 +122,8 @@ def _watch_reducers(kind: type) -> None:
         return rebuild_buckets
 
     replace(kind, "prepare_for_backward", preparing)
-    replace(kind, "_rebuild_buckets", rebuilding)
+    if not is_recorded:
+        replace(kind, "_rebuild_buckets", rebuilding)
 
 
 @harmless

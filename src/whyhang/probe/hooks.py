@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, Optional
 
 from .captures import watch_captures
-from .ddp import reduction_in_backward
+from .ddp import note_failed_backward, reduction_in_backward
 from .devices import note_devices
 from .errors import record_errors, stop_watching_caught_errors, watch_caught_errors, watched
 from .groups import watch_groups
@@ -181,11 +181,15 @@ def _count_backwards(torch: Any) -> None:
             if not STATE.reporting:
                 start_reporting()
             reduction = reduction_in_backward()
-            if reduction is None:
-                result = run(*args, **kwargs)
-            else:
-                with reduction:
+            try:
+                if reduction is None:
                     result = run(*args, **kwargs)
+                else:
+                    with reduction:
+                        result = run(*args, **kwargs)
+            except Exception as error:
+                note_failed_backward(error)
+                raise
             STATE.backwards += 1
             return result
 

@@ -14,9 +14,10 @@ from . import flight
 from .devices import note_devices
 from .errors import record_errors
 from .handling import note_handling
+from .journal import JOURNAL
 from .patching import Function, harmless, replace
 from .starts import watch_starts
-from .state import MAX_FRAMES, STATE, Json, frames_from, is_torch_unknown, place_of
+from .state import MAX_FRAMES, STATE, Json, Place, frames_from, is_torch_unknown, place_of
 
 RING = 2000
 _TRIALS = 3
@@ -55,6 +56,9 @@ class Log:
         self.used = False
         self.recorded = False
         """A Flight Recorder was seen to take one of its collectives, so we keep no more of them."""
+        self.is_journaled = backend == "gloo"
+        self.has_known_routes = True
+        """Whether each transfer has named its peer and tag. After one from any source, they cannot be numbered."""
 
 
 class Entry:
@@ -105,8 +109,9 @@ class Recorder:
         self.logs: Dict[str, Log] = {}
         self.waits: Dict[int, Entry] = {}
         self.on_device = False
-        self._calls: Dict[Any, Any] = {}
+        self._stacks: Dict[Any, Any] = {}
         self._works: Dict[int, Entry] = {}
+        JOURNAL.reset()
 
     def add(self, group: Any, name: str, backend: str) -> Dict[str, Log]:
         # A group written in Python may pass its calls to another, under whose name a Flight Recorder then has them.
@@ -139,14 +144,22 @@ class Recorder:
         STATE.unsaved = True
         return self.add(group, name, str(c10d._pg_map[group][0]).lower())
 
-    def issue(self, group: Any, op: str, data: Any, peer: Any, counts: bool) -> Optional[Entry]:
+    def log_of(self, group: Any, data: Any) -> Optional[Log]:
         logs = self.groups.get(group) or self.adopt(group)
         if logs is None:
             return None
         log = next(iter(logs.values()))
         if len(logs) > 1:
-            log = logs.get(getattr(getattr(_first(data), "device", None), "type", ""), log)
+            return logs.get(getattr(getattr(_first(data), "device", None), "type", ""), log)
+        return log
+
+    def issue(self, group: Any, op: str, data: Any, route: Any, counts: bool) -> Optional[Entry]:
+        log = self.log_of(group, data)
+        if log is None:
+            return None
         if log.recorded and op not in _TRANSFERS:
+            if log.is_journaled and counts:
+                JOURNAL.add(log.name, (op, *describe(op, data), self.stack(4)))
             return None
         thread = threading.get_ident()
         outer = self.waits.get(thread)
@@ -159,9 +172,16 @@ class Recorder:
             STATE.captured_collectives |= bool(STATE.capturing)
         if op in _TRANSFERS:
             members = STATE.members.get(log.group, [])
+            peer, tag = route if len(route) == 2 else (None, None)
             entry.peer = members[peer] if isinstance(peer, int) and 0 <= peer < len(members) else None
+            log.has_known_routes &= entry.peer is not None and isinstance(tag, int)
+            if log.is_journaled and log.has_known_routes:
+                ends = (STATE.rank, entry.peer) if op == "send" else (entry.peer, STATE.rank)
+                JOURNAL.add(f"{log.name}/{ends[0]}>{ends[1]}:{tag}", (op, *describe(op, data), self.stack(4)))
             return entry
-        entry.call = self._call(op, *_describe(op, data))
+        entry.call = (op, *describe(op, data), self.stack(4))
+        if log.is_journaled and counts:
+            JOURNAL.add(log.name, entry.call)
         entry.seq = log.issued = log.issued + 1
         log.recent.append(entry.call)
         if entry.seq == 1:
@@ -175,20 +195,24 @@ class Recorder:
             entry.log.issued -= 1
             entry.log.recent.pop()
 
-    def _call(self, *what: Any) -> Any:
-        """Line numbers are dear, so a stack is known again by its code objects, which are kept, and its offsets."""
-        frame: Any = sys._getframe(3)
-        key = list(what)
+    def stack(self, ours: int) -> Tuple[Place, ...]:
+        """Return the job's stack, below at least this many frames of the probe's.
+
+        Line numbers are dear, so a stack is known again by its code objects, which are kept, and its offsets.
+        """
+        frame: Any = sys._getframe(ours)
+        key: List[int] = []
         while frame is not None and len(key) < 2 * MAX_FRAMES:
             key += id(frame.f_code), frame.f_lasti
             frame = frame.f_back
-        known = self._calls.get(tuple(key))
+        known = self._stacks.get(tuple(key))
         if known is None:
-            if len(self._calls) > RING:
-                self._calls.clear()
-            frames = frames_from(sys._getframe())
-            known = self._calls[tuple(key)] = (*what, tuple(map(place_of, frames))), [f.f_code for f in frames]
-        return known[0]
+            if len(self._stacks) > RING:
+                self._stacks.clear()
+            frames = frames_from(sys._getframe(ours))
+            known = self._stacks[tuple(key)] = tuple(map(place_of, frames)), [f.f_code for f in frames]
+        stack: Tuple[Place, ...] = known[0]
+        return stack
 
     def returned(self, entry: Entry, work: Any) -> None:
         log = entry.log
@@ -245,12 +269,12 @@ def _is_counted(log: Log) -> bool:
 
 
 def _first(data: Any) -> Any:
-    while isinstance(data, (list, tuple)) and data:
+    while isinstance(data, (list, tuple)) and data and not isinstance(data, Unseen):
         data = data[0]
     return data
 
 
-def _describe(op: str, data: Any) -> Tuple[Optional[Tuple[int, ...]], Optional[str]]:
+def describe(op: str, data: Any) -> Tuple[Optional[Tuple[int, ...]], Optional[str]]:
     while isinstance(data, (list, tuple)) and len(data) == 1:
         data = data[0]
     if op == "all_gather" and isinstance(data, list) and hasattr(_first(data), "numel"):
@@ -270,9 +294,9 @@ def _ask_the_flight_recorder(log: Log) -> Optional[Dict[str, int]]:
 
 
 @harmless
-def record_collectives(group: Any, op: str, data: Any, peer: Any = None, counts: bool = True) -> Optional[Entry]:
-    """Without `counts`, the call may turn out to be no collective."""
-    return RECORDER.issue(group, op, data, peer, counts)
+def record_collectives(group: Any, op: str, data: Any, route: Any = (), counts: bool = True) -> Optional[Entry]:
+    """A transfer's `route` is its peer and tag. Without `counts`, the call may turn out to be no collective."""
+    return RECORDER.issue(group, op, data, route, counts)
 
 
 @harmless
@@ -296,7 +320,7 @@ def _issuing(name: str, op: str, place: int) -> Function:
     def make(original: Function) -> Function:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             data = args[place] if len(args) > place else kwargs.get("opts")  # A barrier's options name its device.
-            entry = record_collectives(self, op, data, args[1] if len(args) > 2 else None)
+            entry = record_collectives(self, op, data, args[1:])
             if STATE.handling or sys.exc_info()[1] is not None:
                 note_handling(sys.exc_info()[1], "waiting", threading.get_ident(), 1)
             with entry or NO_ENTRY:  # NCCL makes a communicator in the first call, before torch records anything.

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from whyhang.analysis.event_log import FailureSignal, Log
 from whyhang.analysis.live.causes.aborts import explain_abort
+from whyhang.analysis.live.causes.absence import finished_early
 from whyhang.analysis.live.causes.candidates import Candidate, others_than, waiting
 from whyhang.analysis.live.causes.clashes import explain_clash
-from whyhang.analysis.live.causes.departures import explain_departure
+from whyhang.analysis.live.causes.departures import explain_departure, explain_wrong_object, unanswered_calls
 from whyhang.analysis.live.causes.errors import with_errors
 from whyhang.analysis.live.causes.naming import (
     MAX_CANDIDATES,
@@ -33,6 +34,7 @@ from whyhang.knowledge.events.comparisons import BLOCKED, STACKS_WAIT, STACKS_WO
 from whyhang.knowledge.events.engines import FOLDED
 from whyhang.knowledge.events.launchers import FINISHED_EARLY
 from whyhang.knowledge.events.torch import ABORTED, LOST_PEER, TIMED_OUT, TIMEOUT
+from whyhang.knowledge.torch_frames import receives_an_object
 from whyhang.model import Fact, Quote
 
 _MIN_PEERS_PER_SUSPECT = 2
@@ -85,11 +87,32 @@ def _explain(job: JobView, signal: FailureSignal, waiters: list[Node]) -> Candid
     if signal.type is ABORTED and job.world_size > 1:
         return explain_abort(job, signal, candidate)
     if signal.type is FINISHED_EARLY:
-        return _unless_right_to_leave(job, candidate)
-    if candidate.cause == "collective_mismatch" and not candidate.suspects:
-        summary = signal.facts[0]
-        return explain_clash(job, summary.ranks, ending=[Fact("also", parts=[summary])]) or candidate
-    return candidate
+        return _unless_right_to_leave(job, _with_the_unanswered_call(job, candidate))
+    return _behind_the_error(job, candidate) or candidate
+
+
+def _behind_the_error(job: JobView, candidate: Candidate) -> Candidate | None:
+    """Return what the journals show behind an error that a rank may have raised only because it noticed a mismatch."""
+    if candidate.suspects or not candidate.facts or not candidate.facts[0].ranks:
+        return None
+    summary = candidate.facts[0]
+    ending = Fact("also", parts=[summary])
+    if candidate.cause == "collective_mismatch":
+        return explain_clash(job, summary.ranks, ending=[ending])
+    if summary.error and receives_an_object(summary.error.stack):
+        return explain_wrong_object(job, summary.ranks[0], ending)
+    return None
+
+
+def _with_the_unanswered_call(job: JobView, candidate: Candidate) -> Candidate:
+    """Explain a rank that finished early as if the others still waited for it, where their call is on record."""
+    if not candidate.suspects or not job.evidence_source.live:
+        return candidate
+    unanswered = next(iter(unanswered_calls(job, candidate.suspects[0])), None)
+    if unanswered is None:
+        return candidate
+    root_cause = RootCause(nodes=[], path=[], waiters=unanswered.callers)
+    return finished_early(unanswered.job, root_cause, candidate._replace(facts=[unanswered.fact]))
 
 
 def _unless_right_to_leave(job: JobView, candidate: Candidate) -> Candidate:

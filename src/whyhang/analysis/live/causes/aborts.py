@@ -72,7 +72,7 @@ def explain_abort(job: JobView, abort: FailureSignal, crash: Candidate) -> Candi
     return (
         _peers_kept_in_step(job, last_calls, crash)
         or _one_peer_broke_its_habit(job, last_calls, aborted)
-        or _abort_unexplained(last_calls, aborted, crash)
+        or _abort_unexplained(job, last_calls, aborted, crash)
     )
 
 
@@ -108,12 +108,26 @@ def _one_peer_broke_its_habit(job: JobView, last_calls: list[_LastCall], aborted
     )
 
 
-def _abort_unexplained(last_calls: list[_LastCall], aborted: Sequence[int], crash: Candidate) -> Candidate:
+def _abort_unexplained(
+    job: JobView, last_calls: list[_LastCall], aborted: Sequence[int], crash: Candidate
+) -> Candidate:
     shown = (_unusual(last_calls) or last_calls)[:_MAX_CALLS_SHOWN]
     facts = [Fact(ABORTED.name, aborted), Fact("read_its_log")]
+    facts += _last_in_journals(job, aborted[:1] if shown else [*aborted[:1], *sorted(job.ranks)])
     facts += [last.as_fact() for last in shown]
     facts += crash.facts[1:]
     return Candidate("rank_died", facts, basis="inferred", rule="abort_unexplained")
+
+
+def _last_in_journals(job: JobView, ranks: Sequence[int]) -> list[Fact]:
+    """Return the last calls of the first few of these ranks that have a journal."""
+    facts = []
+    for rank in dict.fromkeys(ranks):
+        journal = job.ranks[rank].journal if rank in job.ranks else None
+        if journal and journal.order:
+            call = journal.calls[unpack_calls(journal.order[-2:])[0]]
+            facts.append(Fact("last_called", [rank], call=call, stack=call.stack))
+    return facts[:_MAX_CALLS_SHOWN]
 
 
 def _unusual(last_calls: list[_LastCall]) -> list[_LastCall]:

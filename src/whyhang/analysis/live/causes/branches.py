@@ -120,20 +120,27 @@ def _tests_the_call(block: Block, frame: Frame) -> bool:
     return block.line == frame.line and jumps_on_its_own_line(block)
 
 
+def has_got_past(guard: Guard, last: Stack) -> bool:
+    """Whether ranks made their `last` call after a branch that jumps, and before the call that it would jump over."""
+    before = _frame_in_function(last, guard.frame)
+    return guard.jumps and before is not None and guard.block.line < before.line < guard.frame.line
+
+
 def may_have_jumped(job: Job, guard: Guard, *, stack: Stack, last: Stack, threads: Sequence[Thread]) -> bool:
     """Whether the ranks now at `stack` can have taken a branch that jumps, since their `last` call.
 
     `threads` has one thread of each side, if both still stand in their calls. Otherwise it is empty.
     """
-    before = _frame_in_function(last, guard.frame)
-    if before and guard.block.line < before.line < guard.frame.line:
-        return False  # They had got past the branch.
+    if has_got_past(guard, last):
+        return False
 
     loops = loops_around(job, guard.frame)
-    if not loops:
-        return True
-    loop = loops[0]
     now = _frame_in_function(stack, guard.frame)
+    if not loops:
+        is_past_it = now is not None and guard.block.end < now.line < guard.frame.line
+        may_be_a_later_call = any(loops_around(job, frame) for frame in own_code(stack))
+        return may_be_a_later_call or not is_past_it
+    loop = loops[0]
     if loop not in job.source(now).blocks or guard.block.line < loop.line:
         return True
 

@@ -1,6 +1,6 @@
 """Calls in the journals that cannot pair, and for which gloo has aborted a rank or raised an error in it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from whyhang.analysis.live.causes.candidates import Candidate
 from whyhang.analysis.live.causes.habits import has_a_new_size
@@ -10,7 +10,7 @@ from whyhang.analysis.live.states.endings import is_news_of_a_peer
 from whyhang.analysis.live.states.frontier import RankRecord
 from whyhang.analysis.live.states.pairing import bytes_of, can_pair
 from whyhang.knowledge.stacks import place_of
-from whyhang.model import CollectiveId, Fact, Process
+from whyhang.model import Call, CollectiveId, Fact, Process
 from whyhang.model.states import TRANSFERS
 
 _MAX_IN_FLIGHT = 64
@@ -46,9 +46,13 @@ def _first_clash(job: JobView, rank: int, group: str) -> int | None:
     for seq in range(max(own.issued - _MAX_IN_FLIGHT, 0) + 1, own.issued + 1):
         for record, last in others:
             # A pair that gloo has let pass before did not end the job now.
-            if seq <= last and _clash(own, record, seq) and not have_met_before(own, record, seq, signature):
+            if seq <= last and _clash(own, record, seq) and not have_met_before(own, record, seq, _kind_and_size):
                 return seq
     return None
+
+
+def _kind_and_size(call: Call) -> Hashable:
+    return bytes_of(call) if call.op in TRANSFERS else signature(call)
 
 
 def _last_before_any_news(process: Process, record: RankRecord) -> int:
@@ -76,7 +80,7 @@ def _sent_too_much(job: JobView, transfer: CollectiveId, *, receiver: int, endin
     changed = [rank for rank, call in calls.items() if has_a_new_size(records[rank].history, call)]
     suspects = changed if len(changed) == 1 else []
     facts = [Fact("sent_too_much", [sender], [receiver], call=calls[sender], other_call=calls[receiver])]
-    facts += [Fact("transferred", [rank], call=call, stack=call.stack) for rank, call in calls.items()]
+    facts += [Fact("last_called", [rank], call=call, stack=call.stack) for rank, call in calls.items()]
     return Candidate(
         "collective_mismatch",
         facts=[*facts, *ending],

@@ -92,16 +92,22 @@ def explain_last_calls(
     return candidate._replace(facts=_in_the_past(candidate.facts), stuck_at=None)
 
 
+def callers_of(job: JobView, collective: CollectiveId) -> list[Node]:
+    """Return a node for each rank that made a call with this number, as if it still waited there."""
+    callers = []
+    for rank, record in sorted(job.frontier.records(collective.group).items()):
+        if call := record.call(collective.seq):
+            position = Position(call, Pending(collective.group, call, collective.seq))
+            callers.append(Node(Kind.COLLECTIVE, job.ranks[rank], rank=rank, position=position))
+    return callers
+
+
 def _operations(job: JobView, collective: CollectiveId, key: Callable[[Call], Hashable]) -> list[Operation]:
     """Return an operation for each kind of call with this number, the commonest first."""
     operations: dict[Hashable, Operation] = {}
-    for rank, record in sorted(job.frontier.records(collective.group).items()):
-        call = record.call(collective.seq)
-        if call is None:
-            continue
-        position = Position(call, Pending(collective.group, call, collective.seq))
-        waiter = Node(Kind.COLLECTIVE, job.ranks[rank], rank=rank, position=position)
-        operations.setdefault(key(call), Operation(position)).waiters.append(waiter)
+    for caller in callers_of(job, collective):
+        assert caller.position
+        operations.setdefault(key(caller.position.call), Operation(caller.position)).waiters.append(caller)
     everyone = {rank for operation in operations.values() for rank in operation.ranks}
     for operation in operations.values():
         node = Node(Kind.OPERATION, operation=operation)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from whyhang.analysis.live.causes import remedies
-from whyhang.analysis.live.causes.branches import loop_left
+from whyhang.analysis.live.causes.branches import has_got_past, loop_left
 from whyhang.analysis.live.causes.candidates import history_of
 from whyhang.analysis.live.causes.habits import token
 from whyhang.analysis.live.causes.parting import Way
@@ -31,7 +31,16 @@ def parting_of(job: JobView, made: Call, makers: Sequence[Node], *, lacking: Seq
         is_from_the_start=pending is not None and pending.seq == len(before) + 1,
     )
     by_rank = [guard for guard in way.library_guards if guard.about_rank]
-    return Parting(way, ranks_of(makers), lacking, way.guards() or by_rank)
+    last = _last_call_before(job, pending, lacking) if pending else ()
+    guards = [guard for guard in way.guards() if not has_got_past(guard, last)]
+    return Parting(way, ranks_of(makers), lacking, guards or by_rank)
+
+
+def _last_call_before(job: JobView, pending: Pending, ranks: Sequence[int]) -> Stack:
+    """Return the stack of the call that the first of `ranks` made just before a collective that it lacks."""
+    process = job.ranks.get(ranks[0]) if ranks else None
+    calls = _calls_before(process.history if process else None, pending)
+    return calls[-1].stack if calls else ()
 
 
 def _shared_calls(job: JobView, maker: Node, pending: Pending, lacking: Sequence[int]) -> list[Call]:
