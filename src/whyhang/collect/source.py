@@ -274,6 +274,8 @@ def read_locks(path: str, line: int) -> Locks:
             elif released := _receiver_of(earlier, "release"):
                 held.pop(released, None)
     statement = levels[-1].statement
+    if condition := _receiver_of(statement, "wait") or _receiver_of(statement, "wait_for"):
+        held.pop(condition, None)  # A condition releases its lock while it waits.
     wanted = _context_names(statement) if isinstance(statement, _With) else []
     if acquired := _receiver_of(statement, "acquire"):
         wanted.append(acquired)

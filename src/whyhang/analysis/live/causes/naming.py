@@ -15,7 +15,7 @@ from whyhang.analysis.live.causes.keys import all_wait_for_keys, explain_keys
 from whyhang.analysis.live.causes.library_forks import with_the_fork
 from whyhang.analysis.live.causes.oddities import with_oddities
 from whyhang.analysis.live.causes.rendezvous import with_launcher_variables
-from whyhang.analysis.live.causes.servers import explain_servers, is_served
+from whyhang.analysis.live.causes.servers import explain_servers, is_served, with_other_clients
 from whyhang.analysis.live.causes.streams import explain_idle
 from whyhang.analysis.live.causes.threads import explain_threads
 from whyhang.analysis.live.graph import Graph, Node, RootCause
@@ -226,10 +226,12 @@ def _threads(graph: Graph, alike: AlikeRootCauses) -> Candidate | None:
     if alike.first.operations and not alike.first.threads:
         return None
     if is_served(alike.first):
-        return explain_servers(graph, alike.as_the_first(), alike.members, alike.is_working)
-    candidate = explain_threads(graph, alike.as_the_first(), alike.is_working)
-    nodes = (node for member in alike.members for node in (*member.nodes, *member.path[:1]))
-    return _with_the_other_members(candidate, alike, ranks_of(nodes))
+        candidate = explain_servers(graph, alike.as_the_first(), alike.members, alike.is_working)
+    else:
+        candidate = explain_threads(graph, alike.as_the_first(), alike.is_working)
+        nodes = (node for member in alike.members for node in (*member.nodes, *member.path[:1]))
+        candidate = _with_the_other_members(candidate, alike, ranks_of(nodes))
+    return with_other_clients(graph, alike.members, candidate)
 
 
 def _cycle_in_a_moving_job(graph: Graph, alike: AlikeRootCauses) -> Candidate | None:

@@ -23,7 +23,6 @@ def explain_servers(graph: Graph, root_cause: RootCause, alike: Sequence[RootCau
     candidate = explain_threads(graph, root_cause, working)
     suspects = tuple(sorted({rank for member in alike for rank in _at_fault(member)}))
     summary, *details = (fact for fact in candidate.facts if fact.kind != "held_up")
-    others = _other_clients(graph, root_cause, alike)
     facts = [summary]
     last = root_cause.nodes[0]
     if last.is_a_client and not last.leads and not working:
@@ -32,10 +31,21 @@ def explain_servers(graph: Graph, root_cause: RootCause, alike: Sequence[RootCau
         if last.kind is Kind.SOCKET:  # The remedy of the wait itself is to see whether the other end is alive.
             details = [fact for fact in details if fact.kind != "remedy"]
     return candidate._replace(
-        facts=[*facts, *held_up(root_cause, suspects), *details, *_each_place(others)],
+        facts=[*facts, *held_up(root_cause, suspects), *details],
         suspects=suspects,
-        involved=(*candidate.involved, *ranks_of(root_cause.path), *ranks_of(others)),
+        involved=(*candidate.involved, *ranks_of(root_cause.path)),
         rule="owns_the_server",
+    )
+
+
+def with_other_clients(graph: Graph, alike: Sequence[RootCause], candidate: Candidate) -> Candidate:
+    """Add the ranks that wait for these root causes through a server, and that the candidate does not describe."""
+    if not any(node.servers or node.kind is Kind.RPC for node in graph.involved):
+        return candidate
+    clients = _other_clients(graph, alike)
+    return candidate._replace(
+        facts=[*candidate.facts, *_each_place(clients)],
+        involved=(*candidate.involved, *ranks_of(clients)),
     )
 
 
@@ -75,16 +85,16 @@ def _without_a_handler(client: Node) -> list[Fact]:
     return facts
 
 
-def _other_clients(graph: Graph, root_cause: RootCause, alike: Sequence[RootCause]) -> list[Node]:
+def _other_clients(graph: Graph, alike: Sequence[RootCause]) -> list[Node]:
     """Return the first wait of each other rank that comes to these root causes without a collective."""
     ends = {node for member in alike for node in member.nodes}
-    described = {*root_cause.path, *root_cause.nodes}
+    described = {*alike[0].path, *ends}
     clients = []
     for start in graph.starts:
         if start.position or start in described:
             continue
         below = reachable([start], lambda node: () if node.position else node.leads)
-        if not ends.isdisjoint(below):
+        if not ends.isdisjoint(below) and any(node.servers or node.kind is Kind.RPC for node in below):
             clients.append(next((node for node in below if not node.is_a_relay), start))
     return clients
 

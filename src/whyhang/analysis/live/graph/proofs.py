@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from whyhang.analysis.live.graph.nodes import Node
 from whyhang.knowledge.faults import NO_WAKE_UPS
 from whyhang.knowledge.programs import has_native_callbacks
+from whyhang.knowledge.server_frames import uses_rpc
 from whyhang.knowledge.stacks import awaits_orders, is_housekeeping, library_part, packages_in
-from whyhang.knowledge.torch_frames import in_rpc
 from whyhang.model import Kind
 
 
@@ -27,7 +27,7 @@ def may_run_hidden_code(node: Node) -> bool:
     if process is None or thread is None or not process.python:
         return False
     has_handlers = thread.main and not NO_WAKE_UPS.issuperset(process.handles)
-    return in_rpc(thread.stack) or has_handlers or has_native_callbacks(process)
+    return uses_rpc(process) or has_handlers or has_native_callbacks(process)
 
 
 def has_unawaited_operations(threads: Sequence[Node]) -> bool:

@@ -29,9 +29,8 @@ def link_rpc(around: Surroundings, node: Node) -> bool:
         node.leads = [other for other in around.likely_wakers(node) if other.kind is not Kind.RPC]
     if not node.leads:
         node.leads = [worker for worker in workers if worker.kind is Kind.STOPPED]
-    if not node.leads and len(around.job.ranks) < around.job.world_size:
-        node.leads = [Node(Kind.UNSEEN)]
-        node.targets.extend(node.leads)
+    node.targets.extend(around.unseen_ranks)
+    node.leads = node.leads or around.unseen_ranks or around.trainers_yet_to_call(node)
     return False
 
 
@@ -55,4 +54,5 @@ def _callees(around: Surroundings, caller: Node) -> list[Node]:
     if serves_an_rpc(caller.stack):
         # Trainers are often started by an RPC. Those that wait for one server do not wait for each other.
         handlers = [handler for handler in handlers if handler.kind is not Kind.RPC]
-    return [handler for handler in handlers if handler.process is not caller.process] or handlers
+    elsewhere = [handler for handler in handlers if handler.process is not caller.process]
+    return [*(elsewhere or handlers), *around.unseen_ranks] if handlers else []

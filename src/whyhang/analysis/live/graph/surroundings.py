@@ -135,6 +135,18 @@ class Surroundings:
             return node.is_main_thread
         return any(node in self.future_owners(loop) for loop in self.by_ident(node, [node.thread.loop]))
 
+    def trainers_yet_to_call(self, node: Node) -> list[Node]:
+        """Return the threads that train in RPC's other workers, and are held up outside any call.
+
+        A parameter server often answers none of its callers until all have called.
+        """
+        trainers = []
+        for worker in self.rpc_workers:
+            if worker.process and worker.process is not node.process:
+                trainers += [one for one in self.threads(worker.process) if one.thread is worker.process.trainer]
+        not_calling = [one for one in trainers if one.kind not in (Kind.RPC, Kind.COLLECTIVE)]
+        return [one for one in not_calling if one.frame and one.wait.type not in waits.IDLE_MAIN_WAITS]
+
     def other_ends(self, node: Node, names: Iterable[str]) -> list[Process]:
         """Return the processes at the other ends of the named sockets of a node's process."""
         assert node.process
@@ -169,6 +181,11 @@ class Surroundings:
         """The threads that run a function of the user's for an RPC."""
         threads = (thread for worker in self.rpc_workers for thread in self.threads(worker.process))
         return [thread for thread in threads if thread.frame and serves_an_rpc(thread.stack)]
+
+    @functools.cached_property
+    def unseen_ranks(self) -> list[Node]:
+        """The ranks of which the evidence has no process."""
+        return [Node(Kind.UNSEEN, rank=rank) for rank in range(self.job.world_size) if rank not in self.job.ranks]
 
     @functools.cached_property
     def ray_workers(self) -> list[Process]:

@@ -6,7 +6,8 @@ from whyhang.analysis.live.graph.unexplained import link_to_anything
 from whyhang.knowledge.python_frames import in_multiprocessing_lock
 from whyhang.knowledge.stacks import library_part
 from whyhang.knowledge.syntax import is_a_with_statement
-from whyhang.model import Job, Lock, Thread
+from whyhang.knowledge.torch_frames import serves_an_rpc
+from whyhang.model import Job, Kind, Lock, Thread
 
 
 def link_lock(around: Surroundings, node: Node) -> bool:
@@ -71,6 +72,8 @@ def link_signal(around: Surroundings, node: Node) -> bool:
     process = node.process
     node.targets = around.siblings(node)
     node.leads = around.future_owners(node) or around.likely_wakers(node)
+    if not node.leads and node.kind is Kind.SIGNAL and serves_an_rpc(node.stack) and not node.thread.trains:
+        node.leads = around.trainers_yet_to_call(node)
     is_shared = in_multiprocessing_lock(library_part(node.stack)) or (call is not None and not call.private)
     if is_shared:
         for other in around.job.processes:
