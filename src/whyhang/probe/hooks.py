@@ -22,6 +22,7 @@ from .parked import watch_parked_errors
 from .patching import Function, harmless, hide_the_probe_from_dynamo, is_compiling, replace
 from .recorder import RECORDER
 from .reporter import finish_reporting, note_return, start_reporting
+from .rpc import watch_rpc
 from .starts import stop_watching_starts
 from .state import STATE
 from .stores import watch_stores
@@ -40,7 +41,7 @@ def install() -> None:
     hide_the_probe_from_dynamo()
     for watch in (_count_steps, _count_batches, _count_backwards, watch_groups, watch_captures, watch_parked_errors):
         watch(torch)
-    for watch in (watch_stores, watch_threads, watch_caught_errors):
+    for watch in (watch_rpc, watch_stores, watch_threads, watch_caught_errors):
         watch(torch)
     _watch_processes()
     atexit.register(stop_watching_starts)
