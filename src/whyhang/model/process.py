@@ -171,7 +171,7 @@ class Error(Record, frozen=True):
     since: float | None = None
     """The time at which its last occurrence was first seen."""
     often_since: float | None = None
-    """The time of its fourth occurrence."""
+    """The time of its fourth occurrence, or of the first that no handler caught, if that came later."""
     survived: int = 0
     """How often its process trained on between one occurrence and the next. The count stops once it is routine."""
     from_a_worker: bool = False

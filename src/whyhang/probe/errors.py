@@ -38,7 +38,9 @@ _MAX_CHAIN = 4
 _TRACEBACK_LINE = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.M)
 _ROUTINE = 20
 """An error that one instruction has raised this often is only counted."""
-_routine: Dict[Any, Json] = {}
+_MAX_SITES = 1000
+_by_site: Dict[Any, Json] = {}
+"""The record of the error that each instruction last raised or passed on."""
 TROUBLED_TASKS: "weakref.WeakSet[Any]" = weakref.WeakSet()
 """The asyncio tasks in which an error was raised. From Python 3.14, asyncio keeps no list of those that have ended."""
 
@@ -82,6 +84,9 @@ def record_errors(
         entry.update(since=time.time(), during="", chained=False, progress=progress, survived=survived)
     entry.update(count=entry["count"] + (not same), id=id(error), time=time.time(), step=STATE.steps, ident=thread)
     entry["thread"] = getattr(threading._active.get(thread), "name", None)  # type: ignore[attr-defined]
+    if fate != "caught" and not entry.get("has_escaped"):  # That its handlers often caught it says nothing of this.
+        entry.update(has_escaped=True, survived=0)
+        entry.pop("often_since", None)
     if entry["count"] >= OFTEN:
         entry.setdefault("often_since", entry["time"])
     if catcher is not None:
@@ -203,21 +208,23 @@ def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
         record_errors(error, "caught", sys._getframe(2))
     elif is_users(code.co_filename):
         site = (STATE.pid, code.co_filename, code.co_firstlineno, offset, type(error).__name__)
-        entry = _routine.get(site)
-        if entry is not None:
+        entry = _by_site.get(site)
+        if entry is not None and entry["count"] >= _ROUTINE:
             if entry["site"] == site:  # The frames further out see the same error again.
                 entry["count"] += 1
                 entry["time"] = time.time()
                 entry["step"] = STATE.steps
                 STATE.unsaved = True
             return
+        if entry is not None and entry["site"] == site:
+            entry["id"] = None  # This is a new occurrence, though in a tight loop it has the id of the last.
         entry = record_errors(error, "caught", sys._getframe(2))
         if entry is not None:
             _note_task()
-        if entry is not None and entry.setdefault("site", site) and entry["count"] >= _ROUTINE:
-            if len(_routine) > 1000:
-                _routine.clear()
-            _routine[site] = entry
+            entry.setdefault("site", site)
+            if len(_by_site) > _MAX_SITES:
+                _by_site.clear()
+            _by_site[site] = entry
 
 
 @harmless
