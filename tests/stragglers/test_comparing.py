@@ -1,4 +1,4 @@
-"""The comparison of paces, on made-up spells."""
+"""The comparison of paces, on made-up sample windows."""
 
 import random
 
