@@ -68,7 +68,11 @@ def has_computed(thread: Thread, change: Counters, window_s: float) -> bool:
             return True
         if change.wakeups and change.children_s >= _CHILDREN_SHARE * window_s:
             return True
-    return share >= BUSY_SHARE or _LIGHT_LOAD.is_reached(share, burst_s) or _MEDIUM_LOAD.is_reached(share, burst_s)
+    if share >= BUSY_SHARE or _LIGHT_LOAD.is_reached(share, burst_s):
+        return True
+    # On a crowded machine a thread gets less of a core than it asks for, and that makes its work no less real.
+    wanted_share = (change.running_s + change.runnable_s) / window_s
+    return _MEDIUM_LOAD.is_reached(wanted_share, burst_s)
 
 
 def data_moved(
