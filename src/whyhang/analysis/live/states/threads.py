@@ -92,7 +92,7 @@ def _wait_without_native_frames(job: Job, process: Process, thread: Thread) -> W
     if thread.wants and (call is None or call.kind == "futex"):
         return make_wait(waits.LOCK, target=thread.wants.name, endless=call is not None and not call.timed)
     if call is None:
-        return make_wait(_type_by_line(stack, line))
+        return make_wait(_type_by_line(job, stack, line))
     if call.kind == "futex":
         return _futex_wait(thread, call, line)
     return _syscall_wait(job, stack, call=call, line=line)
@@ -105,12 +105,12 @@ def _innermost_line(job: Job, stack: Stack) -> str:
     return ""
 
 
-def _type_by_line(stack: Stack, line: str) -> WaitType:
+def _type_by_line(job: Job, stack: Stack, line: str) -> WaitType:
     """Return the row of a thread whose system call was not seen."""
     if _reads_a_store(stack, line):
         return waits.STORE
     if syntax.sleeps(line):
-        return waits.POLL
+        return _type_of_pause(job, stack, sleeps=True)
     return waits.UNKNOWN
 
 
