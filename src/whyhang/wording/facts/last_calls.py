@@ -28,5 +28,6 @@ WORDS = {
         summary="{{ ranks | capfirst }} called {{ call }}, which does not fit the {{ other_call }} of {{ others }}.",
         next_steps=["A recv needs a tensor of the size and type that is sent. Where they vary, send the size first."],
     ),
+    "transferred": Words(evidence="{{ ranks | capfirst }} called {{ call }} at {{ stack_or_unseen }}."),
     "last_called": Words(evidence="{{ ranks | capfirst }} last called {{ call }} at {{ stack_or_unseen }}."),
 }

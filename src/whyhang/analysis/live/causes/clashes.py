@@ -80,7 +80,7 @@ def _sent_too_much(job: JobView, transfer: CollectiveId, *, receiver: int, endin
     changed = [rank for rank, call in calls.items() if has_a_new_size(records[rank].history, call)]
     suspects = changed if len(changed) == 1 else []
     facts = [Fact("sent_too_much", [sender], [receiver], call=calls[sender], other_call=calls[receiver])]
-    facts += [Fact("last_called", [rank], call=call, stack=call.stack) for rank, call in calls.items()]
+    facts += [Fact("transferred", [rank], call=call, stack=call.stack) for rank, call in calls.items()]
     return Candidate(
         "collective_mismatch",
         facts=[*facts, *ending],
