@@ -207,6 +207,18 @@ CASES = [
         """,
     ),
     Case(
+        name="one line gathers two tensors, and one rank's second is like its first",
+        rule="other_size",
+        ranks=2,
+        culprits=[1],
+        source="""
+            for epoch in range(4):
+                all_reduce()
+                for size in (8, 8 if rank == 1 and epoch == 3 else 16):
+                    all_gather(size=size)
+        """,
+    ),
+    Case(
         name="two shards of a subgroup are padded",
         rule="other_size",
         ranks=6,

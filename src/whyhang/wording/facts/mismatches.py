@@ -8,6 +8,7 @@ _SO_FAR = "{% if names %} so far{% endif %}"
 
 WORDS = {
     "size": Words(summary="{{ ranks | capfirst }} called {{ call }}, where {{ others }} called {{ other_call }}."),
+    "usual_size": Words(evidence="The last time round, this call was {{ call }}."),
     "differs": Words(
         summary=(
             "{{ ranks | capfirst }} called {{ call.told_apart }}, where {{ others }} called "

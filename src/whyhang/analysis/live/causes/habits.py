@@ -102,6 +102,21 @@ def is_one_iteration_too_many(job: Job, calls: Sequence[Call], loop: Frame) -> b
     return all(length == current for length in earlier[-HABIT:])
 
 
+def usual_call_in_place_of(call: Call, before: Sequence[Call]) -> Call | None:
+    """Return the call that was made in the place of this one the last time round.
+
+    One line may make several calls in a row, as for each tensor of a model or a metric, so their places count too.
+    """
+    line = own_code(call.stack)
+    runs = itertools.groupby([*before, call], lambda one: own_code(one.stack))
+    *earlier, current = (list(run) for made_at, run in runs if made_at == line)
+    place = len(current) - 1
+    if earlier and place < len(earlier[-1]) and earlier[-1][place].op == call.op:
+        return earlier[-1][place]
+    latest = [one for one in before if site(one) == site(call)][-HABIT:]
+    return latest[0] if len(latest) == HABIT and len(set(latest)) == 1 else None
+
+
 def has_a_new_size(history: History | None, call: Call) -> bool:
     """Whether a rank had often made this call before it first made it with this size and type."""
     if history is None:

@@ -8,11 +8,12 @@ from whyhang.analysis.live.causes import remedies
 from whyhang.analysis.live.causes.alignment import Divergence, Side, first_divergence
 from whyhang.analysis.live.causes.branches import Guard
 from whyhang.analysis.live.causes.candidates import MAX_GROUPS, Candidate, first_of_ranks, is_unplaced, waiting
+from whyhang.analysis.live.causes.habits import usual_call_in_place_of
 from whyhang.analysis.live.causes.parting import Way
 from whyhang.analysis.live.causes.remedies import Parting, is_the_users
 from whyhang.analysis.live.causes.sides import TwoSides, has_made_it_before
 from whyhang.analysis.live.graph import Node, Operation, RootCause
-from whyhang.analysis.live.states import JobView
+from whyhang.analysis.live.states import JobView, signature
 from whyhang.knowledge.stacks import own_frame, place_of, stack_of
 from whyhang.model import Basis, CollectiveId, Fact, Frame
 
@@ -106,6 +107,7 @@ def describe(mismatch: Mismatch, difference: Difference) -> Candidate:
     if blocked and wrongly_paired:
         facts += _calls_at(divergence, group=blocked.group or "")
     facts += waiting(mismatch.root_cause.waiters)
+    facts += _usual_size(difference)
     facts += _remedies(mismatch.two_sides, difference, parting)
     if blocked and wrongly_paired:
         facts.append(Fact("paired_wrongly", number=wrongly_paired))
@@ -166,6 +168,17 @@ def _calls_at(divergence: Divergence, group: str) -> list[Fact]:
         Fact("diverged", side.ranks, call=side.call, stack=side.call.stack, group=group, number=divergence.seq)
         for side in divergence.sides[:MAX_GROUPS]
     ]
+
+
+def _usual_size(difference: Difference) -> list[Fact]:
+    """Return what the ranks had passed before, if the culprit has since changed the size or type and the others not."""
+    if difference.how != "size" or difference.culprit is None:
+        return []
+    right = difference.lacking
+    usual = usual_call_in_place_of(right.call, right.before)
+    if usual is None or signature(usual) != signature(right.call):
+        return []
+    return [Fact("usual_size", call=usual)]
 
 
 def _parting(sides: TwoSides, difference: Difference) -> Parting:

@@ -5,9 +5,10 @@
 
 from whyhang.analysis.live.causes.alignment import Side, site
 from whyhang.analysis.live.causes.branches import break_before, head_of, loop_left, loops_around, own_part, try_around
-from whyhang.analysis.live.causes.habits import HABIT, is_one_iteration_too_many
+from whyhang.analysis.live.causes.habits import HABIT, is_one_iteration_too_many, usual_call_in_place_of
 from whyhang.analysis.live.causes.mismatch import Difference
 from whyhang.analysis.live.causes.sides import TwoSides
+from whyhang.analysis.live.states import signature
 from whyhang.knowledge.stacks import own_code, own_frame
 from whyhang.model import Frame
 
@@ -30,10 +31,12 @@ def other_size(sides: TwoSides) -> Difference | None:
 
 
 def _side_that_changed_size(sides: TwoSides) -> Side | None:
-    earlier = [call for call in sides.many.before if site(call) == site(sides.many.call)]
-    if not earlier:
+    usual = usual_call_in_place_of(sides.many.call, sides.many.before)
+    if usual is None:
         return None
-    changed = [side for side in sides.both if side.call != earlier[-1]]
+    changed = [side for side in sides.both if signature(side.call) != signature(usual)]
+    if len(changed) > 1:  # A length that varies from call to call leaves the type to tell by.
+        changed = [side for side in sides.both if side.call.dtype != usual.dtype]
     return changed[0] if len(changed) == 1 else None
 
 
