@@ -339,7 +339,9 @@ def test_a_rank_that_is_stuck_in_a_library_is_shown_where_it_left_the_others(tmp
 def test_an_order_of_locks_is_not_advised_where_no_holder_is_seen():
     evidence = saved.evidence_of("cases/twins/the_hang_is_named-crossed_locks")
     processes = tuple(
-        replace(process, threads=tuple(replace(thread, holds=()) for thread in process.threads if thread.main))
+        replace(
+            process, forked=False, threads=tuple(replace(thread, holds=()) for thread in process.threads if thread.main)
+        )
         for process in evidence.processes
     )
     advice = advice_of(diagnose(replace(evidence, processes=processes)).findings[0])
