@@ -4,10 +4,12 @@ import json
 
 import click
 import pytest
+from harness import ROOT
 from msgspec.structs import replace
 from share.made_up import SITE, STEP
 from share.test_reports import both
 
+from whyhang.cluster.loading import load_evidence
 from whyhang.diagnosing import diagnose
 from whyhang.knowledge.devices import NO_DRIVER
 from whyhang.model import Activity, Diagnosis, Evidence, Frame, Machine, Package, Process, Snippet, Stall, Thread
@@ -84,6 +86,12 @@ def test_the_step_is_not_that_of_a_rank_which_could_not_write_its_last_ones():
     evidence = stalled((WAIT, PROGRAM), (WAIT, STEP), step=104)
     suspended = replace(evidence.processes[1], state="stopped", step=77)
     assert diagnose(replace(evidence, processes=(evidence.processes[0], suspended))).step == 104
+
+
+def test_a_silent_supervisors_name_is_not_given_as_a_host():
+    case = ROOT / "tests/corpus/cases/nodes/a_supervisor_that_falls_silent_with_its_rank_is_the_suspect"
+    finding = diagnose(load_evidence(sorted(case.glob("*.evidence.json")), lambda *_: None)).findings[0]
+    assert [(culprit.rank, culprit.host) for culprit in finding.culprits] == [(1, "node07")]
 
 
 def test_the_users_own_work_at_the_top_of_a_module_is_no_import():

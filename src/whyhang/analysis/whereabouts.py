@@ -66,10 +66,18 @@ def _of_a_rank(job: Job, rank: int, events: Sequence[Event]) -> Culprit:
         gpu = _the_only(event.number("gpu") for event in events if COMM.matches(event))
     return Culprit(
         rank=rank,
-        host=process.host or _the_only(event.host for event in events),
+        host=_host_of(job, process) or _the_only(event.host for event in events),
         pid=process.pid or _the_only(event.number("pid") for event in events),
         gpu=gpu,
     )
+
+
+def _host_of(job: Job, process: Process) -> str | None:
+    """Return a process's host. A silent supervisor that shares its host with a living one goes by `HOST-PID-ID`."""
+    if process.host is None or process.host not in job.silent_hosts:
+        return process.host
+    shared = process.host.rsplit("-", 2)[0]
+    return shared if any(machine.host == shared for machine in job.evidence.machines) else process.host
 
 
 def _gpu_of(job: Job, process: Process) -> int | None:
