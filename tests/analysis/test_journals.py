@@ -108,6 +108,11 @@ def test_a_skipped_call_is_found_before_the_one_that_aborted():
     assert answer(ABORTED, SKIPPED) == ("collective_mismatch", (1,))
 
 
+def test_it_is_found_too_where_a_shell_has_kept_the_ranks_statuses():
+    aborted, ended = (replace(process, exit=Exit(None, 10.0)) for process in (ABORTED, SKIPPED))
+    assert answer(aborted, ended) == ("collective_mismatch", (1,))
+
+
 @pytest.mark.parametrize(
     "peer",
     [

@@ -8,7 +8,7 @@ from whyhang.analysis.event_log import FailureSignal, Log
 from whyhang.analysis.live.causes.aborts import explain_abort
 from whyhang.analysis.live.causes.absence import finished_early
 from whyhang.analysis.live.causes.candidates import Candidate, others_than, waiting
-from whyhang.analysis.live.causes.clashes import explain_clash
+from whyhang.analysis.live.causes.clashes import explain_clash, explain_vanishing
 from whyhang.analysis.live.causes.departures import explain_departure, explain_wrong_object, unanswered_calls
 from whyhang.analysis.live.causes.errors import with_errors
 from whyhang.analysis.live.causes.naming import (
@@ -32,7 +32,7 @@ from whyhang.analysis.postmortem.unclear import explain_stacks
 from whyhang.knowledge.events import SignalType
 from whyhang.knowledge.events.comparisons import BLOCKED, STACKS_WAIT, STACKS_WORK
 from whyhang.knowledge.events.engines import FOLDED
-from whyhang.knowledge.events.launchers import FINISHED_EARLY
+from whyhang.knowledge.events.launchers import FINISHED_EARLY, JOB_FAILED
 from whyhang.knowledge.events.torch import ABORTED, LOST_PEER, TIMED_OUT, TIMEOUT
 from whyhang.knowledge.torch_frames import receives_an_object
 from whyhang.model import Fact, Quote
@@ -79,6 +79,8 @@ def _explain(job: JobView, signal: FailureSignal, waiters: list[Node]) -> Candid
     """Return a signal's candidate. A few types name only victims, and need a search for the rank at fault."""
     if signal.type is TIMED_OUT:
         return explain_time_out(job, signal)
+    if signal.type in (LOST_PEER, JOB_FAILED) and (clash := explain_vanishing(job)):
+        return clash
     if signal.type is LOST_PEER:
         return _unless_right_to_leave(job, explain_lost_peer(job, signal))
     if signal.type in (STACKS_WAIT, STACKS_WORK):

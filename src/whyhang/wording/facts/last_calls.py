@@ -18,6 +18,9 @@ WORDS = {
             "receives too much."
         )
     ),
+    "vanished_for_it": Words(
+        evidence="{{ ranks | capfirst }} then ended without a Python error. Gloo aborts a rank that receives too much."
+    ),
     "left_before": Words(
         evidence=(
             "{{ ranks | capfirst }} made no more calls, so nothing answered the {{ call.op }} of {{ others }} at "

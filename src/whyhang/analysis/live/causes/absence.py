@@ -4,6 +4,7 @@ import collections
 
 from whyhang.analysis.live.causes.aborts import explain_abort
 from whyhang.analysis.live.causes.candidates import Candidate, call_site, held_up, others_than, waiting
+from whyhang.analysis.live.causes.clashes import explain_vanishing
 from whyhang.analysis.live.causes.departures import explain_departure
 from whyhang.analysis.live.causes.rendezvous import settings_that_differ
 from whyhang.analysis.live.causes.waited_calls import for_an_early_end
@@ -50,6 +51,8 @@ def _exited(job: JobView, root_cause: RootCause, absent: Candidate) -> Candidate
         departure = None if process.rank is None else explain_departure(job, process.rank)
         return departure or finished_early(job, root_cause, absent)
 
+    if process.status is None and (clash := explain_vanishing(job)):
+        return clash
     death = death_of(process, absent.suspects)
     summary, *details = death.facts
     if process.rank is None:

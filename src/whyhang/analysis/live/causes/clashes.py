@@ -38,6 +38,19 @@ def explain_clash(job: JobView, noticed_by: Sequence[int], ending: Sequence[Fact
     return None
 
 
+def explain_vanishing(job: JobView) -> Candidate | None:
+    """Return the candidate for a clash among the last calls of ranks that are gone without a word.
+
+    Where a shell started them, nobody tells us that they were aborted.
+    """
+    gone = sorted(rank for rank, process in job.ranks.items() if process.journal and _has_vanished(process))
+    return explain_clash(job, gone, ending=[Fact("vanished_for_it", gone)]) if gone else None
+
+
+def _has_vanished(process: Process) -> bool:
+    return process.state == "exited" and process.status is None and not process.finished and not process.fatal_error
+
+
 def _first_clash(job: JobView, rank: int, group: str) -> int | None:
     """Return the number of the first of a rank's last calls in a group that clashes with another member's."""
     records = job.frontier.records(group)
