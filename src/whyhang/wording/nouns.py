@@ -216,7 +216,7 @@ def name_state(state: State) -> str:
     name = whole_words(str(identity), _NAME_WIDTH)
     if state.is_a_task:
         return f"task {name} of {owner}"
-    if name.startswith("Thread"):
+    if name.startswith("Thread") or name.endswith(" thread"):
         return f"{name} of {owner}"
     return f"thread {name} of {owner}"
 
