@@ -50,7 +50,7 @@ def launch(main, size):
 
 # Two processes differ by more than the probe costs, so one process takes its hooks off and on between steps.
 SWITCHING = """
-import gc, random, statistics, types
+import ctypes, gc, random, statistics, types
 
 def find_hooks():
     hooks = []
@@ -63,9 +63,15 @@ def find_hooks():
                 hooks.append((owner, name, value))
     return hooks
 
+def as_it_was(owner, original):
+    # ProcessGroup gives out its methods as bare functions, which would get no `self` (torch 2.13).
+    if not isinstance(owner, type) or not isinstance(original, types.BuiltinFunctionType):
+        return original
+    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("PyInstanceMethod_New", ctypes.pythonapi))(original)
+
 def switch(hooks, on):
     for owner, name, wrapper in hooks:
-        setattr(owner, name, wrapper if on else wrapper.__wrapped__)
+        setattr(owner, name, wrapper if on else as_it_was(owner, wrapper.__wrapped__))
     if hasattr(sys, "monitoring"):
         sys.monitoring.set_events(4, sys.monitoring.events.RAISE if on else 0)
 
@@ -85,6 +91,7 @@ def median_with_interval(values):
 
 STEP = """
 def main(rank):
+    only = sys.argv[3:]
     width = int(sys.argv[2])
     layer = nn.TransformerEncoderLayer(width, 4, 4 * width)
     model = nn.parallel.DistributedDataParallel(nn.TransformerEncoder(layer, 4))
@@ -102,8 +109,8 @@ def main(rank):
 
     step()
     step()
-    hooks = find_hooks()
-    after_step = getattr(sys.modules["torch.optim.optimizer"], "_global_optimizer_post_hooks", {})
+    hooks = [hook for hook in find_hooks() if not only or hook[1] in only]
+    after_step = {} if only else getattr(sys.modules["torch.optim.optimizer"], "_global_optimizer_post_hooks", {})
     registered = dict(after_step)
     assert hooks, "the probe is not running"
 
@@ -332,8 +339,8 @@ class StepTiming(NamedTuple):
     thread_share: float
 
 
-def time_steps(python, width, pairs):
-    with watched(python, SWITCHING + STEP, str(pairs), str(width)) as (supervisor, folder):
+def time_steps(python, width, pairs, only=()):
+    with watched(python, SWITCHING + STEP, str(pairs), str(width), *only) as (supervisor, folder):
         assert supervisor.wait() == 0, "the job has failed"
         timing = StepTiming(*last_numbers((folder / "output").read_text()))
     hooks = f"hooks {timing.median:+.2%} (95%: {timing.low:+.2%} to {timing.high:+.2%})"
@@ -357,8 +364,9 @@ def step(options):
     return max(cost, wide.low) < MAX_STEP_COST
 
 
-def collective(options):
-    """Measure what a collective on gloo pays if Python calls it, 40 frames deep. That includes the journal."""
+def journal(options):
+    """Measure what gloo's calls pay: DDP's in each step, and one that Python makes 40 frames deep."""
+    time_steps(options.python, width=4, pairs=2 * options.pairs, only=["prepare_for_backward"])
     with watched(options.python, SWITCHING + COLLECTIVES, str(options.pairs)) as (supervisor, folder):
         assert supervisor.wait() == 0, "the job has failed"
         low, median, high = last_numbers((folder / "output").read_text())
@@ -461,7 +469,7 @@ def flat(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (step, collective, tasks, start, supervisor, flat)}
+    parts = {part.__name__: part for part in (step, journal, tasks, start, supervisor, flat)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     parser.add_argument("--python", default=sys.executable, help="the job's interpreter, which has torch")
