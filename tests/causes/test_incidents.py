@@ -23,9 +23,9 @@ AWAITED = {
 BESIDE = {
     "thread_beside_an_event": ("lock_deadlock", [], "the dashboard refuses us"),
     "child_beside_an_event": ("lock_deadlock", [], "the dashboard refuses us"),
-    "child_beside_a_mute_tool": ("blocked_io", [], "the dashboard refuses us"),
+    "child_beside_a_mute_tool": ("rank_stuck", [], "the dashboard refuses us"),
     "future_beside_a_lock": ("lock_deadlock", [], "the dashboard refuses us"),
-    "read_future_beside_a_queue": ("lock_deadlock", [], "It was caught"),
+    "read_future_beside_a_queue": ("lock_deadlock", [], "is handling PermissionError"),
     "tool_beside_a_shared_queue": ("blocked_io", [], "(false) exited with status 1"),
     "thread_beside_a_mismatch": ("collective_mismatch", [2], "rank 0 had PermissionError"),
     "finalizer_in_a_fork": ("lock_deadlock", [], "runs in a finalizer"),
