@@ -34,8 +34,8 @@ def test_secrets_are_in_nothing_that_we_write(box):
     arguments = ["--wandb-key", "planted-argument", "--password=planted-joined", "auth.token=planted-override"]
     files = ["--markdown", box.folder / "report.md", "--html", box.folder / "report.html"]
     run = box.run(PYTHON, box.write("job.py", script), *arguments, options=[*IMPATIENT, *files], env=secrets)
-    assert (run.status, run.finding["cause"]) == (124, "swallowed_exception"), run.stderr
-    assert "refused" in run.finding["summary"]
+    assert (run.status, run.finding["cause"]) == (124, "lock_deadlock"), run.stderr
+    assert "refused" in " ".join(run.finding["evidence"])
     written = [path for path in box.folder.rglob("*") if path.is_file() and path.name != "job.py"]
     assert len(written) >= 6
     for path in written:
