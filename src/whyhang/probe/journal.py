@@ -84,7 +84,7 @@ class Journal:
         self._rows: Dict[Any, int] = {}
         self._stacks: Dict[int, Tuple[int, Stack]] = {}
         """Each stack's row, by its `id`. The stack is kept, so that no other gets that."""
-        self._turns: Set[Tuple[int, int]] = set()
+        self._successions: Set[Tuple[int, int]] = set()
         """The `id`s of the stacks that have followed each other while something was unsaved."""
         self._end = 0
         """The offset at which the rows end, or 0 if the memory has yet to be cleared."""
@@ -109,11 +109,11 @@ class Journal:
         if self._issued.get(log):
             self._issued[log] -= 1
 
-    def _save_errors(self, turn: Tuple[int, int]) -> None:
+    def _save_errors(self, succession: Tuple[int, int]) -> None:
         """Save what was caught since the last tick, since this call may be the last. Routine errors mostly wait."""
-        if turn not in self._turns or time.monotonic() - self._saved_at > _SAVE_EVERY_S:
-            if len(self._turns) < RING:
-                self._turns.add(turn)
+        if succession not in self._successions or time.monotonic() - self._saved_at > _SAVE_EVERY_S:
+            if len(self._successions) < RING:
+                self._successions.add(succession)
             self._saved_at = time.monotonic()
             STATE.save()
 

@@ -21,7 +21,7 @@ _MAX_INNERMOST_LIBRARY_LINES = 6
 """A stack's innermost frames get more room, since they show what it waits in."""
 _MAX_WHOLE_LINES = 200
 """A stack that is deeper than this is a runaway recursion."""
-_FRAMES_AT_A_PARTING = 3
+_FRAMES_AT_A_BRANCH_POINT = 3
 """The first frame that differs, and two that it calls: the first of those often only dispatches a hook."""
 
 _FATES = {
@@ -127,7 +127,7 @@ class StackFolding:
         of_ranks = [key for key in shown if any(process.rank is not None for process in owners[key])]
         for key in shown:
             peers = [other.stack for other in of_ranks if key in of_ranks and other.role == key.role]
-            lines = self._lines(key.stack, _partings(key.stack, peers))
+            lines = self._lines(key.stack, _branch_points(key.stack, peers))
             fold = Fold(
                 who=_name_owners(owners[key]),
                 what=key.role,
@@ -184,9 +184,9 @@ class StackFolding:
                 owners[key].append(process)
         return owners
 
-    def _lines(self, stack: Stack, partings: Collection[Frame] = ()) -> tuple[Line, ...]:
+    def _lines(self, stack: Stack, branch_points: Collection[Frame] = ()) -> tuple[Line, ...]:
         """Return the frames that stand out, and the two ends of each run of library frames between them."""
-        pinned = {*partings, *self._causes}
+        pinned = {*branch_points, *self._causes}
         own_frames = set(user_frames(stack))
         lines: list[Line] = []
         for stands_out, frames in itertools.groupby(stack, lambda frame: frame in own_frames or frame in pinned):
@@ -216,7 +216,7 @@ class StackFolding:
         return Line(place=f"{path}:{frame.line}", function=frame.function, source=source, stands_out=stands_out)
 
 
-def _partings(stack: Stack, others: Sequence[Stack]) -> set[Frame]:
+def _branch_points(stack: Stack, others: Sequence[Stack]) -> set[Frame]:
     """Return the frames at which a stack first differs from each of the others, seen from their outermost."""
     inwards = stack[::-1]
     frames: set[Frame] = set()
@@ -224,7 +224,7 @@ def _partings(stack: Stack, others: Sequence[Stack]) -> set[Frame]:
         for depth, (frame, theirs) in enumerate(zip(inwards, other[::-1], strict=False)):
             # Nodes may have one library at different paths.
             if (frame.place, frame.function) != (theirs.place, theirs.function):
-                frames.update(inwards[depth : depth + _FRAMES_AT_A_PARTING])
+                frames.update(inwards[depth : depth + _FRAMES_AT_A_BRANCH_POINT])
                 break
     return frames
 

@@ -20,7 +20,7 @@ from whyhang.analysis.live.causes.cycles import MAX_COMPARED, Cycle, Outlier, ac
 from whyhang.analysis.live.causes.habits import token
 from whyhang.analysis.live.causes.overtaking import is_ahead, outlier_of_overtaken
 from whyhang.analysis.live.causes.remedies import for_a_loop
-from whyhang.analysis.live.causes.waited_calls import parting_of
+from whyhang.analysis.live.causes.waited_calls import branch_point_of
 from whyhang.analysis.live.graph import Node, Operation
 from whyhang.analysis.live.states import JobView, ranks_of, signature
 from whyhang.knowledge.frameworks import framework_call
@@ -158,10 +158,10 @@ def _if_past_the_loop(cycle: Cycle, past: Node) -> Candidate | None:
     summary = Fact("ran_out", ranks_of(rest), suspects, other_call=past.position.call)
     loop = loops.pop()
     call = rest[0].position.call if rest[0].position else past.position.call
-    parting = parting_of(cycle.job, call, rest, lacking=suspects, other=stack_of(past))
+    branch_point = branch_point_of(cycle.job, call, rest, lacking=suspects, other=stack_of(past))
     return Candidate(
         cause="uneven_work",
-        facts=[summary, *waiting(cycle.root_cause.waiters), *for_a_loop(parting, loop)],
+        facts=[summary, *waiting(cycle.root_cause.waiters), *for_a_loop(branch_point, loop)],
         suspects=suspects,
         went_wrong_at=loop,
         stuck_at=call_site(past),

@@ -14,10 +14,10 @@ from whyhang.analysis.live.causes.candidates import (
     waiting,
 )
 from whyhang.analysis.live.causes.habits import MissedCall, missed_call_of, token
-from whyhang.analysis.live.causes.parting import Way
-from whyhang.analysis.live.causes.remedies import Parting
+from whyhang.analysis.live.causes.remedies import BranchPoint
 from whyhang.analysis.live.causes.streams import in_transfer
-from whyhang.analysis.live.causes.waited_calls import parting_of
+from whyhang.analysis.live.causes.waited_calls import branch_point_of
+from whyhang.analysis.live.causes.ways import Way
 from whyhang.analysis.live.graph import Node, Operation, RootCause
 from whyhang.analysis.live.states import JobView, ranks_of
 from whyhang.knowledge.frameworks import framework_call
@@ -127,23 +127,23 @@ def accuse(cycle: Cycle, outlier: Outlier) -> Candidate:
     if outlier.passed_over and outlier.at and not cycle.has_transfers:
         return _one_sided(cycle, outlier, suspect)
 
-    parting = _parting_at_passed_over(cycle, outlier, suspect)
-    guard = parting.guard if parting else None
+    branch_point = _branch_point_at_passed_over(cycle, outlier, suspect)
+    guard = branch_point.guard if branch_point else None
     went_wrong_at = None
     if outlier.passed_over:
         went_wrong_at = outlier.at or call_site(outlier.passed_over.waiters[0])
-    if guard and parting and parting.branch and not outlier.at:
+    if guard and branch_point and branch_point.branch and not outlier.at:
         went_wrong_at = guard.frame
 
     facts = [_cycle_fact(cycle)]
-    if parting and outlier.is_past:
-        facts.append(Fact("went_past", parting.others, call=parting.way.since[0]))
+    if branch_point and outlier.is_past:
+        facts.append(Fact("went_past", branch_point.others, call=branch_point.way.since[0]))
     facts += waiting(cycle.root_cause.waiters)
-    is_left_out = parting is not None and (outlier.is_past or guard is not None or cycle.has_transfers)
+    is_left_out = branch_point is not None and (outlier.is_past or guard is not None or cycle.has_transfers)
     if fact := _held_back_by_one_queue(cycle.inside[:MAX_COMPARED]):
         facts.append(fact)
-    elif parting and is_left_out:
-        facts += remedies.for_a_call(parting, is_new=False)
+    elif branch_point and is_left_out:
+        facts += remedies.for_a_call(branch_point, is_new=False)
     else:
         facts += _remedies(cycle, outlier, suspect)
 
@@ -154,13 +154,13 @@ def accuse(cycle: Cycle, outlier: Outlier) -> Candidate:
         suspects=outlier.suspects,
         went_wrong_at=went_wrong_at,
         stuck_at=call_site(suspect),
-        in_library=remedies.place_in_a_library(parting) if parting and is_left_out else None,
-        branch=parting.branch if parting and not outlier.at else None,
+        in_library=remedies.place_in_a_library(branch_point) if branch_point and is_left_out else None,
+        branch=branch_point.branch if branch_point and not outlier.at else None,
         basis="inferred" if is_guessed else "observed",
     )
 
 
-def _parting_at_passed_over(cycle: Cycle, outlier: Outlier, suspect: Node) -> Parting | None:
+def _branch_point_at_passed_over(cycle: Cycle, outlier: Outlier, suspect: Node) -> BranchPoint | None:
     """Return the way to the collective that some ranks made and others passed over."""
     operation = outlier.passed_over
     if operation is None or operation.op in TRANSFERS:
@@ -170,7 +170,7 @@ def _parting_at_passed_over(cycle: Cycle, outlier: Outlier, suspect: Node) -> Pa
         lacking = [node for node in cycle.inside if node not in operation.waiters] or lacking
     else:
         lacking += [node for node in cycle.inside if node.rank in outlier.suspects and node is not suspect]
-    return parting_of(
+    return branch_point_of(
         cycle.job, operation.position.call, operation.waiters, lacking=ranks_of(lacking), other=stack_of(lacking[0])
     )
 
@@ -195,12 +195,12 @@ def _remedies(cycle: Cycle, outlier: Outlier, suspect: Node) -> list[Fact]:
     first = in_framework or suspect
     other = next((node for node in nodes if stack_of(node) != stack_of(first)), None)
     way = Way(cycle.job, stack_of(first), stack_of(other) if other else ())
-    parting = Parting(way, ranks_of([first]), ranks_of([other]) if other else ())
-    seen = remedies.where_they_part(parting)
+    branch_point = BranchPoint(way, ranks_of([first]), ranks_of([other]) if other else ())
+    seen = remedies.where_they_part(branch_point)
 
     # The user does not write a framework's transfers, and does not choose the order of its groups.
     is_alone = outlier.passed_over is not None and first in outlier.passed_over.waiters
-    if advice := remedies.framework_advice(parting, {"not_called"} if is_alone else set()):
+    if advice := remedies.framework_advice(branch_point, {"not_called"} if is_alone else set()):
         return [*seen, *advice]
     passed_over = outlier.passed_over
     if passed_over and passed_over.op in TRANSFERS:
@@ -271,18 +271,22 @@ def as_mismatch(
 ) -> Candidate:
     """Describe a cycle as a mismatch: `lacking` did not make the summary's call, and `makers` did."""
     assert summary.call
-    parting = parting_of(cycle.job, summary.call, makers, lacking=ranks_of(lacking), other=stack_of(lacking[0]))
+    branch_point = branch_point_of(
+        cycle.job, summary.call, makers, lacking=ranks_of(lacking), other=stack_of(lacking[0])
+    )
     facts = [
         summary,
         *waiting(cycle.root_cause.waiters),
-        *remedies.for_a_call(parting, is_new=summary.kind == "added"),
+        *remedies.for_a_call(branch_point, is_new=summary.kind == "added"),
     ]
     return Candidate(
         cause="collective_mismatch",
         facts=facts,
         suspects=suspects,
-        went_wrong_at=parting.guard.frame if parting.guard and parting.branch else own_frame(parting.way.stack),
+        went_wrong_at=branch_point.guard.frame
+        if branch_point.guard and branch_point.branch
+        else own_frame(branch_point.way.stack),
         stuck_at=place_of(stuck.stack or stack_of(stuck)),
-        in_library=remedies.place_in_a_library(parting),
-        branch=parting.branch,
+        in_library=remedies.place_in_a_library(branch_point),
+        branch=branch_point.branch,
     )

@@ -9,9 +9,9 @@ from whyhang.analysis.live.causes.alignment import Divergence, Side, first_diver
 from whyhang.analysis.live.causes.branches import Guard
 from whyhang.analysis.live.causes.candidates import MAX_GROUPS, Candidate, first_of_ranks, is_unplaced, waiting
 from whyhang.analysis.live.causes.habits import usual_call_in_place_of
-from whyhang.analysis.live.causes.parting import Way
-from whyhang.analysis.live.causes.remedies import Parting, is_the_users
+from whyhang.analysis.live.causes.remedies import BranchPoint, is_the_users
 from whyhang.analysis.live.causes.sides import TwoSides, has_made_it_before
+from whyhang.analysis.live.causes.ways import Way
 from whyhang.analysis.live.graph import Node, Operation, RootCause
 from whyhang.analysis.live.states import JobView, signature
 from whyhang.knowledge.stacks import own_frame, place_of, stack_of
@@ -102,13 +102,13 @@ def describe(mismatch: Mismatch, difference: Difference) -> Candidate:
         first_differing = CollectiveId(blocked.group or "", divergence.seq)
         wrongly_paired = (blocked.seq or 0) - divergence.seq
 
-    parting = _parting(mismatch.two_sides, difference)
+    branch_point = _branch_point(mismatch.two_sides, difference)
     facts = [_summary(difference, wrongly_paired)]
     if blocked and wrongly_paired:
         facts += _calls_at(divergence, group=blocked.group or "")
     facts += waiting(mismatch.root_cause.waiters)
     facts += _usual_size(difference)
-    facts += _remedies(mismatch.two_sides, difference, parting)
+    facts += _remedies(mismatch.two_sides, difference, branch_point)
     if blocked and wrongly_paired:
         facts.append(Fact("paired_wrongly", number=wrongly_paired))
     if divergence.wrapped:
@@ -120,11 +120,11 @@ def describe(mismatch: Mismatch, difference: Difference) -> Candidate:
         cause="uneven_work" if difference.how == "ran_out" else "collective_mismatch",
         facts=facts,
         suspects=suspects,
-        went_wrong_at=_went_wrong_at(difference, parting),
-        in_library=None if difference.how == "ran_out" else remedies.place_in_a_library(parting),
+        went_wrong_at=_went_wrong_at(difference, branch_point),
+        in_library=None if difference.how == "ran_out" else remedies.place_in_a_library(branch_point),
         stuck_at=place_of(stuck.stack or stack_of(stuck)),
         basis=_basis(mismatch, difference),
-        branch=parting.branch,
+        branch=branch_point.branch,
         divergence=first_differing,
         rule=difference.rule,
     )
@@ -181,43 +181,43 @@ def _usual_size(difference: Difference) -> list[Fact]:
     return [Fact("usual_size", call=usual)]
 
 
-def _parting(sides: TwoSides, difference: Difference) -> Parting:
+def _branch_point(sides: TwoSides, difference: Difference) -> BranchPoint:
     """Return the way to the call that one side lacks. Of two different calls, that is the one which comes first."""
     side = difference.extra
     if not sides.has_lines:
-        return Parting(Way(sides.job, (), ()), side.ranks, difference.lacking.ranks)
+        return BranchPoint(Way(sides.job, (), ()), side.ranks, difference.lacking.ranks)
     guards = difference.possible_guards or ([difference.guard] if difference.guard else [])
     others_way = sides.ways[difference.lacking]
     if difference.how == "differs" and not guards and (others_way.was_passed_over or others_way.entered_loop):
         side = difference.lacking
         guards = sides.possible_guards[side]
-    return Parting(sides.ways[side], side.ranks, sides.other(side).ranks, guards)
+    return BranchPoint(sides.ways[side], side.ranks, sides.other(side).ranks, guards)
 
 
-def _went_wrong_at(difference: Difference, parting: Parting) -> Frame | None:
+def _went_wrong_at(difference: Difference, branch_point: BranchPoint) -> Frame | None:
     """Return the user's line that went wrong. Where the ranks part in a library, that is the line which calls it."""
     if difference.how in ("size", "ran_out"):
         return difference.at
-    stack = parting.way.stack
+    stack = branch_point.way.stack
     at = difference.at
-    if parting.loop_count:
-        at = parting.loop_count.loop.head
-    elif parting.guard and difference.guard is None:
-        at = parting.guard.frame
+    if branch_point.loop_count:
+        at = branch_point.loop_count.loop.head
+    elif branch_point.guard and difference.guard is None:
+        at = branch_point.guard.frame
     is_in_a_library = at is not None and at.file in {frame.file for frame in stack} and not is_the_users(at, stack)
     return own_frame(stack) if is_in_a_library else at
 
 
-def _remedies(sides: TwoSides, difference: Difference, parting: Parting) -> list[Fact]:
+def _remedies(sides: TwoSides, difference: Difference, branch_point: BranchPoint) -> list[Fact]:
     how = difference.how
     if how == "size":
-        advice = remedies.framework_advice(parting, set())
+        advice = remedies.framework_advice(branch_point, set())
         framework_chose_the_size = any(fact.names[0] for fact in advice)
         if framework_chose_the_size:
             return advice
         return [remedies.for_sizes(difference.extra.call, difference.lacking.call), *advice]
     if how in ("ran_out", "more_iterations", "fewer_iterations"):
-        return remedies.for_a_loop(parting, sides.left_loop.loop if sides.left_loop else None)
-    side = difference.extra if parting.ranks == difference.extra.ranks else difference.lacking
+        return remedies.for_a_loop(branch_point, sides.left_loop.loop if sides.left_loop else None)
+    side = difference.extra if branch_point.ranks == difference.extra.ranks else difference.lacking
     is_new = not has_made_it_before(side) if side.before else side is difference.culprit
-    return remedies.for_a_call(parting, is_new=is_new, is_left_out=how != "differs")
+    return remedies.for_a_call(branch_point, is_new=is_new, is_left_out=how != "differs")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from whyhang.analysis.live.causes.branches import Guard, in_same_function, later_break
-from whyhang.analysis.live.causes.parting import LoopCount, Way
+from whyhang.analysis.live.causes.ways import LoopCount, Way
 from whyhang.analysis.live.states.batches import unequal_batches
 from whyhang.knowledge.frameworks import advice_for, is_made_by_ddp
 from whyhang.knowledge.libraries.schema import Premise
@@ -15,14 +15,14 @@ from whyhang.model import Block, Call, Fact, Frame, Stack
 _MAX_BRANCHES = 3
 """How many branches one sentence lists."""
 _VISIBLE_FRAMES = 3
-"""The user's innermost frames, which the description of any call shows, so that a parting there needs no line."""
+"""The user's innermost frames, which the description of any call shows, so that a branch_point there needs no line."""
 _LAST_CALLS = 8
 """How many of a loop's last calls are taken to show all that it calls."""
 _PADDABLE = ("all_gather", "gather")
 """The operations whose results keep each rank's part apart, so that padding can be cut off again."""
 
 
-class Parting(NamedTuple):
+class BranchPoint(NamedTuple):
     """Ranks that made a call, and the others, which did not make it there."""
 
     way: Way
@@ -58,28 +58,28 @@ class Parting(NamedTuple):
 # What was seen.
 
 
-def place_in_a_library(parting: Parting) -> Frame | None:
+def place_in_a_library(branch_point: BranchPoint) -> Frame | None:
     """Return the line at which the ranks part, if that may be a library's. A checkout looks like the user's code."""
-    way = parting.way
-    if parting.guard:
-        return parting.guard.frame
-    if parting.loop_count:
-        return parting.loop_count.loop.head
+    way = branch_point.way
+    if branch_point.guard:
+        return branch_point.guard.frame
+    if branch_point.loop_count:
+        return branch_point.loop_count.loop.head
     return way.rank_zero_frame or way.start or (way.fork.mine if way.fork else None)
 
 
-def where_they_part(parting: Parting) -> list[Fact]:
+def where_they_part(branch_point: BranchPoint) -> list[Fact]:
     """Return the frames at which the two sides part, unless the descriptions of their calls show those anyway."""
-    way = parting.way
+    way = branch_point.way
     fork = way.fork
     facts = []
     if fork and not (_is_visible(fork.mine, way.stack) and _is_visible(fork.theirs, way.other)):
-        facts.append(Fact("parted", parting.ranks, at=fork.mine, stack=way.stack))
-        facts.append(Fact("parted", parting.others, at=fork.theirs, stack=way.other))
+        facts.append(Fact("parted", branch_point.ranks, at=fork.mine, stack=way.stack))
+        facts.append(Fact("parted", branch_point.others, at=fork.theirs, stack=way.other))
     guards = [guard for guard in way.library_guards if way.rank_zero_frame in (None, guard.frame)]
-    if guards and not parting.guards and not parting.loop_count:
+    if guards and not branch_point.guards and not branch_point.loop_count:
         branches = [Fact("branch_at", at=guard.head, block=guard.block) for guard in guards]
-        facts.append(Fact("inside_branches", parting.ranks, parts=branches[:_MAX_BRANCHES]))
+        facts.append(Fact("inside_branches", branch_point.ranks, parts=branches[:_MAX_BRANCHES]))
     return facts
 
 
@@ -93,8 +93,8 @@ def _is_visible(frame: Frame, stack: Stack) -> bool:
     return frame in frames[:1] or (frame in frames and frame.function != "<module>")
 
 
-def _counted(parting: Parting, count: LoopCount) -> Fact:
-    fact = parting.fact(
+def _counted(branch_point: BranchPoint, count: LoopCount) -> Fact:
+    fact = branch_point.fact(
         "iterations" if count.are_iterations else "calls_in_loop", at=count.loop.head, block=count.loop.block
     )
     return fact._replace(number=count.fewer, total=count.more, names=() if count.is_finished else ["unfinished"])
@@ -110,31 +110,31 @@ def for_sizes(call: Call, other_call: Call) -> Fact:
     return Fact("pad_and_trim" if call.op in _PADDABLE else "same_size", call=call)
 
 
-def for_a_call(parting: Parting, *, is_new: bool, is_left_out: bool = True) -> list[Fact]:
+def for_a_call(branch_point: BranchPoint, *, is_new: bool, is_left_out: bool = True) -> list[Fact]:
     """Return what was seen of a call that the other ranks lack, and the remedies that follow from it.
 
     `is_new` says that they have never made it. Without `is_left_out`, they may only have made another call first.
     """
-    way = parting.way
-    count = parting.loop_count
+    way = branch_point.way
+    count = branch_point.loop_count
     premises: set[Premise] = set()
     is_missing = way.was_passed_over or (is_left_out and not way.is_still_to_come)
-    if parting.guard or (is_missing and not count):
+    if branch_point.guard or (is_missing and not count):
         premises.add("not_called")
-        if parting.is_by_rank:
+        if branch_point.is_by_rank:
             premises.add("rank_test")
-        if parting.is_by_rank or is_new:
+        if branch_point.is_by_rank or is_new:
             premises.add("called_alone")
 
     remedies = []
-    if parting.guard:
-        remedies = _for_branches(parting.guards, way.stack)
+    if branch_point.guard:
+        remedies = _for_branches(branch_point.guards, way.stack)
     elif count:
-        remedies = [_counted(parting, count), _for_a_count(parting, count)]
+        remedies = [_counted(branch_point, count), _for_a_count(branch_point, count)]
     elif is_left_out and in_backward(way.stack) and _only_ddp_communicates(way.since[:1]):
         remedies = [Fact("every_backward")]
-    remedies += framework_advice(parting, premises)
-    return [*where_they_part(parting), *(remedies or [_compare(parting)])]
+    remedies += framework_advice(branch_point, premises)
+    return [*where_they_part(branch_point), *(remedies or [_compare(branch_point)])]
 
 
 def _for_branches(guards: Sequence[Guard], stack: Stack) -> list[Fact]:
@@ -157,55 +157,55 @@ def _for_branches(guards: Sequence[Guard], stack: Stack) -> list[Fact]:
     return facts
 
 
-def _for_a_count(parting: Parting, count: LoopCount) -> Fact:
+def _for_a_count(branch_point: BranchPoint, count: LoopCount) -> Fact:
     loop = count.loop
-    if not is_the_users(loop.head, parting.way.stack):
-        return parting.fact("library_loop", at=loop.head, block=loop.block)
+    if not is_the_users(loop.head, branch_point.way.stack):
+        return branch_point.fact("library_loop", at=loop.head, block=loop.block)
     if has_a_fixed_length(loop.block):
         return Fact("fixed_length")
     return Fact("same_iterations" if counts_its_iterations(loop.block) else "same_items", block=loop.block)
 
 
-def _compare(parting: Parting) -> Fact:
+def _compare(branch_point: BranchPoint) -> Fact:
     """Return the step that is left where nothing shows why the ranks differ."""
-    fork = parting.way.fork
+    fork = branch_point.way.fork
     if fork is None:
         return Fact("same_calls")
-    ways = [Fact("went_to", parting.ranks, at=fork.mine), Fact("went_to", parting.others, at=fork.theirs)]
+    ways = [Fact("went_to", branch_point.ranks, at=fork.mine), Fact("went_to", branch_point.others, at=fork.theirs)]
     return Fact("compare_ways", parts=ways)
 
 
-def for_a_loop(parting: Parting, loop: Frame | None) -> list[Fact]:
+def for_a_loop(branch_point: BranchPoint, loop: Frame | None) -> list[Fact]:
     """Return what was seen of a loop that the other ranks have left, and the remedies that follow from it."""
-    way = parting.way
+    way = branch_point.way
     job = way.job
     count = way.loop_count
-    batches = None if way.has_left_an_inner_loop else unequal_batches(job, parting.ranks, parting.others)
-    seen = where_they_part(parting)
+    batches = None if way.has_left_an_inner_loop else unequal_batches(job, branch_point.ranks, branch_point.others)
+    seen = where_they_part(branch_point)
     if batches:
         seen.append(batches)
     elif count:
-        seen.append(_counted(parting, count))
+        seen.append(_counted(branch_point, count))
 
-    guard = parting.guard
+    guard = branch_point.guard
     breaks = later_break(job, way.stack, loop)
     # A rank that leaves before the call has drawn that iteration's batch, as the others have.
     if guard and guard.block.breaks and not batches:
-        return [*seen, Fact("leave_together", block=guard.block), *framework_advice(parting, {"broke_out"})]
+        return [*seen, Fact("leave_together", block=guard.block), *framework_advice(branch_point, {"broke_out"})]
     if breaks and count and has_a_fixed_length(count.loop.block):
-        return [*seen, Fact("leave_together", block=breaks[0].block), *framework_advice(parting, {"broke_out"})]
+        return [*seen, Fact("leave_together", block=breaks[0].block), *framework_advice(branch_point, {"broke_out"})]
     if guard and guard.block.breaks:
         breaks = [Fact("later_break", block=guard.block)]
 
-    advice = framework_advice(parting, {"fewer_batches"} if batches else set())
+    advice = framework_advice(branch_point, {"fewer_batches"} if batches else set())
     if batches or (count and count.trains):
         remedies = [Fact("same_batches")]
         if loop and not advice and _only_ddp_communicates([*way.before[-_LAST_CALLS:], *way.since[:1]]):
             remedies.append(Fact("ddp_join"))
     elif count:
-        remedies = [_for_a_count(parting, count)]
+        remedies = [_for_a_count(branch_point, count)]
     else:
-        remedies = [parting.fact("why_left", at=loop)]
+        remedies = [branch_point.fact("why_left", at=loop)]
     return [*seen, *remedies, *breaks, *advice]
 
 
@@ -213,10 +213,10 @@ def _only_ddp_communicates(calls: Sequence[Call]) -> bool:
     return bool(calls) and all(map(is_made_by_ddp, calls))
 
 
-def framework_advice(parting: Parting, premises: set[Premise]) -> list[Fact]:
+def framework_advice(branch_point: BranchPoint, premises: set[Premise]) -> list[Fact]:
     """Return the advice of the framework that makes the call, if what the ranks did is what it is for."""
-    way = parting.way
-    guard = parting.guard
+    way = branch_point.way
+    guard = branch_point.guard
     advice = advice_for(
         way.stack,
         premises,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from whyhang.analysis.live.causes.alignment import Side, site
 from whyhang.analysis.live.causes.branches import Guard, loop_left, may_have_jumped, own_part
 from whyhang.analysis.live.causes.habits import HABIT
-from whyhang.analysis.live.causes.parting import Way
+from whyhang.analysis.live.causes.ways import Way
 from whyhang.analysis.live.states import JobView
 from whyhang.knowledge.python_frames import began_in_threading
 from whyhang.knowledge.stacks import deciding_code, in_trainer_log_save_eval, own_code, own_frame, with_origin

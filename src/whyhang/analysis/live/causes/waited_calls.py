@@ -6,8 +6,8 @@ from whyhang.analysis.live.causes import remedies
 from whyhang.analysis.live.causes.branches import has_got_past, loop_left
 from whyhang.analysis.live.causes.candidates import history_of
 from whyhang.analysis.live.causes.habits import token
-from whyhang.analysis.live.causes.parting import Way
-from whyhang.analysis.live.causes.remedies import Parting
+from whyhang.analysis.live.causes.remedies import BranchPoint
+from whyhang.analysis.live.causes.ways import Way
 from whyhang.analysis.live.graph import Node
 from whyhang.analysis.live.states import JobView, ranks_of
 from whyhang.analysis.live.states.batches import unequal_batches
@@ -16,7 +16,9 @@ from whyhang.model import Call, Fact, Frame, History, Pending, Stack
 from whyhang.model.history import unpack_calls
 
 
-def parting_of(job: JobView, made: Call, makers: Sequence[Node], *, lacking: Sequence[int], other: Stack) -> Parting:
+def branch_point_of(
+    job: JobView, made: Call, makers: Sequence[Node], *, lacking: Sequence[int], other: Stack
+) -> BranchPoint:
     """Return the way to a call that the threads `makers` wait in, and that the ranks at `other` did not make."""
     maker = makers[0]
     waits_in_it = maker.position is not None and token(maker.position.call) == token(made)
@@ -33,7 +35,7 @@ def parting_of(job: JobView, made: Call, makers: Sequence[Node], *, lacking: Seq
     by_rank = [guard for guard in way.library_guards if guard.about_rank]
     last = _last_call_before(job, pending, lacking) if pending else ()
     guards = [guard for guard in way.guards() if not has_got_past(guard, last)]
-    return Parting(way, ranks_of(makers), lacking, guards or by_rank)
+    return BranchPoint(way, ranks_of(makers), lacking, guards or by_rank)
 
 
 def _last_call_before(job: JobView, pending: Pending, ranks: Sequence[int]) -> Stack:
@@ -65,12 +67,12 @@ def for_an_early_end(job: JobView, finished: Sequence[int], waiters: Sequence[No
     makers = [node for node in waiters if node.position and node.rank not in finished]
     if not makers or makers[0].position is None:
         return [Fact("why_finished", finished)], loop_left(job, stack_of(waiters[0]), ()) if waiters else None
-    parting = parting_of(job, makers[0].position.call, makers, lacking=finished, other=())
-    loop = loop_left(job, parting.way.stack, ())
-    guard = parting.guard
-    had_fewer_batches = unequal_batches(job, parting.ranks, finished) is not None
+    branch_point = branch_point_of(job, makers[0].position.call, makers, lacking=finished, other=())
+    loop = loop_left(job, branch_point.way.stack, ())
+    guard = branch_point.guard
+    had_fewer_batches = unequal_batches(job, branch_point.ranks, finished) is not None
     if guard and not guard.block.breaks and (guard.about_rank or not had_fewer_batches):
-        return remedies.for_a_call(parting, is_new=False), guard.frame if parting.branch else loop
+        return remedies.for_a_call(branch_point, is_new=False), guard.frame if branch_point.branch else loop
     if loop or had_fewer_batches:
-        return remedies.for_a_loop(parting, loop), guard.frame if guard and not had_fewer_batches else loop
+        return remedies.for_a_loop(branch_point, loop), guard.frame if guard and not had_fewer_batches else loop
     return [Fact("why_finished", finished)], None
