@@ -15,7 +15,7 @@ from whyhang.model import Block, Call, Fact, Frame, Stack
 _MAX_BRANCHES = 3
 """How many branches one sentence lists."""
 _VISIBLE_FRAMES = 3
-"""The user's innermost frames, which the description of any call shows, so that a branch_point there needs no line."""
+"""The user's innermost frames, which the description of any call shows, so a branch point there needs no line."""
 _LAST_CALLS = 8
 """How many of a loop's last calls are taken to show all that it calls."""
 _PADDABLE = ("all_gather", "gather")
