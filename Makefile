@@ -49,8 +49,10 @@ demo: .venv/installed-demo
 test: bytecode standin-env
 	$(PYTEST) -q -n $(LIVE_JOBS) --dist worksteal
 
+# The two properties that diagnose each saved job ten times or more are left to `make test`.
 test-fast: bytecode
-	$(BIN)/pytest -q -n $(WORKERS) -p no:hypothesispytest tests/corpus tests/analysis tests/logs/test_formats.py
+	$(BIN)/pytest -q -n $(WORKERS) -p no:hypothesispytest tests/corpus tests/analysis tests/logs/test_formats.py \
+		--ignore tests/corpus/test_less_evidence.py --ignore tests/corpus/test_renamed_variables.py
 
 corpus: test-envs
 	rm -rf tests/corpus/cases
