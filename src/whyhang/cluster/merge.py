@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from whyhang.cluster.paces import latest_paces
 from whyhang.model import Ending, Event, Evidence, Gap, Machine, Process, Stall
+from whyhang.model.process import ranks_first
 from whyhang.model.ranks import name_ranks
 
 _SHARE = "Give every node one shared `--dir`, or pass all the nodes' logs to `whyhang explain`."
@@ -21,7 +22,7 @@ def merge(nodes: Sequence[Evidence]) -> Evidence:
     return replace(
         nodes[0],
         # Each node's report must come out the same, so what decides ties is the order of ranks, not who is merging.
-        processes=tuple(sorted([*observed, *stubs], key=_ranks_first)),
+        processes=tuple(sorted([*observed, *stubs], key=ranks_first)),
         machines=_merge_machines(nodes, silent_hosts={stub.host for stub in stubs}),
         stall=_merge_stalls(nodes),
         ending=_merge_endings(nodes),
@@ -31,11 +32,6 @@ def merge(nodes: Sequence[Evidence]) -> Evidence:
         peers=tuple(node.node or "" for node in nodes[1:]),
         paces=latest_paces(pace for node in nodes for pace in node.paces),
     )
-
-
-def _ranks_first(process: Process) -> tuple[bool, int]:
-    has_no_rank = process.rank is None
-    return has_no_rank, process.rank or 0
 
 
 def _stubs_of_silent_ranks(nodes: Sequence[Evidence], observed: list[Process]) -> list[Process]:

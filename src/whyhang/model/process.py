@@ -316,3 +316,9 @@ class Process(Record, frozen=True):
         if self.rank is not None:
             return f"rank {self.rank}"
         return "the process" if self.pid is None else f"process {self.pid}"
+
+
+def ranks_first(process: Process) -> tuple[bool, int]:
+    """Return a sort key that puts the ranks in order, before the processes that have none."""
+    has_no_rank = process.rank is None
+    return has_no_rank, process.rank or 0

@@ -7,6 +7,7 @@ from whyhang.knowledge.events.errors import ERROR
 from whyhang.knowledge.events.job import THREAD
 from whyhang.knowledge.events.torch import TIMEOUT
 from whyhang.model import Error, Event, Evidence, Gap, Process, Quote, Thread
+from whyhang.model.process import ranks_first
 from whyhang.model.secrets import scrub
 from whyhang.readers.logs.histories import build_history
 from whyhang.readers.logs.identity import Identities, host_of, pid_of
@@ -65,17 +66,12 @@ def assemble(kept: KeptMatches) -> Evidence:
             uses_gpu=uses_gpu,
         )
         processes.append(process)
-    processes.sort(key=_ranks_first)
+    processes.sort(key=ranks_first)
 
     gaps = kept.gaps()
     if identities.assumes_one_node:
         gaps.append(_RANKS_ARE_GUESSED)
     return Evidence(source="logs", processes=tuple(processes), events=tuple(events), gaps=tuple(gaps))
-
-
-def _ranks_first(process: Process) -> tuple[bool, int]:
-    has_no_rank = process.rank is None
-    return has_no_rank, process.rank or 0
 
 
 def _scrub(match: LogMatch) -> None:
