@@ -4,7 +4,7 @@ import os
 import signal
 from pathlib import Path
 
-from cluster.nodes import NOTIFY, TRAINING, line_of, notifications
+from cluster.nodes import NOTIFY, TRAINING, notifications
 from harness import PYTHON, torchrun
 
 HANGS_AT = TRAINING.with_name("hangs_at.py")
@@ -64,11 +64,19 @@ def test_a_failure_is_not_restarted(box):
 
 
 def test_a_job_that_is_asked_to_end_while_it_is_being_stopped_is_not_restarted(box):
-    script = "import signal, threading\nsignal.signal(15, signal.SIG_IGN)\nprint('up')\nthreading.Event().wait()\n"
-    job = box.run(PYTHON, box.write("job.py", script), options=RESTART)
+    script = """
+        import os, signal, threading
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        print(os.getpid())
+        threading.Event().wait()
+    """
+    # The stop lasts until this test ends it, however late its signal comes.
+    job = box.run(PYTHON, box.write("job.py", script), options=(*RESTART, "--grace", "1h"))
     job.wait_for_text("Stopping it")
+    pid = int(job.stdout)
     os.kill(job.pid, signal.SIGTERM)
-    assert (job.status, job.stdout) == (124, "up\n")
+    os.kill(pid, signal.SIGKILL)
+    assert (job.status, job.stdout) == (124, f"{pid}\n")
 
 
 def test_a_later_run_of_the_same_command_is_told_of_earlier_hangs(box):
@@ -81,14 +89,13 @@ def test_a_later_run_of_the_same_command_is_told_of_earlier_hangs(box):
 
 def test_a_hang_that_its_own_time_out_ends_is_restarted_too(box):
     job = box.run(*torchrun(2, TRAINING, "sleeps", "15"), options=("--on-hang", "restart", *NOTIFY))
-    job.wait_for_text("The job's own time-out ended it. Starting it again")
+    # The time-out ends the ranks. Their launcher takes a while to follow, and whyhang may stop it meanwhile.
+    job.wait_for_text("Starting it again")
+    assert "Timed out waiting" in job.stderr
     box.write("go", "")
     assert job.status == 0
     [notified] = notifications(box)
     finding = notified["findings"][0]
-    assert (notified["verdict"], finding["culprit_ranks"], finding["stuck_at"]["line"]) == (
-        "hung",
-        [1],
-        line_of("sleeps"),
-    )
+    assert (notified["verdict"], finding["culprit_ranks"]) == ("hung", [1])
+    assert finding["stuck_at"]["function"] == "wait_for"  # It polls, so it may be seen on either line of its loop.
     assert Path(notified["evidence_dir"]) != Path(job.report["evidence_dir"])
