@@ -1,16 +1,16 @@
 """Choosing the branches that may have parted the ranks, and the files through which their effects are followed."""
 
-import ast
 import collections
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from whyhang.collect.effects.classes import Classes, statements_in
 from whyhang.collect.effects.flows import Flow
 from whyhang.collect.effects.spreading import Flows
 from whyhang.collect.effects.statements import Condition, FileFlows, SeenLines
-from whyhang.collect.effects.variables import Function
+from whyhang.collect.effects.variables import Definitions, Function
 from whyhang.collect.scrubbing import scrub_snippet
 from whyhang.collect.source import read_snippet, read_tree
 from whyhang.knowledge.packages import package_of
@@ -28,6 +28,8 @@ _MAX_CHANGES = 6
 """The most statements that are kept of one branch."""
 _MAX_FOLLOWED = 24
 """The most statements of one branch whose changes are followed."""
+_NO_CLASSES = Classes()
+"""A library's objects are not told apart: their classes' bases are in files that are not read."""
 
 PathOf = Callable[[Frame], str | None]
 """Returns where the source of a frame can be read, if anywhere."""
@@ -121,7 +123,7 @@ def _read_files(paths: Mapping[str, str], stacks: set[Stack], has_run: Mapping[s
     """Return the flows of each file. A call is followed within the user's files, or within one of a library."""
     outside_loops = {frame for stack in stacks for frame in _before_any_loop(stack, paths)}
     frames = {frame for stack in stacks for frame in stack}
-    of_the_user = frozenset().union(*(_functions_in(path) for file, path in paths.items() if package_of(file) is None))
+    of_the_user = _defined_by_the_user(frozenset(path for file, path in paths.items() if package_of(file) is None))
     files = []
     for file, path in paths.items():
         seen = SeenLines(
@@ -129,7 +131,7 @@ def _read_files(paths: Mapping[str, str], stacks: set[Stack], has_run: Mapping[s
             outside_loops=frozenset(frame.line for frame in outside_loops if frame.file == file),
             have_run=frozenset(has_run[file]) if package_of(file) else None,
         )
-        defined = _functions_in(path) if package_of(file) else of_the_user
+        defined = Definitions(_functions_in(path), _NO_CLASSES) if package_of(file) else of_the_user
         if one := _flows_of(file, path, seen, defined):
             files.append(one)
     return files
@@ -146,24 +148,22 @@ def _before_any_loop(stack: Stack, paths: Mapping[str, str]) -> list[Frame]:
     return []
 
 
+@functools.lru_cache(maxsize=4)
+def _defined_by_the_user(paths: frozenset[str]) -> Definitions:
+    trees = filter(None, map(read_tree, sorted(paths)))
+    return Definitions(frozenset().union(*map(_functions_in, paths)), Classes(trees))
+
+
 @functools.lru_cache(maxsize=128)
 def _functions_in(path: str) -> frozenset[str]:
     """Return the names of a file's functions, without those that a list or a dictionary has too."""
     tree = read_tree(path)
-    names = (node.name for node in _statements_in(tree) if isinstance(node, Function)) if tree else ()
+    names = (node.name for node in statements_in(tree) if isinstance(node, Function)) if tree else ()
     return frozenset(name for name in names if not name.startswith("__") and not (package_of(path) and is_plain(name)))
 
 
-def _statements_in(node: ast.AST) -> Iterator[ast.AST]:
-    """Yield the statements below a node. This is several times as fast as a walk through the expressions too."""
-    for field in ("body", "orelse", "finalbody", "handlers"):
-        for statement in getattr(node, field, ()):
-            yield statement
-            yield from _statements_in(statement)
-
-
 @functools.lru_cache(maxsize=64)
-def _flows_of(file: str, path: str, seen: SeenLines, defined: frozenset[str]) -> FileFlows | None:
+def _flows_of(file: str, path: str, seen: SeenLines, defined: Definitions) -> FileFlows | None:
     tree = read_tree(path)
     try:
         return FileFlows(file, tree, seen, defined) if tree else None

@@ -70,15 +70,15 @@ class FlowWriter:
                 self._call(node, lines, context)
 
     def _call(self, node: ast.Call, lines: range, context: Context) -> None:
-        function = function_called(node)
-        self.flows.append(Flow(self.file, lines, Value(), Variable("run", function), context.under))
+        function, family = context.scope.callee(node)
+        self.flows.append(Flow(self.file, lines, Value(), Variable("run", function, family=family), context.under))
         if isinstance(node.func, ast.Attribute):
-            contents = Value(reads=frozenset({Variable("contents", function)}))
+            contents = Value(reads=frozenset({Variable("contents", function, family=family)}))
             self._change(node.func.value, lines, contents, context._replace(under=()))
         passed: list[tuple[int | str, ast.expr]] = [*enumerate(node.args)]
         passed += [(keyword.arg, keyword.value) for keyword in node.keywords if keyword.arg]
         for key, expression in passed:
-            argument = Variable("argument", key, function)
+            argument = Variable("argument", key, function, family=family)
             value = context.scope.value(expression)
             if holder := context.scope.holder(expression):
                 keys = holder._replace(part="keys")

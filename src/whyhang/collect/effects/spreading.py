@@ -31,30 +31,49 @@ class _Arrival(NamedTuple):
         return STRENGTHS.index(self.strength)
 
 
+class _Index:
+    """Flows by variable. One of a known family is not taken for its namesake in another."""
+
+    def __init__(self) -> None:
+        self._flows: dict[Variable, list[tuple[str, Flow]]] = collections.defaultdict(list)
+
+    def add(self, variable: Variable, flow: Flow) -> None:
+        self._flows[variable.of_any_family].append((variable.family, flow))
+
+    def __getitem__(self, variable: Variable) -> list[Flow]:
+        return [flow for family, flow in self._flows.get(variable.of_any_family, ()) if variable.may_be_of(family)]
+
+
 class Flows:
     """The flows of the statements that have run, in all the files that were read."""
 
     def __init__(self, flows: Sequence[Flow]) -> None:
-        self._reading: dict[Variable, list[Flow]] = collections.defaultdict(list)
-        self._under: dict[Variable, list[Flow]] = collections.defaultdict(list)
+        self._reading = _Index()
+        self._under = _Index()
         for flow in flows:
             for variable in flow.value.reads:
-                self._reading[variable].append(flow)
+                self._reading.add(variable, flow)
             for test in flow.under:
                 if test.kind == "test" or _outlives_its_call(flow):
-                    self._under[test].append(flow)
+                    self._under.add(test, flow)
         self._data: dict[Variable, set[tuple[str, range]]] = {}
-        """The variables that hold a rank's own data, each with the statements that put it there."""
+        """The variables that hold a rank's own data, each with the statements that put it there.
+
+        Namesakes in all families count, since a doubt leaves the blame with the guard.
+        """
         self._find_data(flows)
 
     def _find_data(self, flows: Sequence[Flow]) -> None:
         pending = [flow for flow in flows if flow.replaces and flow.value.is_measured]
         while pending:
             flow = pending.pop()
-            if flow.target not in self._data:
-                readers = self._reading[flow.target]
-                pending += [one for one in readers if one.replaces and flow.target in one.value.made_of]
-            self._data.setdefault(flow.target, set()).add((flow.file, flow.lines))
+            target = flow.target.of_any_family
+            if target not in self._data:
+                pending += [one for one in self._reading[target] if one.replaces and target in _materials_of(one)]
+            self._data.setdefault(target, set()).add((flow.file, flow.lines))
+
+    def _is_lost_in_data(self, flow: Flow) -> bool:
+        return not flow.lasts and flow.target.of_any_family in self._data
 
     def decided_by(self, test: Variable) -> list[Flow]:
         return self._under[test]
@@ -64,9 +83,7 @@ class Flows:
 
         No way leads through the `test` that they are under, or each statement there would reach what any does.
         """
-        pending = collections.deque(
-            _Arrival(flow, flow.lasts, is_diluted=not flow.lasts and flow.target in self._data) for flow in changes
-        )
+        pending = collections.deque(_Arrival(flow, flow.lasts, self._is_lost_in_data(flow)) for flow in changes)
         best: dict[Variable, _Arrival] = {}
         for _ in range(_MAX_VISITS):
             if not pending:
@@ -89,7 +106,7 @@ class Flows:
             return []
         target = arrival.flow.target
         onward = [(flow, self._mixes_in_data(flow, arrival.flow)) for flow in self._reading[target]]
-        onward += [(flow, not flow.lasts and flow.target in self._data) for flow in self._under[target]]
+        onward += [(flow, self._is_lost_in_data(flow)) for flow in self._under[target]]
         return [
             _Arrival(flow, arrival.has_lasted or flow.lasts, arrival.is_diluted or mixes, arrival.hops + 1)
             for flow, mixes in onward
@@ -98,8 +115,12 @@ class Flows:
     def _mixes_in_data(self, flow: Flow, came_by: Flow) -> bool:
         """Whether a flow takes in a rank's own data, other than by the statement that the change came through."""
         statement = (came_by.file, came_by.lines)
-        sources = (self._data.get(variable, ()) for variable in flow.value.made_of)
+        sources = (self._data.get(variable, ()) for variable in _materials_of(flow))
         return flow.value.is_measured or any(source != statement for some in sources for source in some)
+
+
+def _materials_of(flow: Flow) -> list[Variable]:
+    return [variable.of_any_family for variable in flow.value.made_of]
 
 
 def _outlives_its_call(flow: Flow) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from whyhang.collect.effects.flows import Context, Flow, FlowWriter, Tests
 from whyhang.collect.effects.lifetimes import Region, places_in
 from whyhang.collect.effects.variables import (
+    Definitions,
     Function,
     Scope,
     Value,
@@ -65,9 +66,9 @@ def _holds_any(node: ast.stmt, lines: Collection[int]) -> bool:
 
 
 class FileFlows:
-    """The flows and conditions of one file. `defined` has the names of the functions whose calls are followed."""
+    """The flows and conditions of one file."""
 
-    def __init__(self, file: str, tree: ast.Module, seen: SeenLines, defined: Collection[str]) -> None:
+    def __init__(self, file: str, tree: ast.Module, seen: SeenLines, defined: Definitions) -> None:
         self.file = file
         self._writer = FlowWriter(file)
         self.flows = self._writer.flows
@@ -84,7 +85,7 @@ class FileFlows:
 
     def _statement(self, node: ast.stmt, context: Context) -> _Jumps:
         if isinstance(node, Function):
-            self._function(node, context.scope)
+            self._function(node, context.scope, context.scope.family)
         elif isinstance(node, ast.ClassDef):
             self._class(node, context)
         elif isinstance(node, ast.If):
@@ -105,31 +106,37 @@ class FileFlows:
         return _Jumps(returns=context.under[-1:] if isinstance(node, ast.Return) else ())
 
     def _class(self, node: ast.ClassDef, context: Context) -> None:
-        self._block([part for part in node.body if isinstance(part, Function | ast.ClassDef)], context)
+        family = context.scope.defined.classes.family_of(node.name)
+        for part in node.body:
+            if isinstance(part, Function):
+                self._function(part, context.scope, family)
+            elif isinstance(part, ast.ClassDef):
+                self._class(part, context)
         methods = [part.name for part in node.body if isinstance(part, Function)]
         for special in _SHOW_CONTENTS.intersection(methods):
             for method in methods:
-                self._writer.link(range(0), Variable("result", special), Variable("contents", method))
+                result = Variable("result", special, family=family)
+                self._writer.link(range(0), result, Variable("contents", method, family=family))
 
-    def _function(self, node: Function, outer: Scope) -> None:
+    def _function(self, node: Function, outer: Scope, family: str) -> None:
         if self._seen.have_run is not None and self._seen.have_run.isdisjoint(_lines_of(node.body[0], node)):
             return
-        scope = Scope(self.file, node, outer, outer.defined)
+        scope = Scope(self.file, node, outer, outer.defined, family)
         for position, name in enumerate(parameters_of(node)):
             parameter = scope.variable(name)
             for key in (position, name):
-                argument = Variable("argument", key, node.name)
+                argument = Variable("argument", key, node.name, family=family)
                 self.flows.append(Flow(self.file, range(0), _value_of(argument), parameter, replaces=True))
                 self._writer.link(range(0), argument._replace(part="keys"), parameter._replace(part="keys"))
                 self._writer.link(range(0), parameter._replace(part="in_place"), argument._replace(part="in_place"))
         if any(isinstance(one, ast.Name) and one.id == "property" for one in node.decorator_list):
-            result = _value_of(Variable("result", node.name))
-            self.flows.append(Flow(self.file, range(0), result, Variable("field", node.name)))
+            result = _value_of(Variable("result", node.name, family=family))
+            self.flows.append(Flow(self.file, range(0), result, Variable("field", node.name, family=family)))
 
         has_steps = any(isinstance(part, _Loop) and self._makes_steps(part) for part in walk_in_scope(node))
         runs_once = has_steps or _holds_any(node, self._seen.outside_loops)
         region = Region(scope, node.body, repeats=not runs_once)
-        self._block(node.body, Context(scope, region, (Variable("run", node.name),)))
+        self._block(node.body, Context(scope, region, (Variable("run", node.name, family=family),)))
 
     def _makes_steps(self, loop: _Loop) -> bool:
         """Whether a loop makes collectives, or hands out items, so that its iterations are the job's steps."""
@@ -202,7 +209,7 @@ class FileFlows:
             for place in node.targets:
                 self._writer.assign(place, lines, Value(), context)
         elif isinstance(node, ast.Return):
-            result = Variable("result", scope.name)
+            result = Variable("result", scope.name, family=scope.family)
             self.flows.append(Flow(self.file, lines, scope.value(node.value), result, context.under, replaces=True))
         for line in self._seen.on_stacks.intersection(lines):
             passed = scope.value(node)._replace(is_measured=False)

@@ -1,12 +1,14 @@
 """The variables that an expression reads, and those that an assignment or a method changes.
 
-Objects are not told apart: `a.done`, `b.done` and `c["done"]` are one variable, and so are all functions of one name.
+Objects are told apart only by their classes. Where those are unknown, `a.done`, `b.done` and `c["done"]` are one
+variable, and so are all functions of one name.
 """
 
 import ast
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from whyhang.collect.effects.classes import Classes
 from whyhang.knowledge.heads import function_called
 from whyhang.knowledge.plain_calls import is_plain, takes_a_name
 
@@ -28,6 +30,23 @@ class Variable(NamedTuple):
     """The function of a local or an argument, or the file of a line."""
     part: Literal["value", "in_place", "keys"] = "value"
     """`in_place` is a change to the object, which whoever passed it sees too. `keys` is which entries it has."""
+    family: str = ""
+    """The family of classes that a field or a method belongs to, if that is known."""
+
+    @property
+    def of_any_family(self) -> "Variable":
+        return self._replace(family="") if self.family else self
+
+    def may_be_of(self, family: str) -> bool:
+        return not self.family or not family or self.family == family
+
+
+class Definitions(NamedTuple):
+    """What the source that is read defines."""
+
+    functions: frozenset[str]
+    """The names of the functions whose calls are followed."""
+    classes: Classes
 
 
 class Value(NamedTuple):
@@ -43,11 +62,14 @@ class Value(NamedTuple):
 class Scope:
     """The names of one function, or of a module."""
 
-    def __init__(self, file: str, node: Function | None, outer: "Scope | None", defined: Collection[str]) -> None:
+    def __init__(
+        self, file: str, node: Function | None, outer: "Scope | None", defined: Definitions, family: str = ""
+    ) -> None:
         self.file = file
         self.name = node.name if node else "<module>"
         self.defined = defined
-        """The names of the functions whose source is read."""
+        self.family = family
+        """The family of the class that the function is a method of."""
         self._owner = f"{file}:{node.lineno}" if node else ""
         self._outer = outer
         self._locals = _locals_of(node) if node else set()
@@ -66,15 +88,31 @@ class Scope:
         if isinstance(place, ast.Name):
             return self.variable(place.id)
         if (name := field_name(place)) is not None:
-            return Variable("field", name)
+            return Variable("field", name, family=self._family_of_the_owner(place))
         if isinstance(place, ast.Subscript | ast.Starred):
             return self.holder(place.value)
         if isinstance(place, ast.Call) and isinstance(place.func, ast.Attribute) and is_plain(place.func.attr):
             return self.holder(place.func.value)
         return None
 
+    def _family_in(self, place: ast.AST) -> str:
+        if isinstance(place, ast.Name) and place.id == "self":
+            return self.family
+        return self.defined.classes.family_in(place)
+
+    def _family_of_the_owner(self, place: ast.AST) -> str:
+        return self._family_in(place.value) if isinstance(place, ast.Attribute) else ""
+
+    def callee(self, call: ast.Call) -> tuple[str, str]:
+        """Return the name of the function that a call runs, and its family."""
+        family = self._family_in(call.func)
+        if self.defined.classes.is_callable(family):
+            return "__call__", family
+        return function_called(call), self._family_of_the_owner(call.func)
+
     def is_defined(self, call: ast.Call) -> bool:
-        return function_called(call) in self.defined
+        function, family = self.callee(call)
+        return function in self.defined.functions or (function == "__call__" and bool(family))
 
     def value(self, *expressions: ast.AST | None) -> Value:
         reads = set()
@@ -108,10 +146,11 @@ class Scope:
         if isinstance(node, ast.Name):
             yield self.variable(node.id)
         elif (name := field_name(node)) is not None:
-            yield Variable("field", name)
+            yield Variable("field", name, family=self._family_of_the_owner(node))
         elif isinstance(node, ast.Call):
             if self.is_defined(node):
-                yield Variable("result", function_called(node))
+                function, family = self.callee(node)
+                yield Variable("result", function, family=family)
             if (name := name_passed_to(node)) is not None:
                 yield Variable("field", name)
 
