@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from whyhang.analysis import picture
 from whyhang.analysis.blame import blame, warn
 from whyhang.analysis.live.causes.naming import name_waits, with_worker
+from whyhang.analysis.live.causes.roles import evidence_without_roles
 from whyhang.analysis.live.graph import Graph, Node
 from whyhang.analysis.live.states import JobView
 from whyhang.analysis.live.states.gpu_waits import may_be_spinning
@@ -46,6 +47,7 @@ def conclude(evidence: Evidence) -> Conclusion:
     if judgement.verdict == "healthy":
         return conclusion._replace(notes=_notes_on_a_healthy_job(job))
 
+    judgement, graph = _past_roles(evidence, judgement, graph)
     if judgement.post_mortem:
         explanations, state_groups = _explain_post_mortem(graph, judgement.post_mortem)
     else:
@@ -59,6 +61,15 @@ def conclude(evidence: Evidence) -> Conclusion:
         return conclusion
     quiet_for_s = evidence.stall.quiet_for_s if evidence.stall else None
     return conclusion._replace(quiet_for_s=quiet_for_s, idle_for_s=judgement.idle_for_s)
+
+
+def _past_roles(evidence: Evidence, judgement: Judgement, graph: Graph) -> tuple[Judgement, Graph]:
+    """Return the job to explain: without the frames by which its ranks came to one loop, if that keeps its verdict."""
+    alike = evidence_without_roles(graph.job, evidence)
+    if alike is None:
+        return judgement, graph
+    other_judgement, other_graph, _ = judge_worlds(alike)
+    return (other_judgement, other_graph) if other_judgement.verdict == judgement.verdict else (judgement, graph)
 
 
 def _explain_live(graph: Graph, judgement: Judgement) -> tuple[list[Explanation], list[StateGroup]]:

@@ -31,6 +31,8 @@ _DDP_BROADCASTS = frozenset(
 )
 _PROGRAM_ENTRIES = ("<module>", "_run_module_as_main", "_bootstrap")
 """The outermost function of a main thread that runs a script, a module, or a target of multiprocessing."""
+PROGRAM_START = Frame("<frozen runpy>", 0, "_run_module_as_main")
+"""Stands for the outer frames of a main thread's stack, where they are left out. It is no code of the user's."""
 _IMPORT_MACHINERY = re.compile(r"^<frozen (?:importlib|zipimport)|importlib/(?:__init__|_bootstrap\w*|util)\.py$")
 _CUT_AT_FRAMES = 100
 """The probe cuts a stack short at this depth, so only a shorter one shows where its thread began."""
