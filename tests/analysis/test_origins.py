@@ -218,6 +218,137 @@ def test_the_guard_keeps_the_blame(name, tmp_path):
     assert "odd(10)" not in " ".join(finding.next_steps)
 
 
+NAMESAKES = """
+    class Meter:
+        count = 0
+        def reset(self):
+            self.count = 0
+    class Store:
+        count = 0
+        def reset(self):
+            self.count = 0
+    class Bank(Store):
+        def add(self, count):
+            self.count += count
+        def is_full(self):
+            return self.count > 0
+    meter, bank = Meter(), Bank()
+"""
+
+
+@pytest.mark.parametrize("test", ["bank.is_full()", "bank.count"])
+def test_a_field_or_a_method_of_another_class_is_only_a_namesake(test, tmp_path):
+    loop = f"""
+        bank.reset()
+        bank.add(odd(40))
+        if odd(10):
+            meter.reset()
+        if {test}:
+            all_gather()  # <-
+    """
+    assert "first parted" not in finding_for(tmp_path, loop, definitions=NAMESAKES).summary
+
+
+def test_a_change_is_followed_from_a_base_class(tmp_path):
+    loop = """
+        bank.add(step == 0)
+        if odd(10):
+            bank.reset()  # <-
+        if step == 40 and not bank.is_full():
+            all_gather()
+    """
+    finding_for(tmp_path, loop, definitions=NAMESAKES)
+
+
+def test_an_object_that_one_rank_calls_is_followed(tmp_path):
+    definitions = """
+        class EarlyStopping:
+            best, bad_epochs, should_stop = 9, 0, False
+            def __call__(self, loss):
+                if loss < self.best:
+                    self.best, self.bad_epochs = loss, 0
+                else:
+                    self.bad_epochs += 1
+                    if self.bad_epochs > 2:
+                        self.should_stop = True
+        stopper = EarlyStopping()
+    """
+    loop = """
+        if rank == 1 and step % 5 == 4:
+            stopper(abs(step - 14))  # <-
+        if stopper.should_stop:
+            break
+    """
+    assert "Have every rank run that line" in finding_for(tmp_path, loop, definitions=definitions).next_steps[0]
+
+
+EPOCH = """\
+def loss_at(step):
+    return abs(step - 20) + abs(rank - 1)
+def train(length):
+    for step in loader(length):
+        backward()
+        optimizer_step()
+        if loss_at(step) < 1:
+            {jump}
+"""
+
+
+def finding_of(source, folder, **settings):
+    return diagnose(evidence_of(Script(source=source, ranks=3, **settings), folder)).findings[0]
+
+
+@pytest.mark.parametrize("jump", ["break", "return"])
+def test_the_advice_for_the_way_out_of_a_loop_comes_before_that_for_batches(jump, tmp_path):
+    finding = finding_of(EPOCH.format(jump=jump) + "train(60)\nbarrier()\n", tmp_path, records_branches=True)
+    assert (finding.culprit_ranks, finding.went_wrong_at.line) == ((1,), 7)
+    assert "agree on `if loss_at(step) < 1:` at line 7" in finding.next_steps[0]
+
+
+def test_a_librarys_way_out_of_its_loop_comes_first_too(tmp_path):
+    packages = {"/env/site-packages/trainer/loop.py": EPOCH.format(jump="break") + "    barrier()\n"}
+    finding = finding_of("train(60)\n", tmp_path, records_branches=True, packages=packages)
+    (advice,) = finding.next_steps
+    assert advice.startswith("Each rank decides `if loss_at(step) < 1:` for itself")
+
+
+def test_a_way_out_that_no_rank_took_is_not_named(tmp_path):
+    source = EPOCH.format(jump="break") + "train(15 - (rank == 1))\nbarrier()\n"
+    finding = finding_of(source, tmp_path, records_branches=True)
+    assert "same number of batches" in finding.next_steps[0]
+    assert "loss_at" not in " ".join(finding.next_steps)
+
+
+ENTERED_APART = """\
+def train():
+    items = [1, 2]
+    for step in range(60):
+        backward()
+        optimizer_step()
+        if (rank, step) == (0, 10):
+            items.pop()
+        if step % 20 == 19:
+            for item in items:
+                all_gather()
+{entry}
+barrier()
+"""
+
+
+@pytest.mark.parametrize(("records_branches", "line"), [(True, 7), (False, 9)])
+def test_the_arms_by_which_ranks_came_to_one_loop_are_not_where_they_parted(records_branches, line, tmp_path):
+    source = ENTERED_APART.format(entry="if rank == 0:\n    train()\nelse:\n    train()")
+    finding = finding_of(source, tmp_path, records_branches=records_branches)
+    assert (finding.culprit_ranks, finding.went_wrong_at.line) == ((0,), line)
+    assert "if rank == 0" not in " ".join(finding.next_steps)
+
+
+def test_a_loop_that_one_rank_runs_once_more_is_still_put_on_its_test_of_the_rank(tmp_path):
+    source = "def run(call):\n    for step in range(9):\n        call()\n"
+    finding = finding_of(source + "if rank == 0:\n    run(all_gather)\nrun(backward)\n", tmp_path)
+    assert "`if rank == 0:`" in finding.next_steps[0]
+
+
 def test_a_guard_that_all_ranks_took_alike_is_not_named(tmp_path):
     loop = """
         if state.count > 0:

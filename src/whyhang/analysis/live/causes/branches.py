@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from whyhang.analysis.live.causes.origins.outcomes import was_taken_alike
 from whyhang.knowledge.heads import runs_over_a_display
 from whyhang.knowledge.stacks import name_of, own_code
 from whyhang.knowledge.syntax import (
@@ -179,14 +180,14 @@ def break_before(job: Job, stack: Stack, other: Stack) -> Guard | None:
 
 
 def later_break(job: Job, stack: Stack, loop: Frame | None) -> list[Fact]:
-    """Return the fact that a branch can leave `loop` after the call of `stack`. Nothing shows if it was taken."""
+    """Return the fact that a branch can leave `loop` after the call of `stack`, unless no rank took it."""
     for frame in own_code(stack):
         snippet = job.source(frame)
         loop_block = next((block for block in snippet.blocks if head_of(block, frame) == loop), None)
         if loop_block is None:
             continue
         for block in snippet.later_breaks:
-            if block.line <= loop_block.end:
+            if block.line <= loop_block.end and not was_taken_alike(job, frame.file, block):
                 return [Fact("later_break", block=block)]
     return []
 

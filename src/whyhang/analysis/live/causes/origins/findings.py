@@ -7,6 +7,7 @@ from whyhang.analysis.live.causes.candidates import Candidate
 from whyhang.analysis.live.causes.origins.outcomes import SideRecords
 from whyhang.analysis.live.causes.origins.search import Gate, Origin, find_origins, gates_between
 from whyhang.analysis.live.states import JobView, ranks_of
+from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import place_of
 from whyhang.knowledge.syntax import depends_on_the_rank
 from whyhang.model import Block, Fact, Stack
@@ -18,6 +19,8 @@ _HOLD_WHATEVER_THE_CAUSE = ("paired_wrongly", "end_the_others", "same_items")
 """The facts whose next steps do not depend on where it went wrong."""
 _GUESSES = ("inside_branches", "one_of_these")
 _SAY_THAT_NOTHING_SHOWS_WHY = ("compare_ways", "same_calls", "why_left", "why_finished", "one_order", "every_backward")
+_TAKE_THE_LOOP_TO_HAVE_ENDED = ("same_batches", "ddp_join", "why_left", "why_finished", "same_iterations")
+_GUESS_AT_A_WAY_OUT = ("later_break", "leave_together")
 _FROM_THE_OTHER_SIDE = {
     "added": "skipped",
     "skipped": "added",
@@ -115,7 +118,7 @@ def told_by_its_origin(parted: PartedSides, candidate: Candidate) -> Candidate:
     """Return the candidate with its origin for the place that went wrong, or else with what led up to its guard."""
     origin = parted.origin
     if origin is None:
-        candidate = _with_the_guard_seen(parted, candidate)
+        candidate = _with_the_way_out(parted, candidate) or _with_the_guard_seen(parted, candidate)
         return candidate._replace(facts=[*candidate.facts, *_background(parted)])
 
     seen = (fact for fact in candidate.facts if fact.kind not in _GUESSES)
@@ -128,6 +131,38 @@ def told_by_its_origin(parted: PartedSides, candidate: Candidate) -> Candidate:
     if origin.is_in_a_library:
         return candidate
     return candidate._replace(went_wrong_at=origin.line, branch=origin.effect.block)
+
+
+def _way_out(parted: PartedSides, leavers: Sequence[int]) -> Gate | None:
+    """Return the branch that jumps out of a loop, and that only the ranks which left took a new way, as they left."""
+    last_step = min((parted.job.ranks[rank].step or 0 for rank in leavers if rank in parted.job.ranks), default=0)
+    seen = []
+    for gate in parted.gates:
+        if not (gate.jumps and gate.block and gate.outcome):
+            continue
+        if set(gate.outcome.ranks) == set(leavers) and 0 < last_step <= gate.outcome.first.step:
+            seen.append((gate.outcome.first.order, gate.block, gate))
+    # Of branches within each other, the innermost has the jump. One that comes after it only passes that on.
+    for _, block, gate in sorted(seen, key=lambda found: found[0]):
+        if not any(other.at.file == gate.at.file and block.line < other.at.line <= block.end for *_, other in seen):
+            return gate
+    return None
+
+
+def _with_the_way_out(parted: PartedSides, candidate: Candidate) -> Candidate | None:
+    """Put the branch by which some ranks were seen to leave a loop before all that takes the loop to have ended."""
+    gate = _way_out(parted, candidate.suspects) if candidate.cause == "uneven_work" else None
+    if gate is None or gate.block is None:
+        return None
+    # A branch that does not break may only `continue`, so the loop can still have ended.
+    refuted = (*_GUESSES, *_GUESS_AT_A_WAY_OUT, *(_TAKE_THE_LOOP_TO_HAVE_ENDED if gate.block.breaks else ()))
+    summary, *rest = (fact for fact in candidate.facts if fact.kind not in refuted)
+    seen = _timed(Fact("seen_to_part", candidate.suspects, at=gate.at, block=gate.block), parted, gate.parted_at)
+    if package_of(gate.at.file):
+        facts = [summary, seen, seen._replace(kind="library_decides_alone"), *rest]
+        return candidate._replace(facts=facts, in_library=gate.at)
+    facts = [summary, seen, Fact("leave_together", block=gate.block), *rest]
+    return candidate._replace(facts=facts, went_wrong_at=gate.at, branch=gate.block)
 
 
 def _with_the_guard_seen(parted: PartedSides, candidate: Candidate) -> Candidate:
