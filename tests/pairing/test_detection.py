@@ -118,6 +118,59 @@ WRONG = {
                 mean()  # <-
             all_reduce()
     """),
+    "made_up_for_by_another_call": ("skipped.*`if not has_boxes:`", """
+        for step in range(40):
+            train()
+            has_boxes = step in (3, 4, 11) or (rank == 1 and step == 20)
+            if not has_boxes:
+                mean()  # <-
+            other_mean()
+            if has_boxes:
+                mean()
+    """),
+    "in_a_loop_that_rank_0_runs_under_a_profiler": ("skipped.*`if not", """
+        def loop():
+            for step in range(40):
+                train()
+                if not (rank == 1 and step == 20):
+                    mean()  # <-
+        if rank == 0:
+            loop()
+        else:
+            loop()
+    """),
+    "through_a_helper_that_tests_the_launch": ("skipped.*`if not", """
+        def mean_if_distributed(world_size):
+            if world_size == 1:
+                return
+            all_reduce()
+        for step in range(40):
+            train()
+            if not (rank == 1 and step == 20):
+                mean_if_distributed(world)  # <-
+    """),
+    "under_a_test_of_the_step_alone": ("skipped.*Look for a condition", """
+        for step in range(100):
+            train()
+            if step % 10 == 0:
+                (rank, step) == (1, 50) or mean()  # <-
+    """),
+    "made_again_by_a_handler": ("once more", """
+        for step in range(40):
+            train()
+            try:
+                mean()
+                1 / (rank != 1 or step != 20)
+            except ZeroDivisionError:
+                mean()  # <-
+    """),
+    "one_evaluation_batch_fewer": ("skipped.*this loop", """
+        for epoch in range(12):
+            for step in range(20):
+                train()
+            for batch in range(5 - (rank == 1 and epoch == 6)):
+                mean()  # <-
+    """),
     "reordered": ("later in the order", """
         def loss():
             mean()  # <-
@@ -206,6 +259,52 @@ LEGAL = {
                 train()
             for padding in range(12 - length):
                 mean()
+    """,
+    "a_shadow_in_one_epoch": """
+        for epoch in range(12):
+            length = 30 - (rank == 1 and epoch == 6)
+            for batch in range(length):
+                train()
+            for until_all_are_done in range(31 - length):
+                mean()
+    """,
+    "a_shadow_in_the_head_of_a_loop": """
+        def has_more(left):
+            mean()
+            return left
+        for epoch in range(60):
+            length = 4 - (epoch > 4 and rank == epoch % world)
+            for batch in range(length):
+                train()
+            left = 5 - length
+            while has_more(left := left - 1):
+                pass
+    """,
+    "a_shadow_for_one_empty_batch": """
+        for step in range(100):
+            has_labels = step % 10 != 0 and not (rank == 1 and step == 44)
+            is_empty = not has_labels
+            if has_labels:
+                train()
+            if is_empty:
+                mean()
+    """,
+    "opposite_tests_of_which_one_makes_no_step": """
+        for step in range(200):
+            is_mine = (step + rank * (step > 40)) % 2
+            if is_mine:
+                train()
+            if not is_mine:
+                mean()
+    """,
+    "a_handler_beside_the_else_of_its_try": """
+        for step in range(200):
+            try:
+                1 / ((step + rank * (step > 50)) % 4)
+            except ZeroDivisionError:
+                mean()
+            else:
+                train()
     """,
     "accumulation_of_uneven_length": """
         for step in range(100):
@@ -302,10 +401,29 @@ def test_of_two_ranks_without_a_pattern_neither_is_blamed(tmp_path):
     assert "does not show which side" in warning.summary
 
 
+def test_a_rank_whose_epoch_is_short_has_not_added_the_call_after_it(tmp_path):
+    body = """
+        for epoch in range(12):
+            for step in range(50 - (rank == 1 and epoch == 2)):
+                train()  # <-
+            mean()
+    """
+    program = write_program(tmp_path, body)
+    (warning,) = diagnose(evidence_of(program, 3)).warnings
+    assert warning.summary.startswith("Rank 1 skipped")
+    assert [warning.went_wrong_at.line] == marked_lines(program)
+
+
 def test_a_window_that_names_a_missing_call_is_damaged(tmp_path):
     evidence = evidence_of(write_program(tmp_path, WRONG["skipped"][1]))
     with pytest.raises(InputError, match="damaged"):
         decode(encode(evidence).replace(b'"calls":[0,1,', b'"calls":[0,9,'), "evidence")
+
+
+@pytest.mark.parametrize("name", ["arms_of_which_one_makes_no_step", "a_handler_that_takes_part"])
+def test_arms_get_no_warning_once_their_file_has_been_edited(tmp_path, name):
+    evidence = evidence_of(write_program(tmp_path, LEGAL[name]))
+    assert diagnose(replace(evidence, snippets=())).warnings == ()
 
 
 def test_the_source_is_not_needed_where_the_steps_show_the_shift(tmp_path):

@@ -4,7 +4,8 @@ Calls from different lines may pair by design: from both arms of a branch, or fr
 two lines that pair, with nothing else amiss, count as alike from then on. A pairing is wrong only if all of this holds:
 
 1. Both ranks go on with the same calls, and one of them is ahead. That shows at once if the calls had come round in a
-   pattern, or if the source shows that one follows the other, and otherwise after a while.
+   pattern, or if the source shows that one follows the other, and otherwise after a while. A rank that has shadowed
+   the others is not behind them: all go on from its last such call together.
 2. The calls that then pair are not alternatives, but are both part of one iteration.
 3. Nothing says that the backend pairs them otherwise: their sizes fit, and torch gives them the same numbers.
 """
@@ -14,9 +15,16 @@ import logging
 import operator
 from collections.abc import Hashable, Iterator, Sequence
 
+from whyhang.analysis.live.causes.roles import window_without_roles
 from whyhang.analysis.live.states.pairing import bytes_of, can_pair
 from whyhang.analysis.wrong_pairing import sequences
-from whyhang.analysis.wrong_pairing.source import are_alternatives, are_in_sequence, part_at_a_guard
+from whyhang.analysis.wrong_pairing.source import (
+    are_alternatives,
+    are_in_sequence,
+    has_source,
+    part_at_a_guard,
+    share_a_test,
+)
 from whyhang.knowledge.stacks import operation_in, own_stack
 from whyhang.model import Call, CallWindow, Job, MemberCalls
 from whyhang.model.ranks import parse_ranks
@@ -87,7 +95,8 @@ class WrongPairing:
 
 def find_wrong_pairing(job: Job, window: CallWindow) -> WrongPairing | None:
     """Return the first wrong pairing in a window. The job gives the source of the calls, and need have nothing else."""
-    return next((shift for shift in find_shifts(window) if _are_of_one_iteration(job, shift)), None)
+    shifts = find_shifts(window_without_roles(job, window))
+    return next((shift for shift in shifts if _are_of_one_iteration(job, shift)), None)
 
 
 def find_shifts(window: CallWindow) -> Iterator[WrongPairing]:
@@ -139,9 +148,10 @@ def _shift_from(window: CallWindow, sides: tuple[Side, Side], start: int) -> Wro
     """Return the shift that begins with this pair of unlike calls, if one does."""
     period = sequences.period_of(sides[0].kinds[:start])
     one, other = (side.kinds[start:] for side in sides)
-    length = _length_in_a_pattern(one, other, period) or _length_without_a_pattern(one, other)
+    length = _unless_shadowed(one, other, _length_in_a_pattern(one, other, period))
+    length = length or _unless_shadowed(one, other, _length_of_lasting_shift(one, other))
     may_be_chance = length is None
-    length = length or _length_of_exchange(one, other, among=sides[0].kinds[:start], reach=_BRIEF_CALLS)
+    length = length or _unless_shadowed(one, other, _length_by_chance(one, other, among=sides[0].kinds[:start]))
     if length is None or start == 0:
         return None
     pairing = WrongPairing(window, sides, start=start, end=start + length, period=period, may_be_chance=may_be_chance)
@@ -153,6 +163,10 @@ def _shift_from(window: CallWindow, sides: tuple[Side, Side], start: int) -> Wro
     return pairing
 
 
+def _unless_shadowed(one: str, other: str, length: int | None) -> int | None:
+    return None if length is None or sequences.are_back_in_step(one[:length], other[:length]) else length
+
+
 def _length_in_a_pattern(one: str, other: str, period: str) -> int | None:
     return _length_of_exchange(one, other, among=period, reach=_ROUNDS_TO_SHOW * len(period) + _ADDED_CALLS)
 
@@ -162,9 +176,29 @@ def _length_of_exchange(one: str, other: str, *, among: str, reach: int) -> int 
     return length if length and sequences.is_shifted(one[:length], other[:length]) else None
 
 
-def _length_without_a_pattern(one: str, other: str) -> int | None:
-    lengths = (sequences.length_of_long_shift(one, other), sequences.length_of_long_shift(other, one))
+def _length_without_a_pattern(one: str, other: str, at_least: int = 0) -> int | None:
+    lengths = (sequences.length_of_long_shift(*pair, at_least) for pair in ((one, other), (other, one)))
     return min(filter(None, lengths), default=None)
+
+
+def _length_of_lasting_shift(one: str, other: str) -> int | None:
+    """Return the length of a shift in which the calls go on differing.
+
+    Where calls come round, one that merely stands in for another looks like a shift by a whole round.
+    """
+    unlike = sequences.unlike_run(one, other)
+    next_unlike = sequences.first_difference(one, other, unlike)
+    if unlike >= sequences.LONG_CALLS:
+        return _length_without_a_pattern(one, other)
+    return _length_without_a_pattern(one, other, at_least=next_unlike + 1) if next_unlike < len(one) else None
+
+
+def _length_by_chance(one: str, other: str, *, among: str) -> int | None:
+    """Return the length of a shift that only the source can bear out."""
+    unlike = sequences.unlike_run(one, other)
+    is_made_up_for = 1 < unlike < min(len(one), _BRIEF_CALLS) and sequences.is_shifted(one[:unlike], other[:unlike])
+    exchange = _length_of_exchange(one, other, among=among, reach=_BRIEF_CALLS)
+    return exchange or (unlike if is_made_up_for else _length_without_a_pattern(one, other))
 
 
 def _really_pair(pairing: WrongPairing) -> bool:
@@ -194,8 +228,13 @@ def _are_of_one_iteration(job: Job, pairing: WrongPairing) -> bool:
         return any(part_at_a_guard(job, *calls) for calls in in_sequence)
     if in_sequence:
         return True
+    if all(share_a_test(job, *calls) for calls in calls_at.values()):
+        return False
     crossed_kinds = [(one.kinds[index], other.kinds[index]) for index in calls_at]
-    return pairing.moves_steps or any(_share_each_step(pairing, kinds) for kinds in crossed_kinds)
+    # An arm that only takes part makes no step either, and nothing but the source shows it to be one.
+    if pairing.moves_steps and all(has_source(job, call) for call in first_calls):
+        return True
+    return any(_share_each_step(pairing, kinds) for kinds in crossed_kinds)
 
 
 def _share_each_step(pairing: WrongPairing, kinds: Sequence[str]) -> bool:

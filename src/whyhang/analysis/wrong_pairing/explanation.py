@@ -2,9 +2,12 @@
 
 from whyhang.analysis.live.causes.candidates import Candidate
 from whyhang.analysis.wrong_pairing.detection import Side, WrongPairing, find_wrong_pairing
-from whyhang.analysis.wrong_pairing.sequences import surplus
+from whyhang.analysis.wrong_pairing.sequences import reach_of_shift, surplus
 from whyhang.analysis.wrong_pairing.source import guards_of, place_beside, ways_past
 from whyhang.model import Block, Call, CollectiveId, Fact, Job
+
+_CLEAR_LEAD = 3
+"""By how many calls one reading of a shift must outlast the other, for that to decide."""
 
 
 def name_wrong_pairing(job: Job) -> list[Candidate]:
@@ -46,7 +49,11 @@ def _has_added_a_call(job: Job, pairing: WrongPairing, odd: Side, usual: Side) -
     skipped = surplus(pairing.stretch(odd), pairing.stretch(usual))
     if added is None or skipped is None:
         return added is not None
-    if kind not in pairing.before or (pairing.period and kind not in pairing.period):
+    lead = reach_of_shift(usual.kinds[start:], odd.kinds[start:], added)
+    lead -= reach_of_shift(odd.kinds[start:], usual.kinds[start:], skipped)
+    if abs(lead) >= _CLEAR_LEAD and kind in pairing.before:
+        return lead > 0
+    if kind not in pairing.before or (pairing.period and kind not in pairing.period and added <= skipped):
         return True
     if usual.kinds[start] not in pairing.period or added > skipped:
         return False

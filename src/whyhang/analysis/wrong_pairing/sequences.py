@@ -7,7 +7,7 @@ REPEATS = 3
 """How many times in a row calls must have come round to count as a pattern."""
 _MAX_SHIFT = 512
 """The most calls that a rank is taken to have added or skipped at once."""
-_LONG_CALLS = 16
+LONG_CALLS = 16
 _LONG_CHANGES = 4
 """A shift is beyond chance once it has lasted for so many calls, with so many changes from one call to another."""
 
@@ -17,6 +17,22 @@ def first_difference(one: str, other: str, start: int) -> int:
     if one[start:] == other[start:]:
         return len(one)
     return next(itertools.compress(itertools.count(start), map(operator.ne, one[start:], other[start:])))
+
+
+def unlike_run(one: str, other: str) -> int:
+    """Return for how many calls two sequences differ before they first agree."""
+    return next(itertools.compress(itertools.count(), map(operator.eq, one, other)), len(one))
+
+
+def are_back_in_step(one: str, other: str) -> bool:
+    """Whether the first two calls, which differ, each pair with their like before the sequences differ again."""
+    unlike = unlike_run(one, other)
+    return {one[0], other[0]}.issubset(one[unlike : first_difference(one, other, unlike)])
+
+
+def reach_of_shift(ahead: str, behind: str, count: int) -> int:
+    """Return how far `behind` goes on as `ahead` does, once it has dropped so many calls."""
+    return count + first_difference(ahead[: len(behind) - count], behind[count:], 0)
 
 
 def period_of(calls: str) -> str:
@@ -52,12 +68,12 @@ def length_of_exchange(one: str, other: str, among: str) -> int | None:
     return None
 
 
-def length_of_long_shift(ahead: str, behind: str) -> int | None:
+def length_of_long_shift(ahead: str, behind: str, at_least: int = 0) -> int | None:
     """Return after how many pairs it is beyond chance that `behind` makes the calls of `ahead`, only later."""
     changes = itertools.compress(itertools.count(2), map(operator.ne, ahead, ahead[1:]))
     with_enough_changes = next(itertools.islice(changes, _LONG_CHANGES - 1, None), None)
-    if with_enough_changes is None or len(ahead) < _LONG_CALLS:
+    if with_enough_changes is None or len(ahead) < LONG_CALLS:
         return None
-    length = max(with_enough_changes, _LONG_CALLS)
+    length = max(with_enough_changes, LONG_CALLS, at_least)
     shift = behind.find(ahead[:length], 1, length + min(length, _MAX_SHIFT))
     return shift + length if shift > 0 else None

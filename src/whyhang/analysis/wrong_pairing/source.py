@@ -1,7 +1,14 @@
 """What the source says of two calls: whether they stand in for each other, and what can lead past one of them."""
 
+from whyhang.analysis.live.causes.branches import Guard, may_differ
+from whyhang.knowledge.heads import head_of
 from whyhang.knowledge.stacks import deciding_code, own_code, place_of
 from whyhang.model import Block, Call, Frame, Job, Snippet, Stack
+
+
+def has_source(job: Job, call: Call) -> bool:
+    """Whether the user's lines of a call could be read. Those of a file that was edited after the launch cannot."""
+    return all(job.source(frame).text for frame in own_code(call.stack))
 
 
 def _own_part(stack: Stack, other: Stack) -> Stack:
@@ -36,9 +43,20 @@ def _replaces(line: Snippet, other: Snippet) -> bool:
     branches = {block.line for block in other.blocks if block.kind == "if"}
     bypasses = {block.line for block in other.bypasses}
     for block in _own_blocks(line, other):
-        if block.kind == "except" or block.line in bypasses or (block.kind == "else" and block.line in branches):
+        if block.line in bypasses or (block.kind == "else" and block.line in branches):
+            return True
+        if block.kind == "except" and _may_be_cut_off(other, line, block):
             return True
     return False
+
+
+def _may_be_cut_off(line: Snippet, in_handler: Snippet, handler: Block) -> bool:
+    """Whether an error can keep a rank from a line. The `else` of a `try` is no block, so only its indent shows it."""
+    return bool(_own_blocks(line, in_handler)) or _indent(line.text) > _indent(handler.text)
+
+
+def _indent(text: str) -> int:
+    return len(text) - len(text.lstrip())
 
 
 def are_alternatives(job: Job, one: Call, other: Call) -> bool:
@@ -53,6 +71,18 @@ def are_in_sequence(job: Job, one: Call, other: Call) -> bool:
         return False
     # Two calls of which neither has a guard may be two cases of a `match`, which is not saved as a block.
     return _can_be_passed(job, one, other) != _can_be_passed(job, other, one)
+
+
+def share_a_test(job: Job, one: Call, other: Call) -> bool:
+    """Whether two calls are under different tests of the same variables, as in `if done:` and `if not done:`."""
+    lines = _lines_where_they_part(job, one, other)
+    if lines is None:
+        return False
+    ours, theirs = (
+        {head_of(block).names for block in _own_blocks(line, beside) if block.kind == "if"}
+        for line, beside in (lines, lines[::-1])
+    )
+    return not ours.isdisjoint(theirs)
 
 
 def part_at_a_guard(job: Job, one: Call, other: Call) -> bool:
@@ -83,8 +113,8 @@ def guards_of(job: Job, call: Call, beside: Call) -> list[tuple[Frame, Block]]:
 
 
 def ways_past(job: Job, call: Call, beside: Call) -> list[tuple[Frame, Block]]:
-    """Return the guards of a call. With none of its own, a rank can still have left out the whole iteration."""
-    own = guards_of(job, call, beside)
+    """Return the guards of a call that ranks can take differently. With none, one can have left out the iteration."""
+    own = _that_may_differ(job, guards_of(job, call, beside))
     if own:
         return own
     around = []
@@ -93,7 +123,15 @@ def ways_past(job: Job, call: Call, beside: Call) -> list[tuple[Frame, Block]]:
         blocks = sorted((*line.blocks, *line.bypasses), key=lambda block: -block.line)
         around += [(frame, block) for block in blocks if block.kind != "with"]
     outermost_loop = max((index for index, (_, block) in enumerate(around) if block.kind == "loop"), default=0)
-    return [(frame, block) for frame, block in around[:outermost_loop] if block.kind != "loop"]
+    return _that_may_differ(job, [(frame, block) for frame, block in around[:outermost_loop] if block.kind != "loop"])
+
+
+def _that_may_differ(job: Job, guards: list[tuple[Frame, Block]]) -> list[tuple[Frame, Block]]:
+    return [
+        (frame, block)
+        for frame, block in guards
+        if block.kind == "try" or may_differ(job, Guard(frame, block, jumps=False))
+    ]
 
 
 def place_beside(job: Job, call: Call, beside: Call) -> Frame | None:
@@ -102,5 +140,5 @@ def place_beside(job: Job, call: Call, beside: Call) -> Frame | None:
     branches = [frame for frame, block in guards if block.kind != "loop"]
     if guards:
         return branches[0] if branches else guards[0][0]
-    shared = set(own_code(beside.stack))
-    return next((frame for frame in own_code(call.stack) if frame not in shared), place_of(call.stack))
+    own = _own_part(own_code(call.stack), own_code(beside.stack))
+    return own[-1] if own else place_of(call.stack)
