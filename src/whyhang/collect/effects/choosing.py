@@ -1,16 +1,18 @@
 """Choosing the branches that may have parted the ranks, and the files through which their effects are followed."""
 
+import ast
 import collections
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from whyhang.collect.effects.classes import Classes, statements_in
+from whyhang.collect.effects.bindings import Function
+from whyhang.collect.effects.classes import Classes
 from whyhang.collect.effects.flows import Flow
 from whyhang.collect.effects.spreading import Flows
 from whyhang.collect.effects.statements import Condition, FileFlows, SeenLines
-from whyhang.collect.effects.variables import Definitions, Function
+from whyhang.collect.effects.variables import Definitions
 from whyhang.collect.scrubbing import scrub_snippet
 from whyhang.collect.source import read_snippet, read_tree
 from whyhang.knowledge.packages import package_of
@@ -158,8 +160,16 @@ def _defined_by_the_user(paths: frozenset[str]) -> Definitions:
 def _functions_in(path: str) -> frozenset[str]:
     """Return the names of a file's functions, without those that a list or a dictionary has too."""
     tree = read_tree(path)
-    names = (node.name for node in statements_in(tree) if isinstance(node, Function)) if tree else ()
+    names = (node.name for node in _statements_in(tree) if isinstance(node, Function)) if tree else ()
     return frozenset(name for name in names if not name.startswith("__") and not (package_of(path) and is_plain(name)))
+
+
+def _statements_in(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield the statements below a node. This is several times as fast as a walk through the expressions too."""
+    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for statement in getattr(node, field, ()):
+            yield statement
+            yield from _statements_in(statement)
 
 
 @functools.lru_cache(maxsize=64)

@@ -4,15 +4,14 @@ import ast
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from whyhang.collect.effects.bindings import Function, parameters_of
 from whyhang.collect.effects.flows import Context, Flow, FlowWriter, Tests
 from whyhang.collect.effects.lifetimes import Region, places_in
 from whyhang.collect.effects.variables import (
     Definitions,
-    Function,
     Scope,
     Value,
     Variable,
-    parameters_of,
     walk_in_scope,
 )
 from whyhang.knowledge.heads import describe_head
@@ -85,7 +84,8 @@ class FileFlows:
 
     def _statement(self, node: ast.stmt, context: Context) -> _Jumps:
         if isinstance(node, Function):
-            self._function(node, context.scope, context.scope.family)
+            has_its_own_self = any(parameter.arg == "self" for parameter in node.args.args)
+            self._function(node, context.scope, "" if has_its_own_self else context.scope.family)
         elif isinstance(node, ast.ClassDef):
             self._class(node, context)
         elif isinstance(node, ast.If):

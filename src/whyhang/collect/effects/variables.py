@@ -8,11 +8,10 @@ import ast
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from whyhang.collect.effects.bindings import Function
 from whyhang.collect.effects.classes import Classes
 from whyhang.knowledge.heads import function_called
 from whyhang.knowledge.plain_calls import is_plain, takes_a_name
-
-Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Variable(NamedTuple):
@@ -189,13 +188,6 @@ def name_passed_to(call: ast.Call) -> str | None:
         return None
     strings = (argument.value for argument in call.args[:2] if isinstance(argument, ast.Constant))
     return next((string for string in strings if isinstance(string, str)), None)
-
-
-def parameters_of(function: Function) -> list[str]:
-    """Return the names that a caller fills, in their order."""
-    arguments = function.args
-    names = [one.arg for one in (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs)]
-    return names[1:] if names[:1] in (["self"], ["cls"]) else names
 
 
 def walk_in_scope(root: ast.AST) -> Iterator[ast.AST]:
