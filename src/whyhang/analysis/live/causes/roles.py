@@ -7,7 +7,7 @@ calls together. So those frames are left out, and the ranks are compared from th
 import collections
 import functools
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -28,22 +28,54 @@ class Role(NamedTuple):
     """A line of that function."""
 
 
+class _Way(NamedTuple):
+    """One chain of calls to a loop, with the ranks that took it and what they called in the loop."""
+
+    callers: Stack
+    users: set[int]
+    calls: set[Call]
+    """Their stacks are paths that begin in the loop's function."""
+
+
 def find_roles(job: Job, calls_by_rank: Iterable[Iterable[Call]]) -> frozenset[Role]:
     """Return the roles that the ranks' calls show."""
-    users: dict[Frame, dict[Stack, set[int]]] = collections.defaultdict(dict)
+    roles: set[Role] = set()
+    for head, ways in _ways_to_loops(job, calls_by_rank).items():
+        for one, other in itertools.combinations(ways, 2):
+            if _stand_for_each_other(one, other, ways):
+                roles.update(_roles_on(job, (*one.callers, head), (*other.callers, head)))
+    return frozenset(roles)
+
+
+def _ways_to_loops(job: Job, calls_by_rank: Iterable[Iterable[Call]]) -> dict[Frame, list[_Way]]:
+    """Return the ways to each outermost loop, in the order of their lines."""
+    ways: dict[Frame, dict[Stack, _Way]] = collections.defaultdict(dict)
     loops_around = functools.cache(functools.partial(loops_of, job))
     for number, calls in enumerate(calls_by_rank):
         for call in calls:
             loops = loops_around(call.stack)
             if loops and not began_in_threading(call.stack):
-                users[loops[0].head].setdefault(loops[0].callers, set()).add(number)
+                callers = loops[0].callers
+                way = ways[loops[0].head].setdefault(callers, _Way(callers, set(), set()))
+                way.users.add(number)
+                way.calls.add(Call(call.op, call.shape, call.dtype, path_of(call.stack)[len(callers) :]))
+    return {head: sorted(some.values(), key=_lines_of) for head, some in ways.items()}
 
-    roles: set[Role] = set()
-    for head, by_callers in users.items():
-        for one, other in itertools.combinations(by_callers, 2):
-            if by_callers[one].isdisjoint(by_callers[other]):
-                roles.update(_roles_on(job, (*one, head), (*other, head)))
-    return frozenset(roles)
+
+def _lines_of(way: _Way) -> list[int]:
+    return [frame.line for frame in way.callers]
+
+
+def _stand_for_each_other(one: _Way, other: _Way, ways: Sequence[_Way]) -> bool:
+    """Whether different ranks took two ways to do the same thing.
+
+    Arms that give a helper different work, or that call it a different number of times, are where the ranks parted.
+    """
+    if not one.users.isdisjoint(other.users) or one.calls.isdisjoint(other.calls):
+        return False
+    ours = [way for way in ways if way.users & one.users and not way.users & other.users]
+    theirs = [way for way in ways if way.users & other.users and not way.users & one.users]
+    return len(ours) == len(theirs) and ours.index(one) == theirs.index(other)
 
 
 def _roles_on(job: Job, path: Stack, other: Stack) -> list[Role]:
