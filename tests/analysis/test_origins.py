@@ -260,6 +260,78 @@ def test_a_change_is_followed_from_a_base_class(tmp_path):
     finding_for(tmp_path, loop, definitions=NAMESAKES)
 
 
+def test_an_object_that_is_passed_under_its_own_name_keeps_its_class(tmp_path):
+    loop = """
+        bank.reset()
+        bank.add(odd(40))
+        if odd(10):
+            clear(meter)
+        if bank.is_full():
+            all_gather()  # <-
+    """
+    definitions = NAMESAKES + "    def clear(meter):\n        meter.reset()\n"
+    assert "first parted" not in finding_for(tmp_path, loop, definitions=definitions).summary
+
+
+# Each `clear()` resets the bank through a name that elsewhere stands for another class.
+UNDER_ANOTHER_NAME = {
+    "a parameter": """
+        def wipe(meter):
+            meter.reset()
+        def clear():
+            wipe(bank)
+    """,
+    "an attribute that a keyword fills": """
+        class Holder:
+            def __init__(self, meter):
+                self.meter = meter
+        holder = Holder(meter=bank)
+        def clear():
+            holder.meter.reset()
+    """,
+    "the variable of a comprehension": """
+        def clear():
+            [meter.reset() for meter in (bank,)]
+    """,
+    "the variable of a with": """
+        import contextlib
+        def clear():
+            with contextlib.nullcontext(bank) as meter:
+                meter.reset()
+    """,
+    "a property": """
+        class Holder:
+            @property
+            def meter(self):
+                return bank
+        def clear():
+            Holder().meter.reset()
+    """,
+    "the self of a patch": """
+        class Patcher:
+            def patch(self):
+                def wipe(self):
+                    self.count = 0
+                Store.wipe = wipe
+        Patcher().patch()
+        def clear():
+            bank.wipe()
+    """,
+}
+
+
+@pytest.mark.parametrize("name", UNDER_ANOTHER_NAME)
+def test_a_name_that_can_stand_for_two_classes_hides_no_origin(name, tmp_path):
+    loop = """
+        bank.add(step == 0)
+        if odd(10):
+            clear()  # <-
+        if step == 40 and not bank.is_full():
+            all_gather()
+    """
+    finding_for(tmp_path, loop, definitions=textwrap.dedent(NAMESAKES) + textwrap.dedent(UNDER_ANOTHER_NAME[name]))
+
+
 def test_an_object_that_one_rank_calls_is_followed(tmp_path):
     definitions = """
         class EarlyStopping:
@@ -299,17 +371,24 @@ def finding_of(source, folder, **settings):
 
 
 @pytest.mark.parametrize("jump", ["break", "return"])
-def test_the_advice_for_the_way_out_of_a_loop_comes_before_that_for_batches(jump, tmp_path):
+def test_the_advice_for_the_way_out_of_a_loop_replaces_that_for_batches(jump, tmp_path):
     finding = finding_of(EPOCH.format(jump=jump) + "train(60)\nbarrier()\n", tmp_path, records_branches=True)
     assert (finding.culprit_ranks, finding.went_wrong_at.line) == ((1,), 7)
-    assert "agree on `if loss_at(step) < 1:` at line 7" in finding.next_steps[0]
+    (advice,) = finding.next_steps
+    assert "agree on `if loss_at(step) < 1:` at line 7" in advice
 
 
-def test_a_librarys_way_out_of_its_loop_comes_first_too(tmp_path):
+def test_a_librarys_way_out_of_its_loop_comes_first(tmp_path):
     packages = {"/env/site-packages/trainer/loop.py": EPOCH.format(jump="break") + "    barrier()\n"}
     finding = finding_of("train(60)\n", tmp_path, records_branches=True, packages=packages)
-    (advice,) = finding.next_steps
-    assert advice.startswith("Each rank decides `if loss_at(step) < 1:` for itself")
+    assert finding.next_steps[0].startswith("Each rank decides `if loss_at(step) < 1:` for itself")
+
+
+def test_a_library_that_breaks_at_the_last_batch_leaves_the_advice_for_batches(tmp_path):
+    library = EPOCH.format(jump="break").replace("loss_at(step) < 1", "step + 1 == length") + "    barrier()\n"
+    packages = {"/env/site-packages/trainer/loop.py": library}
+    finding = finding_of("train(15 - (rank == 1))\n", tmp_path, records_branches=True, packages=packages)
+    assert "same number of batches" in " ".join(finding.next_steps)
 
 
 def test_a_way_out_that_no_rank_took_is_not_named(tmp_path):
@@ -317,6 +396,57 @@ def test_a_way_out_that_no_rank_took_is_not_named(tmp_path):
     finding = finding_of(source, tmp_path, records_branches=True)
     assert "same number of batches" in finding.next_steps[0]
     assert "loss_at" not in " ".join(finding.next_steps)
+
+
+# Rank 1 has one batch fewer, and takes each of these branches a new way at its last. None leaves the loop.
+AT_THE_LAST_BATCH = {
+    "continue": """
+        if step + 1 == length:
+            continue
+    """,
+    "a break that is tested and not taken": """
+        if step + 1 == length:
+            if loss_at(step) < 0:
+                break
+    """,
+    "half of a condition": """
+        if step + 1 == length and loss_at(step) < 0:
+            break
+    """,
+    "half of a condition on the line of its break": """
+        if step + 1 == length and loss_at(step) < 0: break
+    """,
+    "a return from a helper": """
+        report(step, length)
+    """,
+}
+SHORT_EPOCH = """\
+def loss_at(step):
+    return 1
+def report(step, length):
+    if step + 1 == length:
+        return
+def train(length):
+    for step in loader(length):
+        backward()
+        optimizer_step()
+{end}
+train(15 - (rank == 1))
+barrier()
+"""
+
+
+@pytest.mark.parametrize("name", AT_THE_LAST_BATCH)
+def test_a_new_way_at_the_last_batch_is_no_way_out(name, tmp_path):
+    end = textwrap.indent(textwrap.dedent(AT_THE_LAST_BATCH[name]), " " * 8)
+    finding = finding_of(SHORT_EPOCH.format(end=end), tmp_path, records_branches=True)
+    assert "same number of batches" in finding.next_steps[0]
+    assert finding.went_wrong_at.line == 7
+
+
+def test_of_branches_within_each_other_the_one_with_the_break_is_the_way_out(tmp_path):
+    source = EPOCH.format(jump="if step > 3 and length > 3:\n                break") + "train(60)\nbarrier()\n"
+    assert finding_of(source, tmp_path, records_branches=True).went_wrong_at.line == 8
 
 
 ENTERED_APART = """\
@@ -343,10 +473,47 @@ def test_the_arms_by_which_ranks_came_to_one_loop_are_not_where_they_parted(reco
     assert "if rank == 0" not in " ".join(finding.next_steps)
 
 
-def test_a_loop_that_one_rank_runs_once_more_is_still_put_on_its_test_of_the_rank(tmp_path):
-    source = "def run(call):\n    for step in range(9):\n        call()\n"
-    finding = finding_of(source + "if rank == 0:\n    run(all_gather)\nrun(backward)\n", tmp_path)
-    assert "`if rank == 0:`" in finding.next_steps[0]
+RUN = "def run(call, length=9):\n    for step in range(length):\n        call()\n"
+ARMS_AT_FAULT = {
+    "one rank runs the loop once more": """
+        if rank == 0:
+            run(all_gather)
+        run(backward)
+    """,
+    "each arm gives the loop other work": """
+        if rank == 0:
+            run(all_gather)
+        else:
+            run(backward)
+    """,
+    "one arm runs the loop twice": """
+        if rank == 0:
+            run(backward)
+            run(backward)
+        else:
+            run(backward)
+        barrier()
+    """,
+    "one arm makes a call after the loop": """
+        if rank == 0:
+            run(backward)
+            all_gather()
+        else:
+            run(backward)
+        barrier()
+    """,
+}
+
+
+@pytest.mark.parametrize("name", ARMS_AT_FAULT)
+def test_arms_that_do_not_do_the_same_are_still_where_ranks_parted(name, tmp_path):
+    finding = finding_of(RUN + textwrap.dedent(ARMS_AT_FAULT[name]), tmp_path)
+    assert "`if rank == 0:`" in " ".join(finding.next_steps)
+
+
+def test_arms_that_give_one_loop_different_lengths_are_told_by_that_loop(tmp_path):
+    finding = finding_of(RUN + "if rank == 1:\n    run(backward, 7)\nelse:\n    run(backward)\nbarrier()\n", tmp_path)
+    assert (finding.cause, finding.culprit_ranks, finding.went_wrong_at.line) == ("uneven_work", (1,), 2)
 
 
 def test_a_guard_that_all_ranks_took_alike_is_not_named(tmp_path):

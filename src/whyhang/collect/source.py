@@ -217,8 +217,17 @@ def _block(source: _File, kind: BlockKind, node: ast.stmt | ast.ExceptHandler) -
     block = Block(kind=kind, line=node.lineno, end=end, text=text, head=describe_head(node) if is_whole else None)
     if isinstance(node, ast.If | ast.While) and reads_a_clock(node.test, source.tree):
         block = replace(block, reads_a_clock=True)
+    if isinstance(node, ast.If):
+        block = replace(block, leaving_arm=_leaving_arm(node))
     head_end = _last_line_of_head(node)
     return replace(block, head_end=head_end) if head_end > node.lineno else block
+
+
+def _leaving_arm(branch: ast.If) -> tuple[int, int] | None:
+    for arm in (branch.body, branch.orelse):
+        if arm and isinstance(arm[-1], ast.Break | ast.Return) and arm[0].lineno > _last_line_of_head(branch):
+            return arm[0].lineno, arm[-1].end_lineno or arm[-1].lineno
+    return None
 
 
 def _text_of_head(source: _File, node: _BranchOrLoop) -> str:

@@ -92,6 +92,8 @@ class Block(Record, frozen=True):
     """The parsed `text` of a branch or a loop, if it was saved. Read it through `knowledge.heads.head_of`."""
     head_end: int | None = None
     """The last line of a head that the source wraps over several."""
+    leaving_arm: tuple[int, int] | None = None
+    """The first and last line of an arm that ends in `break` or `return`, unless it begins on a line of the head."""
 
 
 class Snippet(Record, frozen=True):

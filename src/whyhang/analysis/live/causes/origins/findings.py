@@ -1,16 +1,17 @@
 """Telling a mismatch by its origin: where it went wrong, what else could be it, and what to try."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from whyhang.analysis.live.causes.candidates import Candidate
-from whyhang.analysis.live.causes.origins.outcomes import SideRecords
+from whyhang.analysis.live.causes.origins.outcomes import SideRecords, head_lines
 from whyhang.analysis.live.causes.origins.search import Gate, Origin, find_origins, gates_between
 from whyhang.analysis.live.states import JobView, ranks_of
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import place_of
 from whyhang.knowledge.syntax import depends_on_the_rank
 from whyhang.model import Block, Fact, Stack
+from whyhang.model.firsts import First
 
 MAX_ORIGINS = 3
 """How many lines a finding offers."""
@@ -133,34 +134,34 @@ def told_by_its_origin(parted: PartedSides, candidate: Candidate) -> Candidate:
     return candidate._replace(went_wrong_at=origin.line, branch=origin.effect.block)
 
 
-def _way_out(parted: PartedSides, leavers: Sequence[int]) -> Gate | None:
-    """Return the branch that jumps out of a loop, and that only the ranks which left took a new way, as they left."""
+def _ways_out(parted: PartedSides, leavers: Sequence[int]) -> Iterator[tuple[Gate, First]]:
+    """Yield each `break` or `return` out of a loop that only the ranks which left it took, in their last step."""
     last_step = min((parted.job.ranks[rank].step or 0 for rank in leavers if rank in parted.job.ranks), default=0)
-    seen = []
     for gate in parted.gates:
-        if not (gate.jumps and gate.block and gate.outcome):
+        if not (gate.is_in_a_left_loop and gate.block and gate.block.leaving_arm):
             continue
-        if set(gate.outcome.ranks) == set(leavers) and 0 < last_step <= gate.outcome.first.step:
-            seen.append((gate.outcome.first.order, gate.block, gate))
-    # Of branches within each other, the innermost has the jump. One that comes after it only passes that on.
-    for _, block, gate in sorted(seen, key=lambda found: found[0]):
-        if not any(other.at.file == gate.at.file and block.line < other.at.line <= block.end for *_, other in seen):
-            return gate
-    return None
+        first_line, last_line = gate.block.leaving_arm
+        for outcome in parted.records.one_sided(gate.at.file, tests=head_lines(gate.block)):
+            is_theirs_alone = set(outcome.ranks) == set(leavers) and not outcome.followed_at
+            leaves = first_line <= outcome.first.to_line <= last_line
+            if is_theirs_alone and leaves and 0 < last_step <= outcome.first.step:
+                yield gate, outcome.first
 
 
 def _with_the_way_out(parted: PartedSides, candidate: Candidate) -> Candidate | None:
     """Put the branch by which some ranks were seen to leave a loop before all that takes the loop to have ended."""
-    gate = _way_out(parted, candidate.suspects) if candidate.cause == "uneven_work" else None
-    if gate is None or gate.block is None:
+    ways_out = list(_ways_out(parted, candidate.suspects)) if candidate.cause == "uneven_work" else []
+    if not ways_out:
         return None
-    # A branch that does not break may only `continue`, so the loop can still have ended.
-    refuted = (*_GUESSES, *_GUESS_AT_A_WAY_OUT, *(_TAKE_THE_LOOP_TO_HAVE_ENDED if gate.block.breaks else ()))
-    summary, *rest = (fact for fact in candidate.facts if fact.kind not in refuted)
-    seen = _timed(Fact("seen_to_part", candidate.suspects, at=gate.at, block=gate.block), parted, gate.parted_at)
+    gate, first = min(ways_out, key=lambda way: way[1].order)  # A later one only passes that decision on.
+    summary, *rest = (fact for fact in candidate.facts if fact.kind not in (*_GUESSES, *_GUESS_AT_A_WAY_OUT))
+    seen = Fact("seen_to_part", candidate.suspects, at=gate.at, block=gate.block)
+    seen = _timed(seen, parted, parted.records.moment(first))
     if package_of(gate.at.file):
+        # This may be how the library ends an epoch, and then the number of batches is all that the user can mend.
         facts = [summary, seen, seen._replace(kind="library_decides_alone"), *rest]
         return candidate._replace(facts=facts, in_library=gate.at)
+    rest = [fact for fact in rest if fact.kind not in _TAKE_THE_LOOP_TO_HAVE_ENDED]
     facts = [summary, seen, Fact("leave_together", block=gate.block), *rest]
     return candidate._replace(facts=facts, went_wrong_at=gate.at, branch=gate.block)
 

@@ -7,7 +7,6 @@ from whyhang.analysis.live.causes.branches import head_of, in_same_function
 from whyhang.analysis.live.causes.origins.outcomes import Outcome, SideRecords, head_lines, was_taken_alike
 from whyhang.knowledge.packages import package_of
 from whyhang.knowledge.stacks import deciding_code, name_of
-from whyhang.knowledge.syntax import breaks_at
 from whyhang.model import Block, Frame, Stack
 from whyhang.model.effects import STRENGTHS, Change, Effect, Strength
 
@@ -24,8 +23,8 @@ class Gate(NamedTuple):
     """The latest way of it that one side alone has taken, if there is one."""
     parted_at: int | None = None
     """The moment of that."""
-    jumps: bool = False
-    """Whether it can leave a loop that one side is still in."""
+    is_in_a_left_loop: bool = False
+    """Whether it is in a loop of its function that only one side is still in."""
 
 
 class Origin(NamedTuple):
@@ -85,19 +84,19 @@ def gates_between(records: SideRecords, stacks: Sequence[Sequence[Stack]], *, of
     frames = [list(dict.fromkeys(frame for stack in side for frame in deciding_code(stack))) for side in stacks]
     around = [{(frame.file, block) for frame in side for block in job.source(frame).blocks} for side in frames]
     blocks: dict[Frame, Block] = {}
-    ways_out: set[Frame] = set()
+    in_left_loops: set[Frame] = set()
     for frame in (*frames[0], *frames[1]):
         source = job.source(frame)
         own = [block for block in source.blocks if not all((frame.file, block) in side for side in around)]
-        has_left_a_loop = any(block.kind == "loop" for block in own)
-        later = (*source.later_breaks, *source.later_jumps) if has_left_a_loop else ()
-        if has_left_a_loop:
-            ways_out.update(head_of(block, frame) for block in (*later, *breaks_at(source)))
+        left_loops = [block for block in own if block.kind == "loop"]
+        later = (*source.later_breaks, *source.later_jumps) if left_loops else ()
         for block in (*own, *source.bypasses, *later):
             if block.kind in ("if", "else", "loop") and not was_taken_alike(job, frame.file, block):
                 blocks.setdefault(head_of(block, frame), block)
+            if any(loop.line < block.line <= loop.end for loop in left_loops):
+                in_left_loops.add(head_of(block, frame))
 
-    gates = [_gate(records, at, block)._replace(jumps=at in ways_out) for at, block in blocks.items()]
+    gates = [_gate(records, at, block)._replace(is_in_a_left_loop=at in in_left_loops) for at, block in blocks.items()]
     # The line of a call can hold a condition or a comprehension of its own.
     for frame in dict.fromkeys((*frames[0], *frames[1])):
         if frame not in blocks and (of_a_size or not all(frame in side for side in frames)):
