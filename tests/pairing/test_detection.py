@@ -306,6 +306,28 @@ LEGAL = {
             else:
                 train()
     """,
+    "a_handler_that_stands_in_for_a_helper": """
+        def train_unless(has_failed):
+            if not has_failed:
+                train()
+        for step in range(200):
+            has_failed = (step + rank * (step > 50)) % 4 == 0
+            try:
+                1 / (not has_failed)
+            except ZeroDivisionError:
+                mean()
+            train_unless(has_failed)
+    """,
+    "a_handler_that_repeats_a_line_in_place_of_the_else": """
+        for step in range(200):
+            try:
+                mean()
+                1 / ((step + rank * (step > 50)) % 4)
+            except ZeroDivisionError:
+                mean()
+            else:
+                train()
+    """,
     "accumulation_of_uneven_length": """
         for step in range(100):
             for micro_batch in range(own.randrange(1, 5)):

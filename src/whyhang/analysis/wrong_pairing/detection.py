@@ -22,6 +22,7 @@ from whyhang.analysis.wrong_pairing.source import (
     are_alternatives,
     are_in_sequence,
     has_source,
+    is_a_retry,
     part_at_a_guard,
     share_a_test,
 )
@@ -221,7 +222,9 @@ def _are_of_one_iteration(job: Job, pairing: WrongPairing) -> bool:
     one, other = pairing.sides
     calls_at = {index: (pairing.call(one, index), pairing.call(other, index)) for index in pairing.crossed}
     first_calls = pairing.call(one, pairing.start), pairing.call(other, pairing.start)
-    if any(are_alternatives(job, *calls) for calls in (first_calls, *calls_at.values())):
+    if are_alternatives(job, *first_calls) and not _begins_with_a_retry(job, pairing):
+        return False
+    if any(are_alternatives(job, *calls) for calls in calls_at.values()):
         return False
     in_sequence = [calls for calls in calls_at.values() if are_in_sequence(job, *calls)]
     if pairing.may_be_chance:
@@ -235,6 +238,15 @@ def _are_of_one_iteration(job: Job, pairing: WrongPairing) -> bool:
     if pairing.moves_steps and all(has_source(job, call) for call in first_calls):
         return True
     return any(_share_each_step(pairing, kinds) for kinds in crossed_kinds)
+
+
+def _begins_with_a_retry(job: Job, pairing: WrongPairing) -> bool:
+    start = pairing.start
+    for side, other in (pairing.sides, pairing.sides[::-1]):
+        call = pairing.call(side, start)
+        if is_a_retry(job, call, previous=pairing.call(side, start - 1), beside=pairing.call(other, start)):
+            return True
+    return False
 
 
 def _share_each_step(pairing: WrongPairing, kinds: Sequence[str]) -> bool:

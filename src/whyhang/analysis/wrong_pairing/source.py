@@ -1,7 +1,7 @@
 """What the source says of two calls: whether they stand in for each other, and what can lead past one of them."""
 
 from whyhang.analysis.live.causes.branches import Guard, may_differ
-from whyhang.knowledge.heads import head_of
+from whyhang.knowledge.heads import calls_in, head_of
 from whyhang.knowledge.stacks import deciding_code, own_code, place_of
 from whyhang.model import Block, Call, Frame, Job, Snippet, Stack
 
@@ -43,11 +43,24 @@ def _replaces(line: Snippet, other: Snippet) -> bool:
     branches = {block.line for block in other.blocks if block.kind == "if"}
     bypasses = {block.line for block in other.bypasses}
     for block in _own_blocks(line, other):
-        if block.line in bypasses or (block.kind == "else" and block.line in branches):
-            return True
-        if block.kind == "except" and _may_be_cut_off(other, line, block):
+        if block.kind == "except" or block.line in bypasses or (block.kind == "else" and block.line in branches):
             return True
     return False
+
+
+def is_a_retry(job: Job, call: Call, *, previous: Call, beside: Call) -> bool:
+    """Whether a handler repeats the call that its `try` has just made, and so does not stand in for the one beside."""
+    with_previous = _lines_where_they_part(job, call, previous)
+    with_beside = _lines_where_they_part(job, call, beside)
+    if with_previous is None or with_beside is None or with_previous[0] != with_beside[0]:
+        return False
+    line, tried = with_previous
+    handler = next((block for block in _own_blocks(line, tried) if block.kind == "except"), None)
+    if handler is None or calls_in(line.text) != calls_in(tried.text):
+        return False
+    was_tried = any(block.kind == "try" and block.line < handler.line <= block.end for block in tried.blocks)
+    other = with_beside[1]
+    return was_tried and not _may_be_cut_off(other, line, handler) and not guards_of(job, beside, call)
 
 
 def _may_be_cut_off(line: Snippet, in_handler: Snippet, handler: Block) -> bool:
