@@ -39,7 +39,8 @@ def box(tmp_path, request):
     if request.config.getoption("--record-corpus"):
         from corpus.recording import Recorder, folder_for
 
-        recorder = Recorder(made, keeps_healthy=request.path.parent.name in ("stragglers", "pairing"))
+        is_of_a_rest = request.node.name.startswith("test_attach_calls_it_healthy")
+        recorder = Recorder(made, keeps_healthy=is_of_a_rest or request.path.parent.name in ("stragglers", "pairing"))
     yield made
     made.close()
     if recorder:

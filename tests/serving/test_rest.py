@@ -7,9 +7,11 @@ import types
 import pytest
 
 from whyhang.collect.probe_files import Status
+from whyhang.diagnosing import diagnose
 from whyhang.model import Evidence, Process
 from whyhang.model.serving import Requests, Serving
 from whyhang.supervise import resting
+from whyhang.supervise.assessment import Assessment
 
 SERVER = Process(pid=os.getpid(), parent=3, serving=Serving("vllm", accepted=Requests(0)))
 WORKER = Process(pid=2, serving=Serving("vllm"))
@@ -23,14 +25,15 @@ def statuses(*with_requests):
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now, time=lambda: clock.now)
     monkeypatch.setattr(resting, "time", clock)
     return clock
 
 
 def rest_of(*processes):
     rest = resting.Rest()
-    rest.note_capture(Evidence("run", processes), statuses())
+    capture = Evidence("run", processes)
+    rest.note_capture(Assessment(capture, diagnose(capture), capture), statuses())
     return rest
 
 

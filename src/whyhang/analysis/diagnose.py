@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from whyhang.analysis import picture
 from whyhang.analysis.blame import blame, warn
 from whyhang.analysis.live.causes.naming import name_waits, with_worker
+from whyhang.analysis.live.causes.resting_servers import notes_on_a_rest
 from whyhang.analysis.live.causes.roles import evidence_without_roles
 from whyhang.analysis.live.graph import Graph, Node
 from whyhang.analysis.live.states import JobView
@@ -45,7 +46,7 @@ def conclude(evidence: Evidence) -> Conclusion:
         warnings=warn(job, name_wrong_pairing(job)),
     )
     if judgement.verdict == "healthy":
-        return conclusion._replace(notes=_notes_on_a_healthy_job(job))
+        return conclusion._replace(notes=[*_notes_on_a_healthy_job(job), *notes_on_a_rest(graph)])
 
     judgement, graph = _past_roles(evidence, judgement, graph)
     if judgement.post_mortem:
@@ -57,7 +58,7 @@ def conclude(evidence: Evidence) -> Conclusion:
         state_groups=state_groups,
         notes=_notes_beside_findings(job, world_count),
     )
-    if not judgement.is_of_a_stall:
+    if not judgement.is_of_a_stall or (graph.servers and graph.servers.timed_out_at_rest):
         return conclusion
     quiet_for_s = evidence.stall.quiet_for_s if evidence.stall else None
     return conclusion._replace(quiet_for_s=quiet_for_s, idle_for_s=judgement.idle_for_s)

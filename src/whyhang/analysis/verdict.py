@@ -150,6 +150,8 @@ def _weigh_the_stall(graph: Graph, stall: Stall, idle_s: float | None) -> Judgem
         return Judgement("healthy", "notebook_awaits_a_cell")
     if has_no_request(graph):
         return Judgement("healthy", "engine_has_no_request")
+    if graph.servers and graph.servers.timed_out_at_rest:
+        return Judgement("hung", "server_timed_out_at_rest")
     if graph.servers and graph.servers.rest:
         return Judgement("healthy", "server_has_no_request")
     if graph.servers and graph.servers.keep_up(within_s=stall.quiet_for_s):
@@ -160,6 +162,8 @@ def _weigh_the_stall(graph: Graph, stall: Stall, idle_s: float | None) -> Judgem
         return Judgement("hung", doubt_ended_by)
     if has_run_out_of_time(stall):
         return Judgement("hung", "quiet_beyond_the_limit")
+    if graph.servers and graph.servers.fail_for_a_dead_rank and stall.quiet_for_s >= stall.patience_s:
+        return Judgement("hung", "server_needs_a_dead_rank")
     if not job.evidence_source.launched and (_all_advance(graph) or all_iterate(job.evidence.paces)):
         return Judgement("healthy", "every_rank_advances")
 

@@ -292,6 +292,7 @@ def _open_files(pid: int, files: Mapping[int, str], sockets: Mapping[str, Socket
                     role=socket.role,
                     unanswered_s=socket.unanswered_s,
                     quiet_s=socket.quiet_s,
+                    port=socket.port,
                 )
             )
     return tuple(found)

@@ -54,6 +54,7 @@ class Socket(NamedTuple):
     role: Literal["listens", "accepted"] | None = None
     unanswered_s: float | None = None
     quiet_s: float | None = None
+    port: int | None = None
 
 
 class _TcpEnd(NamedTuple):
@@ -114,10 +115,11 @@ def _tcp_sockets() -> dict[str, Socket]:
         if peer == _NOT_ACCEPTED:
             peer = listeners.get(_port(end.remote))
         one = Socket(peer=peer, address=end.remote, moved=end.moved)
+        port = int(_port(end.local))
         if _port(end.remote) == "0":
-            one = one._replace(role="listens")
+            one = one._replace(role="listens", port=port)
         elif _port(end.local) in listeners:
-            one = one._replace(role="accepted", unanswered_s=end.unanswered_s, quiet_s=end.quiet_s)
+            one = one._replace(role="accepted", unanswered_s=end.unanswered_s, quiet_s=end.quiet_s, port=port)
         found[end.name] = one
     return found
 

@@ -97,6 +97,7 @@ def _read_file(path: str) -> _File | None:
 def forget_files() -> None:
     """Drop the syntax trees, which for an engine's long files take 100 MB. What was read from them stays."""
     _read_file.cache_clear()
+    _functions_by_name.cache_clear()
 
 
 def read_tree(path: str) -> ast.Module | None:
@@ -196,7 +197,9 @@ def _enclosing_block(source: _File, level: _Level) -> Block | None:
     if isinstance(node, ast.If):
         return _block(source, "if" if level.body is node.body else "else", node)
     if isinstance(node, _Loop):
-        return replace(_block(source, "loop", node), idles=_only_polls(node), handler_line=retrying_handler(node))
+        loop = _block(source, "loop", node)
+        trains = _trains(node, source.tree)
+        return replace(loop, idles=_only_polls(node), trains=trains, handler_line=retrying_handler(node))
     if isinstance(node, _With):
         return _block(source, "with", node)
     if isinstance(node, ast.Try) and level.body is node.body and node.handlers:
@@ -254,6 +257,32 @@ def _only_polls(loop: _Loop) -> bool:
         return False
     functions = [function_called(node) for node in ast.walk(loop) if isinstance(node, ast.Call)]
     return "sleep" in functions and all(is_part_of_polling(function) for function in functions)
+
+
+def _trains(loop: _Loop, module: ast.Module) -> bool:
+    """Whether a loop calls `backward`, itself or through the functions and methods of its file."""
+    functions = _functions_by_name(module)
+    called = _names_called_in(loop)
+    unread = list(called)
+    while unread:
+        for function in functions.get(unread.pop(), ()):
+            new = _names_called_in(function) - called
+            called |= new
+            unread.extend(new)
+    return "backward" in called
+
+
+@functools.lru_cache(maxsize=8)
+def _functions_by_name(module: ast.Module) -> dict[str, list[ast.AST]]:
+    functions: dict[str, list[ast.AST]] = {}
+    for node in ast.walk(module):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            functions.setdefault(node.name, []).append(node)
+    return functions
+
+
+def _names_called_in(code: ast.AST) -> set[str]:
+    return {function_called(node) for node in ast.walk(code) if isinstance(node, ast.Call)}
 
 
 def _jumping_branches(source: _File, nodes: Iterable[ast.AST], in_inner_loop: bool = False) -> list[Block]:

@@ -18,6 +18,9 @@ OPERATIONS = (
 A name comes before those that it contains. `barrier` is first because NCCL's is titled "all_reduce_barrier".
 """
 
+RECEIVING = frozenset({"broadcast", "scatter", "recv"})
+"""The operations in which a rank may only wait to be sent something."""
+
 _BY_BARE_NAME = {operation.replace("_", ""): operation for operation in OPERATIONS}
 
 

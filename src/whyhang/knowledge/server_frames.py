@@ -35,6 +35,11 @@ def runs_a_server(stack: Stack) -> bool:
     return any(has(stack, file, function) for file, function in _SERVING_FUNCTIONS)
 
 
+def serves_only_metrics(thread: Thread) -> bool:
+    """Whether a thread is the one that `start_http_server` of prometheus_client 0.27 starts."""
+    return has(thread.origin, "prometheus_client/exposition.py")
+
+
 def is_rpc_transport(thread: Thread) -> bool:
     """Whether a thread is the native one that every worker of torch's RPC has."""
     return thread.name == RPC_TRANSPORT

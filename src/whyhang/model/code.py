@@ -84,6 +84,8 @@ class Block(Record, frozen=True):
     """Whether a bypass leaves its loop, rather than one iteration of it."""
     idles: bool = False
     """Whether a loop does nothing but check, log and sleep."""
+    trains: bool = False
+    """Whether a loop calls `backward`, itself or through a function of its file."""
     handler_line: int | None = None
     """The line of an `except` in a loop, after which the loop goes round again."""
     reads_a_clock: bool = False

@@ -202,6 +202,8 @@ class OpenFile(Record, frozen=True):
     """The time since an accepted socket last received data, if it has sent none since."""
     quiet_s: float | None = None
     """The time since an accepted socket last sent or received data."""
+    port: int | None = None
+    """The TCP port on which a socket listens, or was accepted."""
 
 
 class Exit(Record, frozen=True):

@@ -113,6 +113,12 @@ def reached_its_time_out(stall: Evidence, later: Evidence) -> bool:
     return any(_times_out_within(process, since_s) for process in stall.processes)
 
 
+def timed_out_before(capture: Evidence, now: float) -> bool:
+    """Whether an operation of a capture has timed out by `now`, which is by `time.time`, if it went on until then."""
+    since_s = now - (capture.taken_at or now)
+    return any(_times_out_within(process, since_s) for process in capture.processes)
+
+
 def timed_out_on_a_gpu(stall: Evidence, now: float) -> bool:
     """Whether an operation of a process that uses a GPU has timed out by `now`, which is by `time.time`."""
     since_s = now - (stall.taken_at or now)

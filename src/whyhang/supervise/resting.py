@@ -8,6 +8,8 @@ from whyhang.collect.probe_files import Status
 from whyhang.collect.sockets import read_sockets
 from whyhang.knowledge.programs import is_a_helper
 from whyhang.model import Evidence
+from whyhang.supervise.assessment import Assessment
+from whyhang.supervise.time_out_tracker import TEARDOWN_S
 
 _SHORTEST_PAUSE_S = 2.0
 _SHARE_OF_THE_REST = 1 / 2
@@ -31,16 +33,38 @@ class Rest:
         self._server_pids: list[int] = []
         self._traffic: dict[str, int] = {}
         self._with_requests: set[int] = set()
+        self._last: Assessment | None = None
+        """The last capture of a rest in which ranks waited for a request, in an operation that can time out."""
+        self._ended_at: float | None = None
+        """The wall time at which that rest was seen to have ended."""
 
     @property
     def goes_on(self) -> bool:
         return self._began_at is not None
 
     def end(self) -> None:
+        if self.goes_on:
+            self._ended_at = time.time()
         self._began_at = None
 
-    def note_capture(self, capture: Evidence, statuses: Mapping[int, Status]) -> None:
+    def that_timed_out(self, final_capture: Evidence) -> Assessment | None:
+        """Return the last capture of the rest, if the job has ended because that outlasted an operation's time-out."""
+        from whyhang.supervise.endings import ended_in_a_time_out, timed_out_before
+
+        if self._last is None:
+            return None
+        if self._ended_at is None:
+            return self._last if ended_in_a_time_out(self._last.own, final_capture) else None
+        has_got_over_it = (final_capture.taken_at or 0) - self._ended_at > TEARDOWN_S
+        return self._last if timed_out_before(self._last.own, self._ended_at) and not has_got_over_it else None
+
+    def note_capture(self, assessment: Assessment, statuses: Mapping[int, Status]) -> None:
         """Take note of a capture that has found the job at rest."""
+        capture = assessment.own
+        has_an_engine = any(process.serving for process in capture.processes)
+        has_waiters = any(process.pending for process in capture.processes)
+        self._last = assessment if has_waiters and not has_an_engine else None
+        self._ended_at = None
         self._captured_at = time.monotonic()
         self._begin(statuses)
         self._server_pids = [one.pid for one in capture.processes if one.pid and one.serving and one.serving.accepted]

@@ -7,7 +7,7 @@ from whyhang.supervise.assessment import Assessment
 
 logger = logging.getLogger(__name__)
 
-_TEARDOWN_S = 90.0
+TEARDOWN_S = 90.0
 """How long a teardown may take. NCCL's watchdog may wait a minute for the ranks' dumps before it ends the process."""
 
 
@@ -26,7 +26,7 @@ class TimeOutTracker:
 
     def is_in_teardown(self, now: float) -> bool:
         """Whether progress is still no recovery. A job that outlasts its teardown has recovered."""
-        return self._aborted_at is not None and now - self._aborted_at <= _TEARDOWN_S
+        return self._aborted_at is not None and now - self._aborted_at <= TEARDOWN_S
 
     def note_capture(self, previous: Assessment, capture: Evidence) -> None:
         """Keep the previous assessment if a time-out has passed since."""
@@ -43,6 +43,6 @@ class TimeOutTracker:
         from whyhang.supervise.endings import timed_out_on_a_gpu
 
         if self._aborted_at is None and timed_out_on_a_gpu(latest.own, wall_time):
-            logger.debug("Progress after a time-out on a GPU counts only if the job lives for %g s", _TEARDOWN_S)
+            logger.debug("Progress after a time-out on a GPU counts only if the job lives for %g s", TEARDOWN_S)
             self._aborted_at = now
             self.last_in_time = self.last_in_time or latest

@@ -111,7 +111,7 @@ class Watch:
         if now - self._swept_at > _SWEEP_S:
             self._swept_at = now
             self._sweep()
-        advanced = self._has_advanced(doubt=self.latest is not None)
+        advanced = self._has_advanced(doubt=self.latest is not None or self._rest.goes_on)
         self._ranks.from_probes(self.progress.statuses, now)
         self.pacer.tick(self.progress.statuses, advanced)
         if self._time_outs.is_aborted:
@@ -178,10 +178,11 @@ class Watch:
         monitor = self._open_monitor()
         final_capture = self._final_capture()
         self._ranks.from_capture(final_capture)
+        long_rest = self._rest.that_timed_out(final_capture)
         return last_assessment(
             final_capture,
             ending,
-            stall=ended_stall or self._time_outs.last_in_time or self.latest,
+            stall=ended_stall or long_rest or self._time_outs.last_in_time or self.latest,
             intact=monitor.intact,
             hung=self.hung,
             exchange=self._exchange,
@@ -312,7 +313,8 @@ class Watch:
 
         if diagnosis.verdict == "healthy":  # The next request, or the next cell, starts a stall of its own.
             retraction = retraction or self._retract()
-            self._rest.note_capture(sample, self.progress.statuses)
+            self._rest.note_capture(assessment, self.progress.statuses)
+            self._share_a_rest(assessment)
             self._go_on_resting()
             return retraction
         self._rest.end()
@@ -333,6 +335,14 @@ class Watch:
         if retraction:
             return retraction
         return self._notice_of(assessment, stall) if is_sure else None
+
+    def _share_a_rest(self, assessment: Assessment) -> None:
+        """Show the other nodes a server at rest. Their ranks wait for ours, and they cannot tell why by themselves."""
+        if self._exchange.spans_nodes:
+            self._exchange.listen()
+            self._exchange.join_store(assessment.own)
+            self._exchange.publish(assessment.own)
+            self._exchange.announce(assessment.evidence, assessment.diagnosis)
 
     def _go_on_resting(self) -> None:
         self._quiet_since = time.monotonic()

@@ -2,7 +2,35 @@
 
 from whyhang.knowledge.words import Words
 
+_OUTLAST_A_REST = (
+    "Give `init_process_group` or `new_group` a `timeout` that is longer than any rest, or have the server's rank send "
+    "an empty message now and then."
+)
+
 WORDS = {
+    "rest_has_a_time_out": Words(
+        summary=(
+            'The server has no request. {{ everyone | with_verb("waits", "wait") | capfirst }} for the next in '
+            "{{ names[0] }}{% if at %} at {{ at }}{% endif %}, which fails "
+            "{% if number %}after {{ number | duration }} without one"
+            "{% else %}if none comes within its time-out (by default 10 min on NCCL, and 30 min on gloo){% endif %}. "
+            + _OUTLAST_A_REST
+        )
+    ),
+    "timed_out_at_rest": Words(
+        summary=(
+            "The server had no request when it was last seen. {{ everyone | capfirst }} waited for the next in "
+            "{{ names[0] }}, until that timed out{% if number %} after {{ number | duration }}{% endif %}."
+        ),
+        next_steps=[_OUTLAST_A_REST],
+    ),
+    "may_await_a_request": Words(
+        summary=(
+            'The server has no request, and {{ everyone | with_verb("waits", "wait") }} in {{ names[0] }}. That may be '
+            "for the next one."
+        ),
+        next_steps=["Send it a short request. If that is answered, it is not stuck."],
+    ),
     "other_clients": Words(
         evidence=(
             '{{ everyone | with_verb("waits", "wait") | capfirst }} for {{ who.awaits }}'

@@ -18,6 +18,7 @@ from whyhang.analysis.live.causes.keys import all_wait_for_keys, explain_keys
 from whyhang.analysis.live.causes.library_forks import with_the_fork
 from whyhang.analysis.live.causes.oddities import with_oddities
 from whyhang.analysis.live.causes.rendezvous import with_launcher_variables
+from whyhang.analysis.live.causes.resting_servers import explain_rest
 from whyhang.analysis.live.causes.rules import with_the_origin
 from whyhang.analysis.live.causes.servers import explain_servers, is_served, with_other_clients
 from whyhang.analysis.live.causes.side_groups import explain_side_group, is_about_a_side_group, with_side_waiters
@@ -102,6 +103,9 @@ def name_waits(graph: Graph, works_within_s: float | None) -> list[Candidate]:
         return [_no_answer("blurred")]
     if job.elsewhere:
         return [_no_answer(job.elsewhere)]
+
+    if of_a_server := explain_rest(graph):
+        return [of_a_server]
 
     ranked = sorted(_without_victims(graph), key=_weakness)
     if not ranked:

@@ -3,9 +3,10 @@
 import functools
 
 from whyhang.analysis.live.graph.nodes import Node
+from whyhang.analysis.live.graph.resting import is_at_a_request
 from whyhang.analysis.live.graph.surroundings import Surroundings
 from whyhang.knowledge.stacks import own_code
-from whyhang.model import Kind, Process
+from whyhang.model import Kind, Process, WaitFlag
 
 
 class Issuers:
@@ -24,7 +25,8 @@ class Issuers:
             return self._unseen[rank]
         trainer = self.trainer(process)
         counterpart = self._counterpart(like, trainer) if like else None
-        return counterpart or self._by_history(process, group, trainer)
+        issuer = counterpart or self._by_history(process, group, trainer)
+        return self._handler_beside(issuer) or issuer
 
     def trainer(self, process: Process) -> Node:
         """Return the node of the thread that trains, or else of the whole process."""
@@ -33,6 +35,14 @@ class Issuers:
             if node.thread is trainer:
                 return node
         return self._around.process_node(process)
+
+    def _handler_beside(self, issuer: Node) -> Node | None:
+        """Return what is at a request, if `issuer` only runs its server. One that queues for a lock comes last."""
+        if not issuer.has(WaitFlag.LISTENS) and issuer.kind is not Kind.EVENT_LOOP:
+            return None
+        parts = (*self._around.threads(issuer.process), *self._around.tasks(issuer.process))
+        handlers = [node for node in parts if node.frame and is_at_a_request(node)]
+        return min(handlers, key=lambda handler: handler.kind is Kind.LOCK, default=None)
 
     def _counterpart(self, like: Node, trainer: Node) -> Node | None:
         """Return the one thread beside `trainer` that was started on the same function as the side thread `like`."""

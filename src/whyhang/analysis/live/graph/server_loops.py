@@ -1,6 +1,14 @@
 """Which threads are the loops of servers, in which they wait for the next request."""
 
+from whyhang.analysis.live.graph.connections import (
+    clients_of,
+    has_peers,
+    leads_to_a_peer,
+    listeners_of,
+    listeners_watched_by,
+)
 from whyhang.analysis.live.graph.nodes import Node
+from whyhang.analysis.live.graph.resting import trains
 from whyhang.analysis.live.graph.surroundings import Surroundings
 from whyhang.analysis.live.states.routine import loops_without_end
 from whyhang.knowledge import waits
@@ -27,7 +35,7 @@ def is_a_servers_loop(around: Surroundings, node: Node) -> bool:
         return node.is_in_its_wait
     if node.kind not in (Kind.SOCKET, Kind.PIPE):
         return False
-    if not (node.has(WaitFlag.LISTENS) or _listeners_watched_by(node)):
+    if not (node.has(WaitFlag.LISTENS) or listeners_watched_by(node)):
         return False
     if runs_a_server(library_part(node.stack)):
         return True
@@ -42,27 +50,19 @@ def _is_a_serving_event_loop(around: Surroundings, loop: Node, process: Process)
     if runs_a_server(library_part(loop.stack)):
         # Until it listens it is starting. The sockets of another network namespace are not seen.
         sees_sockets = any(file.name.startswith("socket:") for file in process.files)
-        return bool(_listeners_watched_by(loop)) or not (sees_sockets or tasks)
-    if process.rank is not None or process.communicates or has_loaded_ray(process):
-        return False
-    if not tasks and any(file.address and not file.role for file in process.files):
+        return bool(listeners_watched_by(loop)) or not (sees_sockets or tasks)
+    if has_loaded_ray(process) or (has_peers(process) and (trains(process) or not loop.is_main_thread)):
+        return False  # It may be a logger's.
+    outgoing = [file for file in process.files if file.address and not file.role]
+    if not tasks and not all(leads_to_a_peer(around, process, file) for file in outgoing):
         return False  # An unseen task may wait for another server.
-    return bool(_listeners_watched_by(loop)) or (has_grpc_threads(process) and bool(_listeners_of(process)))
+    return bool(listeners_watched_by(loop)) or (has_grpc_threads(process) and bool(listeners_of(process)))
 
 
 def tasks_of(around: Surroundings, loop: Node) -> list[Node]:
     """Return the tasks of the event loop that a thread runs."""
     ident = loop.thread.ident if loop.thread else None
     return [task for task in around.tasks(loop.process) if task.thread and task.thread.loop == ident]
-
-
-def _listeners_of(process: Process | None) -> set[str]:
-    return {file.name for file in (process.files if process else ()) if file.role == "listens"}
-
-
-def _listeners_watched_by(node: Node) -> set[str]:
-    call = node.thread.syscall if node.thread else None
-    return _listeners_of(node.process).intersection(call.files if call else ())
 
 
 def manages_workers(around: Surroundings, node: Node) -> bool:
@@ -75,7 +75,7 @@ def is_another_programs_rest(around: Surroundings, node: Node) -> bool:
     process = node.process
     if process is None or process.python or node.thread is None or node.kind is Kind.RUNNING:
         return False
-    return bool(_listeners_of(process) or around.children(node))
+    return bool(listeners_of(process) or around.children(node))
 
 
 def reads_from_its_client(node: Node) -> bool:
@@ -97,17 +97,4 @@ def may_hide_a_request(around: Surroundings, loop: Node) -> bool:
         return False
     if any(task.wait.type is waits.SERVER_END for task in tasks_of(around, loop)):
         return False
-    return any((file.unanswered_s or 0) >= _UNANSWERED_S for file in process.files)
-
-
-def longest_wait_s(process: Process, handlers: int) -> float | None:
-    """Return the longest that a client of so many handlers can have waited. None if one of them has no connection.
-
-    With gRPC one connection carries many requests, so any traffic has to count for all.
-    """
-    quiet_s = sorted(file.quiet_s for file in process.files if file.quiet_s is not None)
-    if has_grpc_threads(process):
-        return min(quiet_s, default=None)
-    if len(quiet_s) < handlers:
-        return None
-    return max(quiet_s[handlers - 1], *(file.unanswered_s or 0 for file in process.files))
+    return any((file.unanswered_s or 0) >= _UNANSWERED_S for file in clients_of(around, process))
