@@ -149,6 +149,14 @@ WRONG = {
             if not (rank == 1 and step == 20):
                 mean_if_distributed(world)  # <-
     """),
+    "beside_a_call_that_tests_the_launch": ("skipped.*`if not", """
+        world_size = world
+        for step in range(40):
+            if world_size > 1:
+                train()
+            if not (rank == 1 and step == 20):
+                mean()  # <-
+    """),
     "under_a_test_of_the_step_alone": ("skipped.*Look for a condition", """
         for step in range(100):
             train()
@@ -170,6 +178,7 @@ WRONG = {
                 train()
             for batch in range(5 - (rank == 1 and epoch == 6)):
                 mean()  # <-
+            other_mean()
     """),
     "reordered": ("later in the order", """
         def loss():
@@ -259,6 +268,25 @@ LEGAL = {
                 train()
             for padding in range(12 - length):
                 mean()
+    """,
+    "a_shadow_for_shards_that_are_short_by_chance": """
+        for epoch in range(120):
+            other_mean()
+            length = 4 - ((shared if epoch < 40 else own).random() < 0.2)
+            for batch in range(length):
+                train()
+            for padding in range(4 - length):
+                mean()
+    """,
+    "a_shadow_that_a_helper_makes_room_for": """
+        def train_unless(is_empty):
+            if not is_empty:
+                train()
+        for step in range(120):
+            is_empty = (step + rank * (step > 40)) % 4 == 0
+            if is_empty:
+                mean()
+            train_unless(is_empty)
     """,
     "a_shadow_in_one_epoch": """
         for epoch in range(12):

@@ -21,6 +21,7 @@ from whyhang.analysis.wrong_pairing import sequences
 from whyhang.analysis.wrong_pairing.source import (
     are_alternatives,
     are_in_sequence,
+    can_both_be_passed,
     has_source,
     is_a_retry,
     part_at_a_guard,
@@ -84,6 +85,13 @@ class WrongPairing:
             if pair[0] != pair[1] and known.issuperset(pair):
                 first_at.setdefault(pair, index)
         return list(first_at.values())
+
+    @property
+    def displaces_others(self) -> bool:
+        """Whether one of the first two calls goes on to pair with a third. Two that stand in for each other do not."""
+        one, other = (side.kinds[self.start :] for side in self.sides)
+        first = {one[0], other[0]}
+        return any((ours in first) != (theirs in first) for ours, theirs in set(zip(one, other, strict=True)))
 
     @property
     def moves_steps(self) -> bool:
@@ -232,6 +240,9 @@ def _are_of_one_iteration(job: Job, pairing: WrongPairing) -> bool:
     if in_sequence:
         return True
     if all(share_a_test(job, *calls) for calls in calls_at.values()):
+        return False
+    # Where each call has a condition, one may stand in for the other whenever that is left out.
+    if not pairing.displaces_others and all(can_both_be_passed(job, *calls) for calls in calls_at.values()):
         return False
     crossed_kinds = [(one.kinds[index], other.kinds[index]) for index in calls_at]
     # An arm that only takes part makes no step either, and nothing but the source shows it to be one.

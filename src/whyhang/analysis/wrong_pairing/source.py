@@ -86,6 +86,11 @@ def are_in_sequence(job: Job, one: Call, other: Call) -> bool:
     return _can_be_passed(job, one, other) != _can_be_passed(job, other, one)
 
 
+def can_both_be_passed(job: Job, one: Call, other: Call) -> bool:
+    """Whether each of two calls has a branch or a loop of its own, that ranks can take differently."""
+    return all(_that_may_differ(job, guards_of(job, *calls)) for calls in ((one, other), (other, one)))
+
+
 def share_a_test(job: Job, one: Call, other: Call) -> bool:
     """Whether two calls are under different tests of the same variables, as in `if done:` and `if not done:`."""
     lines = _lines_where_they_part(job, one, other)
