@@ -38,6 +38,10 @@ _MAX_CHAIN = 4
 _TRACEBACK_LINE = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.M)
 _ROUTINE = 20
 """An error that one instruction has raised this often is only counted."""
+_ROUTINE_MESSAGE_S = 0.1
+"""How often the message of such an error is read again."""
+_BREAKS_FOR_GOOD = re.compile(r"gloo|NCCL|CUDA error")
+"""After one of these, the same call fails with other words, such as gloo's "pair closure" after a time-out."""
 _MAX_SITES = 1000
 _by_site: Dict[Any, Json] = {}
 """The record of the error that each instruction last raised or passed on."""
@@ -74,8 +78,9 @@ def record_errors(
     same = known is not None and known["id"] == id(error) and bool(lately)
     entry = known or {"type": key[0], "count": 0, "fate": None}
     is_news = entry["fate"] != fate and not (same and fate == "caught")
-    if is_news:
-        entry.update(fate=fate, message=_message_of(error), stack=stack, explicit=_is_explicit(error))
+    if is_news or (entry["fate"] == fate and _is_outdated(entry, error)):
+        entry.update(fate=fate, stack=stack, explicit=_is_explicit(error))
+        _note_message(error, entry)
         entry["by_signal"] = from_a_signal_handler(error, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
         entry["from_a_worker"] = bool(workers_stack)
     if not same:
@@ -141,12 +146,27 @@ def _is_explicit(error: BaseException) -> bool:
     return entry is not None and entry.tb_frame.f_code.co_code[entry.tb_lasti] == _RAISE
 
 
-def _message_of(error: BaseException) -> str:
-    """Programs load credentials into their environment after they start, where the supervisor cannot see them."""
+def _text_of(error: BaseException) -> str:
     try:
-        message = str(error)[:4000]
+        return str(error)[:4000]
     except Exception:
         return ""
+
+
+def _is_outdated(entry: Json, error: BaseException) -> bool:
+    """Whether an error has another message than its record, and is no mere aftermath of the one recorded."""
+    if entry.get("progress") == STATE.steps + STATE.backwards and _BREAKS_FOR_GOOD.search(entry["message"]):
+        return False
+    return bool(hash(_text_of(error)) != entry["text_hash"])
+
+
+def _note_message(error: BaseException, entry: Json) -> None:
+    text = _text_of(error)
+    entry.update(message=_without_secrets(text), text_hash=hash(text))
+
+
+def _without_secrets(message: str) -> str:
+    """Programs load credentials into their environment after they start, where the supervisor cannot see them."""
     for name, value in os.environ.copy().items():
         if len(value) >= 6 and value in message and _SECRET_NAME.search(name):
             message = message.replace(value, "<hidden>")
@@ -235,6 +255,7 @@ def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
                 entry["time"] = time.time()
                 entry["step"] = STATE.steps
                 STATE.unsaved = True
+                _refresh_routine_message(error, entry)
             return
         if entry is not None and entry["site"] == site:
             entry["id"] = None  # This is a new occurrence, though in a tight loop it has the id of the last.
@@ -245,6 +266,15 @@ def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
             if len(_by_site) > _MAX_SITES:
                 _by_site.clear()
             _by_site[site] = entry
+
+
+def _refresh_routine_message(error: BaseException, entry: Json) -> None:
+    """Reading a message costs many times what counting an error does."""
+    if entry["time"] - entry.get("read_at", 0) < _ROUTINE_MESSAGE_S:
+        return
+    entry["read_at"] = entry["time"]
+    if entry["fate"] == "caught" and _is_outdated(entry, error):
+        _note_message(error, entry)
 
 
 @harmless
