@@ -5,16 +5,19 @@ Only the processes are made up. What a stall's captures hold is a function of th
 
 import dataclasses
 import json
+import os
 import signal
 import types
 from collections.abc import Callable
 
 import pytest
 from cluster.made_up import waiting
+from corpus.saved import evidence_of
 from msgspec.structs import replace
 
+from whyhang.collect.probe_files import ProbeFolder, Status
 from whyhang.model import Activity, Evidence, Frame, Machine, Process, Syscall
-from whyhang.supervise import stall_monitor, stop_decision, supervisor, watch
+from whyhang.supervise import resting, stall_monitor, stop_decision, supervisor, watch
 from whyhang.supervise.notifying import Notifier
 from whyhang.supervise.outputs import ReportFiles
 from whyhang.supervise.signals import ReceivedSignal
@@ -121,7 +124,7 @@ class Outcome:
 def run(monkeypatch, tmp_path, capfd):
     def run(job, on_hang, patience_s=PATIENCE_S):
         clock = types.SimpleNamespace(monotonic=lambda: START + job.now, time=lambda: START + job.now)
-        for module in (supervisor, watch, stall_monitor, stop_decision):
+        for module in (supervisor, watch, resting, stall_monitor, stop_decision):
             monkeypatch.setattr(module, "time", clock)
         sampler = types.SimpleNamespace(
             sample=job.sample,
@@ -185,6 +188,46 @@ def test_a_job_that_resumes_has_its_report_retracted_and_is_not_stopped(run):
     assert (outcome.status, outcome.report["verdict"], job.stopped_at_s) == (0, "healthy", [])
     assert "Without a proof, it is stopped after 10 min" in outcome.stderr
     assert outcome.stderr.index("HUNG") < outcome.stderr.index("The report of a hang is retracted")
+
+
+def starting(now):
+    """Rank 1 computes."""
+    waiter, late = blocked_read(now)
+    thread = replace(late.threads[0], syscall=None, activity=Activity(1.0, cpu=1.0, computed_ago_s=0))
+    return [waiter, replace(late, threads=(thread,))]
+
+
+def idle_server(now):
+    return list(evidence_of("vllm/server-idle").processes)
+
+
+@pytest.mark.parametrize(
+    ("counts", "rests", "patience_s"),
+    [
+        pytest.param({"steps": 1, "only_serves": True}, False, 600, id="an engine's step"),
+        pytest.param({}, True, 600, id="a server's rest"),
+        pytest.param({"steps": 1}, False, 1000, id="a trainer's step"),
+        pytest.param({"steps": 1}, True, 1000, id="a rest after training"),
+    ],
+)
+def test_a_long_start_lengthens_the_patience_unless_it_is_a_servers(run, monkeypatch, counts, rests, patience_s):
+    started_at_s = 200
+    hangs_at_s = 210 if rests else started_at_s
+
+    def processes_at(now):
+        if now < started_at_s:
+            return starting(now)
+        return idle_server(now) if now < hangs_at_s else blocked_read(now - hangs_at_s)
+
+    def status(*_):
+        iterations = (job.now >= started_at_s) + (job.now >= hangs_at_s)
+        return replace(Status(0, 0, iterations, 0), **counts) if iterations else None
+
+    job = Job(processes_at, ends_at_s=1500)
+    monkeypatch.setattr(ProbeFolder, "pids", lambda self, kind: [os.getpid()] if kind == "status" else [])
+    monkeypatch.setattr(ProbeFolder, "status", status)
+    outcome = run(job, "stop", patience_s=None)
+    assert job.stopped_at_s == [pytest.approx(hangs_at_s + patience_s, abs=20)], outcome.stderr
 
 
 @pytest.mark.parametrize("processes_at", [mismatch, blocked_read])

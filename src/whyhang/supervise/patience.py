@@ -13,6 +13,7 @@ _TIMES_THE_LONGEST_STALL = 5
 _EARLIEST_CAPTURE_S = 2.0
 _RECENT_STALLS = 8
 """How many of the latest times between two steps tell what is usual for the job."""
+_NO_STALLS = (0.0, 0.0)
 _TIMES_THE_USUAL_STALL = 1.5
 """When the first capture is taken, as a multiple of the second longest of those."""
 
@@ -38,7 +39,7 @@ class Patience:
         self._given_s = given_s
         self.max_quiet_s = max_quiet_s
         self._longest_s = 0.0
-        self._recent_s: collections.deque[float] = collections.deque([0.0, 0.0], maxlen=_RECENT_STALLS)
+        self._recent_s: collections.deque[float] = collections.deque(_NO_STALLS, maxlen=_RECENT_STALLS)
 
     def change_to(self, given_s: float | None) -> None:
         """Go on with another patience, or with the default."""
@@ -48,6 +49,11 @@ class Patience:
         """Take note of the length of a stall that has ended."""
         self._longest_s = max(self._longest_s, quiet_s)
         self._recent_s.append(quiet_s)
+
+    def forget(self) -> None:
+        """Go on as if the job had never stalled."""
+        self._longest_s = 0.0
+        self._recent_s = collections.deque(_NO_STALLS, maxlen=_RECENT_STALLS)
 
     @property
     def before_reporting_s(self) -> float:

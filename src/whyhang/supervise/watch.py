@@ -83,6 +83,7 @@ class Watch:
         self._capture_due_at = self._quiet_since + patience.first_capture_s
         self._monitor: StallMonitor | None = None
         self._rest = Rest()
+        self._has_served = False
         self._has_memory_to_free = False
         self._recoveries: list[Recovery] = []
         self.latest: Assessment | None = None
@@ -213,6 +214,8 @@ class Watch:
             logger.debug("Progress after %.1f s; on another node: %s", self.quiet_for_s, by_another_node)
         self.advanced_at = time.monotonic()
         self._patience.learn(self.advanced_at - self._quiet_since)
+        if any(status.only_serves and status.steps for status in self.progress.statuses.values()):
+            self._note_serving()
         retraction = self._retract()
         self.latest = None
         self._time_outs = TimeOutTracker()
@@ -314,6 +317,7 @@ class Watch:
         if diagnosis.verdict == "healthy":  # The next request, or the next cell, starts a stall of its own.
             retraction = retraction or self._retract()
             self._rest.note_capture(assessment, self.progress.statuses)
+            self._note_serving()
             self._share_a_rest(assessment)
             self._go_on_resting()
             return retraction
@@ -335,6 +339,15 @@ class Watch:
         if retraction:
             return retraction
         return self._notice_of(assessment, stall) if is_sure else None
+
+    def _note_serving(self) -> None:
+        """Forget the stalls of a server's start, which say nothing of its requests. A trainer's may come again."""
+        if self._has_served:
+            return
+        self._has_served = True
+        others = [status for status in self.progress.statuses.values() if not status.only_serves]
+        if not any(status.steps or status.backwards for status in others):
+            self._patience.forget()
 
     def _share_a_rest(self, assessment: Assessment) -> None:
         """Show the other nodes a server at rest. Their ranks wait for ours, and they cannot tell why by themselves."""
