@@ -32,6 +32,7 @@ JOBS = {
     "sizes": "http 2 send-wrong_size",
     "queue": "http 2 rank1-takes_from_a_queue",
     "reduces": "http 2 rank1-reduces_alone",
+    "layer": "http 2 rank1-breaks_a_layer",
     "stopped": "http 2 rank1-stopped",
     "dies": "http 2 rank1-dies",
     "fails": "http 2 rank0-raises",

@@ -45,6 +45,14 @@ def reduces_alone(logits):
     torch.distributed.all_reduce(logits.max(), group=get_tp_group().cpu_group)
 
 
+def breaks_a_layer(logits):
+    def check(module, inputs):
+        if type(module).__name__ == "LlamaMLP":
+            raise ValueError("the activations are out of range")
+
+    torch.nn.modules.module.register_module_forward_pre_hook(check)
+
+
 def dies(logits):
     os.kill(os.getpid(), signal.SIGKILL)
 

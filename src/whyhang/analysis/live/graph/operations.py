@@ -13,6 +13,7 @@ from whyhang.analysis.live.graph.surroundings import Surroundings
 from whyhang.analysis.live.states import JobView
 from whyhang.analysis.live.states.pairing import signature
 from whyhang.analysis.live.states.time_outs import short_time_out_s
+from whyhang.knowledge.library_collectives import library_operation_in
 from whyhang.knowledge.stacks import in_backward, own_code
 from whyhang.model import Kind, Position
 from whyhang.model.process import SETTLED_S
@@ -109,6 +110,8 @@ def _may_be_in(job: JobView, waiter: Node, operation: Operation) -> bool:
     if op == GPU_WAIT:
         record = job.frontier.records(operation.group).get(waiter.rank)
         return record is None or record.issued >= (operation.seq or 0)
+    if library_operation_in(waiter.position.call.stack) and not library_operation_in(recorded.stack):
+        return False  # A library's own call pairs with none of torch's.
     if op == BACKWARD and (recorded.in_backward or in_backward(recorded.stack)):
         return True
     return op in (recorded.op, HANDLE_WAIT)
