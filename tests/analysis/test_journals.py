@@ -37,7 +37,7 @@ def sizes_in(memory, came_at=0.0):
 
 def write(writer, sizes):
     for size in sizes:
-        writer.add("0", ("all_reduce", (size,), "float32", STACK))
+        writer.add(writer.series("0"), ("all_reduce", (size,), "float32"), None, stack=STACK)
 
 
 def test_the_last_calls_are_kept_under_their_numbers(memory):
@@ -48,7 +48,7 @@ def test_the_last_calls_are_kept_under_their_numbers(memory):
 def test_a_withdrawn_call_gives_way_to_the_next(memory):
     writer = journal.Journal()
     write(writer, [1, 2])
-    writer.withdraw("0")
+    writer.series("0").withdraw()
     assert sizes_in(memory) == [1, 2]
     write(writer, [3])
     assert sizes_in(memory) == [1, 3]

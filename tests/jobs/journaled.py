@@ -1,4 +1,7 @@
-"""A healthy job that makes collectives in every way, and saves each rank's journal. Usage: journaled.py BACKEND"""
+"""A healthy job that makes collectives in every way, and saves each rank's journal.
+
+Usage: journaled.py BACKEND ddp|plain
+"""
 
 import os
 import sys
@@ -11,7 +14,7 @@ from torch import nn
 STEPS = 4
 PART_BYTES = int(os.environ["JOURNAL_BYTES"])
 
-backend = sys.argv[1]
+backend, kind = sys.argv[1:]
 rank = int(os.environ["RANK"])
 device = torch.device("cpu" if backend == "gloo" else f"cuda:{rank}")
 if device.type == "cuda":
@@ -20,7 +23,7 @@ dist.init_process_group(backend)
 
 layers = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(3))).to(device)
 layers.register_buffer("scale", torch.ones(2, device=device))
-model = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.001)
+model = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.001) if kind == "ddp" else layers
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
 

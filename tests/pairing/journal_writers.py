@@ -50,8 +50,9 @@ class Rank:
             for _ in range(steps):
                 STATE.steps = self.steps
                 for group in groups:
-                    for call in calls:
-                        self.journal.add(group, call)
+                    series = self.journal.series(group)
+                    for op, shape, dtype, stack in calls:
+                        self.journal.add(series, (op, shape, dtype), None, stack=stack)
                 self.steps += 1
 
 

@@ -144,39 +144,82 @@ def test_errors_that_a_worker_survives_are_recorded(box, environment):
     assert worker.step == 1
 
 
-@pytest.mark.parametrize("is_a_step", [False, True])
-def test_a_rank_that_spins_in_a_librarys_collective_waits(box, is_a_step):
-    source = f"""
-        import queue
-        dist.init_process_group("gloo")
-        shm = _CPUSHMDistributed(dist.group.WORLD)
+TWO_WORKERS = """
+    import queue
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    shm = _CPUSHMDistributed(dist.group.WORLD)
+    shm.all_reduce(torch.ones(3))
 
-        class Model(Worker):
-            def execute_model(self, scheduler_output=None):
-                for layer in range(5):
-                    if layer == 4 and dist.get_rank() == 1:
-                        queue.Queue().get()
-                    shm.is_alone = layer == 4
-                    shm.all_reduce(torch.ones(3))
+    class Model(Worker):
+        def execute_model(self, scheduler_output):
+            self.forward(scheduler_output.trouble)
 
-        if {is_a_step}:
-            WorkerProc(Model())._execute_worker_rpc(("execute_model", [SimpleNamespace(total_num_scheduled_tokens=1)]))
-        Model().execute_model()
-    """
-    run = start(box, source, options=("--on-hang", "stop", "--patience", "5"), ranks=2)
+        def forward(self, trouble):
+            for layer in range(5):
+                if layer == 4 and rank == 1 and trouble:
+                    trouble()
+                shm.is_alone = layer == 4 and bool(trouble)
+                shm.all_reduce(torch.ones(3))
+
+    worker = WorkerProc(Model())
+
+    def step(trouble=None):
+        worker._execute_worker_rpc(("execute_model", [SimpleNamespace(total_num_scheduled_tokens=1, trouble=trouble)]))
+"""
+IMPATIENT = ("--on-hang", "stop", "--patience", "5")
+
+
+def test_a_rank_that_spins_in_a_librarys_collective_during_a_step_waits(box):
+    run = start(box, TWO_WORKERS + "    step()\n    step(queue.Queue().get)", options=IMPATIENT, ranks=2)
     assert run.status == 124
     assert (run.finding["culprit_ranks"], run.finding["waiting_ranks"]) == ([1], [0])
+    assert "Rank 0 waits in all_reduce" in " ".join(run.stderr.split())
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_between_steps_a_librarys_collectives_are_recorded_and_counted_alike(box, is_replaced):
+    source = f"""
+    if rank == 0 and {is_replaced}:  # Then this rank's hook cannot come off.
+        inner = _CPUSHMDistributed.all_reduce
+        _CPUSHMDistributed.all_reduce = lambda *args: inner(*args)
+    step()
+    print("hooked in a step:", hasattr(_CPUSHMDistributed.gather, "__wrapped__"))
+    worker._execute_worker_rpc(("forward", [queue.Queue().get]))
+    """
+    run = start(box, TWO_WORKERS + source, options=IMPATIENT, ranks=2)
+    assert run.status == 124
+    assert "hooked in a step: False" in run.stdout
+    assert (run.finding["culprit_ranks"], run.finding["waiting_ranks"]) == ([1], [0])
     histories = {process.rank: process.history for process in evidence_in(box).processes}
-    assert [histories[rank].group("tp:0").issued for rank in (0, 1)] == [5, 4]
+    assert [histories[rank].group("tp:0").issued for rank in (0, 1)] == [6, 5]
     (pending,) = histories[0].pending
-    assert (pending.group, pending.seq, pending.call.op, pending.call.shape) == ("tp:0", 5, "all_reduce", (3,))
+    assert (pending.group, pending.seq, pending.call.op, pending.call.shape) == ("tp:0", 6, "all_reduce", (3,))
     assert pending.call.stack[-1].file.endswith("job.py")
-    earlier = histories[1].call_at(histories[1].group("tp:0"), 4)
-    assert (earlier.op, earlier.shape, bool(earlier.stack)) == (
-        "all_reduce",
-        None if is_a_step else (3,),
-        not is_a_step,
-    )
+    earlier = histories[1].call_at(histories[1].group("tp:0"), 5)
+    assert (earlier.op, earlier.shape, bool(earlier.stack)) == ("all_reduce", (3,), True)
+
+
+def test_a_method_that_the_job_replaces_during_a_step_is_left_to_it_and_not_counted(box):
+    source = """
+        class Tools(Worker):
+            def execute_model(self, scheduler_output):
+                _CPUSHMDistributed.all_reduce = lambda *args: print("the job's own")
+
+            def reduce(self):
+                shm.all_reduce(torch.ones(1))
+
+        join_alone()
+        shm = _CPUSHMDistributed(dist.group.WORLD)
+        worker = WorkerProc(Tools())
+        worker._execute_worker_rpc(("reduce", ()))
+        worker._execute_worker_rpc(("execute_model", [SimpleNamespace(total_num_scheduled_tokens=1)]))
+        worker._execute_worker_rpc(("reduce", ()))
+        time.sleep(600)
+    """
+    run = start(box, source, options=IMPATIENT)
+    assert (run.status, run.stdout) == (124, "the job's own\n")
+    assert serving_process(box).history.group("tp:0").issued is None
 
 
 def test_a_librarys_collective_compiles_into_one_graph(box):

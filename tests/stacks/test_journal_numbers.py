@@ -37,10 +37,10 @@ def collectives_in(part):
     return entries
 
 
-def journals_of(box, python, backend):
+def journals_of(box, python, backend, kind):
     machine = MACHINE if backend != "gloo" else ()
     meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    job = [python, "-m", "torch.distributed.run", "--nproc-per-node", 2, *meeting, SCRIPT, backend]
+    job = [python, "-m", "torch.distributed.run", "--nproc-per-node", 2, *meeting, SCRIPT, backend, kind]
     run = box.start(*machine, WHYHANG, "run", "--", *job, env={"JOURNAL_BYTES": str(PART_BYTES)})
     assert (run.status, run.report["verdict"]) == (0, "healthy"), run.stderr
     assert not [gap for gap in run.report["gaps"] if "journal" in str(gap)]
@@ -51,32 +51,37 @@ def marked(journal):
     return [entry for entry in journal if entry.line in marked_lines(SCRIPT)]
 
 
-def check_steps_and_sites(journal):
+def check_steps(journal):
     assert [(entry.step, entry.op, entry.shape) for entry in marked(journal)] == [
         (step + 1, "broadcast", [7]) for step in range(STEPS)
     ]
-    (backward,) = marked_lines(SCRIPT, ".backward()")
-    assert {(entry.op, entry.line) for entry in journal if entry.shape == GRADIENTS} == {("all_reduce", backward)}
 
 
 @pytest.mark.parametrize("environment", ["cuda-2.14", "cuda-2.16"])
-def test_on_nccl_every_collective_is_journaled_once(box, environment):
-    compiled, eager = journals_of(box, python_of(environment), "nccl")
+def test_on_nccl_every_collective_of_a_group_without_ddp_is_journaled_once(box, environment):
+    compiled, eager = journals_of(box, python_of(environment), "nccl", "plain")
     assert [(entry.seq, entry.op) for entry in compiled] == [(entry.seq, entry.op) for entry in eager]
     for journal in (compiled, eager):
-        check_steps_and_sites(journal)
+        check_steps(journal)
         assert [entry.torch_seq for entry in journal] == list(range(1, len(journal) + 1))
-        last_step = [entry.op for entry in journal if entry.step == STEPS - 1]
-        buffers_buckets_and_total = ["broadcast", *["all_reduce"] * 3]
-        assert last_step == ["broadcast", *buffers_buckets_and_total]
+        assert [entry.op for entry in journal if entry.step == STEPS - 1] == ["broadcast", "all_reduce"]
         assert [entry.op for entry in journal[-2:]] == ["all_gather", "barrier"]
 
 
-@pytest.mark.parametrize("environment", [None, "torch-2.7", "torch-2.14", "cuda-2.16"])
-def test_on_gloo_torchs_own_count_shows_which_calls_pair(box, environment):
-    compiled, eager = journals_of(box, python_of(environment) if environment else PYTHON, "gloo")
-    check_steps_and_sites(compiled)
-    check_steps_and_sites(eager)
+@pytest.mark.parametrize(
+    ("environment", "backend"),
+    [
+        *[(environment, "gloo") for environment in (None, "torch-2.7", "torch-2.14", "cuda-2.16")],
+        *[(environment, "nccl") for environment in ("cuda-2.14", "cuda-2.15", "cuda-2.16")],
+    ],
+)
+def test_under_ddp_torchs_own_count_shows_which_calls_pair(box, environment, backend):
+    compiled, eager = journals_of(box, python_of(environment) if environment else PYTHON, backend, "ddp")
+    (backward,) = marked_lines(SCRIPT, ".backward()")
+    for journal in (compiled, eager):
+        check_steps(journal)
+        reductions = [(entry.op, entry.line) for entry in journal if entry.shape == GRADIENTS]
+        assert reductions == [("all_reduce", backward)] * STEPS
     assert [entry.seq for entry in marked(compiled)] != [entry.seq for entry in marked(eager)]
     numbers = [entry.torch_seq for entry in marked(compiled)]
     assert numbers == [entry.torch_seq for entry in marked(eager)]

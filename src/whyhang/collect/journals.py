@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 PARTS_NEEDED = (
     "record collectives",
-    "journal reductions",
+    "record reductions",
     "record models",
     "record broadcasts",
     "journal native calls",

@@ -3,12 +3,11 @@
 from types import CodeType, FrameType
 from typing import Dict, List, Optional, Tuple
 
-from .state import MAX_FRAMES, Place, frames_from, place_of
+from .state import Place, frames_from, place_of
 
 Stack = Tuple[Place, ...]
 
 _MAX_KEPT = 2000
-_DEPTHS = range(MAX_FRAMES)
 _known: Dict[int, Tuple[Stack, List[CodeType]]] = {}
 """Each stack that was seen, and its code objects, which are kept so that no others get their `id`s."""
 
@@ -19,15 +18,11 @@ def stack_from(innermost: Optional[FrameType]) -> Stack:
     Line numbers are dear, so a stack is known again by a hash of its code objects and its offsets. To compare those too
     would cost a cache miss each, against a chance of about one in 10**12 that two of the stacks kept have one hash.
     """
+    key = 0
     frame = innermost
-    parts = []
-    for _ in _DEPTHS:
-        if frame is None:
-            break
-        parts.append(id(frame.f_code))
-        parts.append(frame.f_lasti)
+    while frame is not None:
+        key = hash((key, id(frame.f_code), frame.f_lasti))
         frame = frame.f_back
-    key = hash(tuple(parts))
     known = _known.get(key)
     if known is None:
         if len(_known) > _MAX_KEPT:

@@ -3,7 +3,7 @@
 from typing import Any, Dict, List, Optional
 
 from .patching import Function, harmless, replace
-from .recorder import sequence_numbers
+from .recorder import RECORDER, sequence_numbers
 from .state import STATE
 
 _before: Dict[int, Optional[List[int]]] = {}
@@ -29,6 +29,7 @@ def _note_ends_of_captures(graph: Any) -> None:
     if id(graph) in STATE.capturing:
         before = _before.pop(id(graph), None)
         STATE.captured_collectives |= before is None or before != _counts()
+        RECORDER.review_journals()
         STATE.capturing.discard(id(graph))
 
 

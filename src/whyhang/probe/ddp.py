@@ -4,10 +4,9 @@ import sys
 import weakref
 from typing import Any, Dict, Optional, Tuple
 
-from .call_stacks import stack_from
 from .group_logs import Log
 from .journal import JOURNAL
-from .native_calls import BACKWARD
+from .native_calls import stop_watching_native_calls
 from .patching import Function, harmless, replace
 from .recorder import NO_ENTRY, RECORDER, Entry, Unseen, describe, record_collectives, record_returns
 from .state import STATE
@@ -25,7 +24,7 @@ class _Model:
         self.group = weakref.ref(group)
         self.gradients = gradients
         self.log = log
-        self.reduction = ("all_reduce", *describe("all_reduce", gradients))
+        self.reduction = describe("all_reduce", gradients)
         self.rebuilt = False
 
 
@@ -45,6 +44,10 @@ def _record_models(model: Any) -> None:
         return
     gradients = Unseen(weights[0].device, (sum(weight.numel() for weight in weights),), weights[0].dtype)
     log = RECORDER.log_of(model.process_group, gradients)
+    if log is not None and log.is_hooked:
+        for each in RECORDER.groups[model.process_group].values():
+            each.is_hooked = False
+        stop_watching_native_calls(model.process_group)
     if log is not None and (log.is_journaled or not log.recorded):
         _models[id(reducer)] = _Model(model.process_group, gradients, log)
         _watch_reducers(type(reducer), log.recorded)
@@ -64,17 +67,19 @@ def _record(model: _Model, op: str, counts: bool) -> Optional[Entry]:
     return record_collectives(group, op, data, (), counts)
 
 
-def reduction_in_backward() -> Optional[Entry]:
-    """Return an entry for the reduction of the backward pass that is about to begin."""
+@harmless
+def record_reductions() -> Optional[Entry]:
+    """Record the reduction of the backward pass that is about to begin, as one call that stands for all its buckets."""
     global _armed, _reducing
     if _armed is None:
         return None
     model = _armed
     _armed = None
     _reducing = (model, STATE.backwards)
-    if model.log.recorded or model.log.is_hooked:
-        _journal_reductions(model)
-    if model.log.recorded:
+    log = model.log
+    if log.recorded:
+        if log.is_journaled:
+            JOURNAL.add(log.series, model.reduction, sys._getframe(3))  # Past the guard and the wrapper.
         return None
     entry = _record(model, "all_reduce", True)
     if entry is not None:
@@ -83,25 +88,13 @@ def reduction_in_backward() -> Optional[Entry]:
 
 
 @harmless
-def _journal_reductions(model: _Model) -> None:
-    """A group's hook sees each bucket, but not who began the pass. With no hook, one call stands for them all."""
-    call = (*model.reduction, stack_from(sys._getframe(4)))
-    if model.log.is_hooked:
-        BACKWARD.reduction = (model.log, call)
-    else:
-        model.log.journal(call)
-
-
-@harmless
 def note_failed_backward(error: Exception) -> None:
     """A pass that fails has not made its reduction, unless the error is from that. Gloo's errors name its files."""
     global _reducing
     model, backwards = _reducing
     _reducing = (None, 0)
-    if model is None or model.log.is_hooked:
-        return
-    if backwards == STATE.backwards and "/gloo/" not in str(error):
-        JOURNAL.withdraw(model.log.name)
+    if model is not None and backwards == STATE.backwards and "/gloo/" not in str(error):
+        model.log.series.withdraw()
 
 
 def _watch_reducers(kind: type, is_recorded: bool) -> None:
@@ -160,6 +153,7 @@ def watch_ddp(torch: Any) -> None:
 
         def match(*args: Any, **kwargs: Any) -> Any:
             STATE.lost_count = STATE.unsaved = True
+            RECORDER.review_journals()
             return original(*args, **kwargs)
 
         return match

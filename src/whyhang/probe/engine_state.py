@@ -22,7 +22,8 @@ class EngineState:
         self.call_began_at: Optional[float] = None
         self.calls_begun = 0
         self.is_in_call = False
-        self.is_in_step = False
+        self.is_stepping = False
+        """Whether the worker's last call was a part of a model's step."""
         self.is_the_users: Dict[str, bool] = {}
         """Whether the calls of each name run the user's code."""
         self.details_left = DETAILS_A_TICK

@@ -35,6 +35,18 @@ class Row(NamedTuple):
     """For a collective, the argument after `self` whose size all members must agree on."""
     function: Any = None
     """For a worker's calls: from a call's name and the method's arguments, the function that it runs."""
+    parts_of_a_step: Tuple[str, ...] = ()
+    """For a worker's calls: the names of those that make up the model's steps."""
+
+    @property
+    def is_of_layers(self) -> bool:
+        """Whether this is a collective that a model makes in each of its layers. A broadcast carries weights."""
+        return self.part == "collectives" and self.op != "broadcast"
+
+    @property
+    def serves_side_groups(self) -> bool:
+        """Whether the method is also called for groups beside the process's world."""
+        return self.method.startswith("PyNcclCommunicator.")
 
 
 class Group(NamedTuple):
@@ -137,7 +149,14 @@ ROWS = (
     Row("is_paused", _SCHEDULER, "Scheduler.__init__", lambda scheduler: bool(scheduler._pause_state)),
     Row("control_calls", _CORE, "EngineCore.collective_rpc"),
     Row("loop", _CORE, "EngineCoreProc.__init__"),
-    Row("calls", _EXECUTOR, "WorkerProc._execute_worker_rpc", _vllm_call, function=_vllm_method),
+    Row(
+        "calls",
+        _EXECUTOR,
+        "WorkerProc._execute_worker_rpc",
+        _vllm_call,
+        function=_vllm_method,
+        parts_of_a_step=("execute_model", "sample_tokens", "take_draft_token_ids", "execute_dummy_batch"),
+    ),
     Row("accepted", "vllm.v1.engine.output_processor", "OutputProcessor.__init__", _vllm_accepted),
     Row("open_calls", "vllm.v1.engine.core_client", "MPClient.__init__", lambda client: len(client.utility_results)),
     # Compiled code on a GPU reaches these through a custom operator, so dynamo never traces them there.

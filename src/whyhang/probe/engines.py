@@ -11,13 +11,14 @@ import sys
 import time
 import weakref
 from types import FunctionType
-from typing import Any, Callable, Dict, List
+from typing import Any, Callable, Dict, List, cast
 
 from .call_errors import run_seeing_errors, watch_logged_errors
 from .engine_rows import MISFITS, library_of, switch_off
 from .engine_table import ROWS, SENT_AS_CODE, Row
 from .errors import is_users, watched
 from .first_log import UNWRITTEN, write_firsts
+from .layer_hooks import add_layer_hook, put_layer_hooks_back, take_layer_hooks_off
 from .library_collectives import recording, recording_beside
 from .patching import Function, harmless, hide_from_dynamo
 from .reporter import start_reporting
@@ -117,8 +118,17 @@ def _note_new_worker_calls(row: Row, name: str, args: Any, kwargs: Json) -> bool
     return is_the_users
 
 
+def _switch_stepping() -> None:
+    STATE.engine.is_stepping = not STATE.engine.is_stepping
+    if STATE.engine.is_stepping:
+        take_layer_hooks_off()
+    else:
+        put_layer_hooks_back()
+
+
 def _taking_calls(row: Row, original: Function) -> Function:
     read_call = row.read
+    parts_of_a_step = row.parts_of_a_step
 
     def take_call(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -126,23 +136,24 @@ def _taking_calls(row: Row, original: Function) -> Function:
         except MISFITS:
             switch_off(row)
             name = None
+        engine = STATE.engine
+        if (name in parts_of_a_step) is not engine.is_stepping:
+            _switch_stepping()
         if name is None:
             return original(*args, **kwargs)
-        engine = STATE.engine
         is_the_users = engine.is_the_users.get(name)
         if is_the_users is None:
             is_the_users = _note_new_worker_calls(row, name, args, kwargs)
         engine.calls_begun += 1
         engine.call = name
         engine.call_began_at = time.time()
-        engine.is_in_step = tokens is not None
         engine.is_in_call = True
         try:
             if is_the_users and tokens is None:
                 return run_seeing_errors(original, args, kwargs)
             result = original(*args, **kwargs)
         finally:
-            engine.is_in_call = engine.is_in_step = False
+            engine.is_in_call = False
         if tokens is not None:  # A step that a signal's handler has ended is no progress.
             _count_step(tokens)
         return result
@@ -176,6 +187,8 @@ def _watch_an_engine(name: str) -> None:
         wrapper = functools.wraps(original)(_WRAPPERS.get(row.part, _HOLDING)(row, original))
         hide_from_dynamo(wrapper, with_callees=False)
         setattr(kind, method, wrapper)
+        if row.is_of_layers:
+            add_layer_hook(row, cast(type, kind), method, original, wrapper)
     if STATE.unsaved:
         STATE.save()
 

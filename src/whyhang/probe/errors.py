@@ -16,7 +16,7 @@ from types import CodeType, FrameType
 from typing import Any, Dict, List, Optional
 
 from .cells import is_a_cell
-from .patching import Function, from_a_signal_handler, harmless, hide_from_dynamo, is_compiling, replace
+from .patching import Function, from_a_signal_handler, harmless, hide_from_dynamo, is_compiling, is_traced, replace
 from .state import MAX_FRAMES, STATE, Json, Place, frames_from, is_ours, place_of
 
 MAX_ERRORS = 32
@@ -353,7 +353,7 @@ def _seeing_handled_errors(original: Function) -> Function:
     """What a handler calls to tidy up. This shows errors that crossed no module, such as those of a loss function."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and sys.exc_info()[1] is not None:
+        if not is_traced() and sys.exc_info()[1] is not None and not is_compiling():
             _record_handled_errors()
         return original(*args, **kwargs)
 
@@ -366,7 +366,7 @@ def _seeing_logged_errors(original: Function) -> Function:
     info = logging.INFO
 
     def is_enabled_for(self: Any, level: int) -> Any:
-        if level >= info and not is_compiling():
+        if level >= info and not is_traced() and sys.exc_info()[1] is not None and not is_compiling():
             _record_handled_errors()
         return original(self, level)
 

@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any, Deque, Optional
 
-from .journal import JOURNAL, Call
+from .journal import JOURNAL
 from .state import STATE
 
 RING = 2000
@@ -36,6 +36,7 @@ class Log:
         """While a call that was only counted runs: its thread, time, record and arguments, and its tensor's place."""
         self.recorded = False
         """A Flight Recorder was seen to take one of its collectives, so we keep no more of them."""
+        self.series = JOURNAL.series(name, backend)
         self.is_journaled = backend == "gloo" or backend.startswith("nccl")
         self.is_hooked = False
         """Whether a hook on the group journals the calls from C++, so that the journal misses none."""
@@ -46,27 +47,26 @@ class Log:
         self.has_known_routes = True
         """Whether each transfer has named its peer and tag. After one from any source, they cannot be numbered."""
 
-    def journal(self, call: Call, group: Any = None) -> None:
-        """Write down a collective, unless this rank's numbers may no longer be those of its peers.
-
-        With no hook, the `group` is asked for torch's own number.
-        """
+    def review_journal(self) -> None:
+        """Stop the journal for good if its numbers may no longer be those of the peers, or if it costs too much."""
         # Nothing sees the replays of a CUDA graph, and a peer may make the same calls one by one.
-        if (STATE.capturing or STATE.captured_collectives) and self.backend != "gloo":
+        if STATE.captured_collectives and self.backend != "gloo":
             self.is_journaled = False
         if STATE.lost_count and not self.is_hooked:
             self.is_journaled = False
-        if not self.is_journaled:
-            return
-        torch_seq = None
-        if not self.is_hooked:
-            torch_seq = self._next_by_torchs_count(group) if group is not None and self.has_a_count else 0
-        seq = JOURNAL.add(self.name, call, self.backend, torch_seq)
-        if seq > FREE_CALLS and self.backend != "gloo":
-            self.is_journaled = seq - FREE_CALLS <= MAX_CALLS_A_SECOND * (time.monotonic() - self._made_at)
+        most_calls = FREE_CALLS + MAX_CALLS_A_SECOND * (time.monotonic() - self._made_at)
+        if self.series.count > most_calls and self.backend != "gloo":
+            self.is_journaled = False
 
-    def _next_by_torchs_count(self, group: Any) -> int:
-        """Return the number of the next collective, or 0 if unknown. Unlike ours, it counts the calls from C++."""
+    def next_by_torchs_count(self, group: Any) -> Optional[int]:
+        """Return the number of the next collective, 0 if unknown, or None if a hook makes it the same as ours.
+
+        Torch counts the calls from C++ too.
+        """
+        if self.is_hooked:
+            return None
+        if not self.has_a_count:
+            return 0
         try:
             backend = group if self.device is None else group._get_backend(sys.modules["torch"].device(self.device))
             count: int = backend._get_sequence_number_for_group()

@@ -14,14 +14,13 @@ from types import FrameType
 from typing import Any, Optional
 
 from .captures import watch_captures
-from .ddp import note_failed_backward, reduction_in_backward
+from .ddp import note_failed_backward, record_reductions
 from .devices import note_devices
 from .errors import record_errors, stop_watching_caught_errors, watch_caught_errors, watched
 from .first_log import UNWRITTEN, write_firsts
 from .groups import watch_groups
-from .native_calls import BACKWARD
 from .parked import watch_parked_errors
-from .patching import Function, harmless, hide_the_probe_from_dynamo, is_compiling, replace
+from .patching import Function, harmless, hide_the_probe_from_dynamo, is_compiling, is_traced, replace
 from .pre_hooks import CALLERS, remove_pre_hooks
 from .recorder import RECORDER
 from .reporter import finish_reporting, note_return, start_reporting
@@ -75,29 +74,35 @@ def _is_nested(step: FrameType) -> bool:
 
 
 @harmless
-def _note_step() -> None:
-    steps = STATE.steps
-    # Frames are dear, so a job that has nested no optimizers is asked only now and then.
-    is_asked = STATE.nests_optimizers or steps < _NOW_AND_THEN or not steps % _NOW_AND_THEN
-    if is_asked and _is_nested(sys._getframe(3)):  # Past the guard and the hook, to the caller of the hook.
+def _note_step() -> bool:
+    """Do what only some steps need. Return whether this one counts."""
+    if is_compiling():
+        return False
+    if _is_nested(sys._getframe(3)):  # Past the guard and the hook, to the caller of the hook.
         STATE.nests_optimizers = True
-        return
+        return False
     if UNWRITTEN:  # The process may be aborted before it is asked for them.
         write_firsts()
-    STATE.steps = steps + 1
-    STATE.trainer = threading.get_ident()
-    STATE.step_times.append(time.time())
-    if not steps & (steps + 1):  # At each power of two.
+    if not STATE.steps & (STATE.steps + 1):  # At each power of two.
         note_devices()
     if not STATE.reporting:
         start_reporting()
+    return True
 
 
 @harmless
 def _count_steps(torch: Any) -> None:
     def after_step(*_: Any) -> None:
-        if not is_compiling():
-            _note_step()
+        if is_traced():
+            return
+        # With the cold caches of a training step, functions and frames are dear. So most steps are only counted.
+        steps = STATE.steps
+        is_due = steps < _NOW_AND_THEN or not steps % _NOW_AND_THEN or not steps & (steps + 1)
+        if (is_due or STATE.nests_optimizers or UNWRITTEN) and not _note_step():
+            return
+        STATE.steps = steps + 1
+        STATE.trainer = threading.get_ident()
+        STATE.step_times.append(time.time())
 
     def stepping(original: Function) -> Function:
         run = watched(original)
@@ -191,8 +196,7 @@ def _count_backwards(torch: Any) -> None:
                 return original(*args, **kwargs)
             if not STATE.reporting:
                 start_reporting()
-            outer = BACKWARD.reduction  # Checkpointing makes passes within a pass.
-            reduction = reduction_in_backward()
+            reduction = record_reductions()
             try:
                 if reduction is None:
                     result = original(*args, **kwargs)
@@ -203,9 +207,6 @@ def _count_backwards(torch: Any) -> None:
                 record_errors(error, "caught")
                 note_failed_backward(error)
                 raise
-            finally:
-                if outer is None:
-                    BACKWARD.reduction = None
             STATE.backwards += 1
             return result
 

@@ -16,19 +16,37 @@ import mmap
 import os
 import threading
 import time
-from typing import Any, Dict, Optional, Set, Tuple
+from types import CodeType, FrameType
+from typing import Any, Dict, List, Optional, Set, Tuple
 
-from .call_stacks import Stack
+from .call_stacks import Stack, stack_from
 from .journal_layout import LOCATION, PART_BYTES, RECORD, RING, ROWS_AT, memfd_name
-from .state import FOLDER, STATE
+from .state import FOLDER, STATE, frames_from
 
+_write_record = RECORD.pack_into
+_RECORD_BYTES = RECORD.size
 _F_GET_SEALS = 1034
 _F_SEAL_SHRINK = 2
 _SAVE_EVERY_S = 0.5
 """How often the job's thread saves errors that change nothing in the order of its calls."""
 
-Call = Tuple[str, Optional[Tuple[int, ...]], Optional[str], Stack]
-"""An operation, its shape and type, and where it is called from."""
+Operation = Tuple[str, Optional[Tuple[int, ...]], Optional[str]]
+"""An operation's name, and the shape and type of its tensor."""
+
+
+class Series:
+    """Calls that are numbered together: the collectives of a group's backend, or the transfers on one route."""
+
+    __slots__ = ("backend", "count", "name")
+
+    def __init__(self, name: str, backend: str) -> None:
+        self.name = name
+        self.backend = backend
+        self.count = 0
+
+    def withdraw(self) -> None:
+        """Give the number of the last call, which was not made after all, to the next."""
+        self.count = max(self.count - 1, 0)
 
 
 def _map_our_part() -> Optional[memoryview]:
@@ -79,68 +97,90 @@ class Journal:
             self._memory = None
         self._lock = threading.RLock()
         self._numbers = itertools.count(1)
-        self._issued: Dict[str, int] = {}
+        self._series: Dict[str, Series] = {}
         self._saved_at = 0.0
-        self._last_stack = 0
+        self._last_row = 0
         self._forget_rows()
 
     def _forget_rows(self) -> None:
         self._rows: Dict[Any, int] = {}
-        self._stacks: Dict[int, Tuple[int, Stack]] = {}
-        """Each stack's row, by its `id`. The stack is kept, so that no other gets that."""
+        self._rows_of_sites: Dict[int, int] = {}
+        """The row of each call, by a hash of its series, its operation and its stack."""
+        self._stacks: Dict[int, Tuple[int, Stack, List[CodeType]]] = {}
+        """Each stack's row, by its `id`. The stack and its code objects are kept, so that no others get their `id`s."""
+        self._stack_rows: Dict[int, int] = {}
+        """The row of each call's stack, by the call's row."""
         self._successions: Set[Tuple[int, int]] = set()
-        """The `id`s of the stacks that have followed each other while something was unsaved."""
+        """The rows of the stacks that have followed each other while something was unsaved."""
         self._end = 0
         """The offset at which the rows end, or 0 if the memory has yet to be cleared."""
 
-    def add(self, log: str, call: Call, backend: str = "gloo", torch_seq: Optional[int] = 0) -> int:
-        """Write down a call that is about to be made, and return its number in its log, or 0 if there is no journal.
+    def series(self, name: str, backend: str = "gloo") -> Series:
+        """Return the series of this name. A group that is made again under its name goes on counting."""
+        if name not in self._series:
+            self._series[name] = Series(name, backend)
+        return self._series[name]
 
-        `log` names its group, or the route of a transfer. A `torch_seq` of None says that torch's number is ours.
+    def add(
+        self,
+        series: Series,
+        operation: Operation,
+        caller: Optional[FrameType],
+        torch_seq: Optional[int] = 0,
+        stack: Stack = (),
+    ) -> None:
+        """Write down a call that is about to be made, from the frame `caller` or else from a `stack` that is known.
+
+        A `torch_seq` of None says that torch's number is ours. In a training step this runs with cold caches, where
+        each function costs microseconds. So it repeats the loop of `stack_from`, which it calls only for a new site.
         """
-        op, shape, dtype, stack = call
-        key = (log, op, shape, dtype, id(stack))
-        row = self._rows.get(key) or self._add_call(key, stack, backend)
+        site = hash((id(series), operation, id(stack)))
+        frame = caller
+        while frame is not None:
+            site = hash((site, id(frame.f_code), frame.f_lasti))
+            frame = frame.f_back
+        row = self._rows_of_sites.get(site) or self._add_site(site, series, operation, caller, stack)
         if row is None:
-            return 0
-        seq = self._issued[log] = self._issued.get(log, 0) + 1
+            return
+        seq = series.count = series.count + 1
         if torch_seq is None:
             torch_seq = seq
         number = next(self._numbers)
-        offset = number % RING * RECORD.size
-        RECORD.pack_into(self._memory, offset, row, seq, STATE.steps, STATE.batches, STATE.passes, torch_seq, number)
-        if STATE.unsaved and backend == "gloo":
-            self._save_errors((self._last_stack, id(stack)))
-        self._last_stack = id(stack)
-        return seq
+        offset = number % RING * _RECORD_BYTES
+        _write_record(self._memory, offset, row, seq, STATE.steps, STATE.batches, STATE.passes, torch_seq, number)
+        if STATE.unsaved and series.backend == "gloo":
+            self._save_errors(row)
+        self._last_row = row
 
-    def withdraw(self, log: str) -> None:
-        """Give the number of a log's last call, which was not made after all, to the next."""
-        if self._issued.get(log):
-            self._issued[log] -= 1
-
-    def _save_errors(self, succession: Tuple[int, int]) -> None:
+    def _save_errors(self, row: int) -> None:
         """Save what was caught since the last tick, since this call may be the last. Routine errors mostly wait."""
+        succession = (self._stack_rows.get(self._last_row, 0), self._stack_rows.get(row, 0))
         if succession not in self._successions or time.monotonic() - self._saved_at > _SAVE_EVERY_S:
             if len(self._successions) < RING:
                 self._successions.add(succession)
             self._saved_at = time.monotonic()
             STATE.save()
 
-    def _add_call(self, key: Tuple[Any, ...], stack: Stack, backend: str) -> Optional[int]:
+    def _add_site(
+        self, site: int, series: Series, operation: Operation, caller: Optional[FrameType], stack: Stack
+    ) -> Optional[int]:
+        """Return the row of a call that is new, or None if there is no journal."""
         with self._lock:
             if self._pid is None:
                 self._pid = os.getpid()
                 self._memory = _map_our_part()
             if self._memory is None:
                 return None
-            if self._end:
-                try:
-                    return self._add_rows(key, stack, backend)
-                except BufferError:
-                    pass
-            self._clear()
-            return self._add_rows(key, stack, backend)
+            if not self._end:
+                self._clear()
+            stack = stack or stack_from(caller)
+            try:
+                row = self._add_call(series, operation, caller, stack)
+            except BufferError:
+                self._clear()
+                row = self._add_call(series, operation, caller, stack)
+            self._rows_of_sites[site] = row
+            return row
 
     def _clear(self) -> None:
         """Begin anew. The first row tells the journal from that of an earlier launch, or process, with this pid."""
@@ -151,11 +191,16 @@ class Journal:
         self._beginnings += 1
         self._add_row("beginnings", self._beginnings)
 
-    def _add_rows(self, key: Tuple[Any, ...], stack: Stack, backend: str) -> int:
+    def _add_call(self, series: Series, operation: Operation, caller: Optional[FrameType], stack: Stack) -> int:
         if id(stack) not in self._stacks:
             places = [self._rows.get(place) or self._add_row(place, place) for place in stack]
-            self._stacks[id(stack)] = self._add_row(id(stack), places), stack
-        return self._add_row(key, [*key[:-1], self._stacks[id(stack)][0], backend])
+            codes = [frame.f_code for frame in frames_from(caller)]
+            self._stacks[id(stack)] = self._add_row(id(stack), places), stack, codes
+        stack_row = self._stacks[id(stack)][0]
+        call = (series.name, *operation, stack_row, series.backend)
+        row = self._add_row(call, call)
+        self._stack_rows[row] = stack_row
+        return row
 
     def _add_row(self, key: Any, value: Any) -> int:
         """Append a row, and return its offset. Raise BufferError if there is no room."""

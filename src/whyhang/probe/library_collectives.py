@@ -1,7 +1,7 @@
 """Collectives that a library makes by itself, past torch's process groups. They join the probe's own history.
 
-A model's step makes hundreds, the same on every rank. Those are only counted: to record a size and a call site takes
-tens of microseconds with cold caches. A call that a thread is still in gets both when a snapshot is taken.
+To record a size and a call site takes tens of microseconds with cold caches, so calls that come fast are only counted.
+One that a thread is still in gets both when a snapshot is taken. For a model's steps, see `layer_hooks.py`.
 """
 
 import sys
@@ -10,12 +10,11 @@ from threading import get_ident
 from time import time
 from typing import Any, Dict, Optional
 
-from . import patching
 from .call_stacks import stack_from
 from .engine_rows import is_on, read
 from .engine_table import Row
 from .group_logs import Log
-from .patching import Function, harmless
+from .patching import Function, harmless, is_traced
 from .recorder import NO_ENTRY, RECORDER, SYNCHRONOUS, Entry, describe
 from .side_groups import record_calls_through_stores, record_side_communicators
 from .state import STATE
@@ -47,9 +46,9 @@ def _record_a_librarys_collectives(row: Row, communicator: Any, args: Any) -> Op
     log = _logs.get(communicator)
     if log is None or RECORDER.logs.get(log.name) is not log:  # The process may have joined another world.
         log = _open_log(row, communicator)
-    if log is None and row.method.startswith("PyNcclCommunicator."):
+    if log is None and row.serves_side_groups:
         return record_side_communicators(communicator, row.op, data, args[1:])
-    if log is None or not is_on(row):
+    if log is None or not is_on(row) or (row.is_of_layers and STATE.engine.is_stepping):
         return None
     if log.backend not in SYNCHRONOUS:
         RECORDER.on_device = True
@@ -58,7 +57,7 @@ def _record_a_librarys_collectives(row: Row, communicator: Any, args: Any) -> Op
             return None
     stack = stack_from(sys._getframe(3))  # Past the guard and the wrapper.
     entry = Entry(log, row.op)
-    entry.call = (row.op, *describe(row.op, data), stack)
+    entry.call = (*describe(row.op, data), stack)
     entry.seq = log.issued = log.issued + 1
     log.recent.append(entry.call)
     STATE.engine.details_left -= 1
@@ -68,14 +67,16 @@ def _record_a_librarys_collectives(row: Row, communicator: Any, args: Any) -> Op
 def recording(row: Row, original: Function) -> Function:
     brief_call = (row.op, None, None, ())
     place = row.place
-    is_traced = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", patching.is_compiling)
+    is_of_layers = row.is_of_layers
 
     def collective(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_traced():
             return original(self, *args, **kwargs)
         engine = STATE.engine
         log = _logs_by_id.get(id(self))
-        if log is not None and (engine.is_in_step or engine.details_left <= 0) and not STATE.capturing:
+        if log is not None and is_of_layers and engine.is_stepping:  # A peer's hook may be off.
+            return original(self, *args, **kwargs)
+        if log is not None and (engine.is_stepping or engine.details_left <= 0) and not STATE.capturing:
             log.issued += 1
             log.recent.append(brief_call)
             log.open_call = (get_ident(), time(), brief_call, args, place)

@@ -82,6 +82,8 @@ def hide_the_probe_from_dynamo() -> None:
     for module in modules:
         if "is_compiling" in vars(module):
             vars(module)["is_compiling"] = _find_is_compiling()
+        if "is_traced" in vars(module):
+            vars(module)["is_traced"] = _find_is_traced()
     while _to_hide:
         hide_from_dynamo(*_to_hide.pop())
     frames = getattr(getattr(sys.modules["torch"]._C, "_dynamo", None), "eval_frame", None)
@@ -104,4 +106,10 @@ def _find_is_compiling() -> Callable[[], bool]:
     return next(filter(None, found), _never)
 
 
+def _find_is_traced() -> Callable[[], bool]:
+    return getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", None) or _find_is_compiling()
+
+
 is_compiling: Callable[[], bool] = _never
+is_traced: Callable[[], bool] = _never
+"""Whether dynamo is reading this very call. That takes one function, and `is_compiling` takes two (torch 2.13)."""

@@ -5,21 +5,27 @@ from typing import Any, List, Set, Tuple
 
 from .patching import Function, harmless
 
-_FIRST_ID = 0x77687968
 _registered: List[Tuple["weakref.ref[Any]", int]] = []
 CALLERS: Set[int] = set()
 """The threads that are inside a method of a group, which they have called from Python."""
 
 
-def add_pre_hook(group: Any, hook: Function) -> bool:
+def add_pre_hook(group: Any, hook_id: int, hook: Function) -> bool:
     """Return False if the group has no hooks. One that is written in Python has the method, but never calls them."""
     if not hasattr(group, "register_pre_hook") or type(group).__module__ != "torch.distributed.distributed_c10d":
         return False
-    _registered[:] = [(known, hook_id) for known, hook_id in _registered if known() is not None]
-    hook_id = _FIRST_ID + sum(known() is group for known, _ in _registered)
+    _registered[:] = [(known, its_id) for known, its_id in _registered if known() is not None]
     group.register_pre_hook(hook_id, hook)
     _registered.append((weakref.ref(group), hook_id))
     return True
+
+
+def remove_pre_hook(group: Any, hook_id: int) -> None:
+    """Take a hook off, unless a thread is in a call: see `remove_pre_hooks`."""
+    entry = (weakref.ref(group), hook_id)
+    if entry in _registered and not CALLERS:
+        _registered.remove(entry)
+        group.unregister_pre_hook(hook_id)
 
 
 @harmless

@@ -16,7 +16,7 @@ from .dropped_handles import note_awaited, watch_handles
 from .errors import record_errors
 from .group_logs import RING, Log
 from .handling import note_handling
-from .journal import JOURNAL
+from .journal import JOURNAL, Operation
 from .native_calls import watch_native_calls
 from .patching import Function, harmless, replace
 from .pre_hooks import CALLERS
@@ -114,6 +114,7 @@ class Recorder:
             self.logs[logs[kind].name] = logs[kind]
         STATE.backends.update(logs)
         _watch_calls_for_the_journal(group, logs, backends)
+        self.review_journals()
         if any(kind in flight.HOOKED_NCCL for kind in logs):
             watch_starts(group, name)
         # A job that only communicates from C++ shows us no tensor to tell by.
@@ -155,7 +156,7 @@ class Recorder:
             if log.device is None:
                 self.recorded_logs[id(group)] = (weakref.ref(group), log)
             if is_journaled:
-                log.journal((op, *describe(op, data), stack_from(sys._getframe(3))), group)
+                JOURNAL.add(log.series, describe(op, data), sys._getframe(3), log.next_by_torchs_count(group))
             return None
         thread = threading.get_ident()
         outer = self.waits.get(thread)
@@ -174,12 +175,14 @@ class Recorder:
             log.transfers += 1
             if log.backend == "gloo" and log.has_known_routes:
                 ends = (STATE.rank, entry.peer) if op == "send" else (entry.peer, STATE.rank)
-                call = (op, *describe(op, data), stack_from(sys._getframe(3)))
-                JOURNAL.add(f"{log.name}/{ends[0]}>{ends[1]}:{tag}", call)
+                series = JOURNAL.series(f"{log.name}/{ends[0]}>{ends[1]}:{tag}")
+                JOURNAL.add(series, describe(op, data), sys._getframe(3))
             return entry
-        entry.call = (op, *describe(op, data), stack_from(sys._getframe(3)))
+        operation = describe(op, data)
+        stack = stack_from(sys._getframe(3))
+        entry.call = (*operation, stack)
         if is_journaled:
-            log.journal(entry.call, group)
+            JOURNAL.add(log.series, operation, None, log.next_by_torchs_count(group), stack)
         entry.seq = log.issued = log.issued + 1
         log.recent.append(entry.call)
         if entry.seq == 1:
@@ -209,6 +212,10 @@ class Recorder:
     def forget(self, work: Any) -> Optional[Entry]:
         note_awaited(work)
         return self.works.pop(id(work), None)
+
+    def review_journals(self) -> None:
+        for log in list(self.logs.values()):
+            log.review_journal()
 
     def first_calls(self) -> Dict[int, float]:
         """Return the wall time at which each thread that is in a group's first call began it."""
@@ -255,7 +262,7 @@ def _open_call_of(log: Log) -> Optional[Json]:
         return None
     thread, began_at, (op, *_), args, place = open_call
     data = args[place] if place is not None and place < len(args) else None
-    call = (op, *describe(op, data), ())
+    call = (*describe(op, data), ())
     return {"op": op, "time": began_at, "seq": seq, "call": call, "group": log.name, "thread": thread}
 
 
@@ -280,7 +287,7 @@ def _first(data: Any) -> Any:
     return data
 
 
-def describe(op: str, data: Any) -> Tuple[Optional[Tuple[int, ...]], Optional[str]]:
+def describe(op: str, data: Any) -> Operation:
     while type(data) in (list, tuple) and len(data) == 1:
         data = data[0]
     if op == "all_gather" and isinstance(data, list) and hasattr(_first(data), "numel"):
@@ -289,10 +296,10 @@ def describe(op: str, data: Any) -> Tuple[Optional[Tuple[int, ...]], Optional[st
         data = data[0] if len(set(sizes)) == 1 else Unseen(None, (sum(sizes),), data[0].dtype)
     dtype = getattr(data, "dtype", None)
     if dtype is None:
-        return None, None
+        return op, None, None
     if dtype not in _dtype_names:
         _dtype_names[dtype] = str(dtype).rpartition(".")[2]
-    return tuple(data.shape), _dtype_names[dtype]
+    return op, tuple(data.shape), _dtype_names[dtype]
 
 
 @harmless
@@ -312,8 +319,7 @@ def record_collectives(group: Any, op: str, data: Any, route: Any = (), counts: 
     STATE.calls += 1
     log = known[1]
     if log.is_journaled:
-        shape, dtype = describe(op, data)
-        log.journal((op, shape, dtype, stack_from(sys._getframe(2))), group)
+        JOURNAL.add(log.series, describe(op, data), sys._getframe(3), log.next_by_torchs_count(group))
     return None
 
 

@@ -70,6 +70,7 @@ class _Reporter:
         """Each part fails alone: without its counters, a job would look stalled."""
         if STATE.reporting:
             _attempt("progress counters", self._write_counters)
+        _attempt("the journals", RECORDER.review_journals)
         if not self.closed:
             _attempt("the main thread's end", self._follow_the_main_thread)
         if STATE.unsaved:

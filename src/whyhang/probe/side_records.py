@@ -9,6 +9,7 @@ from typing import Any, Deque, Dict, Optional
 from .call_stacks import stack_from
 from .devices import note_devices
 from .group_logs import Log
+from .layer_hooks import put_layer_hooks_back
 from .recorder import Entry, describe
 from .state import STATE, Json
 
@@ -43,6 +44,7 @@ class SideRecord:
         if len(STATE.side_records) >= _MAX_RECORDS:
             STATE.side_records.pop(next(iter(STATE.side_records)), None)
         STATE.side_records[address, name] = self
+        put_layer_hooks_back()  # Another thread may make a group while the model steps.
 
     def _note_place(self) -> None:
         self.stack = stack_from(sys._getframe())
@@ -64,7 +66,7 @@ class SideRecord:
         """Note a call. `route` has the arguments after its first."""
         self._note_place()
         STATE.side_records[self.address, self.name] = self  # A failed attempt to make it again has taken its place.
-        shape, dtype = describe(op, data)
+        _, shape, dtype = describe(op, data)
         if shape is not None and not all(type(size) is int for size in shape):
             shape = None
         call = {"op": op, "shape": shape, "dtype": dtype}

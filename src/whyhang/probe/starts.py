@@ -15,6 +15,7 @@ from .patching import harmless
 from .pre_hooks import add_pre_hook
 from .state import STATE, is_switched_on
 
+_HOOK_ID = 0x77687969
 _EVENTS_KEPT = 1024
 """The events kept for each group. A host cannot get further ahead of its device than CUDA's queue is long."""
 _QUERY_DEADLINE_S = 0.3
@@ -59,7 +60,7 @@ def watch_starts(group: Any, name: str) -> None:
     """Mark each operation of a new group, if the user has asked torch to time them."""
     marks = _Marks()
     is_timed = is_switched_on("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING")
-    if is_timed and add_pre_hook(group, functools.partial(_record_starts, marks)):
+    if is_timed and add_pre_hook(group, _HOOK_ID, functools.partial(_record_starts, marks)):
         _marks[name] = marks
 
 
