@@ -87,7 +87,7 @@ def find_pre_hooks():
 def switch_pre_hooks(pre_hooks, on):
     probe_module("pre_hooks").remove_pre_hooks()
     for hook in pre_hooks if on else ():
-        probe_module("pre_hooks").add_pre_hook(dist.group.WORLD, hook)
+        probe_module("pre_hooks").add_pre_hook(dist.group.WORLD, probe_module("native_calls")._HOOK_ID, hook)
 
 def probe_thread_cpu_s():
     # The probe's thread is the one that blocks all signals.
@@ -467,18 +467,22 @@ def start(options):
     return added_s < MAX_START_COST_S
 
 
+def share_of_a_core(process, seconds):
+    cpu_before_s = cpu_seconds(process)
+    began = time.monotonic()
+    time.sleep(seconds)
+    return (cpu_seconds(process) - cpu_before_s) / (time.monotonic() - began)
+
+
 def supervisor(options):
-    """Measure the supervisor of a healthy job for a minute."""
+    """Measure the supervisor of a healthy job, and its children. At first it samples the ranks more often."""
     with watched(options.python, EIGHT_RANKS) as (process, folder):
         wait_for_output(process, folder, "steady")
-        time.sleep(10)
-        cpu_before_s = cpu_seconds(process)
-        began = time.monotonic()
-        time.sleep(60)
-        share = (cpu_seconds(process) - cpu_before_s) / (time.monotonic() - began)
+        early, late = [share_of_a_core(process, options.seconds / 2) for _ in range(2)]
         memory_mb = process.memory_info().rss / 1e6
-    print(f"supervisor of eight ranks: {share:.2%} of a core, {memory_mb:.0f} MB")
-    return share < MAX_SUPERVISOR_SHARE and memory_mb < MAX_SUPERVISOR_MB
+    halves = f"{early:.2%} of a core for {options.seconds / 2:.0f} s, and then {late:.2%}"
+    print(f"supervisor of eight ranks: {halves}; {memory_mb:.0f} MB")
+    return late < MAX_SUPERVISOR_SHARE and memory_mb < MAX_SUPERVISOR_MB
 
 
 def usage(supervisor, rank, folder):
@@ -531,7 +535,7 @@ def main():
     parser.add_argument("--backend", default="gloo", help="for step and journal; nccl needs a GPU, or the stand-in")
     parser.add_argument("--collectives", type=int, default=0, help="for step: how many Python makes, beside DDP's")
     parser.add_argument("--only", nargs="+", default=[], help="for step: the wrapped functions to switch, by name")
-    parser.add_argument("--seconds", type=int, default=600, help="for flat")
+    parser.add_argument("--seconds", type=int, default=600, help="for supervisor and flat")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part called {unknown.pop()}")

@@ -2,7 +2,7 @@
 
 PYTHON has vLLM for the CPU, as `tests/build-envs vllm` builds it. Two engines differ by more than the probe costs, so
 one engine takes all the probe's hooks off and on between batches. What runs beside the steps, the probe's threads and
-the supervisor, is given as a share of one core. The exit status is 1 if the loss is shown to be over 1%.
+the supervisor, is given as a share of one core. The exit status is 1 unless the loss is shown to be under 1%.
 """
 
 import argparse
@@ -52,6 +52,11 @@ ENVIRONMENT = {
 class Hooks:
     """The probe's hooks in one process. vLLM adds these methods to each of its workers."""
 
+    def keep_to_a_core(self):
+        """Two workers that share a core spin for each other through whole time slices, which is most of the noise."""
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[self.rank % len(cores)]})
+
     def find_hooks(self):
         self.hooks = []
         self.hook_times_s = collections.defaultdict(lambda: {True: [], False: []})
@@ -69,7 +74,8 @@ class Hooks:
     def time_hooks(self):
         """From now on, time each of the engine's hooks in place, without the method that it wraps."""
         for owner, name, wrapper in self.hooks:
-            if owner.__module__.startswith("vllm"):
+            is_off_in_steps = ".device_communicators." in owner.__module__
+            if owner.__module__.startswith("vllm") and not is_off_in_steps:
                 setattr(owner, name, timed(wrapper, self.hook_times_s[name]))
 
     def spent_in_hooks_s(self):
@@ -150,6 +156,7 @@ def measure(seconds, workers):
         llm.generate(prompts, params, use_tqdm=False)
         return time.perf_counter() - began
 
+    llm.collective_rpc("keep_to_a_core")
     for _ in range(5):
         batch_s()
     everywhere("find_hooks")
@@ -181,7 +188,7 @@ def measure(seconds, workers):
     print(f"The engine's hooks, timed in place: {hooks_s * 1e6:.0f} us a step, or {hooks_s / step_s:.2%}")
     print("  " + ", ".join(f"{name} {spent_s * 1e6:.0f} us" for name, spent_s in each_s.items()))
     print(f"The supervisor and the probes' threads: {share_beside:.2%} of a core")
-    return int(losses[middle - reach] > MAX_LOSS)
+    return int(losses[middle + reach] >= MAX_LOSS)
 
 
 def main():
