@@ -17,6 +17,7 @@ STACK = (("/job/train.py", 3, "step"),)
 def memory(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "FOLDER", str(tmp_path))
     monkeypatch.setattr(group_logs, "JOURNAL", journal.Journal())
+    monkeypatch.setattr(STATE, "journal_stop", None)
     memory = JournalMemory()
     memory.open(tmp_path)
     yield memory
@@ -28,23 +29,29 @@ def call(log):
 
 
 @pytest.mark.parametrize(
-    ("backend", "is_hooked", "event", "goes_on"),
+    ("backend", "event", "stop"),
     [
-        ("nccl", True, "captured_collectives", False),
-        ("gloo", True, "captured_collectives", True),
-        ("nccl", False, "lost_count", False),
-        ("nccl", True, "lost_count", True),
+        ("nccl", "captured_collectives", ("graph", 0)),
+        ("gloo", "captured_collectives", None),
+        ("nccl", "lost_count", ("join", 0)),
+        ("gloo", "lost_count", ("join", 0)),
     ],
 )
-def test_it_stops_for_good_once_calls_go_unseen(memory, monkeypatch, backend, is_hooked, event, goes_on):
+def test_it_stops_for_good_once_calls_go_unseen(memory, monkeypatch, backend, event, stop):
     log = Log("0", "0", backend, trials=0)
-    log.is_hooked = is_hooked
     states = []
     for has_happened in (False, True, False):
         monkeypatch.setattr(STATE, event, has_happened)
         log.review_journal()
         states.append(log.is_journaled)
-    assert states == [True, goes_on, goes_on]
+    assert states == [True, not stop, not stop]
+    assert STATE.journal_stop == stop
+
+
+def test_a_journal_that_cannot_be_opened_says_so(memory, tmp_path):
+    (tmp_path / "journals").unlink()
+    call(Log("0", "0", "gloo", trials=0))
+    assert STATE.journal_stop == ("memory", 0)
 
 
 @pytest.mark.parametrize(("backend", "rate", "goes_on"), [("nccl", 0, False), ("nccl", 10**9, True), ("gloo", 0, True)])
@@ -57,7 +64,7 @@ def test_on_nccl_it_stops_when_calls_come_too_fast(memory, monkeypatch, backend,
     assert log.is_journaled
     call(log)
     log.review_journal()
-    assert log.is_journaled == goes_on
+    assert (log.is_journaled, STATE.journal_stop) == (goes_on, None if goes_on else ("rate", 0))
 
 
 def test_only_calls_on_gloo_are_kept_as_evidence_of_an_abort(memory):

@@ -64,6 +64,27 @@ def test_a_job_that_ends_at_once_is_warned_of(box, environment):
 def test_a_rank_that_takes_part_with_zeros_is_sound(box):
     run = box.run(*torchrun(2, MEANS, "zeros", "60"), options=())
     assert (run.status, run.report["warnings"]) == (0, []), run.stderr
+    assert "Not seen" not in run.stderr
+
+
+def test_the_last_line_says_from_when_on_the_calls_were_not_compared(box):
+    source = """
+        import torch, torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with model.join():
+            for _ in range(5 + dist.get_rank()):
+                model(torch.ones(3)).sum().backward()
+                optimizer.step()
+        dist.destroy_process_group()
+    """
+    run = box.run(*from_a_shell_loop(2, box.write("job.py", source)), options=())
+    what = "whether collectives paired wrongly after step 5"
+    assert run.status == 0
+    assert f"Not seen: {what} (a rank shadowed the others in DDP's `join`)." in run.stderr.splitlines()[-1]
+    assert what in [gap["what"] for gap in run.report["gaps"]]
 
 
 @pytest.mark.parametrize("environment", ["python-3.12", "torch-2.14"])

@@ -79,6 +79,8 @@ class Facts(msgspec.Struct):
     side_groups: list[SideGroup] = []
     lost_count: bool = False
     """Whether the probe's numbering of collectives no longer matches the other ranks'."""
+    journal_stop: tuple[str, int] | None = None
+    """Why one of its journals first stopped, and after how many steps."""
     came_at: float = 0.0
     """When it came to the rendezvous. Every rank of one launch does so before any has joined."""
     joined_at: float = 0.0

@@ -12,6 +12,8 @@ from whyhang.model.pace import Pace
 from whyhang.model.process import Process
 from whyhang.model.record import Record
 
+GapKind = Literal["stacks", "unheard", "driver_mismatch", "driver_stuck", "pace", "cells", "pairing"]
+
 
 class Gap(Record, frozen=True, omit_defaults=False):
     """Something that could not be seen."""
@@ -19,7 +21,7 @@ class Gap(Record, frozen=True, omit_defaults=False):
     what: str
     why: str
     remedy: str = ""
-    kind: Literal["stacks", "unheard", "driver_mismatch", "driver_stuck", "pace", "cells"] | UnsetType = UNSET
+    kind: GapKind | UnsetType = UNSET
     """The kind of gap, set only where something is decided by it."""
 
 

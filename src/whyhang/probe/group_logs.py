@@ -49,14 +49,20 @@ class Log:
 
     def review_journal(self) -> None:
         """Stop the journal for good if its numbers may no longer be those of the peers, or if it costs too much."""
-        # Nothing sees the replays of a CUDA graph, and a peer may make the same calls one by one.
-        if STATE.captured_collectives and self.backend != "gloo":
+        reason = self._reason_to_stop() if self.is_journaled else None
+        if reason:
             self.is_journaled = False
-        if STATE.lost_count and not self.is_hooked:
-            self.is_journaled = False
+            STATE.note_journal_stop(reason)
+
+    def _reason_to_stop(self) -> Optional[str]:
+        if STATE.lost_count:
+            return "join"
+        if self.backend == "gloo":
+            return None
+        if STATE.captured_collectives:  # Nothing sees a graph's replays, and a peer may make the same calls one by one.
+            return "graph"
         most_calls = FREE_CALLS + MAX_CALLS_A_SECOND * (time.monotonic() - self._made_at)
-        if self.series.count > most_calls and self.backend != "gloo":
-            self.is_journaled = False
+        return "rate" if self.series.count > most_calls else None
 
     def next_by_torchs_count(self, group: Any) -> Optional[int]:
         """Return the number of the next collective, 0 if unknown, or None if a hook makes it the same as ours.

@@ -170,6 +170,7 @@ class Journal:
                 self._pid = os.getpid()
                 self._memory = _map_our_part()
             if self._memory is None:
+                STATE.note_journal_stop("memory")
                 return None
             if not self._end:
                 self._clear()

@@ -53,6 +53,8 @@ class State:
         self.world_size: Optional[int] = None
         self.address: Optional[str] = None
         self.joined = self.lost_count = self.nests_optimizers = False
+        self.journal_stop: Optional[Tuple[str, int]] = None
+        """Why a journal first stopped, and after how many steps."""
         self.came_at = self.joined_at = 0.0
         self.generation = 0
         self.new_groups: List[List[int]] = []
@@ -85,6 +87,11 @@ class State:
             self.failures[part] = f"{type(error).__name__}: {error}"[:200]
             self.unsaved = True
 
+    def note_journal_stop(self, reason: str) -> None:
+        if self.journal_stop is None:
+            self.journal_stop = (reason, self.steps)
+            self.unsaved = True
+
     def save(self) -> None:
         """Rare events are written at once, because the process may not live to its next tick."""
         if self.pid != os.getpid():  # Python 3.6 has no fork hooks.
@@ -97,6 +104,7 @@ class State:
             has_torch=self.has_torch,
             has_a_gil=has_a_gil(),
             lost_count=self.lost_count,
+            journal_stop=self.journal_stop,
             unknown_torch=is_torch_unknown(),
             devices=self.devices,
             new_groups=list(self.new_groups),

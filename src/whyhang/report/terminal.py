@@ -27,7 +27,7 @@ _MAX_GAPS = 3
 _MAX_NOTES = 4
 
 _TRY = "Try: "
-_GAPS_OF_A_HEALTHY_JOB = ("pace", "cells")
+_GAPS_OF_A_HEALTHY_JOB = ("pace", "cells", "pairing")
 """The kinds of gap that are worth telling when nothing is wrong."""
 
 

@@ -12,6 +12,7 @@ from whyhang.cluster.exchange import Exchange
 from whyhang.collect.call_series import series_in
 from whyhang.collect.deadline import within
 from whyhang.collect.followed_worlds import World, Worlds
+from whyhang.collect.journal_gaps import OWN_FAULT, pairing_gap
 from whyhang.collect.probe_files import ProbeFolder
 from whyhang.model import CallWindow, Evidence, Job
 from whyhang.model.debugging import suppressed
@@ -76,8 +77,11 @@ class PairingWatch:
         return True
 
     def add_to(self, evidence: Evidence) -> Evidence:
-        """Return the evidence with the calls that paired wrongly, if any did."""
-        return _with_calls(evidence, self._wrong) if self._wrong else evidence
+        """Return the evidence with the calls that paired wrongly, or else with a gap if some were not compared."""
+        if self._wrong:
+            return _with_calls(evidence, self._wrong)
+        gap = OWN_FAULT if self._has_failed else pairing_gap(self._probes)
+        return replace(evidence, gaps=(*evidence.gaps, gap)) if gap else evidence
 
     def _nodes_before_us(self) -> list[NodeCalls]:
         """Return the other nodes that have a lower rank than ours."""
