@@ -83,7 +83,7 @@ def test_a_withdrawn_call_is_not_compared(probes):
     ranks = [Rank(probes, rank, 2) for rank in range(2)]
     train(ranks, watch, 10)
     ranks[1].train(1, calls=[LOSS])
-    ranks[1].journal.withdraw("0")
+    ranks[1].journal.series("0").withdraw()
     ranks[1].steps -= 1
     watch.tick()
     train(ranks, watch, 20)
