@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import re
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ IDLE = ["fastapi", "workers", "aiohttp", "grpc", "grpc_aio", "http", "with_a_poo
 KEPT_RUNNING = ["http sleeps", "grpc pauses", "fastapi awaits_term"]
 OPTIONS = ["--on-hang", "stop", "--patience", "3", "--debug"]
 AT_REST = "by rule server_has_no_request"
+UNIX = {"UNIX_SOCKET": "s"}
 GRPC_CLIENT = """
 import grpc, signal, sys
 channel = grpc.insecure_channel(f"127.0.0.1:{sys.argv[1]}", [("grpc.enable_http_proxy", 0)])
@@ -33,6 +35,16 @@ def port_of(server):
     return int(re.search(r"port (\d+)", server.stdout)[1])
 
 
+def connect(box, port):
+    """Port 0 stands for the Unix socket."""
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+    if port == 0:
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.settimeout(120)
+        connection.sock.connect(str(box.folder / UNIX["UNIX_SOCKET"]))
+    return connection
+
+
 @contextlib.contextmanager
 def asking(box, server, job, path):
     """Send a request from outside the job, and keep the connection open. Only that for /ok is waited for."""
@@ -44,7 +56,7 @@ def asking(box, server, job, path):
         client.popen.kill()
         client.wait()
         return
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port_of(server), timeout=120)) as connection:
+    with contextlib.closing(connect(box, port_of(server))) as connection:
         connection.request("GET", f"/{path}")
         if path == "ok":
             connection.getresponse().read()
@@ -114,16 +126,17 @@ def test_attach_names_a_stuck_thread_and_doubts_a_loop_with_an_unanswered_client
     assert lines_marked_for(SCRIPT, "stuck") & set(lines_of(look.finding)), look.stdout
 
 
+@pytest.mark.parametrize("env", [None, UNIX], ids=["tcp", "unix"])
 @pytest.mark.parametrize(
     ("job", "path"), [("fastapi", "nap"), ("fastapi", "blocks"), ("aiohttp", "nap"), ("http", "nap")]
 )
-def test_one_that_is_never_without_a_light_request_is_healthy(box, job, path):
-    run = box.run(*command(job), options=OPTIONS)
+def test_one_that_is_never_without_a_light_request_is_healthy(box, job, path, env):
+    run = box.run(*command(job), options=OPTIONS, env=env)
     port = port_of(run)
     has_kept_up = threading.Event()
 
     def keep_asking():
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
+        with contextlib.closing(connect(box, port)) as connection:
             while not has_kept_up.is_set():
                 connection.request("GET", f"/{path}")
                 connection.getresponse().read()
@@ -137,6 +150,24 @@ def test_one_that_is_never_without_a_light_request_is_healthy(box, job, path):
     for client in clients:
         client.result()
     assert "Verdict hung" not in run.stderr
+
+
+@pytest.mark.parametrize(("job", "path"), [("fastapi", "stuck"), ("aiohttp", "awaits"), ("http", "stuck")])
+def test_a_handler_that_is_stuck_on_a_unix_socket_is_named(box, job, path):
+    run = box.run(*command(job), options=OPTIONS, env=UNIX)
+    run.wait_for_text(AT_REST)
+    with asking(box, run, job, path):
+        run.wait()
+    check_hang(box, run, "rank_stuck" if path == "awaits" else "lock_deadlock", [], lines_marked_for(SCRIPT, path))
+
+
+@pytest.mark.parametrize(("env", "verdict"), [(None, "hung"), (UNIX, "unknown")], ids=["tcp", "unix"])
+def test_a_handler_that_polls_is_hung_only_if_its_request_is_seen_to_be_old(box, env, verdict):
+    run = box.run(*command("http"), options=OPTIONS, env=env)
+    run.wait_for_text(AT_REST)
+    with asking(box, run, "http", "polls"):
+        run.wait_for_verdict(verdict)
+    assert lines_marked_for(SCRIPT, "polls") & set(lines_of(run.finding)), run.stderr
 
 
 @pytest.mark.parametrize(

@@ -175,6 +175,8 @@ def _weigh_the_stall(graph: Graph, stall: Stall, idle_s: float | None) -> Judgem
             return Judgement("unknown", "waits_for_ranks_out_of_sight")
         if graph.servers and graph.servers.seem_to_rest:
             return Judgement("unknown", "server_may_only_be_idle")
+        if graph.servers and graph.servers.may_keep_up(within_s=stall.patience_s):
+            return Judgement("unknown", "server_may_keep_up")
         if may_only_be_idle(graph):
             return Judgement("unknown", "engine_not_recognised")
         if may_be_resumed(graph):

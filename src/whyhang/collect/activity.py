@@ -63,6 +63,7 @@ class _ThreadHistory:
     """When it got through a collective, a backward pass or an optimizer step."""
     above_housekeeping_at: float | None = None
     iterated_at: float | None = None
+    woke_at: float | None = None
     iterations: set[Hashable] = dataclasses.field(default_factory=set)
     has_moved: bool = False
     awaited: Hashable = None
@@ -72,6 +73,8 @@ class _ThreadHistory:
 
     def update(self, thread: Thread, change: Counters, moved: int, *, interval: _Interval) -> None:
         self._note_work(thread, change, moved, interval=interval)
+        if change.wakeups:
+            self.woke_at = interval.now
         self._note_timer(thread, moved)
         self._note_stack(thread, interval)
         if self._has_advanced(thread, change, interval):
@@ -100,6 +103,7 @@ class _ThreadHistory:
             paced=self.timer_balance > 0,
             has_moved=self.has_moved,
             iterated_ago_s=ago_s(self.iterated_at),
+            woke_ago_s=ago_s(self.woke_at),
         )
 
     def _note_work(self, thread: Thread, change: Counters, moved: int, *, interval: _Interval) -> None:
@@ -265,6 +269,7 @@ class Meter:
                 still_since=interval.now,
                 stack=thread.stack,
                 resting_stacks={thread.stack} if is_main_or_trainer(thread) else set(),
+                woke_at=interval.now if interval.window_s else None,
             )
         history = self._histories[thread.tid]
         if self.was_paused and _is_only_a_pause(current.since(history.counters)):

@@ -8,13 +8,14 @@ import re
 import time
 import tokenize
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from whyhang.collect.clocks import reads_a_clock
 from whyhang.collect.retries import retrying_handler
 from whyhang.knowledge.heads import describe_head, function_called, parse_quietly
+from whyhang.knowledge.server_frames import SENDS_A_MESSAGE, SENDS_A_PART
 from whyhang.knowledge.syntax import is_part_of_polling
 from whyhang.model import Block, Frame, Snippet
 from whyhang.model.code import BlockKind
@@ -197,9 +198,13 @@ def _enclosing_block(source: _File, level: _Level) -> Block | None:
     if isinstance(node, ast.If):
         return _block(source, "if" if level.body is node.body else "else", node)
     if isinstance(node, _Loop):
-        loop = _block(source, "loop", node)
-        trains = _trains(node, source.tree)
-        return replace(loop, idles=_only_polls(node), trains=trains, handler_line=retrying_handler(node))
+        return replace(
+            _block(source, "loop", node),
+            idles=_only_polls(node),
+            trains=_trains(node, source.tree),
+            sends=_what_it_sends(node),
+            handler_line=retrying_handler(node),
+        )
     if isinstance(node, _With):
         return _block(source, "with", node)
     if isinstance(node, ast.Try) and level.body is node.body and node.handlers:
@@ -257,6 +262,14 @@ def _only_polls(loop: _Loop) -> bool:
         return False
     functions = [function_called(node) for node in ast.walk(loop) if isinstance(node, ast.Call)]
     return "sleep" in functions and all(is_part_of_polling(function) for function in functions)
+
+
+def _what_it_sends(loop: _Loop) -> Literal["parts", "messages"] | None:
+    called = _names_called_in(loop)
+    if not called.isdisjoint(SENDS_A_MESSAGE):
+        return "messages"
+    yields = any(isinstance(node, ast.Yield) for node in ast.walk(loop))
+    return "parts" if yields or not called.isdisjoint(SENDS_A_PART) else None
 
 
 def _trains(loop: _Loop, module: ast.Module) -> bool:

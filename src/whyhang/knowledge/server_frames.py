@@ -12,6 +12,10 @@ from whyhang.model import Process, Stack, Thread
 
 RPC_TRANSPORT = "TP_UV_loop"
 """The name of the thread that serves TensorPipe's TCP connections."""
+SENDS_A_PART = frozenset({"write", "send", "sendall"})
+"""The calls by which a handler sends a part of its answer: to a file or a response, through ASGI, or on a socket."""
+SENDS_A_MESSAGE = frozenset({"send_text", "send_str", "send_bytes", "send_json"})
+"""Those of a WebSocket, in Starlette and in aiohttp 3.14."""
 _GRPC_THREADS = ("grpc_global_tim", "event_engine", "(_poll_wrapper)")
 _SERVING_FUNCTIONS = (
     ("socketserver.py", "serve_forever"),

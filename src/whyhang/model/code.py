@@ -86,6 +86,8 @@ class Block(Record, frozen=True):
     """Whether a loop does nothing but check, log and sleep."""
     trains: bool = False
     """Whether a loop calls `backward`, itself or through a function of its file."""
+    sends: Literal["parts", "messages"] | None = None
+    """What a loop sends: the parts of an answer, by `yield` or `write`, or messages as on a WebSocket."""
     handler_line: int | None = None
     """The line of an `except` in a loop, after which the loop goes round again."""
     reads_a_clock: bool = False

@@ -41,6 +41,8 @@ class Activity(Record, frozen=True):
     """Whether `still_for_s` counts from a new resting place, and not from when it was first seen."""
     iterated_ago_s: float | None = field(default=None, name="turned_ago_s")
     """Time since it began a new iteration of a loop that has an end."""
+    woke_ago_s: float | None = None
+    """Time since a thread woke from a sleep of any kind, or was started."""
 
 
 class Syscall(Record, frozen=True):

@@ -1,7 +1,7 @@
 """idle_server.py KIND [BESIDE]. A server on loopback, which prints its port and waits for requests.
 
-/ok answers at once, /nap and /blocks after a moment, and /stuck and /awaits never. BESIDE is what the main thread does
-while the server runs on another.
+/ok answers at once, /nap and /blocks after a moment, and /stuck, /awaits and /polls never. BESIDE is what the main
+thread does while the server runs on another. With UNIX_SOCKET set, a library's server listens there.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ import os
 import queue
 import signal
 import socket
+import socketserver
 import sys
 import threading
 import time
@@ -22,6 +23,8 @@ def answer(path):
         queue.Queue().get()  # <- stuck
     if path == "nap":
         time.sleep(0.3)
+    while path == "polls":
+        time.sleep(0.3)  # <- polls
     return "ok"
 
 
@@ -38,6 +41,10 @@ def announce(port):
 
 
 def listener():
+    if "UNIX_SOCKET" in os.environ:
+        listening = socket.create_server(os.environ["UNIX_SOCKET"], family=socket.AF_UNIX)
+        announce(0)
+        return listening
     listening = socket.create_server(("127.0.0.1", 0))
     announce(listening.getsockname()[1])
     return listening
@@ -99,8 +106,12 @@ def serve_http():
         def log_message(self, *args):
             pass
 
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    announce(server.server_address[1])
+    if "UNIX_SOCKET" in os.environ:
+        server = socketserver.ThreadingUnixStreamServer(os.environ["UNIX_SOCKET"], Handler)
+        announce(0)
+    else:
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        announce(server.server_address[1])
     server.serve_forever()
 
 

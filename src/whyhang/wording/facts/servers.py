@@ -31,6 +31,10 @@ WORDS = {
         ),
         next_steps=["Send it a short request. If that is answered, it is not stuck."],
     ),
+    "may_await_an_event": Words(
+        summary="A handler streams its answer, and waits for the next part at {{ at }}. There may be nothing to send.",
+        next_steps=["If its client expects more by now, find the code that should produce it."],
+    ),
     "other_clients": Words(
         evidence=(
             '{{ everyone | with_verb("waits", "wait") | capfirst }} for {{ who.awaits }}'

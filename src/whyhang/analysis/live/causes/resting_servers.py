@@ -11,11 +11,15 @@ _LONG_ENOUGH_S = 24 * 3600.0
 
 
 def explain_rest(graph: Graph) -> Candidate | None:
-    """Return the candidate for a server whose ranks wait for a request, or seem to."""
+    """Return the candidate for a server whose streams wait for an event, or whose ranks wait for a request."""
     servers = graph.servers
-    if not servers or not servers.followers or not servers.seem_to_rest:
+    if not servers or not servers.seem_to_rest:
         return None
+    if servers.streams and not servers.timed_out_at_rest:
+        return _of_streams([stream for stream in servers.streams if stream.frame])
     followers = servers.followers
+    if not followers:
+        return None
     leaders = [start for start in graph.starts if start not in followers and start.frame][:1]
     evidence = [*(Fact("thread", states=[node], stack=node.stack) for node in leaders), *waiting(followers)]
     kind = "timed_out_at_rest" if servers.timed_out_at_rest else "may_await_a_request"
@@ -36,6 +40,12 @@ def notes_on_a_rest(graph: Graph) -> list[Fact]:
         return []
     note = _of_followers("rest_has_a_time_out", servers.followers)
     return [note] if (note.number or 0) < _LONG_ENOUGH_S else []
+
+
+def _of_streams(streams: list[Node]) -> Candidate:
+    first = streams[0]
+    facts = [Fact("may_await_an_event", at=first.frame), Fact("thread", states=[first], stack=first.stack)]
+    return Candidate(cause="unknown", facts=facts, stuck_at=first.frame, basis="inferred", rule="may_await_an_event")
 
 
 def _of_followers(kind: str, followers: list[Node]) -> Fact:

@@ -6,6 +6,9 @@ from whyhang.knowledge.server_frames import has_grpc_threads
 from whyhang.knowledge.stacks import is_launcher
 from whyhang.model import OpenFile, Process
 
+_UNANSWERED_S = 1.0
+"""A request that is younger than this is no sign of anything."""
+
 
 def listeners_of(process: Process | None) -> set[str]:
     return {file.name for file in (process.files if process else ()) if file.role == "listens"}
@@ -37,6 +40,14 @@ def clients_of(around: Surroundings, process: Process) -> list[OpenFile]:
         ports = {file.port for file in process.files if file.name in watched}
         return [file for file in accepted if file.port in ports]
     return [file for file in accepted if not leads_to_a_peer(around, process, file)]
+
+
+def has_an_unanswered_client(around: Surroundings, process: Process) -> bool:
+    return any((file.unanswered_s or 0) >= _UNANSWERED_S for file in clients_of(around, process))
+
+
+def listens_on_a_unix_socket(process: Process) -> bool:
+    return any(file.role == "listens" and file.address is None for file in process.files)
 
 
 def longest_wait_s(around: Surroundings, process: Process, handlers: int) -> float | None:

@@ -8,7 +8,7 @@ import functools
 import signal
 from collections.abc import Sequence
 
-from whyhang.analysis.live.graph.connections import has_peers, longest_wait_s
+from whyhang.analysis.live.graph.connections import has_peers, listens_on_a_unix_socket, longest_wait_s
 from whyhang.analysis.live.graph.followers import awaits_a_message, operation_of, senders_to
 from whyhang.analysis.live.graph.nodes import Node
 from whyhang.analysis.live.graph.producers import has_a_blocked_producer, has_lost_a_thread
@@ -22,7 +22,9 @@ from whyhang.analysis.live.graph.server_loops import (
     reads_from_its_client,
     tasks_of,
 )
+from whyhang.analysis.live.graph.streams import streams_among
 from whyhang.analysis.live.graph.surroundings import Surroundings
+from whyhang.analysis.live.graph.wakings import has_woken, waits_once_a_request
 from whyhang.analysis.live.states.endings import is_news_of_a_peer
 from whyhang.analysis.live.states.request_loops import is_in_a_training_loop, takes_what_comes
 from whyhang.analysis.live.states.routine import loops_without_end
@@ -74,6 +76,14 @@ class PlainServers:
         """The threads that wait for another rank to pass on a request."""
         return [thread for thread in self._threads if self._follows(thread)] if self._hosts else []
 
+    @functools.cached_property
+    def streams(self) -> list[Node]:
+        """The handlers that stream, and wait for their next event."""
+        found = []
+        for process in self._processes:
+            found += streams_among(self._around, process, _of_process(self._at_requests, process))
+        return found
+
     @property
     def timed_out_at_rest(self) -> bool:
         """Whether the operation in which ranks waited for a request went on to reach its time-out."""
@@ -95,7 +105,9 @@ class PlainServers:
     @property
     def rest(self) -> bool:
         """Whether the job seems to rest, and nothing leaves that in doubt."""
-        if not self.seem_to_rest or any(may_hide_a_request(self._around, loop) for loop in self._loops):
+        if not self.seem_to_rest or self.streams:
+            return False
+        if any(may_hide_a_request(self._around, loop) for loop in self._loops):
             return False
         if any(trains(follower.process) for follower in self.followers):
             return False  # They may train for each request, or be in a loop that the server's rank has left.
@@ -103,16 +115,30 @@ class PlainServers:
 
     def keep_up(self, within_s: float) -> bool:
         """Whether the job only handles requests, and each has come, or has had a part of its answer, that recently."""
-        if not self._drivers_rest or not self._handlers:
+        handlers = self._handlers or self.streams
+        if not self._drivers_rest or not handlers:
             return False
-        for process in self._processes:
-            own = [handler for handler in self._handlers if handler.process is process]
-            tasks = sum(handler.is_a_task for handler in own)
-            count = max(tasks, len(own) - tasks)  # A task may have given its request to a thread.
-            wait_s = longest_wait_s(self._around, process, count) if count else 0.0
-            if wait_s is None or wait_s >= within_s:
-                return False
-        return True
+        return all(self._keeps_up(process, _of_process(handlers, process), within_s) for process in self._processes)
+
+    def may_keep_up(self, within_s: float) -> bool:
+        """Whether each handler has woken that recently, and nothing tells a new request from one more poll."""
+        handlers = _doing_the_work(self._handlers)
+        if not self._drivers_rest or not handlers:
+            return False
+        return all(
+            one.process and listens_on_a_unix_socket(one.process) and has_woken(one, within_s) for one in handlers
+        )
+
+    def _keeps_up(self, process: Process, handlers: list[Node], within_s: float) -> bool:
+        tasks = sum(handler.is_a_task for handler in handlers)
+        count = max(tasks, len(handlers) - tasks)  # A task may have given its request to a thread.
+        wait_s = longest_wait_s(self._around, process, count) if count else 0.0
+        if wait_s is not None:
+            return wait_s < within_s
+        return all(
+            has_woken(handler, within_s) and waits_once_a_request(self._job, handler)
+            for handler in _doing_the_work(handlers)
+        )
 
     @functools.cached_property
     def _serving_threads(self) -> list[Node]:
@@ -147,6 +173,10 @@ class PlainServers:
 
     @functools.cached_property
     def _handlers(self) -> list[Node]:
+        return [handler for handler in self._at_requests if handler not in self.streams]
+
+    @functools.cached_property
+    def _at_requests(self) -> list[Node]:
         return [part for part in self._parts if is_at_a_request(part) and not self._awaits_work(part)]
 
     @property
@@ -320,6 +350,15 @@ class PlainServers:
         """Whether a node is the main thread of a Python process, and not in the library of a server."""
         is_main = node.is_main_thread and node.process is not None and node.process.python
         return is_main and not manages_workers(self._around, node)
+
+
+def _of_process(nodes: Sequence[Node], process: Process) -> list[Node]:
+    return [node for node in nodes if node.process is process]
+
+
+def _doing_the_work(handlers: list[Node]) -> list[Node]:
+    """Return the handlers that are in the user's code, if any is. A library's tasks wait for those."""
+    return [handler for handler in handlers if handler.frame] or handlers
 
 
 def _has_finished(exited: Process) -> bool:

@@ -6,7 +6,7 @@ from whyhang.analysis.live.graph.surroundings import Surroundings
 from whyhang.analysis.live.states.request_loops import loops_on, takes_what_comes
 from whyhang.knowledge import syntax, waits
 from whyhang.knowledge.stacks import own_code
-from whyhang.model import Kind
+from whyhang.model import Error, Kind
 
 _NEVER_FOR_LIFE = (Kind.COLLECTIVE, Kind.LOCK, Kind.FILE_LOCK, Kind.LOADER, Kind.STORE, Kind.DEVICE, Kind.DISK)
 
@@ -38,7 +38,17 @@ def _was_started_by(node: Node, waiter: Node) -> bool:
     return is_at_a_request(waiter) and any((frame.file, frame.function) in functions for frame in origin)
 
 
-def has_lost_a_thread(waiter: Node, since: float = 0.0) -> bool:
-    """Whether an error has ended a thread or a task of a waiter's process, at that wall time or later."""
+def has_lost_a_thread(waiter: Node) -> bool:
+    """Whether an error has ended a thread or a task of a waiter's process."""
+    return bool(_last_errors(waiter))
+
+
+def has_lost_its_producer(waiter: Node) -> bool:
+    """Whether an error has ended a thread that had the very queue or event."""
+    condition = waiter.thread.condition if waiter.thread else None
+    return any(error.reach and condition in error.reach.conditions for error in _last_errors(waiter))
+
+
+def _last_errors(waiter: Node) -> list[Error]:
     errors = waiter.process.errors if waiter.process else ()
-    return any(error.fate in ("ended_thread", "ended_task") and (error.time or 0) >= since for error in errors)
+    return [error for error in errors if error.fate in ("ended_thread", "ended_task")]

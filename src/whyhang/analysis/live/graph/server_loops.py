@@ -1,7 +1,7 @@
 """Which threads are the loops of servers, in which they wait for the next request."""
 
 from whyhang.analysis.live.graph.connections import (
-    clients_of,
+    has_an_unanswered_client,
     has_peers,
     leads_to_a_peer,
     listeners_of,
@@ -16,9 +16,6 @@ from whyhang.knowledge.programs import has_loaded_ray, is_a_helper
 from whyhang.knowledge.server_frames import has_grpc_threads, runs_a_server
 from whyhang.knowledge.stacks import is_housekeeping, library_part, packages_in
 from whyhang.model import Kind, Process, WaitFlag
-
-_UNANSWERED_S = 1.0
-"""A request that is younger than this is no sign of anything."""
 
 
 def is_a_servers_loop(around: Surroundings, node: Node) -> bool:
@@ -97,4 +94,4 @@ def may_hide_a_request(around: Surroundings, loop: Node) -> bool:
         return False
     if any(task.wait.type is waits.SERVER_END for task in tasks_of(around, loop)):
         return False
-    return any((file.unanswered_s or 0) >= _UNANSWERED_S for file in clients_of(around, process))
+    return has_an_unanswered_client(around, process)
