@@ -18,6 +18,7 @@ def memory(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "FOLDER", str(tmp_path))
     monkeypatch.setattr(group_logs, "JOURNAL", journal.Journal())
     monkeypatch.setattr(STATE, "journal_stop", None)
+    monkeypatch.setattr(STATE, "unsaved", False)
     memory = JournalMemory()
     memory.open(tmp_path)
     yield memory
