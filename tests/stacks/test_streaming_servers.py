@@ -43,6 +43,7 @@ def listening(box, server, job, path):
     [
         ("http", "events"),
         ("http", "ticks"),
+        ("http", "outlives"),
         ("fastapi", "events"),
         ("fastapi", "awaits"),
         ("aiohttp", "awaits"),
@@ -68,7 +69,15 @@ def test_attach_cannot_tell_either(box):
 
 
 @pytest.mark.parametrize(
-    ("job", "path"), [("http", "locked"), ("fastapi", "locked"), ("grpc", "raises"), ("fastapi", "gathers")]
+    ("job", "path"),
+    [
+        ("http", "locked"),
+        ("fastapi", "locked"),
+        ("http", "raises"),
+        ("grpc", "raises"),
+        ("fastapi", "gathers"),
+        ("fastapi", "deadlocks"),
+    ],
 )
 def test_one_that_owes_more_is_hung(box, job, path):
     run = start(box, job)

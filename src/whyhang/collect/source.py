@@ -8,7 +8,7 @@ import re
 import time
 import tokenize
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -18,7 +18,7 @@ from whyhang.knowledge.heads import describe_head, function_called, parse_quietl
 from whyhang.knowledge.server_frames import SENDS_A_MESSAGE, SENDS_A_PART
 from whyhang.knowledge.syntax import is_part_of_polling
 from whyhang.model import Block, Frame, Snippet
-from whyhang.model.code import BlockKind
+from whyhang.model.code import BlockKind, Sending
 
 logger = logging.getLogger(__name__)
 
@@ -180,8 +180,10 @@ def read_snippet(path: str, file: str, line: int) -> Snippet | None:
     later_jumps.sort(key=lambda branch: branch.line)
     text = source.lines[line - 1].rstrip()[:_MAX_LINE_CHARACTERS]
     statement = levels[-1].statement if levels else None
+    sends = None
     if isinstance(statement, _BranchOrLoop) and line <= _last_line_of_head(statement):
         text = _text_of_head(source, statement)
+        sends = _what_it_sends(statement) if isinstance(statement, _Loop) else None
     return Snippet(
         file=file,
         line=line,
@@ -190,6 +192,7 @@ def read_snippet(path: str, file: str, line: int) -> Snippet | None:
         bypasses=tuple(reversed(bypasses)),
         later_breaks=tuple(branch for branch in later_jumps if branch.breaks),
         later_jumps=tuple(branch for branch in later_jumps if not branch.breaks),
+        sends=sends,
     )
 
 
@@ -264,7 +267,7 @@ def _only_polls(loop: _Loop) -> bool:
     return "sleep" in functions and all(is_part_of_polling(function) for function in functions)
 
 
-def _what_it_sends(loop: _Loop) -> Literal["parts", "messages"] | None:
+def _what_it_sends(loop: _Loop) -> Sending | None:
     called = _names_called_in(loop)
     if not called.isdisjoint(SENDS_A_MESSAGE):
         return "messages"

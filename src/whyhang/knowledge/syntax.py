@@ -112,7 +112,7 @@ def loops_at(source: Snippet) -> list[Block]:
     """Return the loops around a line, innermost first. The line may be the head of one."""
     loops = []
     if _LOOP_KEYWORD.match(source.text):
-        loops.append(Block(kind="loop", line=source.line, end=source.line, text=source.text))
+        loops.append(Block(kind="loop", line=source.line, end=source.line, text=source.text, sends=source.sends))
     loops += [block for block in source.blocks if block.kind == "loop" and block.line != source.line]
     return loops
 

@@ -67,6 +67,8 @@ class Head(Record, frozen=True):
     """Whether its body is a bare `break`, `continue` or `return` on the same line."""
 
 
+Sending = Literal["parts", "messages"]
+"""What a loop sends: the parts of an answer, by `yield` or `write`, or messages as on a WebSocket."""
 BlockKind = Literal["if", "else", "loop", "with", "try", "except"]
 
 
@@ -86,8 +88,7 @@ class Block(Record, frozen=True):
     """Whether a loop does nothing but check, log and sleep."""
     trains: bool = False
     """Whether a loop calls `backward`, itself or through a function of its file."""
-    sends: Literal["parts", "messages"] | None = None
-    """What a loop sends: the parts of an answer, by `yield` or `write`, or messages as on a WebSocket."""
+    sends: Sending | None = None
     handler_line: int | None = None
     """The line of an `except` in a loop, after which the loop goes round again."""
     reads_a_clock: bool = False
@@ -114,6 +115,8 @@ class Snippet(Record, frozen=True):
     """Branches after the line that `break` out of a loop around it, nearest first."""
     later_jumps: tuple[Block, ...] = ()
     """Branches after the line, in a loop around it, that `return` or `continue`."""
+    sends: Sending | None = None
+    """What the loop sends whose head the line is."""
 
 
 class Package(Record, frozen=True):

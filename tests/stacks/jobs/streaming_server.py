@@ -1,7 +1,8 @@
 """streaming_server.py KIND. A server on loopback that sends one event at once, and the others as they come.
 
 With /events none ever comes, and /ticks sleeps between two. /socket is a WebSocket that has no news.
-The producer of /locked is blocked, and that of /raises has died. /gathers and /stuck send nothing at all.
+The producer of /locked is blocked, and that of /raises has died. /outlives sends a part after another thread has died.
+/deadlocks waits for a lock in the middle of its answer. /gathers and /stuck send nothing at all.
 """
 
 import asyncio
@@ -30,11 +31,15 @@ def stream(path):
     yield "hello"
     if path in ("locked", "raises"):
         threading.Thread(target=produce, args=(path, events), daemon=True).start()
+    if path == "outlives":
+        threading.Thread(target=produce, args=("raises", [None] * 9999), daemon=True).start()
+        time.sleep(2)
+        yield "still here"
     while path == "ticks":
         time.sleep(900)  # <- ticks
         yield "tick"
     while True:
-        yield events.get()  # <- events, gathers
+        yield events.get()  # <- events, gathers, outlives
 
 
 async def stream_in_turn():
@@ -42,6 +47,13 @@ async def stream_in_turn():
     yield "hello"
     while True:
         yield await events.get()  # <- awaits
+
+
+async def deadlock():
+    lock = asyncio.Lock()
+    while True:
+        await lock.acquire()  # <- deadlocks
+        yield "hello"
 
 
 def serve_http():
@@ -75,6 +87,10 @@ def serve_fastapi():
     @app.get("/stuck")
     async def stick():
         await asyncio.Queue().get()  # <- stuck
+
+    @app.get("/deadlocks")
+    async def stream_once():
+        return StreamingResponse(deadlock())
 
     @app.get("/{path}")
     async def events(path: str):

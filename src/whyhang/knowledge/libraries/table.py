@@ -173,7 +173,13 @@ LIBRARIES = (
             Function("aio/server.pyx.pxi", "_handle_rpc"),
         ),
     ),
-    Library(name="FastAPI", packages=("fastapi", "starlette"), only_relays=True),
+    Library(
+        name="FastAPI",
+        packages=("fastapi", "starlette"),
+        only_relays=True,
+        # Starlette 1.11 can stream an answer from a task of its own.
+        request_handlers=(Function("starlette/responses.py", "stream_response"),),
+    ),
     Library(name="HTTPX", packages=("httpx", "httpcore"), only_relays=True),
     Library(name="Requests", packages=("requests", "urllib3"), only_relays=True),
     Library(name="websockets", packages=("websockets",), only_relays=True),

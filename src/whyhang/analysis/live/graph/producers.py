@@ -1,5 +1,6 @@
 """What is seen of the threads that may be meant to feed a queue or set an event, where something waits for that."""
 
+from whyhang.analysis.live.graph.connections import clients_of
 from whyhang.analysis.live.graph.nodes import Node
 from whyhang.analysis.live.graph.resting import is_at_a_request
 from whyhang.analysis.live.graph.surroundings import Surroundings
@@ -9,6 +10,8 @@ from whyhang.knowledge.stacks import own_code
 from whyhang.model import Error, Kind
 
 _NEVER_FOR_LIFE = (Kind.COLLECTIVE, Kind.LOCK, Kind.FILE_LOCK, Kind.LOADER, Kind.STORE, Kind.DEVICE, Kind.DISK)
+_SENDING_S = 1.0
+"""A producer's last part can go out this long after it has died."""
 
 
 def has_a_blocked_producer(around: Surroundings, waiter: Node) -> bool:
@@ -43,10 +46,21 @@ def has_lost_a_thread(waiter: Node) -> bool:
     return bool(_last_errors(waiter))
 
 
-def has_lost_its_producer(waiter: Node) -> bool:
-    """Whether an error has ended a thread that had the very queue or event."""
-    condition = waiter.thread.condition if waiter.thread else None
-    return any(error.reach and condition in error.reach.conditions for error in _last_errors(waiter))
+def has_lost_its_producer(around: Surroundings, stream: Node) -> bool:
+    """Whether an error has ended a thread or a task that was to feed a stream."""
+    return any(_ended_the_producer(around, error, stream) for error in _last_errors(stream))
+
+
+def _ended_the_producer(around: Surroundings, error: Error, stream: Node) -> bool:
+    """Go by what the code that ended could reach. Where that is not known, no client may have had anything since."""
+    condition = stream.thread.condition if stream.thread else None
+    if error.reach and condition is not None:
+        return condition in error.reach.conditions
+    taken_at = around.job.evidence.taken_at
+    if stream.process is None or error.time is None or taken_at is None:
+        return False
+    quiet_s = [client.quiet_s or 0 for client in clients_of(around, stream.process)]
+    return bool(quiet_s) and taken_at - error.time < min(quiet_s) + _SENDING_S
 
 
 def _last_errors(waiter: Node) -> list[Error]:

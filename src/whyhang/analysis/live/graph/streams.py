@@ -43,7 +43,7 @@ def _awaits_its_next_event(around: Surroundings, handler: Node) -> bool:
     ends = [node for node in _with_awaited_tasks(handler) if not _awaited_tasks(node)]
     if not all(end.wait.type in _WAITS_FOR_AN_EVENT or awaits_its_client(end.stack) for end in ends):
         return False
-    return not has_lost_its_producer(handler) and not has_a_blocked_producer(around, handler)
+    return not has_lost_its_producer(around, handler) and not has_a_blocked_producer(around, handler)
 
 
 def _what_it_sends(job: Job, handler: Node) -> str | None:
