@@ -177,6 +177,21 @@ def test_a_rank_that_spins_in_a_librarys_collective_during_a_step_waits(box):
     assert "Rank 0 waits in all_reduce" in " ".join(run.stderr.split())
 
 
+def test_workers_that_made_collectives_before_their_first_call_are_not_sampled_for_long(box):
+    source = """
+    for _ in range(60):
+        dist.all_reduce(torch.ones(1))
+        time.sleep(0.05)
+    for _ in range(300):
+        step()
+        dist.all_reduce(torch.ones(1))
+        time.sleep(0.05)
+    """
+    run = start(box, TWO_WORKERS + source, options=("--debug",), ranks=2)
+    assert run.status == 0
+    assert 1 <= run.stderr.count("Sample window") <= 3
+
+
 @pytest.mark.parametrize("is_replaced", [False, True])
 def test_between_steps_a_librarys_collectives_are_recorded_and_counted_alike(box, is_replaced):
     source = f"""

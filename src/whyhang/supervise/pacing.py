@@ -76,6 +76,7 @@ class Pacer:
             self._plan_next_window(comparison)
         if not advanced or self._task:
             return
+        self._forget_engines(statuses)
         if statuses.keys() != self._known_pids:
             self._choose_ranks(statuses)
         history = self._history
@@ -93,6 +94,15 @@ class Pacer:
         if self._task:
             with suppressed(Exception):  # Nothing of ours may keep the job from its end.
                 self._task.result(_CANCEL_DEADLINE_S)
+
+    def _forget_engines(self, statuses: dict[int, Status]) -> None:
+        """An engine's workers are not sampled. They join their world before they show what they are."""
+        members = self._history.members if self._history else ()
+        if any(statuses[member.pid].only_serves for member in members if member.pid in statuses):
+            self._history = None
+            self._known_pids = set()
+            self.paces = ()
+            self.stragglers = ()
 
     def _choose_ranks(self, statuses: dict[int, Status]) -> None:
         """Begin to sample the largest world. One that has ended keeps its answer until the next has one."""
