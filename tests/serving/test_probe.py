@@ -192,6 +192,44 @@ def test_workers_that_made_collectives_before_their_first_call_are_not_sampled_f
     assert 1 <= run.stderr.count("Sample window") <= 3
 
 
+LAYERS_ON_GLOO = """
+    def forward(self, trouble):
+        print("hooked:", hasattr(dist.ProcessGroup.allreduce, "__wrapped__"), flush=True)
+        for layer in range(5):
+            if layer == 4 and rank == 1 and trouble:
+                trouble()
+            dist.all_reduce(torch.ones(3))
+
+    Model.forward = forward
+    for _ in range(20):
+        step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("last_call", "hooked"),
+    [("step(queue.Queue().get)", 16), ('worker._execute_worker_rpc(("forward", [queue.Queue().get]))', 17)],
+    ids=["step", "other"],
+)
+def test_layers_that_meet_on_gloo_lose_their_hooks_and_keep_their_history(box, last_call, hooked):
+    run = start(box, f"{TWO_WORKERS}{LAYERS_ON_GLOO}    {last_call}", options=IMPATIENT, ranks=2)
+    assert run.status == 124
+    assert (run.stdout.count("True"), run.stdout.count("False")) == (2 * hooked, 2 * (21 - hooked))
+    assert (run.finding["culprit_ranks"], run.finding["waiting_ranks"]) == ([1], [0])
+    histories = {process.rank: process.history for process in evidence_in(box).processes}
+    (pending,) = histories[0].pending
+    assert (pending.call.op, pending.call.shape) == ("all_reduce", (3,))
+    assert histories[1].group(pending.group).issued == pending.seq - 1 > 100
+    assert "whether collectives paired wrongly after step 16" in [gap["what"] for gap in run.report["gaps"]]
+
+
+def test_a_receive_in_a_step_is_still_seen_on_gloo(box):
+    source = "    step(lambda: dist.recv(torch.ones(1), 0))"
+    run = start(box, TWO_WORKERS + LAYERS_ON_GLOO + source, options=IMPATIENT, ranks=2)
+    assert run.status == 124
+    assert "recv from rank 0" in " ".join(run.stderr.split())
+
+
 @pytest.mark.parametrize("is_replaced", [False, True])
 def test_between_steps_a_librarys_collectives_are_recorded_and_counted_alike(box, is_replaced):
     source = f"""

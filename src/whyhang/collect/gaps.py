@@ -187,7 +187,7 @@ def _history_gap(process: Process, facts: Facts, snapshot: Snapshot | None) -> G
         return Gap("some collectives of {ranks}", why, "Rerun without CUDA graphs.")
     unreadable = Gap(_ALL_COLLECTIVES, "its Flight Recorder could not be read")
     if history is None:
-        if facts.lost_count:
+        if facts.lost_count and not process.serving:
             return Gap(_ALL_COLLECTIVES, "without a Flight Recorder, they cannot be counted after DDP's `join`")
         return unreadable
 

@@ -9,6 +9,7 @@ _REASONS = {
     "join": "a rank shadowed the others in DDP's `join`",
     "graph": "nothing records the replay of a CUDA graph",
     "rate": "a group made too many calls to note each",
+    "engine": "to note each call would slow the engine's steps",
     "memory": "a rank could not open its journal",
     "fault": "a part of whyhang failed",
 }

@@ -24,6 +24,10 @@ class EngineState:
         self.is_in_call = False
         self.is_stepping = False
         """Whether the worker's last call was a part of a model's step."""
+        self.trial_calls = 0
+        """How many of torch's collectives the worker's first steps made."""
+        self.steps_call_torch = False
+        """Whether that was more than one a step."""
         self.is_the_users: Dict[str, bool] = {}
         """Whether the calls of each name run the user's code."""
         self.details_left = DETAILS_A_TICK

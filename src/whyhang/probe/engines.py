@@ -18,6 +18,7 @@ from .engine_rows import MISFITS, library_of, switch_off
 from .engine_table import ROWS, SENT_AS_CODE, Row
 from .errors import is_users, watched
 from .first_log import UNWRITTEN, write_firsts
+from .gloo_hooks import put_gloo_hooks_back, take_gloo_hooks_off
 from .layer_hooks import add_layer_hook, put_layer_hooks_back, take_layer_hooks_off
 from .library_collectives import recording, recording_beside
 from .patching import Function, harmless, hide_from_dynamo
@@ -25,6 +26,8 @@ from .reporter import start_reporting
 from .state import STATE, Json
 
 _MAX_NAMES = 1000
+_TRIAL_STEPS = 16
+"""How many of a worker's steps show whether its model calls torch's collectives."""
 
 
 def _join(row: Row) -> None:
@@ -122,8 +125,20 @@ def _switch_stepping() -> None:
     STATE.engine.is_stepping = not STATE.engine.is_stepping
     if STATE.engine.is_stepping:
         take_layer_hooks_off()
+        if STATE.engine.steps_call_torch:
+            take_gloo_hooks_off()
     else:
         put_layer_hooks_back()
+        put_gloo_hooks_back()
+
+
+def _note_a_trial_step(calls: int) -> None:
+    """`calls` is how many of torch's collectives the step made."""
+    engine = STATE.engine
+    engine.trial_calls += calls
+    if engine.steps == _TRIAL_STEPS and engine.trial_calls > _TRIAL_STEPS:
+        engine.steps_call_torch = True
+        take_gloo_hooks_off()
 
 
 def _taking_calls(row: Row, original: Function) -> Function:
@@ -148,6 +163,7 @@ def _taking_calls(row: Row, original: Function) -> Function:
         engine.call = name
         engine.call_began_at = time.time()
         engine.is_in_call = True
+        calls_before = STATE.calls
         try:
             if is_the_users and tokens is None:
                 return run_seeing_errors(original, args, kwargs)
@@ -156,6 +172,8 @@ def _taking_calls(row: Row, original: Function) -> Function:
             engine.is_in_call = False
         if tokens is not None:  # A step that a signal's handler has ended is no progress.
             _count_step(tokens)
+            if tokens and (engine.steps or 0) <= _TRIAL_STEPS:
+                _note_a_trial_step(STATE.calls - calls_before)
         return result
 
     return take_call

@@ -37,6 +37,8 @@ _METHODS = {
     "all_to_all_single": ("all_to_all", 1),
 }  # fmt: skip
 _dtype_names: Dict[Any, str] = {}
+HOOKS: Dict[Tuple[type, str], Tuple[Any, Function]] = {}
+"""Each hooked method of a group or a work, by its class and its name: what it was, and our wrapper."""
 
 
 class Unseen(NamedTuple):
@@ -330,7 +332,11 @@ def record_returns(entry: Optional[Entry], work: Any = None) -> None:
 
 
 def _wrap(instance: Any, method: str, make: Function) -> None:
-    replace(next((kind for kind in type(instance).__mro__ if method in vars(kind)), None), method, make)
+    owner = next((kind for kind in type(instance).__mro__ if method in vars(kind)), None)
+    if owner is not None and not hasattr(vars(owner)[method], "_whyhang"):
+        original = vars(owner)[method]
+        replace(owner, method, make)
+        HOOKS[owner, method] = (original, vars(owner)[method])
 
 
 def _named(function: Function, name: str) -> Function:
