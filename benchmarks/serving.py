@@ -7,6 +7,7 @@ the supervisor, is given as a share of one core. The exit status is 1 unless the
 
 import argparse
 import collections
+import ctypes
 import gc
 import json
 import os
@@ -52,24 +53,19 @@ ENVIRONMENT = {
 class Hooks:
     """The probe's hooks in one process. vLLM adds these methods to each of its workers."""
 
-    def keep_to_a_core(self):
-        """Two workers that share a core spin for each other through whole time slices, which is most of the noise."""
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, {cores[self.rank % len(cores)]})
-
     def find_hooks(self):
         self.hooks = []
         self.hook_times_s = collections.defaultdict(lambda: {True: [], False: []})
         for owner in gc.get_objects() + [kind for module in list(sys.modules.values()) for kind in classes_of(module)]:
             for name, value in list(vars(owner).items()) if issubclass(type(owner), type) else ():
                 is_the_probes = type(value) is types.FunctionType and "whyhang/probe" in value.__code__.co_filename
-                is_a_wrapper = is_the_probes and isinstance(getattr(value, "__wrapped__", None), types.FunctionType)
+                is_a_wrapper = is_the_probes and hasattr(value, "__wrapped__")
                 if is_a_wrapper and (owner, name, value) not in self.hooks:
                     self.hooks.append((owner, name, value))
 
     def switch_hooks(self, on):
         for owner, name, wrapper in self.hooks:
-            setattr(owner, name, wrapper if on else wrapper.__wrapped__)
+            setattr(owner, name, wrapper if on else as_a_method(wrapper.__wrapped__))
 
     def time_hooks(self):
         """From now on, time each of the engine's hooks in place, without the method that it wraps."""
@@ -90,6 +86,13 @@ class Hooks:
 def classes_of(module):
     """vLLM freezes the heap, after which the collector lists none of what was on it."""
     return [value for value in list(getattr(module, "__dict__", {}).values()) if issubclass(type(value), type)]
+
+
+def as_a_method(original):
+    """ProcessGroup gives out its methods as bare functions, which would get no `self` (torch 2.13)."""
+    if not isinstance(original, types.BuiltinFunctionType):
+        return original
+    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("PyInstanceMethod_New", ctypes.pythonapi))(original)
 
 
 def timed(wrapper, times_s):
@@ -156,25 +159,25 @@ def measure(seconds, workers):
         llm.generate(prompts, params, use_tqdm=False)
         return time.perf_counter() - began
 
-    llm.collective_rpc("keep_to_a_core")
-    for _ in range(5):
+    for _ in range(5):  # After these the probe has seen what a step calls.
         batch_s()
     everywhere("find_hooks")
     print("The engine is ready.", flush=True)
     times_s = {True: [], False: []}
+    began, cpu_before_s = time.monotonic(), cpu_beside_the_steps_s()
     while seconds > 0:
         for on in random.sample([True, False], 2):
             everywhere("switch_hooks", on)
             times_s[on].append(batch_s())
             seconds -= min(times_s[on][-1], 1)  # A longer batch was suspended.
+    share_beside = (cpu_beside_the_steps_s() - cpu_before_s) / (time.monotonic() - began)
 
     everywhere("switch_hooks", True)
     everywhere("time_hooks")
-    began, cpu_before_s, batches = time.monotonic(), cpu_beside_the_steps_s(), 0
+    began, batches = time.monotonic(), 0
     while time.monotonic() - began < 5:
         batch_s()
         batches += 1
-    share_beside = (cpu_beside_the_steps_s() - cpu_before_s) / (time.monotonic() - began)
     here_s, workers_s = everywhere("spent_in_hooks_s")
     each_s = {name: spent_s / (batches * TOKENS_A_REQUEST) for name, spent_s in (here_s | workers_s[0]).items()}
     hooks_s = sum(each_s.values())
