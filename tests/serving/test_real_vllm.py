@@ -65,7 +65,8 @@ def test_run_follows_the_steps_the_requests_and_the_workers(box, serve):
     workers = {process.rank: process for process in evidence.processes if process.rank is not None}
     assert [workers[rank].serving.is_in_call for rank in (0, 1)] == [True, False]
     assert [(error.type, error.stack[0].function) for error in workers[1].errors] == [("KeyError", "count_weights")]
-    assert workers[0].history.group("tp:0").issued == workers[1].history.group("tp:0").issued > 0
+    of_layers = max(workers[0].history.groups, key=lambda log: log.issued or 0)  # On shared memory, or else on gloo.
+    assert workers[1].history.group(of_layers.name).issued == of_layers.issued > 0
     assert not [gap for gap in evidence.gaps if "vllm" in gap.what]
     assert "without the probe" not in run.stderr
 
