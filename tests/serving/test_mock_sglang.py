@@ -20,7 +20,7 @@ SCHEDULER = """
                 self.on_idle()
 
         def on_idle(self):
-            time.sleep(0.002)
+            time.sleep(0.0005)
 
         def process_batch_result(self, batch, result):
             pass

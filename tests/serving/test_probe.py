@@ -237,7 +237,7 @@ def test_between_steps_a_librarys_collectives_are_recorded_and_counted_alike(box
         inner = _CPUSHMDistributed.all_reduce
         _CPUSHMDistributed.all_reduce = lambda *args: inner(*args)
     step()
-    print("hooked in a step:", hasattr(_CPUSHMDistributed.gather, "__wrapped__"))
+    print("hooked in a step: %s" % hasattr(_CPUSHMDistributed.gather, "__wrapped__"))
     worker._execute_worker_rpc(("forward", [queue.Queue().get]))
     """
     run = start(box, TWO_WORKERS + source, options=IMPATIENT, ranks=2)

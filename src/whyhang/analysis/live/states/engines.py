@@ -14,6 +14,8 @@ _MIN_EMPTY_STEPS = 20
 """A healthy engine makes a few steps that compute nothing, as when a request has just ended."""
 _TURNS_WITHIN_S = 3.0
 """A loop still turns if its last step is this recent. The probe's counts can be a second or two old."""
+_MAX_EMPTY_MESSAGE_BYTES = 1024
+"""Gloo's poller moves about 150 bytes each time that it wakes for a broadcast of one number (torch 2.13)."""
 
 
 def type_of_wait_in_an_engine(job: Job, process: Process, thread: Thread) -> WaitType | None:
@@ -49,6 +51,15 @@ def has_counted_tokens(job: Job) -> bool:
 def passes_empty_messages(job: Job, state: State) -> bool:
     """Whether a thread runs only because a scheduler that turns in vain reports on each of its steps."""
     process = state.process
-    if process is None or not (state.kind is Kind.EVENT_LOOP or carrier_on(state.stack)):
+    passes_messages = state.kind is Kind.EVENT_LOOP or carrier_on(state.stack) or _passes_little_on_gloo(state)
+    if process is None or not passes_messages:
         return False
     return any(turns_in_vain(job, one) for one in (process, *job.children(process)))
+
+
+def _passes_little_on_gloo(state: State) -> bool:
+    """Whether a thread is gloo's, and moves no more than ranks do that tell each other of no news."""
+    thread = state.thread
+    if thread is None or not thread.native or "gloo" not in (thread.name or "") or thread.activity is None:
+        return False
+    return thread.activity.data_bytes <= _MAX_EMPTY_MESSAGE_BYTES * thread.activity.wakeups
