@@ -10,6 +10,7 @@ from whyhang.analysis.live.graph.surroundings import Surroundings
 from whyhang.analysis.live.states.request_loops import loops_on, takes_what_comes
 from whyhang.knowledge import waits
 from whyhang.knowledge.server_frames import awaits_its_client, has_grpc_threads
+from whyhang.knowledge.stacks import own_code
 from whyhang.model import Job, Process
 
 _WAITS_FOR_AN_EVENT = (
@@ -31,19 +32,26 @@ def streams_among(around: Surroundings, process: Process, handlers: Sequence[Nod
     callers = [handler for handler in handlers if handler not in streams and _only_relays(handler, streams)]
     is_all = len(streams) + len(callers) == len(handlers)
     # On a WebSocket, and with gRPC, the client may well have had the last word.
-    answers_first = not has_grpc_threads(process) and all(_what_it_sends(job, one) == "parts" for one in streams)
+    answers_first = not has_grpc_threads(process) and all(_what_it_sends(job, one) != "messages" for one in streams)
     if is_all and answers_first and has_an_unanswered_client(around, process):
         return []
     return [*streams, *callers]
 
 
 def _awaits_its_next_event(around: Surroundings, handler: Node) -> bool:
-    if not takes_what_comes(around.job, handler.stack) or not _what_it_sends(around.job, handler):
+    if not _may_stream(around.job, handler):
         return False
     ends = [node for node in _with_awaited_tasks(handler) if not _awaited_tasks(node)]
     if not all(end.wait.type in _WAITS_FOR_AN_EVENT or awaits_its_client(end.stack) for end in ends):
         return False
     return not has_lost_its_producer(around, handler) and not has_a_blocked_producer(around, handler)
+
+
+def _may_stream(job: Job, handler: Node) -> bool:
+    """Whether a handler sends in an open-ended loop, or its source could not be read."""
+    if not all(job.source(frame).text for frame in own_code(handler.stack)):
+        return True
+    return takes_what_comes(job, handler.stack) and _what_it_sends(job, handler) is not None
 
 
 def _what_it_sends(job: Job, handler: Node) -> str | None:
