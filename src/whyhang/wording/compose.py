@@ -79,7 +79,7 @@ def _spans_hosts(evidence: Evidence) -> bool:
 
 
 def _gaps(conclusion: Conclusion) -> tuple[Gap, ...]:
-    """Return what could not be seen. For a job that ended well, only the search for a straggler matters."""
+    """Return what could not be seen. For a job that ended well, only stragglers and wrong pairs matter."""
     evidence = conclusion.job.evidence
     gaps = evidence.gaps
     if not any(process.uses_gpu for process in evidence.processes):
@@ -88,7 +88,7 @@ def _gaps(conclusion: Conclusion) -> tuple[Gap, ...]:
         return gaps_for_engines(conclusion.job) + gaps + gaps_for_a_guess(conclusion)
 
     if evidence.ending is not None and evidence.ending.status == 0:
-        gaps = ()
+        gaps = tuple(gap for gap in gaps if gap.kind == "pairing")
     if conclusion.comparison.lacks:
         gaps += (gap_for(conclusion.comparison.lacks, evidence.paces),)
     return gaps

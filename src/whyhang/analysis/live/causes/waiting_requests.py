@@ -57,7 +57,7 @@ def _way_down(graph: Graph) -> list[Fact]:
     for front_end in engines.front_ends[:1]:
         if not any(front_end is node.process for node in (scheduler, *engines.clients[:1])):
             steps.append(Fact("through_a_front_end", states=[State(Kind.PROCESS, front_end)]))
-    steps.append(Fact("through_a_scheduler", states=[State(Kind.PROCESS, scheduler.process)]))
+    steps.append(Fact("through_a_scheduler", states=[State(Kind.PROCESS, scheduler.process, rank=scheduler.rank)]))
     if scheduler.wait.type is waits.WORKERS_ANSWER and (ranks := ranks_of(scheduler.leads)):
         steps.append(Fact("to_the_workers", ranks, names=_open_calls([node.process for node in scheduler.leads])))
     return [Fact("way_of_a_request", parts=steps)] if len(steps) > 1 else []
