@@ -53,6 +53,19 @@ ENVIRONMENT = {
 class Hooks:
     """The probe's hooks in one process. vLLM adds these methods to each of its workers."""
 
+    def keep_to_a_core(self):
+        """Two workers that share a core wait for each other through whole time slices."""
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[self.rank % len(cores)]})
+
+    def stop_spinning(self):
+        """A queue's reader spins for a second after each message. Without a core of its own, it holds up a worker."""
+        from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+
+        wait = SpinCondition.wait
+        SpinCondition.record_read = lambda _: None
+        SpinCondition.wait = lambda condition, **_: wait(condition, timeout_ms=1)  # Its wake-up can get lost.
+
     def find_hooks(self):
         self.hooks = []
         self.hook_times_s = collections.defaultdict(lambda: {True: [], False: []})
@@ -159,6 +172,9 @@ def measure(seconds, workers):
         llm.generate(prompts, params, use_tqdm=False)
         return time.perf_counter() - began
 
+    if len(os.sched_getaffinity(0)) <= workers:
+        llm.collective_rpc("keep_to_a_core")
+        everywhere("stop_spinning")
     for _ in range(5):  # After these the probe has seen what a step calls.
         batch_s()
     everywhere("find_hooks")
