@@ -6,7 +6,7 @@ Recorder keeps the history of those calls. What is lost is the journal.
 
 from typing import List, Tuple
 
-from .patching import harmless
+from .patching import harmless, swap
 from .recorder import HOOKS, RECORDER
 from .state import STATE
 
@@ -31,9 +31,8 @@ def take_gloo_hooks_off() -> None:
         STATE.lost_count = STATE.unsaved = True
         RECORDER.review_journals()
     for (owner, name), (original, wrapper) in list(HOOKS.items()):
-        if vars(owner).get(name) is wrapper and _is_spare(name):  # The job may have wrapped it again.
+        if _is_spare(name) and swap(owner, name, wrapper, original):
             _taken_off.append((owner, name))
-            setattr(owner, name, original)
 
 
 @harmless
@@ -41,5 +40,4 @@ def put_gloo_hooks_back() -> None:
     while _taken_off:
         owner, name = _taken_off.pop()
         original, wrapper = HOOKS[owner, name]
-        if vars(owner).get(name) is original:
-            setattr(owner, name, wrapper)
+        swap(owner, name, original, wrapper)

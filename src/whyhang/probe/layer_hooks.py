@@ -10,7 +10,7 @@ from typing import List, NamedTuple
 
 from .engine_rows import switch_off
 from .engine_table import Row
-from .patching import Function, harmless
+from .patching import Function, harmless, swap
 from .state import STATE
 
 
@@ -34,17 +34,13 @@ def add_layer_hook(row: Row, owner: type, name: str, original: Function, wrapper
 def take_layer_hooks_off() -> None:
     for hook in _hooks:
         is_needed = hook.row.serves_side_groups and STATE.side_records  # Another thread may be taking weights.
-        is_replaced = vars(hook.owner).get(hook.name) is not hook.wrapper
-        if not is_needed and not is_replaced:
+        if not is_needed and swap(hook.owner, hook.name, hook.wrapper, hook.original):
             _taken_off.append(hook)
-            setattr(hook.owner, hook.name, hook.original)
 
 
 @harmless
 def put_layer_hooks_back() -> None:
     while _taken_off:
         hook = _taken_off.pop()
-        if vars(hook.owner).get(hook.name) is hook.original:
-            setattr(hook.owner, hook.name, hook.wrapper)
-        else:  # The job has replaced the method meanwhile, so this rank would count fewer calls than its peers.
-            switch_off(hook.row)
+        if not swap(hook.owner, hook.name, hook.original, hook.wrapper):
+            switch_off(hook.row)  # This rank would count fewer calls than its peers.

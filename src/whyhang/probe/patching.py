@@ -25,6 +25,14 @@ def replace(owner: Any, name: str, make: Callable[[Function], Function]) -> None
     setattr(owner, name, wrapper)
 
 
+def swap(owner: type, name: str, present: Any, wanted: Any) -> bool:
+    """Exchange a method, unless the job has put its own there meanwhile. Return whether it was exchanged."""
+    if vars(owner).get(name) is not present:
+        return False
+    setattr(owner, name, wanted)
+    return True
+
+
 def harmless(function: F) -> F:
     """Guard what the probe does on the job's threads: a failure switches that part off and becomes a gap."""
     part = function.__name__.strip("_").replace("_", " ")
