@@ -101,6 +101,11 @@ class Diagnosis(Record, frozen=True):
     """Findings about a job that need not hang, such as collectives that pair wrongly. They change no verdict."""
 
     @property
+    def calls_not_compared(self) -> list[str]:
+        """A sentence for each gap in the search for wrong pairs, which even a one-line answer has to give."""
+        return [f"Not seen: {gap.what} ({gap.why})." for gap in self.gaps if gap.kind == "pairing"]
+
+    @property
     def gist(self) -> object:
         """A value that is equal for two diagnoses that give the same answer."""
         if not self.findings:

@@ -158,7 +158,7 @@ class Messages:
         steps = f" in {diagnosis.step:,} steps" if diagnosis.step else ""
         since = " since the restart" if self._restart_notes else ""
         warnings = [f"WARNING: {warning.summary}" for warning in diagnosis.warnings]
-        unseen = [f"Not seen: {gap.what} ({gap.why})." for gap in diagnosis.gaps if gap.kind == "pairing"]
+        unseen = diagnosis.calls_not_compared
         sentences = [f"No hang{steps}{since}.", *warnings, _describe_stragglers(diagnosis), *unseen, closing]
         is_saved = self._evidence_note.startswith("Evidence")
         if diagnosis.stragglers or warnings or not is_saved:

@@ -53,7 +53,7 @@ def remark_on(suspect: Suspect, outcome: Outcome, secrets: Sequence[str]) -> Rem
     has_more_to_say = outcome.kind not in ("survives", "hangs_anyway", "ended_by_the_guard")
     summaries = [finding.summary for finding in diagnosis.findings[:1] if has_more_to_say]
     if outcome.kind == "survives":
-        summaries += [f"Not seen: {gap.what} ({gap.why})." for gap in diagnosis.gaps if gap.kind == "pairing"]
+        summaries += diagnosis.calls_not_compared
     return Remark(suspect.at, " ".join([f"{text}.", *summaries]))
 
 
