@@ -150,9 +150,13 @@ def grpc_handlers(unary):
 
 
 def serve_grpc():
+    run_grpc(grpc_handlers(lambda path, _: answer(path.decode()).encode()))
+
+
+def run_grpc(handlers):
     import grpc
 
-    server = grpc.server(ThreadPoolExecutor(2), grpc_handlers(lambda path, _: answer(path.decode()).encode()))
+    server = grpc.server(ThreadPoolExecutor(2), handlers)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     announce(port)
@@ -160,13 +164,17 @@ def serve_grpc():
 
 
 def serve_grpc_aio():
-    import grpc
-
     async def one(path, context):
         return (await answer_in_turn(path.decode())).encode()
 
+    run_grpc_aio(grpc_handlers(one))
+
+
+def run_grpc_aio(handlers):
+    import grpc
+
     async def main():
-        server = grpc.aio.server(handlers=grpc_handlers(one))
+        server = grpc.aio.server(handlers=handlers)
         port = server.add_insecure_port("127.0.0.1:0")
         await server.start()
         announce(port)

@@ -11,9 +11,8 @@ import queue
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-from idle_server import announce, listener
+from idle_server import announce, listener, run_grpc, run_grpc_aio
 
 NEVER_RELEASED = threading.Lock()
 
@@ -130,30 +129,15 @@ def grpc_handlers(streaming):
 
 
 def serve_grpc():
-    import grpc
-
-    server = grpc.server(ThreadPoolExecutor(2), grpc_handlers(lambda path, _: map(str.encode, stream(path.decode()))))
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    announce(port)
-    server.wait_for_termination()
+    run_grpc(grpc_handlers(lambda path, _: map(str.encode, stream(path.decode()))))
 
 
 def serve_grpc_aio():
-    import grpc
-
     async def one(path, context):
         async for event in stream_in_turn():
             yield event.encode()
 
-    async def main():
-        server = grpc.aio.server(handlers=grpc_handlers(one))
-        port = server.add_insecure_port("127.0.0.1:0")
-        await server.start()
-        announce(port)
-        await server.wait_for_termination()
-
-    asyncio.run(main())
+    run_grpc_aio(grpc_handlers(one))
 
 
 if __name__ == "__main__":
